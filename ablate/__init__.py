@@ -1,0 +1,1 @@
+"""Reward ablations for GRPO training."""

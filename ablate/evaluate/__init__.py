@@ -1,0 +1,1 @@
+"""Checkpoints × benchmarks become traces and scores."""

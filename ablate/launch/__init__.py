@@ -1,0 +1,1 @@
+"""Gets a plan's jobs executed: on local slots or on SLURM, both through submitit."""

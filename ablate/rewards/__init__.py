@@ -1,0 +1,1 @@
+"""Weights and curricula, as pure functions."""

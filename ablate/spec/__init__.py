@@ -1,0 +1,1 @@
+"""Config schemas, ids, errors and the reader of users' files. Imports nothing heavy."""

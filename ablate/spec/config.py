@@ -1,0 +1,246 @@
+"""The typed schema of a run's config. `docs/config.md` explains each key."""
+
+from itertools import pairwise
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import ConfigDict, Field, SerializeAsAny, field_validator, model_validator
+
+from ablate.spec.launcher import LauncherConfig
+from ablate.spec.schema import Count, Number, Positive, Role, Section, Whole
+
+Seed = Annotated[Whole, Field(lt=2**32)]
+
+
+class ComponentConfig(Section):
+    """A reward component of the user's own, or options for one that `task.rewards` defines."""
+
+    function: Annotated[str | None, Role.CODE] = None
+    model: Annotated[str | None, Role.MODEL] = None
+    args: dict[str, Any] = {}
+    eval_only: bool = False
+    timeout: Annotated[Positive | None, Role.UNHASHED] = None
+    retries: Annotated[Whole, Role.UNHASHED] = 0
+    concurrency: Annotated[Count | None, Role.UNHASHED] = None
+    cache: Annotated[bool, Role.UNHASHED] = False
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.function and self.model:
+            raise ValueError("give `function` or `model`, not both")
+        return self
+
+
+class TaskConfig(Section):
+    """Keys that every task has. A task adds its own in a subclass, or reads extra ones from its YAML."""
+
+    model_config = ConfigDict(extra="allow")
+
+    target: Annotated[str, Role.CODE] = Field(alias="_target_")
+    presets: Annotated[dict[str, str], Role.UNHASHED] = {}
+    data: Annotated[str | None, Role.DATA] = None
+    eval_data: Annotated[str | None, Role.DATA, Role.UNHASHED] = None
+    files: Annotated[list[str], Role.FILE] = []
+    rewards: Annotated[str | None, Role.CODE, Role.SCORING] = None
+    components: Annotated[dict[str, ComponentConfig], Role.SCORING] = {}
+    max_turns: Count = 5
+    max_completion_length: Annotated[Count, Role.SCORING] = 256
+
+    @field_validator("components", mode="before")
+    @classmethod
+    def _bare_paths(cls, components: Any) -> Any:
+        if not isinstance(components, dict):
+            return components
+        return {name: {"function": c} if isinstance(c, str) else c for name, c in components.items()}
+
+
+class StrictTaskConfig(TaskConfig):
+    """The base for a task that declares all of its keys."""
+
+    model_config = ConfigDict(extra="forbid")
+
+
+class LoraConfig(Section):
+    rank: Count = 16
+    alpha: Positive | None = None
+    dropout: Annotated[Number, Field(ge=0, lt=1)] = 0.0
+    targets: list[str] | None = None
+
+
+class ScratchConfig(Section):
+    """A Llama built from random weights, with a tokenizer trained on the task's text."""
+
+    layers: Count = 2
+    width: Count = 64
+    heads: Count = 4
+    vocabulary: Annotated[Count, Field(ge=260)] = 1024
+    context: Count = 2048
+
+    @model_validator(mode="after")
+    def _heads_divide_width(self) -> Self:
+        if self.width % (2 * self.heads):
+            raise ValueError("width must be a multiple of twice the heads")
+        return self
+
+
+class ModelConfig(Section):
+    name: Annotated[str | None, Role.MODEL] = None
+    revision: Annotated[str | None, Role.UNHASHED] = None  # the commit that it pins enters through `name`
+    scratch: ScratchConfig | None = None
+    adapter: Annotated[str | None, Role.MODEL] = None
+    lora: LoraConfig | None = None
+    follows_instructions: Annotated[bool, Role.UNHASHED] = True  # only read by tasks' YAML
+    chat_template_kwargs: dict[str, Any] = {}
+    trust_remote_code: Annotated[bool, Role.UNHASHED] = False
+
+    @field_validator("lora", mode="before")
+    @classmethod
+    def _switch(cls, lora: Any) -> Any:
+        return ({} if lora else None) if isinstance(lora, bool) else lora
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.name is None) == (self.scratch is None):
+            raise ValueError("give one of model.name (a hub name or a folder) and model.scratch")
+        if self.adapter and self.scratch:
+            raise ValueError("model.adapter needs the model that it was trained on; set model=NAME")
+        return self
+
+
+class WarmStartConfig(Section):
+    """Supervised training on the task's demonstrations, before GRPO. No steps means none."""
+
+    steps: Whole = 0
+    max_epochs: Positive | None = None
+    batch_size: Count = 32
+    micro_batch: Annotated[Count | None, Role.UNHASHED] = None
+    learning_rate: Positive = 2e-5
+    lora_rank: Count | None = None
+    seed: Seed = 0
+
+    @model_validator(mode="after")
+    def _batch_splits(self) -> Self:
+        if self.micro_batch and self.batch_size % self.micro_batch:
+            raise ValueError(f"micro_batch={self.micro_batch} must divide batch_size={self.batch_size}")
+        return self
+
+
+class RewardConfig(Section):
+    weights: dict[str, Number] = {}
+    default_weight: Annotated[Number, Role.UNHASHED] = 1.0  # planning writes it into `weights`
+    normalize: bool = False
+    caps: bool = False
+
+
+class CurriculumPoint(Section):
+    """From `step` finished updates on, multiply these components' weights by these factors."""
+
+    step: Whole
+    factors: dict[str, Number] = {}
+
+
+class CurriculumConfig(Section):
+    """Either `components`, `factor` and `steps`, or any schedule as `points`; and the data's order."""
+
+    components: list[str] = []
+    factor: Number = 1 / 3
+    steps: Whole = 30
+    points: list[CurriculumPoint] = []
+    interpolation: Literal["step", "linear"] = "step"
+    order_by: str | None = None
+    levels: list[str] = ["easy", "medium", "hard"]
+
+    @model_validator(mode="after")
+    def _one_schedule(self) -> Self:
+        if self.points and self.components:
+            raise ValueError("give `points` or `components`, not both; start from curriculum=none")
+        if any(early.step >= late.step for early, late in pairwise(self.points)):
+            raise ValueError("the steps of `points` must increase")
+        return self
+
+
+class TrainConfig(Section):
+    max_steps: Count = 100
+    epochs: Annotated[Positive | None, Role.UNHASHED] = None  # planning turns it into `max_steps`
+    prompts_per_step: Count = 8
+    num_generations: Annotated[Count, Field(ge=2)] = 4
+    learning_rate: Annotated[Number, Field(ge=0)] = 1e-6
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    trl: dict[str, Any] = {}
+    command: str | None = None
+    micro_batch: Annotated[Count | None, Role.UNHASHED] = None
+    device: Annotated[Literal["auto", "cpu", "cuda"], Role.UNHASHED] = "auto"
+    threads: Annotated[Count | None, Role.UNHASHED] = None
+    save_steps: Annotated[Count, Role.UNHASHED] = 25
+    keep_optimizer: Annotated[Count | None, Role.UNHASHED] = None
+
+    @property
+    def completions_per_step(self) -> int:
+        return self.prompts_per_step * self.num_generations
+
+    @property
+    def updates_per_batch(self) -> int:
+        """How many updates are made on one batch of rollouts."""
+        return int(self.trl.get("num_iterations", 1))
+
+
+class EvalConfig(Section):
+    metric: Annotated[str | None, Role.UNHASHED] = None
+    lower_is_better: Annotated[list[str], Role.UNHASHED] = []
+    benchmarks: Annotated[dict[str, str], Role.DATA, Role.UNHASHED] = {}
+    every: Annotated[Count | None, Role.UNHASHED] = None
+    limit: Annotated[Count | None, Role.UNHASHED] = None
+    intermediate_limit: Annotated[Count | None, Role.UNHASHED] = None
+    compress_intermediate: Annotated[bool, Role.UNHASHED] = False
+    batch_size: Annotated[Count, Role.UNHASHED] = 16
+    samples: Count = 1
+    temperature: Annotated[Number, Field(ge=0)] = 0.0
+    top_p: Annotated[Number, Field(gt=0, le=1)] = 1.0
+    top_k: Whole = 0
+    seed: Seed = 0
+
+    @model_validator(mode="after")
+    def _sampling_is_on(self) -> Self:
+        if self.temperature == 0 and (self.samples > 1 or self.top_p < 1 or self.top_k):
+            raise ValueError("samples, top_p and top_k do nothing when greedy; set eval.temperature above 0")
+        return self
+
+
+class TrackingConfig(Section):
+    backend: Literal["none", "wandb"] = "none"
+
+
+class Config(Section):
+    """Everything about one run, and the study that asks for it."""
+
+    root: str = "artifacts"
+    name: str | None = None
+    sweep: str | None = None
+    baseline: str | None = None
+    by: list[str] = []
+    seeds: Annotated[list[Seed], Field(min_length=1)] = [42]
+    seed: Seed = 42
+    task: SerializeAsAny[TaskConfig]
+    model: ModelConfig
+    warm_start: WarmStartConfig = WarmStartConfig()
+    reward: RewardConfig = RewardConfig()
+    curriculum: CurriculumConfig = CurriculumConfig()
+    train: TrainConfig = TrainConfig()
+    eval: EvalConfig = EvalConfig()
+    launcher: LauncherConfig = LauncherConfig()
+    tracking: TrackingConfig = TrackingConfig()
+    variables: dict[str, Any] = {}  # top-level keys added with `+`
+
+    @field_validator("by", "seeds", mode="before")
+    @classmethod
+    def _one_as_list(cls, value: Any) -> Any:
+        return value if isinstance(value, list) else [value]
+
+    @model_validator(mode="after")
+    def _scratch_is_trained(self) -> Self:
+        if self.model.scratch and not self.warm_start.steps:
+            raise ValueError("warm_start.steps=0: a model built from scratch needs at least 1")
+        return self
+
+    @property
+    def has_warm_start(self) -> bool:
+        return self.warm_start.steps > 0

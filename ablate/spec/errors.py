@@ -1,0 +1,24 @@
+"""Errors that a user can act on."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """Bad input. The message is one line that names the key or file, and the fix."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown `name`: the closest known one, or all of them."""
+    options = list(known)
+    if close := difflib.get_close_matches(name, options, n=1):
+        return f"did you mean {close[0]}?"
+    return f"choose from {', '.join(options)}" if options else "there are none"
+
+
+def one_line(error: BaseException) -> str:
+    """An exception as a cause fit for a status line."""
+    text = " ".join(str(error).split())
+    if isinstance(error, UserError):
+        return text
+    return f"{type(error).__name__}: {text[:400]}" if text else type(error).__name__

@@ -1,0 +1,61 @@
+"""Ids: hashes of all that decides a result, and of nothing else."""
+
+import hashlib
+import json
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from pydantic import BaseModel
+
+from ablate.spec.schema import Role, roles
+
+INPUT_ROLES = frozenset({Role.DATA, Role.FILE, Role.CODE, Role.MODEL})
+
+
+def digest(value: Any) -> str:
+    """Twelve hex digits for any JSON value, whatever its keys' order; 1 and 1.0 are the same."""
+    text = json.dumps(_canonical(value), sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def derive_seed(*parts: Any) -> int:
+    """A 32-bit seed that is a pure function of `parts`."""
+    return int(digest(parts)[:8], 16)
+
+
+def input_key(role: Role, reference: str) -> str:
+    """The key of one input in a run's fingerprints."""
+    return f"{role.value}:{reference}"
+
+
+def identity(section: BaseModel, inputs: Mapping[str, str], without: Collection[Role] = ()) -> dict[str, Any]:
+    """The part of `section` that decides results, with each path replaced by its fingerprint.
+
+    Fields at their default are left out, so that a later release can add one and keep every id.
+    """
+    fields = type(section).model_fields
+    result: dict[str, Any] = {}
+    for name, value in section:
+        marks = roles(section, name)
+        if marks & {Role.UNHASHED, *without} or (name in fields and value == fields[name].default):
+            continue
+        result[name] = _identity_of(value, next(iter(marks & INPUT_ROLES), None), inputs)
+    return result
+
+
+def _identity_of(value: Any, role: Role | None, inputs: Mapping[str, str]) -> Any:
+    if isinstance(value, BaseModel):
+        return identity(value, inputs)
+    if isinstance(value, dict):
+        return {key: _identity_of(item, role, inputs) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_identity_of(item, role, inputs) for item in value]
+    return inputs[input_key(role, value)] if role and value is not None else value
+
+
+def _canonical(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(key): _canonical(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_canonical(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value

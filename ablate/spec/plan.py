@@ -1,0 +1,126 @@
+"""A frozen study: the content of `experiments_meta.json`."""
+
+from typing import Any, Literal
+from urllib.parse import quote
+
+from pydantic import BaseModel
+
+from ablate.spec.config import Config
+from ablate.spec.ids import digest
+from ablate.spec.version import FORMAT
+
+State = Literal["pending", "running", "done", "failed", "diverged", "cancelled"]
+Direction = Literal["higher", "lower"]
+
+
+class Notice(BaseModel):
+    """A warning about a study, with a code for programs and a sentence for people."""
+
+    code: str
+    message: str
+
+
+class Cell(BaseModel):
+    """One checkpoint on one benchmark. Step 0 is the start policy."""
+
+    id: str
+    step: int
+    dataset: str
+    limit: int | None = None  # the size of the fixed subsample, if it is not the whole benchmark
+
+
+class Setup(BaseModel):
+    """What a job needs besides the seed."""
+
+    config: dict[str, Any]
+    inputs: dict[str, str] = {}  # fingerprints by `ids.input_key`; jobs check them before they start
+    identity: dict[str, Any] = {}  # what the run's id is the hash of, but for the seed
+
+
+class Lineage(BaseModel):
+    """Where a forked run branches off."""
+
+    arm: str
+    run: str
+    step: int
+
+
+class Run(BaseModel):
+    arm: str
+    block: str = ""
+    seed: int
+    id: str
+    path: str  # below the study's folder
+    steps: int | None = None  # the training budget; 0 for a probe, None if unknown
+    cells: list[Cell] = []
+    start: str | None = None  # the id of the start policy
+    start_cells: list[Cell] = []
+    fork: Lineage | None = None
+    reused: str | None = None  # what had changed when `--reuse` kept this run
+    setup: Setup | None = None  # only where the config depends on the seed
+
+    @property
+    def label(self) -> str:
+        return "/".join(filter(None, [self.block, self.arm, f"seed{self.seed}"]))
+
+
+class Arm(BaseModel):
+    name: str  # unique within its block
+    block: str = ""
+    overrides: list[str] = []
+    swept: dict[str, str] = {}  # this arm's value of each key that is swept as a grid
+    setup: Setup | None = None  # None in an imported study
+
+
+class Block(BaseModel):
+    """Arms that may be compared, and what they are compared on."""
+
+    label: str = ""  # empty where the study has one block
+    baseline: str
+    metric: str  # over several benchmarks `avg_<metric>` or `<dataset>_<metric>`
+    directions: dict[str, Direction | None]  # each metric of one benchmark; None if neither way is better
+    columns: list[str]  # the metrics that the table shows
+    datasets: list[str]
+
+
+class Plan(BaseModel):
+    format: int = FORMAT
+    name: str
+    command: list[str] = []
+    project: str | None = None  # the working directory, against which the user's code is imported
+    created: str
+    versions: dict[str, str] = {}
+    dry_run: bool = False
+    quick_test: bool = False
+    standalone: bool = False  # imported or exported: results lie in the study's folder, with no store
+    seeds: list[int]
+    blocks: list[Block]
+    arms: list[Arm]
+    runs: list[Run]
+    warnings: list[Notice] = []
+
+    def arm_of(self, run: Run) -> Arm:
+        return next(arm for arm in self.arms if (arm.block, arm.name) == (run.block, run.arm))
+
+    def setup_of(self, run: Run) -> Setup:
+        setup = run.setup or self.arm_of(run).setup
+        assert setup is not None, "an imported run has no config"
+        return setup
+
+    def settings_of(self, run: Run) -> dict[str, Any]:
+        """The run's resolved config as plain data: its `config.json`."""
+        return {**self.setup_of(run).config, "seed": run.seed}
+
+    def config_of(self, run: Run) -> Config:
+        return Config.model_validate(self.settings_of(run))
+
+
+def escape(name: str) -> str:
+    """`name` as one safe part of a path. Distinct names stay distinct."""
+    text = "".join(c if c.isalnum() or c in "=,+-_." else quote(c, safe="") for c in name)
+    text = "%2E" + text[1:] if text.startswith(".") else text
+    return text if len(text.encode()) <= 200 else f"{text[:45]}-{digest(name)}"
+
+
+def run_path(block: str, arm: str, seed: int) -> str:
+    return "/".join([*(escape(part) for part in (block, arm) if part), f"seed{seed}"])

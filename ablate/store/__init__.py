@@ -1,0 +1,1 @@
+"""The only code that knows the artifact layout: atomic writes, claims, the format version."""

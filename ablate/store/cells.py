@@ -1,0 +1,103 @@
+"""The folder of one evaluation: a checkpoint on a benchmark."""
+
+import gzip
+import json
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from ablate.spec.version import FORMAT
+from ablate.store.files import json_line, replacing, try_json, whole_lines, write_json, write_text
+
+
+class CellSummary(BaseModel):
+    """`summary.json`. It is written last, so a cell that has it is complete."""
+
+    format: int = FORMAT
+    n: int | None = None  # questions
+    metrics: dict[str, float | None]
+    tables: dict[str, list[dict[str, Any]]] = {}  # the task's own, as rows under a title
+    settings: dict[str, Any] = {}  # decoding
+    environment: dict[str, Any] = {}  # `backend`, `hardware`, `versions`, `precision`
+
+
+class QuestionScores(BaseModel):
+    """`scores.json`: each metric for each question, averaged over its samples. Ids are unique."""
+
+    ids: list[str]
+    metrics: dict[str, list[float | None]]
+
+
+class CellFolder:
+    """A trace has `id`, `sample`, `prompt`, `turns`, `ending`, `components`, `metrics` and the task's keys."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.summary_file = path / "summary.json"
+        self.scores_file = path / "scores.json"
+        self._plain = path / "traces.jsonl"
+        self._compressed = path / "traces.jsonl.gz"
+        self._partial = path / ".traces.partial"
+
+    def summary(self) -> CellSummary | None:
+        """None if the evaluation is unfinished or the file is damaged."""
+        try:
+            return CellSummary.model_validate(try_json(self.summary_file))
+        except ValidationError:
+            return None
+
+    def scores(self) -> QuestionScores | None:
+        try:
+            return QuestionScores.model_validate(try_json(self.scores_file))
+        except ValidationError:
+            return None
+
+    @property
+    def traces_file(self) -> Path:
+        return self._compressed if self._compressed.exists() else self._plain
+
+    def traces(self) -> Iterator[dict[str, Any]]:
+        opener = gzip.open if self.traces_file == self._compressed else open
+        with opener(self.traces_file, "rb") as lines:
+            yield from map(json.loads, lines)
+
+    def resume(self, multiple_of: int) -> int:
+        """Cut an interrupted evaluation back to whole batches, and return how many traces it keeps."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        kept = size = offset = 0
+        for count, line in enumerate(whole_lines(self._partial), 1):
+            offset += len(line)
+            if count % multiple_of == 0:
+                kept, size = count, offset
+        with self._partial.open("ab") as partial:
+            partial.truncate(size)
+        return kept
+
+    def append(self, traces: list[dict[str, Any]]) -> None:
+        with self._partial.open("ab") as partial:
+            partial.write(b"".join(map(json_line, traces)))
+
+    def appended(self) -> Iterator[dict[str, Any]]:
+        return map(json.loads, whole_lines(self._partial))
+
+    def close_traces(self, compress: bool) -> None:
+        self._compressed.unlink(missing_ok=True)
+        if not compress:
+            self._partial.replace(self._plain)
+            return
+        with replacing(self._compressed) as scratch, gzip.open(scratch, "wb") as packed:
+            with self._partial.open("rb") as partial:
+                shutil.copyfileobj(partial, packed)
+        self._partial.unlink()
+
+    def finish(self, summary: CellSummary, scores: QuestionScores | None, config: dict[str, Any]) -> None:
+        if scores:
+            write_text(self.scores_file, scores.model_dump_json())
+        write_text(self.path / "config.yaml", yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+        lines = [f"{name}: {value}\n" for name, value in summary.metrics.items() if value is not None]
+        write_text(self.path / "metric_score.txt", "".join(lines))
+        write_json(self.summary_file, summary.model_dump())

@@ -1,0 +1,119 @@
+"""Who is executing a job.
+
+Cluster file systems may lack locks, but they create a hard link atomically. So a job's claims are numbered
+files, the highest number holds, and taking over from a dead holder means creating the next number: of several
+takers only one succeeds.
+"""
+
+import os
+import socket
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+from pydantic import BaseModel
+
+from ablate.store.files import remove, scratch_beside, try_json, write_json
+
+HEARTBEAT_SECONDS = 10
+# A holder on another machine cannot be seen, so it counts as dead once it is silent for this long.
+SILENCE_SECONDS = 180
+
+
+class Process(BaseModel):
+    """A process of this machine. Its start time tells it from a later one with the same id."""
+
+    pid: int
+    started: float
+
+    @classmethod
+    def of(cls, pid: int) -> "Process":
+        return cls(pid=pid, started=_age_at_boot(psutil.Process(pid)))
+
+    def alive(self) -> bool:
+        try:
+            process = psutil.Process(self.pid)
+            same = abs(_age_at_boot(process) - self.started) < 2
+            return same and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.Error:
+            return False
+
+
+def _age_at_boot(process: psutil.Process) -> float:
+    return process.create_time() - psutil.boot_time()  # unmoved when the clock is set
+
+
+class Holder(BaseModel):
+    host: str
+    processes: list[Process]
+    slurm_job: str | None = None
+
+
+@dataclass
+class Claim:
+    path: Path
+    holder: Holder
+
+    def include(self, pid: int) -> None:
+        """Keep the claim alive for as long as this child process lives too."""
+        self.holder.processes.append(Process.of(pid))
+        write_json(self.path, self.holder.model_dump())
+
+    def renew(self) -> bool:
+        """Give a sign of life. False means that the claim was taken over, and work must stop."""
+        os.utime(self.path)
+        return not self.path.with_name(str(int(self.path.name) + 1)).exists()
+
+    def release(self) -> None:
+        os.truncate(self.path, 0)  # works on a full disk, and keeps the number taken
+
+
+class Claims:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def holder(self) -> Holder | None:
+        """The live holder, if there is one."""
+        return self._live_holder(self._highest())
+
+    def take(self, slurm_job: str | None = None) -> Claim | None:
+        """Claim the job, or return None if someone else has it."""
+        number = self._highest()
+        current = self._live_holder(number)
+        # SLURM never runs a job twice at once, so a requeued one may take over from itself.
+        if current and (slurm_job is None or current.slurm_job != slurm_job):
+            return None
+        holder = Holder(host=socket.gethostname(), processes=[Process.of(os.getpid())], slurm_job=slurm_job)
+        path = self.folder / str(number + 1)
+        scratch = scratch_beside(path)
+        try:
+            scratch.write_text(holder.model_dump_json())
+            os.link(scratch, path)
+        except FileExistsError:
+            return None
+        finally:
+            remove(scratch)
+        return Claim(path, holder)
+
+    def release_slurm_jobs(self, ended: set[str]) -> None:
+        """Free the claim of a SLURM job that is known to have ended, without waiting for its silence."""
+        number = self._highest()
+        holder = self._live_holder(number)
+        if holder and holder.slurm_job in ended:
+            Claim(self.folder / str(number), holder).release()
+
+    def _highest(self) -> int:
+        try:
+            return max((int(path.name) for path in self.folder.iterdir() if path.name.isdigit()), default=0)
+        except FileNotFoundError:
+            return 0
+
+    def _live_holder(self, number: int) -> Holder | None:
+        path = self.folder / str(number)
+        if not number or not (content := try_json(path)):
+            return None
+        holder = Holder.model_validate(content)
+        if holder.host == socket.gethostname():
+            return holder if any(process.alive() for process in holder.processes) else None
+        return holder if time.time() - path.stat().st_mtime < SILENCE_SECONDS else None

@@ -1,0 +1,105 @@
+"""Writes that either happen whole or not at all, and reads that survive what is half written."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+SCRATCH_SUFFIX = ".tmp"
+
+
+def scratch_beside(path: Path) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{SCRATCH_SUFFIX}")
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path for a file or folder, which takes the place of `path` if no error is raised."""
+    scratch = scratch_beside(path)
+    try:
+        yield scratch
+        if scratch.is_dir() and not scratch.is_symlink():
+            remove(path)
+        scratch.replace(path)
+    finally:
+        remove(scratch)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def json_line(value: Any) -> bytes:
+    text = json.dumps(value, ensure_ascii=False, allow_nan=False, default=str)
+    return text.encode(errors="backslashreplace") + b"\n"
+
+
+def try_json(path: Path) -> Any:
+    """The content of one of our JSON files, or None if it is missing or damaged."""
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
+def whole_lines(path: Path) -> Iterator[bytes]:
+    """The lines of a file that may be missing, or end in a line that is still being written."""
+    try:
+        with path.open("rb") as lines:
+            yield from (line for line in lines if line.endswith(b"\n"))
+    except FileNotFoundError:
+        return
+
+
+def link(path: Path, target: Path) -> None:
+    """Make `path` a relative symbolic link, so that the root can be moved as a whole."""
+    relative = Path(os.path.relpath(target, path.parent))
+    if path.is_symlink() and path.readlink() == relative:
+        return
+    if not path.is_symlink():
+        remove(path)
+    with replacing(path) as scratch:
+        scratch.symlink_to(relative)
+
+
+def share(source: Path | str, target: Path | str) -> None:
+    """Copy a file that is never changed again, without using space where hard links exist."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def checksum(path: Path) -> str:
+    total = xxhash.xxh3_128()
+    with path.open("rb") as content:
+        while chunk := content.read(1 << 22):
+            total.update(chunk)
+    return total.hexdigest()

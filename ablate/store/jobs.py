@@ -1,0 +1,95 @@
+"""The files that every job has: its state, claims, log and signs of progress."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from ablate.spec.plan import State
+from ablate.store.claims import Claims
+from ablate.store.files import try_json, write_json
+
+
+class JobRecord(BaseModel):
+    state: State = "pending"
+    error: str | None = None
+    crashes: int = 0  # since the last command, or since the job last got further
+    reached: int = 0  # the checkpoint that the latest attempt began from
+    attempts: int = 0
+    micro_batch: int | None = None  # forced on it by running out of memory
+
+
+class Progress(BaseModel):
+    done: int
+    total: int
+    reward: float | None = None
+    seconds_left: float | None = None
+
+
+class JobFolder:
+    def __init__(self, path: Path, log_name: str) -> None:
+        self.path = path
+        self.log = path / log_name
+        self.claims = Claims(path / ".claims")
+        self.cancel_request = path / ".cancel"
+        self.stop_request = path / ".stop"  # asks for a checkpoint and a clean exit
+        self.outcome = path / ".outcome.json"  # how an attempt ended, from the process that made it
+        self._record = path / "state.json"
+        self._progress = path / ".progress.json"
+
+    def record(self) -> JobRecord:
+        return JobRecord.model_validate(try_json(self._record) or {})
+
+    def update(self, **changes: Any) -> None:
+        write_json(self._record, self.record().model_dump() | changes)
+
+    def unfinished_state(self) -> State:
+        """The state of a job whose results are not all there."""
+        recorded = self.record().state
+        if recorded in ("failed", "diverged", "cancelled"):
+            return recorded
+        if self.claims.holder():
+            return "running"
+        return "cancelled" if self.cancel_request.exists() else "pending"
+
+    def reopen(self) -> None:
+        """Let a new command try again. A diverged run would only diverge again, so it stays as it is."""
+        self.cancel_request.unlink(missing_ok=True)
+        record = self.record()
+        if record.state in ("failed", "cancelled"):
+            self.update(state="pending", error=None, crashes=0)
+        elif record.crashes and not self.claims.holder():
+            self.update(crashes=0)
+
+    def progress(self) -> Progress | None:
+        content = try_json(self._progress)
+        return Progress.model_validate(content) if content else None
+
+    def report_progress(self, progress: Progress) -> None:
+        write_json(self._progress, progress.model_dump())
+
+    def progress_stamp(self) -> float:
+        """Changes whenever the job gets further."""
+        return modified(self._progress)
+
+
+class ProgressClock:
+    """Reports progress with the time left, estimated from this attempt's pace."""
+
+    def __init__(self, folder: JobFolder, done: int, total: int) -> None:
+        self._folder, self._first, self._total = folder, done, total
+        self._began = time.monotonic()
+        folder.report_progress(Progress(done=done, total=total))
+
+    def reach(self, done: int, reward: float | None = None) -> None:
+        pace = (time.monotonic() - self._began) / max(1, done - self._first)
+        left = pace * (self._total - done)
+        self._folder.report_progress(Progress(done=done, total=self._total, reward=reward, seconds_left=left))
+
+
+def modified(path: Path) -> float:
+    try:
+        return path.stat().st_mtime
+    except FileNotFoundError:
+        return 0.0

@@ -1,0 +1,57 @@
+"""`<root>/.store`: every result, by id, shared by the studies beside it."""
+
+from pathlib import Path
+from typing import Any
+
+from ablate.spec.errors import UserError
+from ablate.spec.version import FORMAT
+from ablate.store.cells import CellFolder
+from ablate.store.files import try_json, write_json
+from ablate.store.jobs import JobFolder
+from ablate.store.runs import RunFolder
+
+
+def require_known_format(path: Path, content: Any) -> None:
+    found = content.get("format") if isinstance(content, dict) else None
+    if isinstance(found, int) and found > FORMAT:
+        raise UserError(f"{path} has format {found}, and this release reads up to {FORMAT}; upgrade ablate")
+
+
+class Store:
+    def __init__(self, root: Path) -> None:
+        self.root = root.resolve()
+        self.path = self.root / ".store"
+        self.runs = self.path / "runs"
+        self.starts = self.path / "starts"
+        self.evals = self.path / "evals"
+        self.launches = self.path / "launches"  # the frozen plan and submitit's files, for each command
+        self.datasets = self.path / "datasets"  # hub data sets as they were first fetched
+        self._marker = self.path / "format.json"
+        require_known_format(self._marker, try_json(self._marker))
+
+    def create(self) -> None:
+        try:
+            if not self._marker.exists():
+                write_json(self._marker, {"format": FORMAT})
+        except OSError as error:
+            raise UserError(f"root={self.root}: {error.strerror}; choose a folder you can write to") from None
+
+    def run(self, run_id: str) -> RunFolder:
+        return RunFolder(self.runs / run_id)
+
+    def start(self, start_id: str) -> RunFolder:
+        return RunFolder(self.starts / start_id)
+
+    def evaluation(self, policy_id: str, step: int) -> JobFolder:
+        """The job that loads one checkpoint, for all of its cells."""
+        return JobFolder(self.evals / policy_id / f"step_{step}", "eval.log")
+
+    def cell(self, policy_id: str, step: int, cell_id: str) -> CellFolder:
+        return CellFolder(self.evaluation(policy_id, step).path / cell_id)
+
+    def recall(self, topic: str, key: str) -> Any:
+        """A remembered value, such as a pinned revision or the result of a check; None if there is none."""
+        return try_json(self.path / "memo" / topic / f"{key}.json")
+
+    def remember(self, topic: str, key: str, value: Any) -> None:
+        write_json(self.path / "memo" / topic / f"{key}.json", value)

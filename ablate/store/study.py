@@ -1,0 +1,102 @@
+"""A study's folder: its plan, and a view of the results that the plan names."""
+
+from pathlib import Path, PurePosixPath
+
+from pydantic import ValidationError
+
+from ablate.spec.errors import UserError, suggest
+from ablate.spec.plan import Cell, Plan, Run, State, escape
+from ablate.spec.reader import read_json
+from ablate.store.cells import CellFolder
+from ablate.store.files import write_json
+from ablate.store.root import Store, require_known_format
+from ablate.store.runs import RunFolder
+
+META = "experiments_meta.json"
+START = "start_policy"  # the folder of the start policy's evaluations, beside the arms
+
+
+class Study:
+    def __init__(self, path: Path, plan: Plan) -> None:
+        self.path = path.resolve()
+        self.plan = plan
+        self.store = Store(self.path.parent)
+
+    @classmethod
+    def open(cls, path: Path) -> "Study":
+        return cls(path, read_plan(path / META))
+
+    @classmethod
+    def find(cls, reference: str, root: Path) -> "Study":
+        """The study in the folder `reference`, or of that name under `root`."""
+        for path in (Path(reference), root / reference, root / escape(reference)):
+            if (path / META).is_file():
+                return cls.open(path)
+        names = [path.name for path in study_paths(root)]
+        hint = suggest(reference, names) if names else "give its folder, or its root with --root"
+        raise UserError(f"no study {reference} here or under {root}; {hint}")
+
+    def save(self) -> None:
+        write_json(self.path / META, self.plan.model_dump(mode="json"))
+
+    def run_folder(self, run: Run) -> RunFolder:
+        return RunFolder(self.path / run.path) if self.plan.standalone else self.store.run(run.id)
+
+    def cell_folder(self, run: Run, cell: Cell) -> CellFolder:
+        """Where one of `run.cells` or `run.start_cells` really lies."""
+        if self.plan.standalone:
+            return CellFolder(self.cell_view(run, cell))
+        return self.store.cell(policy_of(run, cell.step), cell.step, cell.id)
+
+    def cell_view(self, run: Run, cell: Cell) -> Path:
+        """Where a cell shows in the study's own folder."""
+        if cell in run.start_cells:
+            return self.path / START / cell.id
+        return self.path / run.path / f"step_{cell.step}" / escape(cell.dataset)
+
+    def state(self, run: Run) -> tuple[State, str | None]:
+        """A run's state, and the cause if it went wrong. It is done once its last checkpoint is evaluated."""
+        folder = self.run_folder(run)
+        if self.plan.standalone:
+            record = folder.record()
+            return record.state, record.error
+        last = max(cell.step for cell in run.cells)
+        if all(self.cell_folder(run, cell).summary_file.exists() for cell in run.cells if cell.step == last):
+            return "done", None
+        if run.steps and not folder.done:
+            stage = ""
+            state, error = folder.unfinished_state(), folder.record().error
+        else:
+            evaluation = self.store.evaluation(policy_of(run, last), last)
+            stage = "evaluation: "
+            state, error = evaluation.unfinished_state(), evaluation.record().error
+        if state == "pending" and run.start:
+            warm_start = self.store.start(run.start)
+            if (blocked := warm_start.state()) in ("failed", "diverged"):
+                state, error, stage = "failed", warm_start.record().error or blocked, "warm start: "
+        return state, stage + error if error and state not in ("pending", "running") else None
+
+
+def policy_of(run: Run, step: int) -> str:
+    """The id under which a step's evaluations are stored."""
+    return run.start if step == 0 and run.start else run.id
+
+
+def study_paths(root: Path) -> list[Path]:
+    return sorted(path.parent for path in root.glob(f"*/{META}"))
+
+
+def read_plan(path: Path) -> Plan:
+    content = read_json(path)
+    require_known_format(path, content)
+    try:
+        plan = Plan.model_validate(content)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        raise UserError(f"{path}: {'.'.join(map(str, error['loc']))}: {error['msg']}") from None
+    # The study may be a stranger's, and these become paths that are read and written.
+    for run in plan.runs:
+        for part in (run.path, run.id, run.start or "", *(c.id for c in run.cells + run.start_cells)):
+            if PurePosixPath(part).is_absolute() or ".." in PurePosixPath(part).parts:
+                raise UserError(f"{path}: {part} points outside the study")
+    return plan

@@ -1,0 +1,1 @@
+"""Overrides and sweep files become a frozen, validated plan."""

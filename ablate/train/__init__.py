@@ -1,0 +1,1 @@
+"""Warm start and GRPO. The only package that touches TRL's private methods."""
