@@ -33,7 +33,8 @@ class QuestionScores(BaseModel):
 
 
 class CellFolder:
-    """A trace has `id`, `sample`, `prompt`, `turns`, `ending`, `components`, `metrics` and the task's keys."""
+    """A trace has `id`, `sample`, `prompt` (text or messages), `turns` (each a `text` and an
+    `observation`), `ending`, `components`, `metrics`, and whatever its task adds."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -89,9 +90,12 @@ class CellFolder:
         if not compress:
             self._partial.replace(self._plain)
             return
-        with replacing(self._compressed) as scratch, gzip.open(scratch, "wb") as packed:
-            with self._partial.open("rb") as partial:
-                shutil.copyfileobj(partial, packed)
+        with (
+            replacing(self._compressed) as scratch,
+            gzip.open(scratch, "wb") as packed,
+            self._partial.open("rb") as partial,
+        ):
+            shutil.copyfileobj(partial, packed)
         self._partial.unlink()
 
     def finish(self, summary: CellSummary, scores: QuestionScores | None, config: dict[str, Any]) -> None:

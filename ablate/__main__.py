@@ -1,0 +1,5 @@
+import sys
+
+from ablate.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,32 @@
+"""The `ablate` command: picks the subcommand, and turns its end into an exit status."""
+
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from ablate.cli.arguments import COMMANDS
+from ablate.spec.errors import UserError
+
+BAD_INPUT = 2
+INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    command = words.pop(0) if words and words[0] in COMMANDS else "run"
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        # Each command imports only what it needs, so that looking at a study stays quick.
+        module = importlib.import_module(f"ablate.cli.commands.{command.replace('import', 'import_')}")
+        status: int = module.main(words)
+    except UserError as error:
+        print("error:", *str(error).splitlines(), file=sys.stderr)
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:  # as in `ablate status | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    return status
