@@ -1,1 +1,1 @@
-"""Collects, compares and renders results. It only reads, and runs no one's code."""
+"""Collect, compare and render results. Reports only read data, and run no one's code."""

@@ -27,13 +27,16 @@ class Cell(BaseModel):
     step: int
     dataset: str
     limit: int | None = None  # the size of the fixed subsample, if it is not the whole benchmark
+    repeat: int | None = None  # labels imported evaluations of one checkpoint, which are averaged
 
 
 class Setup(BaseModel):
     """What a job needs besides the seed."""
 
     config: dict[str, Any]
-    inputs: dict[str, str] = {}  # fingerprints by `ids.input_key`; jobs check them before they start
+    # Fingerprints by `ids.input_key`, which a job checks before it starts.
+    inputs: dict[str, str] = {}
+    eval_inputs: dict[str, str] = {}
     identity: dict[str, Any] = {}  # what the run's id is the hash of, but for the seed
 
 

@@ -3,8 +3,10 @@
 import codecs
 import csv
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -14,6 +16,7 @@ Row = dict[str, Any]
 
 ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _DELIMITERS = ",;\t"
+_MOST_TITLE_LINES = 20
 
 
 @contextmanager
@@ -56,16 +59,17 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return {str(key): value for key, value in content.items()}
 
 
-def read_rows(path: Path) -> Iterator[tuple[str, Row]]:
+def read_rows(path: Path, header_has: Collection[str] = ()) -> Iterator[tuple[str, Row]]:
     """Each row of a JSONL, JSON, CSV or parquet file, after its place (`file:line`) for messages.
 
-    CSV cells stay text, so that `007` and `NA` are what they say.
+    CSV cells stay text, so that `007` and `NA` are what they say. With `header_has`, the header is the
+    first line that has one of these lower-case names, and titles above it are passed over.
     """
     suffix = path.suffix.lower()
     if suffix not in ROW_SUFFIXES:
         raise UserError(f"{path}: cannot tell the format; name it {', '.join(ROW_SUFFIXES)}")
-    readers = {".json": _json_rows, ".csv": _csv_rows, ".tsv": _csv_rows, ".parquet": _parquet_rows}
-    for place, row in readers.get(suffix, _jsonl_rows)(path):
+    reader = {".json": _json_rows, ".parquet": _parquet_rows}.get(suffix, _jsonl_rows)
+    for place, row in _csv_rows(path, header_has) if suffix in (".csv", ".tsv") else reader(path):
         if not isinstance(row, dict):
             raise UserError(f"{place}: a row must be an object, not {json.dumps(row)[:40]}")
         yield place, row
@@ -99,12 +103,23 @@ def _json_rows(path: Path) -> Iterator[tuple[str, Any]]:
         yield f"{path}: row {number}", row
 
 
-def _csv_rows(path: Path) -> Iterator[tuple[str, Any]]:
+def _header_line(text: TextIO, header_has: Collection[str]) -> tuple[int, str]:
+    """The header, after the number of lines above it."""
+    lines = list(islice(((i, line) for i, line in enumerate(text) if line.strip()), _MOST_TITLE_LINES))
+    text.seek(0)
+    for above, line in lines:
+        names = [name.strip().strip('"').strip().lower() for name in re.split(f"[{_DELIMITERS}]", line)]
+        if any(name in header_has for name in names):
+            return above, line
+    return lines[0] if lines else (0, "")
+
+
+def _csv_rows(path: Path, header_has: Collection[str]) -> Iterator[tuple[str, Any]]:
     csv.field_size_limit(2**31 - 1)
     with open_text(path) as text:
-        first_line = next((line for line in text if line.strip()), "")
-        text.seek(0)
-        lines = csv.reader(text, delimiter=max(_DELIMITERS, key=first_line.count), strict=True)
+        above, first_line = _header_line(text, header_has)
+        blanked = ("\n" if index < above else line for index, line in enumerate(text))  # keeps line numbers
+        lines = csv.reader(blanked, delimiter=max(_DELIMITERS, key=first_line.count), strict=True)
         try:
             filled = (cells for cells in lines if any(cell.strip() for cell in cells))
             header = [name.strip() for name in next(filled, [])]

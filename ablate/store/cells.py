@@ -82,6 +82,9 @@ class CellFolder:
         with self._partial.open("ab") as partial:
             partial.write(b"".join(map(json_line, traces)))
 
+    def appended_bytes(self) -> int:
+        return self._partial.stat().st_size if self._partial.exists() else 0
+
     def appended(self) -> Iterator[dict[str, Any]]:
         return map(json.loads, whole_lines(self._partial))
 
@@ -97,6 +100,14 @@ class CellFolder:
         ):
             shutil.copyfileobj(partial, packed)
         self._partial.unlink()
+
+    def copy_traces(self, source: "CellFolder") -> None:
+        """Take over another cell's traces, compressed."""
+        if source.traces_file == source._compressed:
+            shutil.copyfile(source.traces_file, self._compressed)
+        else:
+            shutil.copyfile(source.traces_file, self._partial)
+            self.close_traces(compress=True)
 
     def finish(self, summary: CellSummary, scores: QuestionScores | None, config: dict[str, Any]) -> None:
         if scores:

@@ -52,7 +52,8 @@ class Study:
         """Where a cell shows in the study's own folder."""
         if cell in run.start_cells:
             return self.path / START / cell.id
-        return self.path / run.path / f"step_{cell.step}" / escape(cell.dataset)
+        view = self.path / run.path / f"step_{cell.step}" / escape(cell.dataset)
+        return view if cell.repeat is None else view / f"repeat_{cell.repeat}"
 
     def state(self, run: Run) -> tuple[State, str | None]:
         """A run's state, and the cause if it went wrong. It is done once its last checkpoint is evaluated."""

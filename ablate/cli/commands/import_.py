@@ -1,0 +1,49 @@
+"""`ablate import SOURCE --out DIR`."""
+
+import argparse
+import shlex
+from pathlib import Path
+
+from ablate.cli.arguments import Parser
+
+LAYOUTS = """\
+SOURCE is a file, or a folder that holds any of:
+  <arm>_s<seed>/step_<N>/<dataset>/metric_score.txt
+  <arm>/<dataset>/metric_score.txt
+  <dataset>/<dataset>_<YYYY_MM_DD_HH_MM>_<note>/metric_score.txt
+  <arm>_s<seed>.csv             with step and <dataset>_<metric> columns
+  a tidy CSV                    with arm, seed, step, dataset, metric and value; some may be absent
+  <run>/trainer_state.json      from TRL
+  <run>.csv                     a W&B history export
+"""
+
+
+def main(words: list[str]) -> int:
+    parser = Parser("import", epilog=LAYOUTS, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("source", type=Path, metavar="SOURCE", help="it is never changed")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the new study's folder")
+    parser.add_argument(
+        "--pattern", help="for other layouts, such as '{arm}/run{seed}/ckpt{step}/{dataset}.json'"
+    )
+    parser.add_argument("--metric", help="the metric that reports compare on (the first)")
+    parser.add_argument("--baseline", metavar="ARM", help="the arm that reports compare with (the first)")
+    parser.add_argument("--lower_is_better", nargs="+", default=[], metavar="METRIC")
+    arguments = parser.parse(words)
+
+    from ablate.report.importers.assemble import Choices, import_results
+    from ablate.report.publish import publish
+    from ablate.report.render.grid import printable
+    from ablate.report.units import counted, listed
+
+    choices = Choices(arguments.pattern, arguments.metric, arguments.baseline, arguments.lower_is_better)
+    study, skipped, notes = import_results(arguments.source, arguments.out, choices)
+    [table] = publish(study, figures=False).tables
+    arms = f"{counted(len(table.rows), 'arm')} ({listed(row.name for row in table.rows)})"
+    lines = [f"Imported {counted(len(table.runs), 'run')} of {arms}.", table.findings[0], *notes]
+    if lower := [name for name, direction in table.block.directions.items() if direction == "lower"]:
+        lines.append(f"Lower is taken to be better for {listed(lower)}.")
+    if skipped:
+        lines += [f"Skipped {len(skipped):,}:", *(f"  {line}" for line in skipped)]
+    lines.append(f"Next: ablate report {shlex.quote(str(arguments.out))}")
+    print(*map(printable, lines), sep="\n")
+    return 0

@@ -1,0 +1,47 @@
+"""`ablate report STUDY`."""
+
+import json
+import sys
+from pathlib import Path
+
+from ablate.cli.arguments import Parser, open_study
+from ablate.spec.errors import UserError
+
+
+def main(words: list[str]) -> int:
+    parser = Parser("report")
+    parser.add_study()
+    parser.add_argument("--metric", help="the metric to compare on, such as em, avg_em or nq_em")
+    parser.add_argument("--baseline", metavar="ARM", help="the arm that the others are compared with")
+    parser.add_argument("--horizon", type=int, metavar="STEP", help="take no checkpoint after this step")
+    parser.add_argument("--select", choices=["last", "best"], help="which checkpoint stands for a run (last)")
+    parser.add_argument("--select_on", metavar="DATASET", help="pick the best checkpoint on this benchmark")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="write the files here, not into the study")
+    parser.add_argument("--no_plots", action="store_true", help="draw no plots, which is much quicker")
+    parser.add_json()
+    arguments = parser.parse(words)
+    if arguments.horizon is not None and arguments.horizon < 0:
+        raise UserError(f"--horizon {arguments.horizon}: give a step, which is 0 or more")
+    if arguments.select_on and arguments.select == "last":
+        raise UserError("--select_on picks a best checkpoint; leave out --select last")
+    study = open_study(arguments)
+
+    from ablate.report.publish import publish
+    from ablate.report.selection import View
+
+    select = arguments.select or ("best" if arguments.select_on else "last")
+    view = View(arguments.metric, arguments.baseline, arguments.horizon, select, arguments.select_on)
+    report = publish(study, figures=not arguments.no_plots, view=view, out=arguments.out)
+    if arguments.json:
+        print(json.dumps(report.summary, indent=2))
+        return 0
+
+    from rich.console import Console
+
+    from ablate.cli.table import show
+    from ablate.report.render.grid import printable
+    from ablate.store.reports import ReportFolder
+
+    print("Wrote", printable(str(ReportFolder(arguments.out or study.path).page)), file=sys.stderr)
+    show(Console(), report)
+    return 0

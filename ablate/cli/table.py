@@ -1,0 +1,98 @@
+"""The report in the terminal."""
+
+from collections.abc import Iterable
+
+from rich import box
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from ablate.report.render.grid import Entry, Grid, printable
+from ablate.report.render.layout import caption, comparison_grids, main_grid
+from ablate.report.report import Report
+
+WIDTH = 100
+GAP = 2
+NARROWEST_NAME = 18
+WIDEST_NOTE = 15
+_STYLES = {"best": "bold", "muted": "dim", "better": "green", "worse": "red", "inconclusive": "yellow"}
+
+
+def show(console: Console, report: Report) -> None:
+    # A pipe has no width of its own, and Rich would assume 80 columns.
+    width = min(console.width, WIDTH) if console.is_terminal else WIDTH
+    for table in report.tables:
+        title = ", ".join(filter(None, [report.title, table.block.label]))
+        parts: list[RenderableType] = ["", _text(title, "bold"), _text(caption(table), "dim")]
+        for grid in _whole_if_possible(main_grid(table), width):
+            parts += ["", _table(grid, width)]
+        for grid in comparison_grids(table, every_benchmark=False):
+            for index, part in enumerate(grid.split(width)):
+                parts += ["", *([] if index else [_text(grid.title, "bold")]), _table(part, width)]
+        if warnings := [f"{notice.message} ({notice.code})" for notice in report.warnings(table)]:
+            parts += ["", _text("Warnings", "bold yellow"), _list(warnings)]
+        _print(console, [*parts, "", _text("Findings", "bold"), _list(table.findings)], width)
+
+
+def _print(console: Console, parts: list[RenderableType], width: int) -> None:
+    """At our own width, and without the spaces that Rich pads a table's lines with."""
+    for part in parts:
+        for segments in console.render_lines(part, console.options.update_width(width), pad=False):
+            line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+            line.rstrip()
+            console.print(line, soft_wrap=True)
+
+
+def _list(sentences: Iterable[str]) -> Table:
+    items = Table.grid(padding=(0, 1))
+    items.add_column(min_width=1)
+    items.add_column(overflow="fold")
+    for sentence in sentences:
+        items.add_row("-", _text(sentence))
+    return items
+
+
+def _whole_if_possible(grid: Grid, width: int) -> Iterable[Grid]:
+    """A verdict belongs beside its numbers, so names are folded before the main grid is split."""
+    name, *others = _stacked_widths(grid)
+    fits = min(name, NARROWEST_NAME) + sum(w + GAP for w in others) <= width
+    return [grid] if fits else grid.split(width)
+
+
+def _stacked_widths(grid: Grid) -> list[int]:
+    """With notes folded below their text, and headers folded at spaces."""
+    widths = []
+    for index, name in enumerate(grid.header):
+        entries = [row[index] for row in grid.rows]
+        notes = (min(len(entry.note), WIDEST_NOTE) if index else len(entry.note) for entry in entries)
+        widths.append(max([*map(len, name.split()), *(len(entry.text) for entry in entries), *notes]))
+    return widths
+
+
+def _table(grid: Grid, width: int) -> Table:
+    stacked = sum(w + GAP for w in grid.widths()) - GAP > width
+    table = Table(
+        box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False, header_style="dim"
+    )
+    limits: list[int | None] = [None] * len(grid.header)
+    if stacked:
+        _, *others = _stacked_widths(grid)
+        limits = [max(width - sum(w + GAP for w in others), NARROWEST_NAME), *others]
+    for name, side, limit in zip(grid.header, grid.align, limits, strict=True):
+        table.add_column(
+            _text(name), justify="right" if side == "r" else "left", overflow="fold", max_width=limit
+        )
+    for row in grid.rows:
+        table.add_row(*(_entry(entry, stacked) for entry in row))
+    return table
+
+
+def _entry(entry: Entry, stacked: bool) -> Text:
+    text = Text.assemble(_text(entry.text, _STYLES.get(entry.style, "")))
+    if entry.note:
+        text.append(f"\n{printable(entry.note)}" if stacked else f" ({printable(entry.note)})", "dim")
+    return text
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text(printable(text), style)

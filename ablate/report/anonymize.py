@@ -1,0 +1,56 @@
+"""Takes what belongs to one machine or person out of a study's data."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+HIDDEN = "(hidden)"
+
+_PATH = r"(?<![\w.:/~…)\]])(?:file://|~)?(?:/[^\s/,;:='\"()\[\]{}]+){2,}/?"
+_REST = r"(?:/[^\s/,;:='\"()\[\]{}]+)*/?"
+_WHOLE_PATH = re.compile(r"~?/[^\n:]*/[^\n:]*")
+_SECRET_KEY = re.compile(r"(^|_)(api_?key|token|secret|password)$", re.IGNORECASE)
+_SECRET_OVERRIDE = re.compile(
+    r"\b((?:\w+_)?(?:api_?key|secret|password|(?:hub|hf|auth|access)_token)=)\S+", re.IGNORECASE
+)
+_TOKENIZER_KEY = re.compile(r"(^|_)(bos|eos|pad|unk|sep|stop)_token$")
+_LOGIN = re.compile(r"(?<=://)[^\s/@]+@")
+
+
+class Anonymizer:
+    """An absolute path becomes `…/` and its last part. Paths that differed still differ."""
+
+    def __init__(self, folders: Iterable[str]) -> None:
+        # Known folders are matched as they are, since a space would end any other path within a sentence.
+        known = sorted((folder for folder in folders if folder.strip("/")), key=len, reverse=True)
+        self._paths = re.compile(
+            "|".join([*(rf"(?<![\w./…]){re.escape(f)}(?![\w.-]){_REST}" for f in known), _PATH])
+        )
+        self._short: dict[str, str] = {}
+
+    def __call__(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self(key): HIDDEN if _is_secret(key, item) else self(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self(item) for item in value]
+        if not isinstance(value, str):
+            return value
+        if _WHOLE_PATH.fullmatch(value):
+            return self._shorten(value)
+        text = _SECRET_OVERRIDE.sub(rf"\1{HIDDEN}", _LOGIN.sub("", value))
+        return self._paths.sub(lambda match: self._shorten(match[0]), text)
+
+    def _shorten(self, path: str) -> str:
+        path = path.rstrip("/")
+        if path not in self._short:
+            name = short = f"…/{path.rpartition('/')[2]}"
+            copies = 1
+            while short in self._short.values():
+                copies += 1
+                short = f"{name}~{copies}"
+            self._short[path] = short
+        return self._short[path]
+
+
+def _is_secret(key: str, value: Any) -> bool:
+    return isinstance(value, str) and bool(_SECRET_KEY.search(key)) and not _TOKENIZER_KEY.search(key)

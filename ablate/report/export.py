@@ -1,0 +1,83 @@
+"""A light copy of a study that stands alone: no weights, no logs, no paths of this machine."""
+
+import shutil
+from pathlib import Path
+from typing import Literal
+
+from ablate.report.anonymize import Anonymizer
+from ablate.report.collect import RunResults, is_number
+from ablate.report.report import Report
+from ablate.report.selection import View
+from ablate.report.standalone import check_destination, writing
+from ablate.spec.plan import Plan, Run, run_path
+from ablate.store.cells import CellFolder, CellSummary
+from ablate.store.files import write_json, write_text
+from ablate.store.study import Study
+
+Traces = Literal["compared", "all", "none"]
+
+
+def export(study: Study, out: Path, traces: Traces = "compared") -> Study:
+    """`compared` keeps the traces of the start policy and of the checkpoints in the default table."""
+    check_destination(out, study.path)
+    report = Report.of(study, View())
+    anonymize = Anonymizer([str(study.store.root), study.plan.project or "", str(Path.home())])
+    plan = _plan(study.plan, anonymize)
+    copies = dict(zip((run.path for run in study.plan.runs), plan.runs, strict=True))
+    with writing(out, plan) as copy:
+        for table in report.tables:
+            for results in table.runs:
+                run = copies[results.run.path]
+                _copy_run(results, copy, run, anonymize)
+                compared = {c.step for c in (results.start, table.selection.chosen.get(results)) if c}
+                for old, new in zip(
+                    results.run.start_cells + results.run.cells, run.start_cells + run.cells, strict=True
+                ):
+                    with_traces = traces == "all" or (traces == "compared" and old.step in compared)
+                    _copy_cell(
+                        study.cell_folder(results.run, old),
+                        copy.cell_folder(run, new),
+                        anonymize,
+                        with_traces,
+                    )
+    return Study.open(out)
+
+
+def _plan(original: Plan, anonymize: Anonymizer) -> Plan:
+    plan = original.model_copy(deep=True, update={"standalone": True, "project": None})
+    for setup in filter(None, [*(arm.setup for arm in plan.arms), *(run.setup for run in plan.runs)]):
+        setup.inputs, setup.identity = {}, {}
+        setup.config = {key: value for key, value in setup.config.items() if key not in ("root", "launcher")}
+    plan.command = [word for word in plan.command if not word.lstrip("+").startswith(("root=", "launcher"))]
+    plan = Plan.model_validate(anonymize(plan.model_dump(mode="json")))
+    for run, old in zip(plan.runs, original.runs, strict=True):
+        if (run.block, run.arm) != (old.block, old.arm):  # named for a path
+            run.path = run_path(run.block, run.arm, run.seed)
+    return plan
+
+
+def _copy_run(results: RunResults, copy: Study, run: Run, anonymize: Anonymizer) -> None:
+    folder = copy.run_folder(run)
+    folder.update(state=results.state, error=anonymize(results.error))
+    if results.training:
+        folder.write_metrics(results.training)
+    if results.provenance:
+        folder.add_provenance(**anonymize(results.provenance))
+    if run.setup or copy.plan.arm_of(run).setup:
+        write_json(folder.config, copy.plan.settings_of(run))
+
+
+def _copy_cell(source: CellFolder, target: CellFolder, anonymize: Anonymizer, with_traces: bool) -> None:
+    if target.summary_file.exists() or not source.summary_file.exists():  # the start policy's are shared
+        return
+    summary = source.summary()
+    if summary is None:
+        write_text(target.summary_file, "")  # it stays unreadable, and is named as such
+        return
+    summary.metrics = {name: value if is_number(value) else None for name, value in summary.metrics.items()}
+    summary = CellSummary.model_validate(anonymize(summary.model_dump()))
+    target.finish(summary, None, summary.settings)
+    if source.scores_file.exists():
+        shutil.copyfile(source.scores_file, target.scores_file)
+    if with_traces and source.traces_file.exists():
+        target.copy_traces(source)

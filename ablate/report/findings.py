@@ -1,0 +1,155 @@
+"""What a table says, in plain sentences."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from ablate.report.model import Comparison, Row, Table
+from ablate.report.statistics import MOST_SEEDS
+from ablate.report.units import counted, listed, p_value, percent
+from ablate.report.verdicts import seeds_ahead
+
+MOST_IN_FULL = 4  # undecided arms; more are summed up in one sentence
+MOST_FLAGS = 12
+
+_NO_VERDICT = {
+    "one seed": "one run an arm gives no interval. Run at least 3 seeds",
+    "zero variance": "no score varies, so there is no interval",
+    "no better direction": "neither way is better for this metric",
+}
+
+
+def findings(table: Table) -> list[str]:
+    parts = (_coverage, _verdicts, _extremes, _effects, _gains, _spread, _best_checkpoint, _health)
+    return [sentence for part in parts for sentence in part(table)]
+
+
+def remedy(comparison: Comparison) -> str:
+    """What it would take to settle an inconclusive comparison."""
+    if comparison.needs_questions:
+        return "more questions"
+    if comparison.seeds_needed:
+        return f"{comparison.seeds_needed} seeds"
+    return f"over {MOST_SEEDS:,} seeds" if comparison.delta else ""
+
+
+def _coverage(table: Table) -> Iterator[str]:
+    cells = table.coverage
+    if not cells.planned:
+        yield "There are no held-out scores, so no arm is ranked: training rewards are on different scales."
+        return
+    shape = f"{counted(cells.checkpoints, 'checkpoint')} × {counted(cells.datasets, 'benchmark')}"
+    missing = f"{len(cells.missing):,}" if cells.missing else "none"
+    yield f"{shape}: {cells.scored:,} of {counted(cells.planned, 'cell')} scored, {missing} missing."
+    if not table.scored_rows:
+        by = f" by step {table.view.horizon}" if table.view.horizon is not None else ""
+        yield f"No finished run has {table.metric.name}{by}, so nothing is compared."
+    elif not table.baseline.n and len(table.rows) > 1:
+        yield f"The baseline, {table.baseline.name}, has no score. Name another with --baseline."
+
+
+def _verdicts(table: Table) -> Iterator[str]:
+    compared = [(row, row.vs_baseline) for row in table.rows if row.vs_baseline]
+    undecided = [row.name for row, c in compared if c.verdict not in ("better", "worse")]
+    summed_up = len(undecided) > MOST_IN_FULL
+    for row, comparison in compared:
+        if not (summed_up and row.name in undecided):
+            yield _verdict(table, row, comparison)
+    if summed_up and (names := [row.name for row, c in compared if c.verdict == "inconclusive"]):
+        yield f"Inconclusive against {table.baseline.name}, which is not to say equal: {listed(names, 12)}."
+    reasons = defaultdict(list)
+    for row, comparison in compared:
+        if comparison.no_verdict:
+            reasons[comparison.no_verdict].append(row.name)
+    for reason, names in reasons.items():
+        yield f"No verdict for {listed(names)}: {_NO_VERDICT[reason]}."
+
+
+def _verdict(table: Table, row: Row, comparison: Comparison) -> str:
+    units, baseline = table.units, table.baseline.name
+    gap = units.worded(units.delta(comparison.delta))
+    if comparison.relative is not None:
+        gap += f" ({percent(comparison.relative)})"
+    if comparison.verdict is None:
+        return f"{row.name} is {gap} against {baseline} on {table.metric.name}."
+    evidence = f"{gap}, 95% CI {units.interval(comparison.ci)}, Holm p {p_value(comparison.p_holm)}"
+    if comparison.seeds_shared and comparison.delta:
+        ahead = table.metric.sign * comparison.delta > 0
+        side, seeds = (
+            "higher" if comparison.delta > 0 else "lower",
+            comparison.seeds_won if ahead else comparison.seeds_lost,
+        )
+        evidence += f", {side} at {seeds} of {counted(comparison.seeds_shared, 'seed')}"
+    if comparison.verdict != "inconclusive":
+        return f"{row.name} is {comparison.verdict} than {baseline}: {evidence}."
+    needs = f" A gap of this size needs {remedy(comparison)}." if remedy(comparison) else ""
+    return f"{row.name} against {baseline} is inconclusive: {evidence}.{needs}"
+
+
+def _extremes(table: Table) -> Iterator[str]:
+    rows = table.scored_rows
+    if len(rows) < 3:
+        return
+    if best := table.best(table.metric):
+        score = table.units.score(table.score(best[0]).mean)
+        verb = "has" if len(best) == 1 else "share"
+        yield f"{listed(row.name for row in best)} {verb} the best mean {table.metric.name}, {score}."
+    seeds = set.intersection(*(set(table.score(row).values) for row in rows))
+    ranked = sorted(rows, key=lambda row: table.score(row).mean)
+    for row, place, sign in ((ranked[-1], "highest", 1), (ranked[0], "lowest", -1)):
+        pairs = [(row, other)[:: sign * table.metric.sign] for other in rows if other is not row]
+        # The means may hide it: an arm can be last at every seed, by margins too unequal for a verdict.
+        if len(seeds) > 1 and all(seeds <= set(seeds_ahead(table, *pair)) for pair in pairs):
+            undecided = row.vs_baseline and row.vs_baseline.verdict == "inconclusive"
+            yet = ", yet inconclusive" if undecided else ""
+            yield f"{row.name} is {place} at {len(seeds)} of {len(seeds)} seeds{yet}."
+
+
+def _effects(table: Table) -> Iterator[str]:
+    units = table.units
+    for effect in table.effects:
+        if effect.verdict in ("better", "worse"):
+            others = listed(key for key in table.keys if key != effect.key)
+            gap = f"{units.worded(units.delta(effect.delta))}, 95% CI {units.interval(effect.ci)}"
+            claim = f"{effect.key}={effect.value} is {effect.verdict} than {effect.reference}"
+            yield f"Averaged over {others}, {claim}: {gap}."
+
+
+def _gains(table: Table) -> Iterator[str]:
+    gains = sorted((gain[0], row.name) for row in table.rows if (gain := table.gain(row)))
+    ends = dict.fromkeys(gains[:1] + gains[-1:])
+    if parts := [f"{table.units.worded(table.units.delta(gain))} ({name})" for gain, name in ends]:
+        yield f"Training moved {table.metric.name} by {' to '.join(parts)} from the start policy."
+
+
+def _spread(table: Table) -> Iterator[str]:
+    spreads = sorted((table.score(row).spread, row.name) for row in table.rows if row.n > 1)
+    ends = dict.fromkeys(spreads[:1] + spreads[-1:])
+    if spreads and spreads[-1][0]:
+        parts = [f"{table.units.worded(table.units.size(spread))} for {name}" for spread, name in ends]
+        yield f"Seed spread, best seed to worst, is {'from ' * (len(parts) > 1)}{' to '.join(parts)}."
+
+
+def _best_checkpoint(table: Table) -> Iterator[str]:
+    """The number that one is tempted to quote, where the table leaves it out for its budget."""
+    metric, horizon = table.metric, table.selection.horizon
+    curves = {r: curve for r in table.runs if r.state == "done" and (curve := metric.curve(r.checkpoints))}
+    if horizon is None or not curves or metric.direction is None:
+        return
+    if (longest := max(map(max, curves.values()))) > horizon:
+        beyond = sum(max(curve) > horizon for curve in curves.values())
+        yield f"{beyond} of {counted(len(curves), 'run')} went on past step {horizon}, as far as {longest}."
+    points = ((score, step, r) for r, curve in curves.items() for step, score in curve.items())
+    score, step, results = max(points, key=lambda point: (metric.sign * point[0], -point[1]))
+    shorter = sum(max(curve) < step for curve in curves.values())
+    if step > horizon and shorter:
+        where = f"{score:.4g}, {results.run.arm} seed {results.run.seed}, step {step}"
+        rivals = f"{shorter} of {len(curves)} runs"
+        yield f"The best single checkpoint ({where}) had a larger budget than {rivals}."
+
+
+def _health(table: Table) -> Iterator[str]:
+    flagged = [(results.run, flag) for results, flags in table.flags.items() for flag in flags]
+    for run, flag in flagged[:MOST_FLAGS]:
+        yield f"{run.arm} seed {run.seed} {flag.message} ({flag.code})."
+    if rest := flagged[MOST_FLAGS:]:
+        yield f"The run health table has {counted(len(rest), 'more flag')}."

@@ -1,0 +1,1 @@
+"""Makes a study from results that other tools produced."""

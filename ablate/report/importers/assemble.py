@@ -1,0 +1,165 @@
+"""Writes what was found as a study."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from ablate.report.importers.flashrag import read_predictions
+from ablate.report.importers.found import Found, FoundCell, FoundRun
+from ablate.report.importers.names import Pattern
+from ablate.report.importers.scan import scan
+from ablate.report.standalone import check_destination, writing
+from ablate.report.units import listed
+from ablate.spec.errors import UserError, suggest
+from ablate.spec.ids import digest
+from ablate.spec.plan import Arm, Block, Cell, Direction, Notice, Plan, Run, run_path
+from ablate.spec.version import __version__
+from ablate.store.cells import CellFolder, CellSummary, QuestionScores
+from ablate.store.files import write_text
+from ablate.store.study import META, Study
+
+_LOWER = {"loss", "error", "errors", "perplexity", "ppl", "wer", "cer", "mae", "mse", "rmse", "nll"}
+_NEITHER = {"length", "len", "tokens", "turns", "time", "seconds", "std", "entropy", "kl"}
+
+
+@dataclass(frozen=True)
+class Choices:
+    pattern: str | None = None
+    metric: str | None = None
+    baseline: str | None = None
+    lower_is_better: Collection[str] = ()
+
+
+def import_results(source: Path, out: Path, choices: Choices) -> tuple[Study, list[str], list[str]]:
+    """The new study, what was skipped, and notes on what was read."""
+    if not source.exists():
+        raise UserError(f"{source}: no such file or folder; check the path")
+    if (source / META).exists():
+        raise UserError(f"{source} is a study already; run `ablate report {source}`")
+    source = source.resolve() if source.is_dir() else source.absolute()
+    check_destination(out, source)
+    found = scan(source, Pattern(choices.pattern) if choices.pattern else None)
+    if not any(run.training or run.cells for run in found.runs.values()):
+        why = f" ({found.skipped[0]})" if found.skipped else ""
+        raise UserError(f"{source}: found no results{why}; `ablate import --help` lists the layouts")
+
+    for run in found.runs.values():
+        if len({repeat for _, _, repeat in run.cells}) == 1:
+            run.cells = {(step, dataset, None): cell for (step, dataset, _), cell in run.cells.items()}
+    plan = _plan(found, source, out, choices)
+    with writing(out, plan) as study:
+        for run_plan in plan.runs:
+            _write_run(study, run_plan, found)
+    inside = f"{source if source.is_dir() else source.parent}/"
+    skipped, notes = ([line.replace(inside, "") for line in lines] for lines in (found.skipped, found.notes))
+    return Study.open(out), skipped, notes
+
+
+def _plan(found: Found, source: Path, out: Path, choices: Choices) -> Plan:
+    arms = list(dict.fromkeys(arm for arm, _ in found.runs))
+    if choices.baseline and choices.baseline not in arms:
+        raise UserError(f"--baseline {choices.baseline}: no such arm; {suggest(choices.baseline, arms)}")
+    cells = [item for run in found.runs.values() for item in run.cells.items()]
+    datasets = list(dict.fromkeys(dataset for (_, dataset, _), _ in cells))
+    metrics = list(dict.fromkeys(name for _, cell in cells for name in cell.metrics))
+    for name in choices.lower_is_better:
+        if name not in metrics:
+            raise UserError(f"--lower_is_better {name}: no such metric; {suggest(name, metrics)}")
+    directions = {name: "lower" if name in choices.lower_is_better else _direction(name) for name in metrics}
+    block = Block(
+        baseline=choices.baseline or arms[0],
+        metric=_main_metric(directions, datasets, choices.metric),
+        directions=directions,
+        columns=metrics,
+        datasets=datasets,
+    )
+    keys = sorted(found.runs, key=lambda key: (arms.index(key[0]), key[1]))
+    runs = [_run(arm, seed, found.runs[arm, seed], datasets) for arm, seed in keys]
+    return Plan(
+        name=out.resolve().name,
+        command=["ablate", "import", source.name],
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        versions={"ablate": __version__},
+        standalone=True,
+        seeds=sorted({seed for _, seed in found.runs}),
+        blocks=[block],
+        arms=[Arm(name=arm) for arm in arms],
+        runs=runs,
+        warnings=_warnings(runs),
+    )
+
+
+def _direction(metric: str) -> Direction | None:
+    words = set(re.split(r"[\W_]+", metric.lower()))
+    if words & _NEITHER or metric.lower() in ("reward", "reward_mean"):  # each arm's own, on its own scale
+        return None
+    return "lower" if words & _LOWER else "higher"
+
+
+def _main_metric(directions: dict[str, Direction | None], datasets: list[str], wanted: str | None) -> str:
+    average = "avg_" if len(datasets) > 1 else ""
+    if wanted is None:
+        default = next((name for name, way in directions.items() if way), next(iter(directions), None))
+        return average + default if default else ""
+    prefixes = [average, *(f"{dataset}_" for dataset in datasets if average)]
+    names = [prefix + name for prefix in prefixes for name in directions]
+    if wanted not in directions and wanted not in names:
+        raise UserError(f"--metric {wanted}: no such metric; {suggest(wanted, names)}")
+    return wanted if wanted in names else average + wanted
+
+
+def _run(arm: str, seed: int, found: FoundRun, datasets: list[str]) -> Run:
+    """Every checkpoint is expected on every benchmark, so that the source's gaps show."""
+    begun = sorted({(step, repeat) for step, _, repeat in found.cells}, key=lambda key: (key[0], key[1] or 0))
+    keys = [(step, dataset, repeat) for step, repeat in begun for dataset in datasets]
+    cells = [Cell(id=digest([arm, seed, *key]), step=key[0], dataset=key[1], repeat=key[2]) for key in keys]
+    start = [cell for cell in cells if cell.step == 0 < cells[-1].step]
+    path = run_path("", arm, seed)
+    return Run(
+        arm=arm, seed=seed, id=digest([arm, seed]), path=path, cells=cells[len(start) :], start_cells=start
+    )
+
+
+def _warnings(runs: list[Run]) -> list[Notice]:
+    repeated = dict.fromkeys(run.arm for run in runs if any(cell.repeat is not None for cell in run.cells))
+    message = (
+        f"The seed labels in the folders of {listed(repeated)} mark evaluations of one model, not training runs. "
+        "Their scores are averaged, and they do not add to n."
+    )
+    return [Notice(code="repeated_evaluations", message=message)] if repeated else []
+
+
+def _write_run(study: Study, run: Run, found: Found) -> None:
+    results, folder = found.runs[run.arm, run.seed], study.run_folder(run)
+    folder.update(state="done")
+    if results.training:
+        folder.write_metrics([{"step": step, **results.training[step]} for step in sorted(results.training)])
+    for cell in run.start_cells + run.cells:
+        if result := results.cells.get((cell.step, cell.dataset, cell.repeat)):
+            _write_cell(study.cell_folder(run, cell), result, found.skipped)
+
+
+def _write_cell(folder: CellFolder, cell: FoundCell, skipped: list[str]) -> None:
+    if cell.damaged:
+        write_text(folder.summary_file, "")  # so that the report names it as unreadable
+    if not cell.metrics:
+        return
+    traces, scores = [], None
+    try:
+        traces = read_predictions(cell.predictions) if cell.predictions else []
+    except UserError as error:
+        skipped.append(str(error))
+    if traces:
+        by_question = {
+            name: [trace["metrics"].get(name) for trace in traces] for name in traces[0]["metrics"]
+        }
+        scores = QuestionScores(ids=[trace["id"] for trace in traces], metrics=by_question)
+        folder.resume(multiple_of=1)
+        folder.append(traces)
+        folder.close_traces(compress=True)
+    summary = CellSummary(
+        n=len(traces) or None, metrics={**cell.metrics}, settings=cell.settings, environment=cell.environment
+    )
+    folder.finish(summary, scores, cell.settings)

@@ -1,0 +1,63 @@
+"""What has been read from a source, before it becomes a study."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ablate.report.importers.names import Place
+from ablate.spec.errors import UserError
+
+DEFAULT_DATASET = "eval"
+
+
+@dataclass
+class FoundCell:
+    """Without metrics, it is a cell that the source shows to be missing."""
+
+    metrics: dict[str, float] = field(default_factory=dict)
+    damaged: bool = False
+    settings: dict[str, Any] = field(default_factory=dict)
+    environment: dict[str, Any] = field(default_factory=dict)
+    predictions: Path | None = None  # read only when the cell is written
+
+
+CellKey = tuple[int, str, int | None]  # step, benchmark, repeat
+
+
+@dataclass
+class FoundRun:
+    cells: dict[CellKey, FoundCell] = field(default_factory=dict)
+    training: dict[int, dict[str, float]] = field(default_factory=dict)  # by step
+
+
+@dataclass
+class Found:
+    runs: dict[tuple[str, int], FoundRun] = field(default_factory=dict)  # by arm and seed
+    skipped: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    _origins: dict[tuple[Place, str], str] = field(default_factory=dict)
+
+    def run(self, place: Place) -> FoundRun:
+        assert place.arm is not None, "every file has a name to call its arm by"
+        return self.runs.setdefault((place.arm, place.seed or 0), FoundRun())
+
+    def cell(self, place: Place) -> FoundCell:
+        key = (place.step or 0, place.dataset or DEFAULT_DATASET, place.repeat)
+        return self.run(place).cells.setdefault(key, FoundCell())
+
+    def add_score(self, place: Place, metric: str, value: float | None, origin: str) -> None:
+        """Two values for one score mean that two results are not told apart."""
+        cell = self.cell(place)
+        if value is None:
+            return
+        if cell.metrics.setdefault(metric, value) != value:
+            raise Conflict(
+                f"{origin}: {metric} of {place.arm} is {value:g}, but {cell.metrics[metric]:g} in "
+                f"{self._origins.get((place, metric), 'another file')}; tell them apart by "
+                "arm, seed, step or dataset, with columns or --pattern"
+            )
+        self._origins.setdefault((place, metric), origin)
+
+
+class Conflict(UserError):
+    """Stops the whole import, where a merely unreadable file is skipped."""

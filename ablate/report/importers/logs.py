@@ -1,0 +1,100 @@
+"""Training logs: TRL's `trainer_state.json`, and W&B exports of TRL and verl runs."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ablate.report.importers.found import Found
+from ablate.report.importers.names import Place, run_place
+from ablate.report.importers.numbers import number, whole
+from ablate.spec.errors import UserError
+from ablate.spec.reader import read_json
+
+# The trainer's own count comes first: W&B's `_step` counts its calls.
+STEP_COLUMNS = ("train/global_step", "training/global_step", "global_step", "step", "_step")
+
+_OUR_NAMES = {
+    "reward": "reward_mean",
+    "critic/rewards/mean": "reward_mean",
+    "completion_length": "completions/mean_length",
+    "response_length/mean": "completions/mean_length",
+    "response_length/clip_ratio": "completions/clipped_ratio",
+    "actor/kl_loss": "kl",
+    "actor/grad_norm": "grad_norm",
+    "actor/entropy": "entropy",
+    "actor/lr": "learning_rate",
+    "actor/loss": "loss",
+}
+_ONLY_IN_LOGS = re.compile(
+    r"_step|(train|training|critic|actor)/.+|grad_norm|learning_rate|frac_reward_zero_std"
+)
+_HELD_OUT = [
+    re.compile(r"val/(?P<metric>test_score)/(?P<dataset>.+)"),
+    re.compile(r"val-core/(?P<dataset>.+)/(?P<metric>[^/]+/(mean@\d+|\w+@\d+/mean))"),
+    re.compile(r"(eval[/_]|val/)rewards/(?P<metric>[^/]+)(/mean)?"),
+    re.compile(r"(eval[/_]|val/)(?P<metric>.+)"),
+]
+_NO_SCORE = re.compile(
+    r"runtime|.*_per_second|num_tokens|loss|.*/(std|min|max)|(completions|clip_ratio|sampling)/.*"
+)
+
+
+def is_log(columns: Iterable[str]) -> bool:
+    return any(_ONLY_IN_LOGS.fullmatch(name.rpartition(" - ")[2]) or " - " in name for name in columns)
+
+
+def read_trainer_state(found: Found, path: Path, place: Place) -> None:
+    match read_json(path):
+        case {"log_history": [*entries]} if all(isinstance(entry, dict) for entry in entries):
+            _add_rows(found, ((f"{path}: entry {i}", entry) for i, entry in enumerate(entries, 1)), place)
+        case _:
+            raise UserError(f"{path}: has no log_history")
+
+
+def read_history(found: Found, path: Path, rows: Iterable[tuple[str, dict[str, Any]]], place: Place) -> None:
+    if repeated := _add_rows(found, rows, place):
+        found.notes.append(f"{path}: {repeated:,} rows repeat a step; the last of each counts.")
+
+
+def _add_rows(found: Found, rows: Iterable[tuple[str, dict[str, Any]]], place: Place) -> int:
+    """Returns how many rows overwrote an earlier one, as those after a resume do."""
+    repeated = 0
+    unread: dict[str, str] = {}
+    for where, row in rows:
+        keys = {name.lower(): name for name in row}
+        column = next((keys[name] for name in STEP_COLUMNS if name in keys), None)
+        step = whole(row[column], where) if column else None
+        if step is None:
+            found.skipped.append(f"{where}: has no step")
+            continue
+        overwrote = False
+        for name, cell in row.items():
+            if name.lower() in STEP_COLUMNS or name.startswith("_") or name.endswith(("__MIN", "__MAX")):
+                continue
+            try:
+                value = number(cell, f"{where}, column {name}")
+            except UserError as error:
+                unread.setdefault(name, str(error))
+                continue
+            run, _, key = name.rpartition(" - ")  # a chart's export has `RUN - KEY` for each run
+            if value is not None:
+                overwrote |= _add(found, run_place([run], run) if run else place, step, key, value)
+        repeated += overwrote
+    found.skipped += unread.values()
+    return repeated
+
+
+def _add(found: Found, place: Place, step: int, key: str, value: float) -> bool:
+    if match := next(filter(None, (pattern.fullmatch(key) for pattern in _HELD_OUT)), None):
+        if not _NO_SCORE.fullmatch(match["metric"]):
+            dataset = match.groupdict().get("dataset") or place.dataset
+            found.cell(replace(place, step=step, dataset=dataset)).metrics[match["metric"]] = value
+        return False
+    key = key.removeprefix("train/")
+    key = f"{key}/mean" if re.fullmatch(r"rewards/[^/]+", key) else _OUR_NAMES.get(key.lower(), key)
+    record = found.run(place).training.setdefault(step, {})
+    overwrote = key in record
+    record[key] = value
+    return overwrote

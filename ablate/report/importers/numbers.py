@@ -1,0 +1,55 @@
+"""Numbers as people and spreadsheets write them."""
+
+import math
+import re
+import unicodedata
+from typing import Any
+
+from ablate.spec.errors import UserError
+
+_NOTHING = {"", "-", "--", "–", "—", "na", "n/a", "#n/a", "nan", "none", "null"}
+_PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|[+-]?inf(inity)?")
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(?P<mark>[,. '])\d{3}((?P=mark)\d{3})*")
+
+
+def number(value: Any, where: str) -> float | None:
+    """A finite number, or None where the cell says that there is none."""
+    if value is None:
+        return None
+    if isinstance(value, int | float):
+        return float(value) if abs(value) < 1e300 else None
+    text = _tidy(value)
+    if text in _NOTHING:
+        return None
+    digits = text.removesuffix("%").strip()
+    if "," in digits and _THOUSANDS.fullmatch(digits):
+        raise UserError(
+            f"{where}: the comma in {value} may mark decimals or thousands; write it with a point"
+        )
+    digits = digits.replace(",", ".")
+    if not _PLAIN.fullmatch(digits):
+        raise UserError(f"{where}: {str(value)[:40]!r} is not a number")
+    # Shifting the exponent reads 8.12% as exactly the float that 0.0812 is.
+    found = (
+        float(f"{digits}e-2")
+        if text.endswith("%") and "e" not in digits and "inf" not in digits
+        else float(digits)
+    )
+    return found if math.isfinite(found) else None
+
+
+def whole(value: Any, where: str) -> int | None:
+    """A step or a seed. A mark before three digits can only be for thousands, unless they are `.000`."""
+    text = _tidy(value)
+    if isinstance(value, str) and (grouped := _THOUSANDS.fullmatch(text)):
+        if re.fullmatch(r"\d+\.000", text):
+            raise UserError(f"{where}: the point in {value} may mark decimals or thousands; leave it out")
+        value = text.replace(grouped["mark"], "")
+    found = number(value, where)
+    if found is not None and (found < 0 or not found.is_integer()):
+        raise UserError(f"{where}: {value} is not a whole number of 0 or more")
+    return None if found is None else int(found)
+
+
+def _tidy(value: Any) -> str:
+    return unicodedata.normalize("NFKC", str(value)).strip().lower().replace("−", "-").removeprefix("'")

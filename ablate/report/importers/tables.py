@@ -1,0 +1,145 @@
+"""Tables of scores: tidy, with `metric` and `value` columns, or with a column for each metric."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from ablate.report.importers.found import Found
+from ablate.report.importers.logs import STEP_COLUMNS, is_log, read_history
+from ablate.report.importers.names import Place
+from ablate.report.importers.numbers import number, whole
+from ablate.spec.errors import UserError
+from ablate.spec.reader import read_json, read_rows
+
+Rows = Iterable[tuple[str, dict[str, Any]]]
+
+_ROLES = {
+    **{role: role for role in ("arm", "seed", "step", "dataset", "metric", "value")},
+    "benchmark": "dataset",
+    "global_step": "step",
+}
+_AVERAGES = {"avg", "average", "mean"}
+_DERIVED = {"n_complete"}
+
+
+def read_table(found: Found, path: Path, place: Place) -> None:
+    rows = iter(read_rows(path, header_has={*_ROLES, *STEP_COLUMNS}))
+    first = next(rows, None)
+    if first is None:
+        raise UserError(f"{path}: has no rows")
+    columns = list(first[1])
+    roles = {_ROLES[name.lower()]: name for name in columns if name.lower() in _ROLES}
+    if is_log(columns) and "arm" not in roles:
+        return read_history(found, path, chain([first], rows), place)
+    if not roles.keys() & {"arm", "seed", "step", "metric"}:
+        raise UserError(f"{path}: not a table of scores; it needs an arm, seed, step or metric column")
+    if ("metric" in roles) != ("value" in roles):
+        raise UserError(f"{path}: a tidy table needs both a metric and a value column")
+    others = [name for name in columns if name not in roles.values()]
+    placed = _placed(found, chain([first], rows), roles, place)
+    if "metric" not in roles:
+        return _read_wide(found, placed, _score_columns(others, split="dataset" not in roles))
+    found.skipped += [f"{path}: the column {name}" for name in others]
+    for where, row, at in placed:
+        if metric := _label(row.get(roles["metric"])):
+            found.add_score(at, metric, _score(found, row.get(roles["value"]), where), where)
+        else:
+            found.skipped.append(f"{where}: names no metric")
+    return None
+
+
+def read_metrics_json(found: Found, path: Path, place: Place) -> None:
+    """One evaluation's scores as `{"em": 0.3}`, bare or under `metrics`."""
+    content = read_json(path)
+    content = content.get("metrics", content) if isinstance(content, dict) else content
+    if not isinstance(content, dict):
+        return read_table(found, path, place)
+    scores = {name: value for name, value in content.items() if type(value) in (int, float)}
+    if not scores:
+        raise UserError(f"{path}: holds no scores")
+    for name, value in scores.items():
+        if name not in _ROLES:
+            found.add_score(place, name, number(value, str(path)), str(path))
+    return None
+
+
+def _placed(
+    found: Found, rows: Rows, roles: dict[str, str], place: Place
+) -> Iterator[tuple[str, dict[str, Any], Place]]:
+    for where, row in rows:
+        cells = {role: row.get(name) for role, name in roles.items()}
+        if all(_label(value).lower() == name.lower() for name, value in row.items()):
+            continue  # the header again, where tables were joined
+        if blank := next(
+            (role for role in ("arm", "dataset") if role in cells and not _label(cells[role])), None
+        ):
+            found.skipped.append(f"{where}: names no {blank}")
+            continue
+        if _label(cells.get("dataset")).lower() in _AVERAGES:
+            found.skipped.append(f"{where}: an average, which is computed again")
+            continue
+        try:
+            seed, step = (whole(cells.get(role), f"{where}, column {role}") for role in ("seed", "step"))
+        except UserError as error:
+            found.skipped.append(str(error))
+            continue
+        if step is None and "step" in roles and "arm" not in roles:
+            found.skipped.append(f"{where}: names no step")
+            continue
+        arm, dataset = (_label(cells.get(role)) or None for role in ("arm", "dataset"))
+        yield where, row, Place(arm, seed, step, dataset).over(place)
+
+
+def _read_wide(
+    found: Found,
+    rows: Iterable[tuple[str, dict[str, Any], Place]],
+    columns: dict[str, tuple[str | None, str]],
+) -> None:
+    unread: dict[str, list[str]] = {name: [] for name in columns}
+    count = 0
+    try:
+        for where, row, place in rows:
+            count += 1
+            for name, (dataset, metric) in columns.items():
+                try:
+                    value = number(row.get(name), f"{where}, column {name}")
+                except UserError as error:
+                    unread[name].append(str(error))
+                    value = None
+                found.add_score(replace(place, dataset=dataset or place.dataset), metric, value, where)
+    finally:
+        for errors in unread.values():  # a column of text is named once
+            found.skipped += errors[:1] if len(errors) == count else errors
+
+
+def _score_columns(names: list[str], split: bool) -> dict[str, tuple[str | None, str]]:
+    """Each column's benchmark and metric. Names are split only where all are `<dataset>_<metric>`."""
+    names = [name for name in names if name.lower() not in _DERIVED]
+    averaged = sorted((name[4:] for name in names if name.lower().startswith("avg_")), key=len, reverse=True)
+    scores = [name for name in names if not name.lower().startswith("avg_")]
+    suffix = re.compile(rf"(.+?)_({'|'.join([*map(re.escape, averaged), '(?!)'])})", re.IGNORECASE)
+    matches = {name: suffix.fullmatch(name) or re.fullmatch(r"(.+)_([^_]+)", name) for name in scores}
+    pairs: dict[str, tuple[str | None, str]] = {name: (m[1], m[2]) for name, m in matches.items() if m}
+    datasets, metrics = ({pair[i] for pair in pairs.values()} for i in (0, 1))
+    announced = bool(averaged) and {name.lower() for name in averaged} <= {
+        str(name).lower() for name in metrics
+    }
+    full_grid = min(len(datasets), len(metrics)) > 1 and len(pairs) == len(datasets) * len(metrics)
+    if split and (announced or (full_grid and len(pairs) == len(scores))):
+        return {name: pairs.get(name, (None, name)) for name in scores}
+    return {name: (None, name) for name in names}
+
+
+def _score(found: Found, value: Any, where: str) -> float | None:
+    try:
+        return number(value, where)
+    except UserError as error:
+        found.skipped.append(str(error))
+        return None
+
+
+def _label(value: Any) -> str:
+    return "" if value is None else str(value).strip()

@@ -1,0 +1,188 @@
+"""The report as data. Every output is rendered from it."""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from statistics import fmean
+from typing import Literal
+
+from ablate.report.collect import Checkpoint, RunResults
+from ablate.report.health import Flag
+from ablate.report.metrics import Metric
+from ablate.report.questions import Questions
+from ablate.report.selection import Selection, View
+from ablate.report.statistics import same, variance
+from ablate.report.units import Units
+from ablate.spec.plan import Arm, Block, Notice
+
+Verdict = Literal["better", "worse", "inconclusive"]
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One metric of one arm, by seed."""
+
+    values: dict[int, float]
+
+    @property
+    def sample(self) -> list[float]:
+        return list(self.values.values())
+
+    @property
+    def mean(self) -> float:
+        return fmean(self.sample)
+
+    @property
+    def sd(self) -> float | None:
+        return math.sqrt(variance(self.sample)) if len(self.values) > 1 else None
+
+    @property
+    def spread(self) -> float:
+        return max(self.sample) - min(self.sample)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    delta: float
+    relative: float | None
+    ci: tuple[float, float] | None
+    p: float | None
+    p_holm: float | None
+    verdict: Verdict | None
+    no_verdict: str | None  # why there is none
+    seeds_won: int
+    seeds_lost: int
+    seeds_shared: int
+    seeds_needed: int | None
+    needs_questions: bool
+    question_variance: float
+
+
+@dataclass(eq=False)
+class Row:
+    arm: Arm
+    runs: list[RunResults]
+    counted: dict[RunResults, Checkpoint]  # the finished runs that have the main metric
+    scores: dict[str, Scores]  # by metric; only those that some run has
+    start: dict[str, float]  # the scores of this arm's own start policy
+    vs_baseline: Comparison | None = None
+
+    @property
+    def name(self) -> str:
+        return self.arm.name
+
+    @property
+    def n(self) -> int:
+        return len(self.counted)
+
+    @property
+    def steps(self) -> dict[int, int]:
+        return {results.run.seed: checkpoint.step for results, checkpoint in self.counted.items()}
+
+
+@dataclass(frozen=True)
+class Effect:
+    """One value of a swept key against its reference value, averaged over the other keys."""
+
+    key: str
+    value: str
+    reference: str
+    mean: float
+    delta: float
+    ci: tuple[float, float] | None
+    p: float | None
+    p_holm: float | None
+    verdict: Verdict | None
+
+
+@dataclass(frozen=True)
+class RankFlip:
+    leader: str  # the arm that is ahead at most seeds
+    other: str
+    seeds: list[int]  # where `other` is ahead
+
+
+@dataclass(frozen=True)
+class Missing:
+    run: str
+    step: int
+    dataset: str
+    reason: str
+    path: str  # below the study's folder
+
+
+@dataclass(frozen=True)
+class Coverage:
+    planned: int
+    checkpoints: int
+    datasets: int
+    missing: list[Missing]
+
+    @property
+    def scored(self) -> int:
+        return self.planned - len(self.missing)
+
+
+@dataclass(eq=False)
+class Table:
+    """The comparison of one block's arms."""
+
+    block: Block
+    view: View
+    metric: Metric
+    metrics: dict[str, Metric]
+    selection: Selection
+    questions: Questions
+    rows: list[Row]
+    baseline: Row
+    flags: dict[RunResults, list[Flag]]
+    coverage: Coverage
+    keys: list[str] = field(default_factory=list)  # swept as a grid, if there are several
+    effects: list[Effect] = field(default_factory=list)
+    flips: list[RankFlip] = field(default_factory=list)
+    warnings: list[Notice] = field(default_factory=list)
+    findings: list[str] = field(default_factory=list)
+
+    @property
+    def runs(self) -> list[RunResults]:
+        return [results for row in self.rows for results in row.runs]
+
+    @property
+    def scored_rows(self) -> list[Row]:
+        return [row for row in self.rows if row.n]
+
+    @property
+    def start(self) -> dict[str, float]:
+        return self.baseline.start
+
+    @cached_property
+    def units(self) -> Units:
+        return self.units_of(self.metric)
+
+    def units_of(self, metric: Metric) -> Units:
+        values = [v for row in self.rows if metric.name in row.scores for v in row.scores[metric.name].sample]
+        values += [self.start[metric.name]] if metric.name in self.start else []
+        return Units.fitting(values, may_be_rate=metric.direction is not None)
+
+    def score(self, row: Row) -> Scores:
+        return row.scores[self.metric.name]
+
+    def gain(self, row: Row) -> tuple[float, float | None] | None:
+        """An arm's gain over its own start policy, absolute and relative."""
+        start = row.start.get(self.metric.name)
+        if start is None or not row.n:
+            return None
+        delta = self.score(row).mean - start
+        return delta, relative(delta, start)
+
+    def best(self, metric: Metric) -> list[Row]:
+        """The arms with the best mean. Ties share the mark, and an arm with no rival gets none."""
+        merits = {r: metric.sign * r.scores[metric.name].mean for r in self.rows if metric.name in r.scores}
+        if metric.direction is None or len(merits) < 2:
+            return []
+        top = max(merits.values())
+        return [row for row, merit in merits.items() if same(merit, top)]
+
+
+def relative(delta: float, reference: float) -> float | None:
+    return delta / reference if reference > 0 else None

@@ -1,0 +1,98 @@
+"""Writes all of a report's files."""
+
+import json
+from pathlib import Path
+
+import xxhash
+
+from ablate.report.differences import config_differences
+from ablate.report.metrics import block_metrics
+from ablate.report.render.latex import latex
+from ablate.report.render.markdown import markdown
+from ablate.report.render.spreadsheet import curve_csv, table_csv
+from ablate.report.report import Report
+from ablate.report.selection import View
+from ablate.spec.errors import UserError
+from ablate.spec.version import __version__
+from ablate.store.files import replacing, write_json, write_text
+from ablate.store.reports import ReportFolder
+from ablate.store.study import Study
+
+
+def publish(
+    study: Study, *, figures: bool = True, view: View | None = None, out: Path | None = None
+) -> Report:
+    """Compare the arms and write the report into `out`, by default the study's folder.
+
+    The files always show one view: they replace those of any report before.
+    """
+    report = Report.of(study, view or View())
+    folder = ReportFolder(out or study.path)
+    try:
+        _write(report, folder, figures)
+    except OSError as error:
+        raise UserError(
+            f"cannot write the report to {folder.path}: {error.strerror}; try --out DIR"
+        ) from None
+    return report
+
+
+def _write(report: Report, folder: ReportFolder, figures: bool) -> None:
+    write_json(folder.summary, report.summary)
+    for suffix, render in (("md", markdown), ("tex", latex), ("csv", table_csv)):
+        write_text(folder.table(suffix), render(report))
+    files = _write_curves(report, folder)
+    stamp = _stamp(report)
+    drawn, undrawn = f"{stamp} with plots", f"{stamp} without plots"
+    if folder.stamp() in ([drawn] if figures else [drawn, undrawn]):
+        return
+    folder.unsettle()
+    files += _write_page(report, folder, figures)
+    folder.settle(drawn if figures else undrawn, files)
+
+
+def _write_page(report: Report, folder: ReportFolder, figures: bool) -> list[Path]:
+    # Jinja and matplotlib are imported only when there is something new to draw.
+    from ablate.report.render.page import page
+
+    drawn, paths = {}, []
+    if figures:
+        from ablate.report.render.plots import plots
+
+        drawn = {table: plots(table) for table in report.tables}
+    for table, table_plots in drawn.items():
+        for plot in table_plots:
+            for suffix, content in (("png", plot.png), ("svg", plot.svg)):
+                paths.append(folder.plot(table.block.label, plot.name, suffix))
+                with replacing(paths[-1]) as scratch:
+                    scratch.write_bytes(content)
+    write_text(folder.page, page(report, drawn))
+    return paths
+
+
+def _stamp(report: Report) -> str:
+    """Changes with anything that the plots or the page show."""
+    plan = report.study.plan
+    stamp = xxhash.xxh3_128(json.dumps([__version__, report.summary, plan.command, plan.versions]).encode())
+    for table in report.tables:
+        stamp.update(json.dumps(config_differences(row.arm for row in table.rows)).encode())
+        for results in table.runs:
+            cells = [(e.cell.id, e.summary.metrics, e.summary.tables) for e in results.evaluations]
+            browsed = filter(None, [results.start, table.selection.chosen.get(results)])
+            traces = [
+                e.folder.traces_file for checkpoint in browsed for e in table.metric.evaluations(checkpoint)
+            ]
+            sizes = [path.stat().st_size for path in traces if path.exists()]
+            stamp.update(json.dumps([results.training, cells, sizes]).encode())
+    return stamp.hexdigest()
+
+
+def _write_curves(report: Report, folder: ReportFolder) -> list[Path]:
+    paths = []
+    for table in report.tables:
+        metrics = list(block_metrics(table.block, table.runs).values())
+        for results in table.runs:
+            if results.checkpoints:
+                paths.append(folder.curve(results.run))
+                write_text(paths[-1], curve_csv(results, metrics))
+    return paths

@@ -1,0 +1,1 @@
+"""The report in each format. Names and model text stay text in all of them."""

@@ -1,0 +1,70 @@
+"""A table of text that any format can draw."""
+
+import unicodedata
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+_DIRECTION_OVERRIDES = frozenset("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
+
+
+@dataclass(frozen=True)
+class Entry:
+    text: str
+    note: str = ""  # in small print, beside or below the text
+    style: str = ""  # `best`, `muted`, or a verdict
+
+    @property
+    def inline(self) -> str:
+        return f"{self.text} ({self.note})" if self.note else self.text
+
+
+@dataclass(frozen=True)
+class Grid:
+    title: str
+    header: list[str]
+    rows: list[list[Entry]]
+    align: str  # `l` or `r` for each column
+
+    def widths(self) -> list[int]:
+        return [
+            max([len(name), *(len(row[i].inline) for row in self.rows)]) for i, name in enumerate(self.header)
+        ]
+
+    def split(self, width: int, gap: int = 2) -> Iterator["Grid"]:
+        """Grids of at most `width` characters, where that can be, which each repeat the first column."""
+        first, *widths = self.widths()
+        room = width - min(first, width // 2)
+        columns: list[int] = []
+        for index, needed in enumerate(widths, 1):
+            if columns and sum(widths[i - 1] + gap for i in columns) + needed + gap > room:
+                yield self._only([0, *columns])
+                columns = []
+            columns.append(index)
+        yield self._only([0, *columns])
+
+    def without_empty_columns(self, empty: Sequence[str]) -> "Grid":
+        return self._only(
+            [i for i in range(len(self.header)) if any(r[i].inline not in empty for r in self.rows)]
+        )
+
+    def _only(self, columns: list[int]) -> "Grid":
+        return replace(
+            self,
+            header=[self.header[i] for i in columns],
+            rows=[[row[i] for i in columns] for row in self.rows],
+            align="".join(self.align[i] for i in columns),
+        )
+
+
+def printable(text: str) -> str:
+    """`text` on one line, with what could steer a terminal written out as an escape."""
+    if text.isprintable():
+        return text
+    return "".join(
+        " "
+        if c.isspace()
+        else ascii(c)[1:-1]
+        if unicodedata.category(c) in ("Cc", "Cs") or c in _DIRECTION_OVERRIDES
+        else c
+        for c in text
+    )

@@ -1,0 +1,93 @@
+"""`ablation_table.tex`: tables to `\\input`, which need no package but booktabs."""
+
+import unicodedata
+
+from ablate.report.render.grid import Entry, Grid, printable
+from ablate.report.render.layout import caption, comparison_grids, main_grid
+from ablate.report.report import Report
+
+LINE = 80  # characters of small type that fit the width of a page
+
+_SYMBOLS = {
+    **{c: f"\\{c}" for c in "&%$#_{}"},
+    **{c: f"{{{c}}}" for c in "[]*-`"},  # after `\\` these are arguments, and in pairs ligatures
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    '"': "''",
+    "±": r"$\pm$",
+    "−": "$-$",
+    "×": r"$\times$",
+    "–": "--",
+    "Δ": r"$\Delta$",
+    "ß": r"\ss{}",
+    "λ": r"$\lambda$",
+}
+_ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327", "`'^~\"rvc", strict=True))
+
+
+def latex(report: Report) -> str:
+    parts = [r"% Needs \usepackage{booktabs}."]
+    for table in report.tables:
+        name = ", ".join(filter(None, [report.title, table.block.label]))
+        codes = dict.fromkeys(notice.code.replace("_", " ") for notice in report.warnings(table))
+        warnings = f" Warnings: {', '.join(codes)}." if codes else ""
+        parts.append(_table(f"{name}. {caption(table)}{warnings}", [main_grid(table)]))
+        for grid in comparison_grids(table, every_benchmark=False):
+            parts.append(_table(f"{name}. {grid.title}.", list(grid.split(LINE))))
+    # LaTeX holds only so many floats that wait for a place.
+    return "".join(part + ("\n\\clearpage\n\n" if i % 16 == 15 else "\n\n") for i, part in enumerate(parts))
+
+
+def escape(text: str) -> str:
+    return "".join(map(_character, unicodedata.normalize("NFC", printable(text))))
+
+
+def _character(character: str) -> str:
+    if character in _SYMBOLS or character.isascii():
+        return _SYMBOLS.get(character, character)
+    letter, *marks = unicodedata.normalize("NFD", character)
+    if letter.isascii() and letter.isalpha() and len(marks) == 1 and marks[0] in _ACCENTS:
+        return f"\\{_ACCENTS[marks[0]]}{{{letter}}}"
+    if (
+        "\u03b1" <= character <= "\u03c9" and character not in "\u03bf\u03c2"
+    ):  # TeX has no omicron or final sigma
+        return f"$\\{unicodedata.name(character).split()[-1].lower()}$"
+    return f"{{[}}U+{ord(character):04X}{{]}}"  # pdflatex stops at a character that its fonts lack
+
+
+def _table(title: str, grids: list[Grid]) -> str:
+    body = "\n\\par\\medskip\n".join(map(_tabular, grids))
+    head = [
+        r"\begin{table}[htbp]",
+        r"\centering\small\setlength{\tabcolsep}{4pt}",
+        f"\\caption{{{escape(title)}}}",
+    ]
+    return "\n".join([*head, r"\smallskip", body, r"\end{table}"])
+
+
+def _tabular(grid: Grid) -> str:
+    lines = [
+        f"\\begin{{tabular}}{{{grid.align}}}",
+        r"\toprule",
+        _line(list(map(escape, grid.header))),
+        r"\midrule",
+    ]
+    for row in grid.rows:
+        lines.append(_line(list(map(_entry, row))))
+        if any(entry.note for entry in row):
+            lines.append(
+                _line([f"{{\\scriptsize {escape(entry.note)}}}" if entry.note else "" for entry in row])
+            )
+    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}"])
+
+
+def _line(cells: list[str]) -> str:
+    return " & ".join(cells) + r" \\"
+
+
+def _entry(entry: Entry) -> str:
+    return f"\\textbf{{{escape(entry.text)}}}" if entry.style == "best" else escape(entry.text)

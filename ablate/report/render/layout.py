@@ -1,0 +1,204 @@
+"""The grids that compare the arms, shared by the terminal, Markdown, LaTeX and the page."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ablate.report.effects import grid_rows
+from ablate.report.findings import remedy
+from ablate.report.metrics import Metric
+from ablate.report.model import Row, Table
+from ablate.report.render.grid import Entry, Grid
+from ablate.report.units import ABSENT, Units, listed, p_value, percent
+
+START = Entry("start policy", style="muted")
+BLANK = Entry("")
+
+
+def caption(table: Table) -> str:
+    """What the numbers are: enough to stand under the table in a paper."""
+    metric, view, selection = table.metric, table.view, table.selection
+    if not metric.datasets:
+        return "Training logs only."
+    parts = [metric.name + (f" ({metric.direction} is better)" if metric.direction else "")]
+    if view.select == "best":
+        limit = f" up to step {selection.horizon}" if selection.horizon is not None else ""
+        parts.append(
+            f"at each run's best checkpoint{limit}"
+            + (f", picked on {view.select_on}" if view.select_on else "")
+        )
+    elif selection.own_ends:
+        parts.append("at each arm's own end")
+    elif len(steps := set(selection.reached.values())) == 1:
+        parts.append(f"at step {steps.pop()}")
+    elif steps:
+        limit = f" up to step {selection.horizon}" if selection.horizon is not None else ""
+        parts.append(f"at each run's last checkpoint{limit}")
+    text = f"{' '.join(parts)}: mean ± SD over n seeds."
+    if view.select_on and len(table.block.datasets) > 1:
+        text += f" Averages leave out {view.select_on}."
+    if any(
+        c.cell.limit
+        for row in table.rows
+        for chosen in row.counted.values()
+        for c in metric.evaluations(chosen)
+    ):
+        text += " Scored on a fixed subsample."
+    return text + (
+        f" Δ is the arm minus {table.baseline.name}." if any(r.vs_baseline for r in table.rows) else ""
+    )
+
+
+def main_grid(table: Table) -> Grid:
+    metric, units = table.metric, table.units
+    header = ["arm", "n", metric.name, f"Δ{units.label}", "95% CI", "p (Holm)", "seeds won", "verdict"]
+    rows = []
+    if metric.name in table.start:
+        rows.append([START, BLANK, Entry(units.score(table.start[metric.name]), style="muted"), *[BLANK] * 5])
+    best = table.best(metric)
+    own_steps = len({step for row in table.rows for step in row.steps.values()}) > 1
+    for row in table.rows:
+        score = _score(row, metric, units, best) if metric.datasets else BLANK
+        if own_steps and any(row.steps.values()):
+            first, last = min(row.steps.values()), max(row.steps.values())
+            score = replace(score, note=f"step {last}" if first == last else f"steps {first}–{last}")
+        n = row.n if metric.datasets else len(row.runs)
+        rows.append([Entry(row.name, _remarks(table, row)), Entry(str(n)), score, *_comparison(table, row)])
+    return Grid("", header, rows, "lrrrrrrl").without_empty_columns([""])
+
+
+def comparison_grids(table: Table, every_benchmark: bool) -> list[Grid]:
+    """What follows the main grid. Without `every_benchmark`, only the main metric is broken down."""
+    grids = [*_seed_grid(table), *_sweep_grids(table)]
+    metrics = list(table.metrics.values())
+    shown = [m for m in metrics if m.base in table.block.columns]
+    others = [m for m in shown if m.datasets == table.metric.datasets and m != table.metric]
+    if len(table.block.datasets) == 1:
+        return [*grids, *_metric_grid(table, "Other metrics", {m.name: m for m in others})]
+    single = [m for m in metrics if not m.name.startswith("avg_")]
+    by_benchmark = {m.datasets[0]: m for m in single if m.base == table.metric.base}
+    grids += _metric_grid(table, f"{table.metric.base} by benchmark", by_benchmark)
+    if not every_benchmark:
+        return [*grids, *_metric_grid(table, "Other metrics", {m.name: m for m in others})]
+    if len(table.block.columns) > 1:
+        grids += _metric_grid(table, "Mean of the benchmarks", {m.base: m for m in shown if m not in single})
+        for dataset in table.block.datasets:
+            grids += _metric_grid(
+                table, dataset, {m.base: m for m in shown if m in single and dataset in m.datasets}
+            )
+    return grids
+
+
+def _remarks(table: Table, row: Row) -> str:
+    """What a reader must know before trusting the row."""
+    left_out = Counter("unscored" if r.state == "done" else r.state for r in row.runs if r not in row.counted)
+    if not table.metric.datasets:
+        del left_out["unscored"]
+    flagged = Counter(
+        code for results in row.runs for code in dict.fromkeys(f.code for f in table.flags[results])
+    )
+    forks = dict.fromkeys(
+        f"fork of {r.run.fork.arm} at step {r.run.fork.step}" for r in row.runs if r.run.fork
+    )
+    flags = (f"{code} in {count}" for code, count in flagged.items())
+    return ", ".join([*forks, *(f"{count} {state}" for state, count in left_out.items()), *flags])
+
+
+def _score(row: Row, metric: Metric, units: Units, best: list[Row]) -> Entry:
+    if not (scores := row.scores.get(metric.name)):
+        return Entry(ABSENT)
+    text = units.score(scores.mean) + (f" ± {units.score(scores.sd)}" if scores.sd is not None else "")
+    return Entry(
+        text, f"n={len(scores.values)}" if len(scores.values) != row.n else "", "best" if row in best else ""
+    )
+
+
+def _comparison(table: Table, row: Row) -> list[Entry]:
+    comparison, units = row.vs_baseline, table.units
+    if comparison is None:
+        is_reference = row is table.baseline and any(other.vs_baseline for other in table.rows)
+        return [*[BLANK] * 4, Entry("baseline", style="muted") if is_reference else BLANK]
+    verdict = Entry("none", comparison.no_verdict or "", "muted")
+    if comparison.verdict:
+        needs = remedy(comparison) if comparison.verdict == "inconclusive" else ""
+        verdict = Entry(comparison.verdict, needs and f"needs {needs}", comparison.verdict)
+    paired = comparison.seeds_shared > 1 and table.metric.direction
+    return [
+        Entry(units.delta(comparison.delta)),
+        Entry(units.interval(comparison.ci)) if comparison.ci else BLANK,
+        Entry(p_value(comparison.p_holm)) if comparison.ci else BLANK,
+        Entry(f"{comparison.seeds_won} of {comparison.seeds_shared}") if paired else BLANK,
+        verdict,
+    ]
+
+
+def _seed_grid(table: Table) -> Iterator[Grid]:
+    units, rows = table.units, table.scored_rows
+    seeds = sorted({seed for row in rows for seed in row.steps})
+    if len(seeds) < 2 and not any(map(table.gain, rows)):
+        return
+    stepped = any(len(set(row.steps.values())) > 1 for row in rows)
+    lines = []
+    for row in rows:
+        values, gain = table.score(row).values, table.gain(row)
+        notes = {seed: f"step {step}" if stepped else "" for seed, step in row.steps.items()}
+        scores = [Entry(units.score(values[s]), notes[s]) if s in values else Entry(ABSENT) for s in seeds]
+        spread = Entry(units.size(table.score(row).spread)) if row.n > 1 else BLANK
+        gains = [Entry(units.delta(gain[0])), Entry(percent(gain[1]))] if gain else [BLANK] * 2
+        lines.append([Entry(row.name), *scores, spread, *gains])
+    header = [
+        "arm",
+        *(f"seed {s}" for s in seeds),
+        f"spread{units.label}",
+        f"over start{units.label}",
+        "relative",
+    ]
+    grid = Grid(f"{table.metric.name} by seed", header, lines, "l" + "r" * (len(header) - 1))
+    yield grid.without_empty_columns([""])
+
+
+def _metric_grid(table: Table, title: str, columns: dict[str, Metric]) -> Iterator[Grid]:
+    present = {name: m for name, m in columns.items() if any(m.name in row.scores for row in table.rows)}
+    if not present:
+        return
+    styled = [(metric, table.units_of(metric), table.best(metric)) for metric in present.values()]
+    rows = [[Entry(row.name), *(_score(row, *column) for column in styled)] for row in table.rows]
+    if table.start:
+        starts = (
+            units.score(table.start[m.name]) if m.name in table.start else ABSENT for m, units, _ in styled
+        )
+        rows.insert(0, [START, *(Entry(text, style="muted") for text in starts)])
+    yield Grid(title, ["arm", *present], rows, "l" + "r" * len(present))
+
+
+def _sweep_grids(table: Table) -> Iterator[Grid]:
+    if not table.keys or not table.scored_rows:
+        return
+    units, best = table.units, table.best(table.metric)
+    down, *across = table.keys
+    cells = {(r.arm.swept[down], ", ".join(r.arm.swept[key] for key in across)): r for r in grid_rows(table)}
+    columns = list(dict.fromkeys(column for _, column in cells))
+    rows = [
+        [Entry(value)]
+        + [
+            _score(cells[value, c], table.metric, units, best) if (value, c) in cells else BLANK
+            for c in columns
+        ]
+        for value in dict.fromkeys(value for value, _ in cells)
+    ]
+    title = f"{table.metric.name} by {down} (rows) and {listed(across)} (columns)"
+    yield Grid(title, [down, *columns], rows, "l" + "r" * len(columns))
+
+    rows = [
+        [
+            *map(Entry, [f"{e.key}={e.value}", e.reference, units.score(e.mean), units.delta(e.delta)]),
+            *map(Entry, [units.interval(e.ci), p_value(e.p_holm)]),
+            Entry(e.verdict or "none", style=e.verdict or "muted"),
+        ]
+        for e in table.effects
+    ]
+    header = ["setting", "against", "mean", f"Δ{units.label}", "95% CI", "p (Holm)", "verdict"]
+    if rows:
+        yield Grid(
+            "Main effects, averaged over the other keys", header, rows, "llrrrrl"
+        ).without_empty_columns([ABSENT])

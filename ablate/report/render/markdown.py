@@ -1,0 +1,63 @@
+"""`ablation_table.md`."""
+
+import re
+
+from ablate.report.render.appendix import appendix_grids
+from ablate.report.render.grid import Entry, Grid, printable
+from ablate.report.render.layout import caption, comparison_grids, main_grid
+from ablate.report.report import Report
+
+_MARKUP = re.compile(
+    r"""[\\`*|~$]
+    | (?<![^\W_])_ | _(?![^\W_])  # an underscore within a word is plain text
+    | \](?=[(:\[])                # and so is a bracket that no link's target follows
+    | ^[#+-]                      # a heading or a list
+    | :(?=//) | (?<=www)\.        # a bare address
+    """,
+    re.VERBOSE,
+)
+_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
+
+
+def markdown(report: Report) -> str:
+    parts = [f"# {escape(report.title)}"]
+    for table in report.tables:
+        heading = "###" if table.block.label else "##"
+        if table.block.label:
+            parts.append(f"## {escape(table.block.label)}")
+        parts += [escape(caption(table)), _grid(main_grid(table))]
+        parts += [f"{heading} Findings", "\n".join(f"- {escape(finding)}" for finding in table.findings)]
+        if warnings := report.warnings(table):
+            lines = (f"- {escape(notice.message)} ({escape(notice.code)})" for notice in warnings)
+            parts += [f"{heading} Warnings", "\n".join(lines)]
+        for grid in comparison_grids(table, every_benchmark=True) + appendix_grids(table):
+            parts += [f"{heading} {escape(grid.title)}", _grid(grid)]
+    return "\n\n".join(parts) + "\n"
+
+
+def escape(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", printable(text)).translate(_ENTITIES)
+
+
+def _grid(grid: Grid) -> str:
+    header, *rows = lines = [list(map(escape, grid.header)), *(list(map(_entry, row)) for row in grid.rows)]
+    widths = [min(40, max(3, *map(len, column))) for column in zip(*lines, strict=True)]
+    rule = [
+        "-" * (width - 1) + (":" if side == "r" else "-")
+        for width, side in zip(widths, grid.align, strict=True)
+    ]
+
+    def line(cells: list[str]) -> str:
+        sized = zip(cells, widths, grid.align, strict=True)
+        return (
+            "| "
+            + " | ".join(c.rjust(width) if side == "r" else c.ljust(width) for c, width, side in sized)
+            + " |"
+        )
+
+    return "\n".join(map(line, [header, rule, *rows]))
+
+
+def _entry(entry: Entry) -> str:
+    text = f"**{escape(entry.text)}**" if entry.style == "best" else escape(entry.text)
+    return f"{text} ({escape(entry.note)})" if entry.note else text

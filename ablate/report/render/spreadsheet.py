@@ -1,0 +1,72 @@
+"""`ablation_table.csv` and `csv/<run>.csv`, with numbers at full precision."""
+
+import csv
+import io
+from typing import Any
+
+from ablate.report.collect import RunResults
+from ablate.report.metrics import Metric
+from ablate.report.model import Row, Table
+from ablate.report.render.grid import printable
+from ablate.report.report import Report
+
+Record = dict[str, Any]
+
+
+def table_csv(report: Report) -> str:
+    records = []
+    for table in report.tables:
+        shared: Record = {"block": table.block.label} if table.block.label else {}
+        marks: Record = {"quick_test": True} if report.study.plan.quick_test else {}
+        arms = [shared | _arm(table, row) | marks for row in table.rows]
+        if table.start:
+            start = {f"{name}_mean": value for name, value in table.start.items()}
+            records.append(dict.fromkeys(arms[0]) | shared | {"arm": "start policy"} | start | marks)
+        records += arms
+    return _csv(records)
+
+
+def curve_csv(results: RunResults, metrics: list[Metric]) -> str:
+    """A line for each evaluated checkpoint. `n_complete` counts the benchmarks that have a score."""
+    return _csv(
+        [
+            {"step": checkpoint.step}
+            | {metric.name: metric.of(checkpoint) for metric in metrics}
+            | {"n_complete": sum(map(bool, checkpoint.scores.values()))}
+            for checkpoint in results.history
+        ]
+    )
+
+
+def _arm(table: Table, row: Row) -> Record:
+    record: Record = {"arm": row.name, "n": row.n, "planned": len(row.runs), "metric": table.metric.name}
+    record |= {"select": table.view.select, "horizon": table.selection.horizon}
+    if comparison := row.vs_baseline:
+        low, high = comparison.ci or (None, None)
+        values = [comparison.delta, low, high, comparison.p, comparison.p_holm, comparison.verdict]
+    else:
+        values = [None] * 6
+    record |= zip(["delta", "ci_low", "ci_high", "p", "p_holm", "verdict"], values, strict=True)
+    record["flags"] = " ".join(
+        dict.fromkeys(flag.code for results in row.runs for flag in table.flags[results])
+    )
+    for name in sorted(row.scores, key=lambda name: name != table.metric.name):
+        record |= {f"{name}_mean": row.scores[name].mean, f"{name}_sd": row.scores[name].sd}
+    return record
+
+
+def _csv(records: list[Record]) -> str:
+    columns = list(dict.fromkeys(key for record in records for key in record))
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(_inert, columns))
+    writer.writerows([_inert(record.get(column)) for column in columns] for record in records)
+    return text.getvalue()
+
+
+def _inert(value: Any) -> Any:
+    """A spreadsheet would run text that begins like a formula."""
+    if not isinstance(value, str):
+        return value
+    text = printable(value)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -1,0 +1,156 @@
+"""Finds the questions on which arms disagree, and reads a sample of their traces."""
+
+import json
+import zlib
+from collections import defaultdict
+from dataclasses import dataclass, field
+from itertools import chain, combinations, islice, zip_longest
+from typing import Any
+
+import numpy as np
+
+from ablate.report.collect import Evaluation
+from ablate.report.model import Table
+from ablate.report.questions import Answers
+
+TRACE_FAULTS = (OSError, EOFError, ValueError, TypeError, zlib.error)
+START_POLICY = "start policy"
+MOST_TRACES = 4000
+LONGEST_TEXT = 6000  # characters
+_SHOWN_APART = {"id", "sample", "prompt", "turns", "ending", "components", "metrics"}
+
+
+@dataclass
+class _Panel:
+    """The policies that answered one benchmark's questions at one seed. The first is the reference."""
+
+    dataset: str
+    seed: int
+    policies: dict[str, tuple[Evaluation, Answers]]
+
+
+@dataclass
+class Disagreements:
+    """What the page's trace browser shows, as plain data."""
+
+    policies: list[str] = field(default_factory=list)
+    questions: list[dict[str, Any]] = field(default_factory=list)  # each with a score and a trace by policy
+    totals: list[tuple[str, str, int]] = field(default_factory=list)  # for each pair, sampled or not
+    unreadable: list[str] = field(default_factory=list)
+
+
+def disagreements(table: Table, budget: int) -> Disagreements:
+    """A fixed sample of at most `budget` bytes of JSON, in which every arm takes its turn."""
+    panels = _panels(table)
+    found = Disagreements(policies=list(dict.fromkeys(name for panel in panels for name in panel.policies)))
+    totals: dict[tuple[str, str], int] = defaultdict(int)
+    queues: dict[str, list[list[tuple[int, int]]]] = defaultdict(list)
+    most = MOST_TRACES // max(1, len(found.policies))
+    shuffle = np.random.default_rng(0)
+    for number, panel in enumerate(panels):
+        for first, second in combinations(panel.policies, 2):
+            differing = np.flatnonzero(
+                abs(panel.policies[first][1].values - panel.policies[second][1].values) > 1e-9
+            )
+            totals[first, second] += len(differing)
+            if first == next(iter(panel.policies)):
+                queues[second].append([(number, int(i)) for i in shuffle.permutation(differing)[:most]])
+    found.totals = [(*pair, total) for pair, total in totals.items()]
+    picks = list(islice(dict.fromkeys(_in_turn([_in_turn(lists) for lists in queues.values()])), most))
+
+    questions = {pick: _question(panels[pick[0]], pick[1]) for pick in picks}
+    for number, panel in enumerate(panels):
+        wanted = {question["id"]: question for (owner, _), question in questions.items() if owner == number}
+        for name, (evaluation, _) in panel.policies.items():
+            if wanted and not _fill(wanted, name, evaluation, table.metric.base):
+                found.unreadable.append(f"{name}, seed {panel.seed}, {panel.dataset}")
+    for question in questions.values():
+        if (size := _size_in_page(question)) <= budget:
+            budget -= size
+            found.questions.append(question)
+    return found
+
+
+def _size_in_page(question: dict[str, Any]) -> int:
+    text = json.dumps(question)
+    return len(text) + 5 * sum(map(text.count, "<>&'"))  # a script element holds these as six bytes each
+
+
+def _in_turn(lists: list[list[tuple[int, int]]]) -> list[tuple[int, int]]:
+    return [item for item in chain.from_iterable(zip_longest(*lists)) if item is not None]
+
+
+def _panels(table: Table) -> list[_Panel]:
+    rows = sorted(table.scored_rows, key=lambda row: row is not table.baseline)
+    panels = []
+    for dataset in table.metric.datasets:
+        for seed in sorted({seed for row in rows for seed in row.steps}):
+            runs = [(row.name, r, c) for row in rows for r, c in row.counted.items() if r.run.seed == seed]
+            policies: dict[str, tuple[Evaluation, Answers]] = {}
+            for name, checkpoint in [*((name, c) for name, _, c in runs), (START_POLICY, runs[0][1].start)]:
+                for evaluation in checkpoint.evaluations.get(dataset, [])[:1] if checkpoint else []:
+                    answers = (
+                        table.questions.of(evaluation) if evaluation.folder.traces_file.exists() else None
+                    )
+                    if answers and all(answers.ids is other.ids for _, other in policies.values()):
+                        policies.setdefault(name, (evaluation, answers))
+            if len(policies) > 1:
+                panels.append(_Panel(dataset, seed, policies))
+    return panels
+
+
+def _question(panel: _Panel, index: int) -> dict[str, Any]:
+    answers = {name: answers for name, (_, answers) in panel.policies.items()}
+    scores = {name: float(a.values[index]) for name, a in answers.items() if np.isfinite(a.values[index])}
+    question_id = next(iter(answers.values())).ids[index]
+    return {"id": question_id, "dataset": panel.dataset, "seed": panel.seed, "scores": scores, "traces": {}}
+
+
+def _fill(wanted: dict[str, dict[str, Any]], name: str, evaluation: Evaluation, metric: str) -> bool:
+    """Stream one cell. Of a question's samples, keep the one nearest to their mean."""
+    nearest: dict[str, float] = {}
+    try:
+        for trace in evaluation.folder.traces():
+            question = wanted.get(str(trace["id"]))
+            if question is None or name not in question["scores"]:
+                continue
+            distance = abs(((trace.get("metrics") or {}).get(metric) or 0) - question["scores"][name])
+            if distance < nearest.get(question["id"], np.inf):
+                nearest[question["id"]] = distance
+                prompt = _prompt(trace.get("prompt"))
+                shared = question.setdefault("prompt", prompt) == prompt
+                question["traces"][name] = _shown(trace) | ({} if shared else {"prompt": prompt})
+    except (*TRACE_FAULTS, KeyError, AttributeError):
+        return False
+    return True
+
+
+def _prompt(prompt: Any) -> list[tuple[str, str]]:
+    if isinstance(prompt, list):
+        return [(str(message.get("role", "")), _clipped(message.get("content"))) for message in prompt]
+    return [("prompt", _clipped(prompt))]
+
+
+def _shown(trace: dict[str, Any]) -> dict[str, Any]:
+    turns = [
+        (role, _clipped(turn[key]))
+        for turn in trace.get("turns") or []
+        for role, key in (("model", "text"), ("environment", "observation"))
+        if turn.get(key)
+    ]
+    numbers = {**(trace.get("metrics") or {}), **(trace.get("components") or {})}
+    facts = {"ending": trace.get("ending")} | {k: v for k, v in trace.items() if k not in _SHOWN_APART}
+    return {
+        "turns": turns,
+        "numbers": " · ".join(f"{k} {v:.3g}" for k, v in numbers.items() if isinstance(v, int | float)),
+        "facts": [(key, _clipped(value, 400)) for key, value in facts.items() if value is not None],
+    }
+
+
+def _clipped(value: Any, longest: int = LONGEST_TEXT) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if len(text) <= longest:
+        return text
+    return (
+        f"{text[: longest // 2]}\n[… {len(text) - longest:,} characters left out …]\n{text[-longest // 2 :]}"
+    )

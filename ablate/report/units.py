@@ -1,0 +1,66 @@
+"""How numbers and lists are written."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+ABSENT = "–"
+
+
+@dataclass(frozen=True)
+class Units:
+    """Scores are written as they are stored. Differences between rates are in points (pp)."""
+
+    rate: bool
+    decimals: int
+
+    @classmethod
+    def fitting(cls, values: Sequence[float], may_be_rate: bool) -> "Units":
+        largest = max(map(abs, values), default=0.0) or 1.0
+        decimals = 3 - math.floor(math.log10(largest / 2) + 1)  # 0.238, but 0.0910 and 23.8
+        return cls(may_be_rate and all(0 <= value <= 1 for value in values), min(6, max(0, decimals)))
+
+    @property
+    def label(self) -> str:
+        return " (pp)" if self.rate else ""
+
+    @property
+    def factor(self) -> int:
+        return 100 if self.rate else 1
+
+    def score(self, value: float) -> str:
+        return f"{value:z.{self.decimals}f}".replace("-", "−")
+
+    def delta(self, value: float) -> str:
+        decimals = self.decimals - 2 if self.rate else self.decimals
+        return f"{value * self.factor:+.{decimals}f}".replace("-", "−")
+
+    def size(self, value: float) -> str:
+        return self.delta(abs(value)).removeprefix("+")
+
+    def interval(self, ci: tuple[float, float] | None) -> str:
+        return f"[{self.delta(ci[0])}, {self.delta(ci[1])}]" if ci else ABSENT
+
+    def worded(self, number: str) -> str:
+        """A difference with its unit, for a sentence."""
+        return f"{number} pp" if self.rate else number
+
+
+def percent(fraction: float | None) -> str:
+    return ABSENT if fraction is None else f"{fraction:+.1%}".replace("-", "−")
+
+
+def p_value(p: float | None) -> str:
+    return ABSENT if p is None else "<0.001" if p < 0.001 else f"{p:.3f}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(items: Iterable[object], most: int = 6) -> str:
+    """`a, b and c`, or the first few and how many more."""
+    names = list(map(str, items))
+    if len(names) > most + 1:
+        names[most:] = [f"{len(names) - most:,} more"]
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
