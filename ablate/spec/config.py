@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, SerializeAsAny, field_validator, model_validator
 
-from ablate.spec.launcher import LauncherConfig
+from ablate.spec.launcher import LauncherConfig, cpu_cores
 from ablate.spec.schema import Count, Number, Positive, Role, Section, Whole
 
 Seed = Annotated[Whole, Field(lt=2**32)]
@@ -37,13 +37,15 @@ class TaskConfig(Section):
 
     target: Annotated[str, Role.CODE] = Field(alias="_target_")
     presets: Annotated[dict[str, str], Role.UNHASHED] = {}
-    data: Annotated[str | None, Role.DATA] = None
-    eval_data: Annotated[str | None, Role.DATA, Role.UNHASHED] = None
+    late_components: Annotated[list[str] | None, Role.UNHASHED] = None  # only read by curricula's YAML
+    data: Annotated[str | None, Role.DATA, Role.TRAIN_ONLY] = None
+    eval_data: Annotated[str | None, Role.DATA, Role.EVAL_ONLY, Role.UNHASHED] = None
     files: Annotated[list[str], Role.FILE] = []
     rewards: Annotated[str | None, Role.CODE, Role.SCORING] = None
     components: Annotated[dict[str, ComponentConfig], Role.SCORING] = {}
     max_turns: Count = 5
     max_completion_length: Annotated[Count, Role.SCORING] = 256
+    max_turn_length: Annotated[Count | None, Role.SCORING] = None
 
     @field_validator("components", mode="before")
     @classmethod
@@ -115,6 +117,7 @@ class WarmStartConfig(Section):
     micro_batch: Annotated[Count | None, Role.UNHASHED] = None
     learning_rate: Positive = 2e-5
     lora_rank: Count | None = None
+    mistakes: Annotated[Number, Field(ge=0, le=1)] = 0.0  # the share that is wrong on purpose
     seed: Seed = 0
 
     @model_validator(mode="after")
@@ -149,6 +152,15 @@ class CurriculumConfig(Section):
     order_by: str | None = None
     levels: list[str] = ["easy", "medium", "hard"]
 
+    @field_validator("components", mode="before")
+    @classmethod
+    def _named(cls, components: Any) -> Any:
+        if components is None:
+            raise ValueError(
+                "this task names none to hold back; list them, as in curriculum.components=[a,b]"
+            )
+        return components
+
     @model_validator(mode="after")
     def _one_schedule(self) -> Self:
         if self.points and self.components:
@@ -166,12 +178,17 @@ class TrainConfig(Section):
     learning_rate: Annotated[Number, Field(ge=0)] = 1e-6
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     trl: dict[str, Any] = {}
-    command: str | None = None
+    command: Annotated[str | None, Role.COMMAND] = None
     micro_batch: Annotated[Count | None, Role.UNHASHED] = None
     device: Annotated[Literal["auto", "cpu", "cuda"], Role.UNHASHED] = "auto"
     threads: Annotated[Count | None, Role.UNHASHED] = None
     save_steps: Annotated[Count, Role.UNHASHED] = 25
     keep_optimizer: Annotated[Count | None, Role.UNHASHED] = None
+
+    @property
+    def cpu_threads(self) -> int:
+        """It does not follow the number of slots, since sums come out differently on other threads."""
+        return self.threads or min(4, cpu_cores())
 
     @property
     def completions_per_step(self) -> int:
@@ -186,7 +203,7 @@ class TrainConfig(Section):
 class EvalConfig(Section):
     metric: Annotated[str | None, Role.UNHASHED] = None
     lower_is_better: Annotated[list[str], Role.UNHASHED] = []
-    benchmarks: Annotated[dict[str, str], Role.DATA, Role.UNHASHED] = {}
+    benchmarks: Annotated[dict[str, str | None], Role.DATA, Role.UNHASHED] = {}
     every: Annotated[Count | None, Role.UNHASHED] = None
     limit: Annotated[Count | None, Role.UNHASHED] = None
     intermediate_limit: Annotated[Count | None, Role.UNHASHED] = None
@@ -236,7 +253,9 @@ class Config(Section):
         return value if isinstance(value, list) else [value]
 
     @model_validator(mode="after")
-    def _scratch_is_trained(self) -> Self:
+    def _has_a_start_policy(self) -> Self:
+        if self.model.adapter and self.model.lora and not self.has_warm_start:
+            raise ValueError("model.adapter goes on training with its own rank; set model.lora=null")
         if self.model.scratch and not self.warm_start.steps:
             raise ValueError("warm_start.steps=0: a model built from scratch needs at least 1")
         return self

@@ -8,6 +8,10 @@ class UserError(Exception):
     """Bad input. The message is one line that names the key or file, and the fix."""
 
 
+class ComponentError(Exception):
+    """A reward component raised, or returned what cannot be a score."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown `name`: the closest known one, or all of them."""
     options = list(known)
@@ -19,6 +23,6 @@ def suggest(name: str, known: Iterable[str]) -> str:
 def one_line(error: BaseException) -> str:
     """An exception as a cause fit for a status line."""
     text = " ".join(str(error).split())
-    if isinstance(error, UserError):
+    if isinstance(error, UserError | ComponentError):
         return text
     return f"{type(error).__name__}: {text[:400]}" if text else type(error).__name__

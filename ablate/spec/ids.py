@@ -2,14 +2,14 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from pydantic import BaseModel
 
-from ablate.spec.schema import Role, roles
+from ablate.spec.schema import ModelT, Role, roles
 
-INPUT_ROLES = frozenset({Role.DATA, Role.FILE, Role.CODE, Role.MODEL})
+INPUT_ROLES = frozenset({Role.DATA, Role.FILE, Role.CODE, Role.MODEL, Role.COMMAND})
 
 
 def digest(value: Any) -> str:
@@ -51,6 +51,30 @@ def _identity_of(value: Any, role: Role | None, inputs: Mapping[str, str]) -> An
     if isinstance(value, list):
         return [_identity_of(item, role, inputs) for item in value]
     return inputs[input_key(role, value)] if role and value is not None else value
+
+
+def map_inputs(
+    section: ModelT, change: Callable[[Role, str, str], str], without: Collection[Role] = (), prefix: str = ""
+) -> ModelT:
+    """`section` with each file, model or code reference replaced by `change(role, reference, key)`."""
+
+    def mapped(value: Any, role: Role | None, key: str) -> Any:
+        if isinstance(value, BaseModel):
+            return map_inputs(value, change, without, f"{key}.")
+        if isinstance(value, dict):
+            return {name: mapped(item, role, f"{key}.{name}") for name, item in value.items()}
+        if isinstance(value, list):
+            return [mapped(item, role, key) for item in value]
+        return change(role, value, key) if role and value is not None else value
+
+    changes = {}
+    for name, value in section:
+        marks = roles(section, name)
+        if marks.isdisjoint(without):
+            new = mapped(value, next(iter(marks & INPUT_ROLES), None), prefix + name)
+            if new != value:
+                changes[name] = new
+    return section.model_copy(update=changes)
 
 
 def _canonical(value: Any) -> Any:

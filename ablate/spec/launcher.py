@@ -1,8 +1,14 @@
 """The schema of a launcher profile. Nothing here enters a run's id."""
 
+import os
 from typing import Any, Literal
 
 from ablate.spec.schema import Count, Positive, Section, Whole
+
+
+def cpu_cores() -> int:
+    """The cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class LauncherConfig(Section):

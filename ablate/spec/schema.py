@@ -16,8 +16,11 @@ class Role(enum.Enum):
     FILE = "file"  # any file or folder; enters by content
     CODE = "code"  # a Python file or import path; enters by its source and local imports
     MODEL = "model"  # a folder, by content, or a hub name, by revision
+    COMMAND = "command"  # a command line; enters with the scripts that it names
     UNHASHED = "unhashed"  # has no part in any id
     SCORING = "scoring"  # decides rewards and metrics, but not the warm start
+    EVAL_ONLY = "eval_only"  # decides evaluations, but not training
+    TRAIN_ONLY = "train_only"  # the reverse
 
 
 def _no_boolean(value: Any) -> Any:

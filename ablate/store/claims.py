@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from ablate.store.files import remove, scratch_beside, try_json, write_json
 
@@ -48,6 +48,7 @@ class Holder(BaseModel):
     host: str
     processes: list[Process]
     slurm_job: str | None = None
+    user: int = Field(default_factory=os.getuid)
 
 
 @dataclass
@@ -73,8 +74,12 @@ class Claims:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
+    def live(self) -> Claim | None:
+        number = self._highest()
+        holder = self._live_holder(number)
+        return Claim(self.folder / str(number), holder) if holder else None
+
     def holder(self) -> Holder | None:
-        """The live holder, if there is one."""
         return self._live_holder(self._highest())
 
     def take(self, slurm_job: str | None = None) -> Claim | None:
@@ -95,13 +100,6 @@ class Claims:
         finally:
             remove(scratch)
         return Claim(path, holder)
-
-    def release_slurm_jobs(self, ended: set[str]) -> None:
-        """Free the claim of a SLURM job that is known to have ended, without waiting for its silence."""
-        number = self._highest()
-        holder = self._live_holder(number)
-        if holder and holder.slurm_job in ended:
-            Claim(self.folder / str(number), holder).release()
 
     def _highest(self) -> int:
         try:

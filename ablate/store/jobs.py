@@ -1,5 +1,6 @@
 """The files that every job has: its state, claims, log and signs of progress."""
 
+import os
 import time
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,15 @@ from ablate.spec.plan import State
 from ablate.store.claims import Claims
 from ablate.store.files import try_json, write_json
 
+_RESERVE_BYTES = 1 << 17
+
 
 class JobRecord(BaseModel):
     state: State = "pending"
     error: str | None = None
+    retrying: str | None = None  # what ended the attempt before the running one
     crashes: int = 0  # since the last command, or since the job last got further
-    reached: int = 0  # the checkpoint that the latest attempt began from
+    reached: int = 0  # how far it had got at its latest crash
     attempts: int = 0
     micro_batch: int | None = None  # forced on it by running out of memory
 
@@ -35,6 +39,7 @@ class JobFolder:
         self.cancel_request = path / ".cancel"
         self.stop_request = path / ".stop"  # asks for a checkpoint and a clean exit
         self.outcome = path / ".outcome.json"  # how an attempt ended, from the process that made it
+        self._reserve = path / ".reserve"
         self._record = path / "state.json"
         self._progress = path / ".progress.json"
 
@@ -46,19 +51,35 @@ class JobFolder:
 
     def unfinished_state(self) -> State:
         """The state of a job whose results are not all there."""
+        running = self.claims.holder()  # first, so that a job that ends in between is never seen as pending
         recorded = self.record().state
-        if recorded in ("failed", "diverged", "cancelled"):
+        if recorded in ("failed", "diverged"):
             return recorded
-        if self.claims.holder():
+        if running:
             return "running"
         return "cancelled" if self.cancel_request.exists() else "pending"
+
+    def ended(self) -> bool:
+        """Whether it is not to be attempted again, short of a new command."""
+        return self.record().state in ("failed", "diverged") or self.cancel_request.exists()
+
+    def cancel(self) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        self.cancel_request.touch()
+
+    def hold_reserve(self) -> None:
+        """Set space aside, so that a job that fills the disk can still say so."""
+        self._reserve.write_bytes(os.urandom(_RESERVE_BYTES))
+
+    def free_reserve(self) -> None:
+        self._reserve.unlink(missing_ok=True)
 
     def reopen(self) -> None:
         """Let a new command try again. A diverged run would only diverge again, so it stays as it is."""
         self.cancel_request.unlink(missing_ok=True)
         record = self.record()
-        if record.state in ("failed", "cancelled"):
-            self.update(state="pending", error=None, crashes=0)
+        if record.state == "failed":
+            self.update(state="pending", error=None, crashes=0, micro_batch=None)
         elif record.crashes and not self.claims.holder():
             self.update(crashes=0)
 

@@ -53,5 +53,8 @@ class Store:
         """A remembered value, such as a pinned revision or the result of a check; None if there is none."""
         return try_json(self.path / "memo" / topic / f"{key}.json")
 
+    def recall_all(self, topic: str) -> dict[str, Any]:
+        return {path.stem: try_json(path) for path in (self.path / "memo" / topic).glob("*.json")}
+
     def remember(self, topic: str, key: str, value: Any) -> None:
         write_json(self.path / "memo" / topic / f"{key}.json", value)

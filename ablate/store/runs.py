@@ -1,6 +1,8 @@
 """The folder of one training run or warm start."""
 
 import json
+import math
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -36,6 +38,10 @@ class RunFolder(JobFolder):
         steps = (int(path.name.removeprefix("step_")) for path in self.path.glob("checkpoints/step_*"))
         return [self.checkpoint(step) for step in sorted(steps)]
 
+    def last_saved_step(self) -> int:
+        saved = [*self.path.glob("checkpoints/step_*"), *self.script_output.glob("checkpoint-*")]
+        return max((int(m[1]) for path in saved if (m := re.search(r"[_-](\d+)$", path.name))), default=0)
+
     def read_metrics(self) -> list[dict[str, Any]]:
         """One record a step. A damaged line is left out."""
         records = []
@@ -46,10 +52,10 @@ class RunFolder(JobFolder):
 
     def append_metrics(self, record: dict[str, Any]) -> None:
         with self.metrics.open("ab") as lines:
-            lines.write(json_line(record))
+            lines.write(_metrics_line(record))
 
     def write_metrics(self, records: list[dict[str, Any]]) -> None:
-        write_text(self.metrics, b"".join(map(json_line, records)).decode())
+        write_text(self.metrics, b"".join(map(_metrics_line, records)).decode())
 
     def provenance(self) -> dict[str, Any]:
         """How the run was made: `start` (its start policy's id), `numerics` and `numerics_changed`.
@@ -61,3 +67,10 @@ class RunFolder(JobFolder):
 
     def add_provenance(self, **entries: Any) -> None:
         write_json(self._provenance, self.provenance() | entries)
+
+
+def _metrics_line(record: dict[str, Any]) -> bytes:
+    """JSON has no NaN, so what is not a number is null."""
+    return json_line(
+        {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
+    )

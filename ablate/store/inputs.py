@@ -1,0 +1,145 @@
+"""Fingerprints of what a run reads: data, code and models."""
+
+import re
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+
+from ablate.spec import usercode
+from ablate.spec.errors import UserError, suggest
+from ablate.spec.ids import digest, input_key, map_inputs
+from ablate.spec.reader import ROW_SUFFIXES
+from ablate.spec.schema import ModelT, Role
+from ablate.store.files import checksum
+from ablate.store.hub import Hub
+from ablate.store.root import Store
+
+# A larger file is hashed once for each size and time of change. A small one is always read.
+_LARGE_BYTES = 32 << 20
+_SCRIPT_SUFFIXES = (".py", ".sh", ".yaml", ".yml", ".toml")
+_HUB_MODEL = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_HUB_DATASET = re.compile(r"\w[\w.-]*/[\w.-]+(:[^:/]+){0,2}")
+
+
+class Inputs:
+    """A frozen config holds absolute paths, so any other reference to data or a model is a hub name."""
+
+    def __init__(self, store: Store, project: Path) -> None:
+        self.hub = Hub(store)
+        self._store = store
+        self._project = project
+        self._known: dict[tuple[Role, str, str | None], str] = {}
+
+    def anchor(self, role: Role, reference: str, key: str) -> str:
+        """`reference` as it is frozen: an absolute path that exists, a hub name or an import path."""
+        if role is Role.COMMAND:
+            return reference
+        if role is Role.CODE:
+            file, name = usercode.split_file(reference)
+            return f"{self._existing(str(file), key)}{':' * bool(name)}{name}" if file else reference
+        path = self._project / Path(reference).expanduser()
+        # A name whose first part is a folder here is a mistyped path, and not worth a trip to the hub.
+        if not path.exists() and not (self._project / reference.partition("/")[0]).is_dir():
+            if role is Role.MODEL and _HUB_MODEL.fullmatch(reference):
+                return reference
+            if role is Role.DATA and _HUB_DATASET.fullmatch(reference) and path.suffix not in ROW_SUFFIXES:
+                return (
+                    reference
+                    if ":" in reference
+                    else f"{reference}:{'train' if key == 'task.data' else 'test'}"
+                )
+        path = self._existing(reference, key)
+        if role is Role.DATA and path.is_dir():
+            raise UserError(f"{key}={reference} is a folder; name one file in it")
+        if role is Role.MODEL and not any(
+            (path / f"{kind}config.json").exists() for kind in ("", "adapter_")
+        ):
+            raise UserError(
+                f"{key}={reference} has no config.json; give the folder that save_pretrained wrote"
+            )
+        return str(path)
+
+    def fingerprint(self, role: Role, reference: str, revision: str | None = None) -> str:
+        if (role, reference, revision) not in self._known:
+            self._known[role, reference, revision] = self._fingerprint(role, reference, revision)
+        return self._known[role, reference, revision]
+
+    def verify(self, planned: Mapping[str, str]) -> None:
+        """Refuse to work on anything but what was planned."""
+        for key, expected in planned.items():
+            role, _, reference = key.partition(":")
+            if Role(role) is Role.MODEL and not Path(reference).is_absolute():
+                continue  # a commit never changes
+            try:
+                same = self.fingerprint(Role(role), reference) == expected
+            except (OSError, UserError):
+                same = False
+            if not same:
+                imports = " or a file that it uses" if Role(role) in (Role.CODE, Role.COMMAND) else ""
+                raise UserError(
+                    f"{reference}{imports} changed after this run was planned; "
+                    "run the command again to plan with what is there now"
+                )
+
+    def localize(self, section: ModelT, planned: Mapping[str, str], weights: bool = False) -> ModelT:
+        """`section` with each planned hub name replaced by its place on disk."""
+
+        def place(role: Role, reference: str, _: str) -> str:
+            fingerprint = planned.get(input_key(role, reference))
+            if fingerprint is None or role not in (Role.MODEL, Role.DATA) or Path(reference).is_absolute():
+                return reference
+            if role is Role.DATA:
+                return str(self.hub.dataset(reference))
+            return str(self.hub.model(reference, fingerprint.rpartition("@")[2], weights))
+
+        return map_inputs(section, place)
+
+    def _fingerprint(self, role: Role, reference: str, revision: str | None) -> str:
+        path = Path(reference)
+        if role is Role.COMMAND:
+            return self._command(reference)
+        if role is Role.CODE:
+            sources = [self._content(file) for file in usercode.source_files(reference, self._project)]
+            name = usercode.split_file(reference)[1]
+            return f"{name}@{digest(sources)}" if sources else name
+        if path.is_absolute():
+            return self._content(path, nested=role is not Role.MODEL)
+        if role is Role.DATA:
+            return self._content(self.hub.dataset(reference))
+        return f"{reference}@{self.hub.pin(reference, revision)}"
+
+    def _command(self, command: str) -> str:
+        try:
+            words = shlex.split(command)
+        except ValueError as error:
+            raise UserError(f"train.command: {error}") from None
+        parts = []
+        for before, word in zip(["", *words], words, strict=False):
+            path = self._project / word
+            if before == "-m" or path.suffix == ".py":
+                word = self.fingerprint(Role.CODE, word if before == "-m" else str(path))
+            elif path.suffix in _SCRIPT_SUFFIXES and path.is_file():
+                word = self._content(path)
+            parts.append(word)
+        return digest(parts)
+
+    def _content(self, path: Path, nested: bool = True) -> str:
+        if path.is_dir():
+            files = (file for file in (path.rglob("*") if nested else path.iterdir()) if file.is_file())
+            named = {str(file.relative_to(path)): file for file in files}
+            return digest({n: self._content(f) for n, f in named.items() if not re.search(r"(^|/)\.", n)})
+        stat = path.stat()
+        if stat.st_size < _LARGE_BYTES:
+            return checksum(path)[:16]
+        key = digest([str(path), stat.st_size, stat.st_mtime_ns, stat.st_ino])
+        if not (known := self._store.recall("checksums", key)):
+            self._store.remember("checksums", key, known := checksum(path)[:16])
+        return str(known)
+
+    def _existing(self, reference: str, key: str) -> Path:
+        path = (self._project / Path(reference).expanduser()).absolute()
+        if not path.exists():
+            nearby = sorted(p.name for p in path.parent.glob(f"*{path.suffix}") if path.suffix)[:10]
+            hint = suggest(path.name, nearby) if nearby else "check the path"
+            raise UserError(f"{key}: {reference} does not exist; {hint}")
+        return path

@@ -1,0 +1,77 @@
+"""One command's work order: the plan as it was frozen, and who is carrying it out."""
+
+import socket
+import time
+import uuid
+from functools import cached_property
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from ablate.spec.launcher import LauncherConfig
+from ablate.store.claims import Holder, Process
+from ablate.store.files import try_json, write_json
+from ablate.store.root import Store
+from ablate.store.study import Study, read_plan
+
+
+class Order(BaseModel):
+    study: str  # its folder's name under the root
+    launcher: LauncherConfig
+    train: bool = True  # False evaluates what exists, and trains nothing
+
+
+class Submission(BaseModel):
+    """One SLURM job, or one element of an array."""
+
+    slurm_job: str
+    stage: str
+    jobs: list[str]
+
+
+class Launch:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.log = path / "launch.log"
+        self.submitit = path / "submitit"
+        self.stop_request = path / ".stop"
+        self._driver = path / "driver.json"
+        self._submissions = path / "submissions"
+
+    @classmethod
+    def create(cls, study: Study, launcher: LauncherConfig, train: bool) -> "Launch":
+        launch = cls(study.store.launches / f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}")
+        write_json(launch.path / "plan.json", study.plan.model_dump(mode="json"))
+        order = Order(study=study.path.name, launcher=launcher, train=train)
+        write_json(launch.path / "order.json", order.model_dump(mode="json"))
+        return launch
+
+    @classmethod
+    def all(cls, store: Store) -> list["Launch"]:
+        return [cls(path.parent) for path in sorted(store.launches.glob("*/order.json"))]
+
+    @cached_property
+    def order(self) -> Order:
+        return Order.model_validate(try_json(self.path / "order.json"))
+
+    @cached_property
+    def study(self) -> Study:
+        """The study as this command planned it, whatever has been planned under its name since."""
+        return Study(self.path.parents[2] / self.order.study, read_plan(self.path / "plan.json"))
+
+    def set_driver(self, pid: int) -> None:
+        write_json(self._driver, Holder(host=socket.gethostname(), processes=[Process.of(pid)]).model_dump())
+
+    def driver_alive(self) -> bool:
+        """Whether the process that fills local slots still runs, on this machine."""
+        content = try_json(self._driver)
+        driver = Holder.model_validate(content) if content else None
+        return bool(driver and driver.host == socket.gethostname() and driver.processes[0].alive())
+
+    def add_submissions(self, submissions: list[Submission]) -> None:
+        name = f"{submissions[0].slurm_job}.json"
+        write_json(self._submissions / name, [submission.model_dump() for submission in submissions])
+
+    def submissions(self) -> list[Submission]:
+        batches = (try_json(path) or [] for path in sorted(self._submissions.glob("*.json")))
+        return [Submission.model_validate(entry) for batch in batches for entry in batch]

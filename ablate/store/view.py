@@ -1,0 +1,73 @@
+"""The links through which a study's folder shows results that lie in the store."""
+
+from statistics import fmean
+
+from ablate.spec.plan import Plan, Run, escape
+from ablate.spec.version import FORMAT
+from ablate.store.files import json_line, link, remove, replacing, try_json, write_json
+from ablate.store.study import START, Study
+
+
+def write_configs(study: Study) -> None:
+    for run in study.plan.runs:
+        write_json(study.path / run.path / "config.json", study.plan.settings_of(run))
+
+
+def link_run(study: Study, run: Run, expected: bool = False) -> None:
+    """Link what exists. With `expected`, also the log and metrics to come, so that `tail -F` can wait."""
+    view, folder = study.path / run.path, study.run_folder(run)
+    targets = {view / path.name: path for path in (folder.log, folder.metrics, folder.final)}
+    targets[view / "checkpoints"] = folder.checkpoint(0).path.parent
+    for path, target in targets.items():
+        if target.exists() or (expected and run.steps and target in (folder.log, folder.metrics)):
+            link(path, target)
+        elif path.is_symlink():
+            path.unlink(missing_ok=True)
+    for cell in (*run.start_cells, *run.cells):
+        if (stored := study.cell_folder(run, cell)).summary_file.exists():
+            link(study.cell_view(run, cell), stored.path)
+    _link_final_evaluation(study, run)
+
+
+def unlink_replaced(study: Study, before: Plan) -> None:
+    """Take out of the folder what an earlier plan showed and this one does not. The store keeps it all."""
+    now = {run.path: run for run in study.plan.runs}
+    for old in before.runs:
+        new, view = now.get(old.path), study.path / old.path
+        if new and (new.id, new.cells) == (old.id, old.cells):
+            continue
+        ours = [*view.glob("step_*"), *(view / name for name in ("eval", "config.json"))]
+        for path in [*ours, *(path for path in view.glob("*") if path.is_symlink())]:
+            remove(path)
+        for folder in (view, *view.parents):  # whatever the user put there stays
+            if folder == study.path or not folder.is_dir() or any(folder.iterdir()):
+                break
+            folder.rmdir()
+    wanted = {cell.id for run in study.plan.runs for cell in run.start_cells}
+    for path in (study.path / START).glob("*"):
+        if path.is_symlink() and path.name not in wanted:
+            path.unlink(missing_ok=True)
+
+
+def _link_final_evaluation(study: Study, run: Run) -> None:
+    """`eval/` is the last checkpoint's cell. Over several benchmarks it is those cells put together."""
+    view, last = study.path / run.path / "eval", max(cell.step for cell in run.cells)
+    cells = {cell.dataset: study.cell_folder(run, cell) for cell in run.cells if cell.step == last}
+    summaries = {name: summary for name, folder in cells.items() if (summary := folder.summary())}
+    if len(summaries) < len(cells):
+        return
+    if len(cells) == 1:
+        link(view, next(iter(cells.values())).path)
+        return
+    if try_json(view / "summary.json"):
+        return
+    metrics = {f"{name}_{m}": value for name, s in summaries.items() for m, value in s.metrics.items()}
+    for metric in next(iter(summaries.values())).metrics:
+        values = [v for summary in summaries.values() if (v := summary.metrics.get(metric)) is not None]
+        metrics[f"avg_{metric}"] = fmean(values) if len(values) == len(summaries) else None
+    with replacing(view / "traces.jsonl") as scratch, scratch.open("wb") as traces:
+        for name, folder in cells.items():
+            link(view / escape(name), folder.path)
+            traces.writelines(json_line({"dataset": name, **trace}) for trace in folder.traces())
+    questions = sum(summary.n or 0 for summary in summaries.values())
+    write_json(view / "summary.json", {"format": FORMAT, "n": questions, "metrics": metrics})

@@ -1,0 +1,174 @@
+"""What a task is: data, the protocol of an episode, named reward components, and metrics."""
+
+import random
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from ablate.rewards.weights import Scores
+from ablate.spec.config import TaskConfig
+from ablate.spec.errors import UserError, suggest
+from ablate.spec.plan import Direction
+from ablate.spec.reader import Row, read_rows
+from ablate.tasks.episode import OUT_OF_TURNS, Episode, Prompt, Reply, Turn
+
+
+class Task:
+    """Subclass it, and name the class as `_target_` in a YAML file under `conf/task/`.
+
+    class Guess(Task):
+        components = ("found",)
+
+        def prompt(self, row):
+            return [{"role": "user", "content": "Guess my number."}]
+
+        def step(self, episode):
+            if episode.text.strip() == episode.row["number"]:
+                return Reply(ending="found")
+            return Reply(observation="No. Try again.")
+
+        def score(self, episode):
+            return {"found": float(episode.ending == "found")}
+    """
+
+    Config: ClassVar[type[TaskConfig]] = TaskConfig
+    version: ClassVar[int] = 1  # a built-in task raises it when its data or scoring change
+
+    components: Sequence[str] = ()  # the scores that rewards weigh
+    metrics: Mapping[str, Direction | None] = {}  # further scores, with the better direction; the first leads
+    has_cap = False  # whether `score` also gives `cap`, the most that `reward.caps` lets an episode earn
+    stop: Sequence[str] = ()  # strings that end a turn, besides the model's own end token
+    observation_role: str | None = "user"  # None continues the model's text instead of adding a message
+
+    def __init__(self, config: Any) -> None:
+        self.config = config
+
+    # Data
+
+    def generate_rows(self, split: str) -> list[Row] | None:
+        """The task's own `train` or `test` rows, for when no file is given."""
+        return None
+
+    def check_row(self, row: Row) -> Row:
+        """Return a row of a file in the form that the task reads, or raise `UserError`."""
+        return row
+
+    def row_warnings(self, rows: Sequence[Row]) -> Iterable[str]:
+        """What is suspect about rows that can be used nonetheless."""
+        return ()
+
+    def demonstrations(
+        self, rows: Sequence[Row], mistakes: float, rng: random.Random
+    ) -> Iterable[tuple[Row, list[str]]]:
+        """Rows with the turns that a warm start should imitate, the share `mistakes` of them wrong."""
+        return ()
+
+    # Protocol
+
+    def prompt(self, row: Row) -> Prompt:
+        """Text, or chat messages."""
+        prompt: Prompt = row[column(row, "prompt")]
+        return prompt
+
+    def start(self, row: Row) -> Any:
+        """Fresh state for one episode, kept as `episode.state`."""
+        return None
+
+    def max_turns(self, row: Row) -> int:
+        return int(self.config.max_turns)
+
+    def step(self, episode: Episode) -> Reply:
+        """Answer the model's latest turn, `episode.text`."""
+        return Reply(ending="done")
+
+    def step_batch(self, episodes: Sequence[Episode]) -> list[Reply]:
+        """Override this instead of `step` to serve a whole batch with one request."""
+        return [self.step(episode) for episode in episodes]
+
+    # Scoring
+
+    def score(self, episode: Episode) -> Scores:
+        """A value for each name in `components` and `metrics`; None where one does not apply."""
+        return {}
+
+    def score_group(self, episodes: Sequence[Episode]) -> list[Scores]:
+        """Override this instead of `score` where a score depends on the other episodes of the same row."""
+        return [self.score(episode) for episode in episodes]
+
+    def tables(self, traces: Iterator[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
+        """Further tables for the report, as rows under a title, from one pass over an evaluation."""
+        return {}
+
+    def trace(self, episode: Episode) -> dict[str, Any]:
+        """Keys to store with an episode, besides those that every trace has."""
+        return {}
+
+    def episode_from(self, trace: Row, rows: Mapping[str, Row]) -> Episode:
+        """Rebuild an episode for scoring from a stored trace, or from a row with a `completion`."""
+        row = find_row(trace, "id", rows) if rows else self.check_row(trace)
+        episode = Episode(row, self.prompt(row), ending=trace.get("ending"))
+        if "turns" in trace:
+            episode.turns = [Turn(turn["text"], turn.get("observation")) for turn in trace["turns"]]
+        else:
+            episode.turns = [Turn(str(trace[column(trace, "completion")]))]
+        return episode
+
+    # The rest is the same for every task.
+
+    def rows(self, source: str | None, split: str) -> list[Row]:
+        """The checked rows of a file, or the task's own. Each has an `id`."""
+        if source is None:
+            if (generated := self.generate_rows(split)) is None:
+                key = "task.data" if split == "train" else "task.eval_data"
+                raise UserError(f"this task has no {split} data of its own; set {key}=FILE")
+            return [{"id": number, **row} for number, row in enumerate(generated)]
+        rows = []
+        for number, (place, row) in enumerate(read_rows(Path(source))):
+            try:
+                rows.append(self.check_row(row if "id" in row else {**row, "id": number}))
+                self.prompt(rows[-1])
+            except UserError as error:
+                raise UserError(f"{place}: {error}") from None
+            except KeyError as error:
+                raise UserError(f"{place}: no column {error}; the row has {', '.join(row)}") from None
+        if not rows:
+            raise UserError(f"{source} has no rows")
+        return rows
+
+    def begin(self, row: Row, sample: int = 0) -> Episode:
+        return Episode(row, self.prompt(row), sample, state=self.start(row))
+
+    def advance(self, episodes: Sequence[Episode], texts: Sequence[str]) -> None:
+        """Give each episode its next turn and the environment's reply."""
+        for episode, text in zip(episodes, texts, strict=True):
+            episode.turns.append(Turn(text))
+        for episode, reply in zip(episodes, self.step_batch(episodes), strict=True):
+            episode.turns[-1].observation = reply.observation
+            episode.ending = reply.ending
+            if reply.ending is None and len(episode.turns) >= self.max_turns(episode.row):
+                episode.ending = OUT_OF_TURNS
+
+    def replay(self, row: Row, texts: Iterable[str]) -> Episode:
+        """Play scripted turns, until they or the episode end."""
+        episode = self.begin(row)
+        for text in texts:
+            if episode.ending is None:
+                self.advance([episode], [text])
+        return episode
+
+
+def column(row: Row, name: str, key: str | None = None) -> str:
+    """The row's column called `name`, in any letter case. `key` is the setting that asked for it."""
+    if name in row:
+        return name
+    if found := next((known for known in row if known.casefold() == name.casefold()), None):
+        return found
+    hint = suggest(name, (known for known in row if known != "id"))
+    raise UserError(f"no column {name}; set {key}: {hint}" if key else f"no column {name}; {hint}")
+
+
+def find_row(trace: Row, key: str, rows: Mapping[str, Row]) -> Row:
+    name = str(trace[column(trace, key)])
+    if name not in rows:
+        raise UserError(f"no row has the id {name}; give the rows that were played as task.data=FILE")
+    return rows[name]

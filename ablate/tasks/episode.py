@@ -1,0 +1,55 @@
+"""An episode as text, and as the tokens that were really generated."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ablate.spec.reader import Row
+
+Message = dict[str, Any]
+Prompt = str | list[Message]
+
+OUT_OF_TURNS = "out_of_turns"
+OUT_OF_TOKENS = "out_of_tokens"
+
+
+@dataclass
+class Turn:
+    text: str  # what the model wrote
+    observation: str | None = None  # what the environment answered
+
+
+@dataclass(frozen=True)
+class Reply:
+    """The environment's answer to a turn. An `ending`, which may be any label, ends the episode."""
+
+    observation: str | None = None
+    ending: str | None = None
+
+
+@dataclass
+class Episode:
+    row: Row
+    prompt: Prompt
+    sample: int = 0  # its place in its group
+    turns: list[Turn] = field(default_factory=list)
+    ending: str | None = None
+    state: Any = None  # the task's own, from `Task.start`
+
+    prompt_ids: list[int] = field(default_factory=list)
+    completion_ids: list[int] = field(default_factory=list)
+    model_mask: list[int] = field(default_factory=list)  # 1 where the model chose the token, else 0
+    truncated: bool = False
+
+    def extend(self, ids: list[int], by_model: bool) -> None:
+        self.completion_ids += ids
+        self.model_mask += [int(by_model)] * len(ids)
+
+    @property
+    def text(self) -> str:
+        """The model's latest turn."""
+        return self.turns[-1].text if self.turns else ""
+
+    @property
+    def completion(self) -> str:
+        """All that the model wrote, and nothing that the environment did."""
+        return "".join(turn.text for turn in self.turns)

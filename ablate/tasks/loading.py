@@ -1,0 +1,40 @@
+"""From a config to its task."""
+
+from ablate.spec import usercode
+from ablate.spec.config import Config, TaskConfig
+from ablate.spec.errors import UserError
+from ablate.spec.schema import validate
+from ablate.tasks.base import Task
+
+DEFAULT_BENCHMARK = "test"
+
+
+def task_class(target: str) -> type[Task]:
+    found = usercode.load(target)
+    if not (isinstance(found, type) and issubclass(found, Task)):
+        raise UserError(f"task._target_={target} must be a subclass of ablate.tasks.Task")
+    return found
+
+
+def built_in_class(target: object) -> type[Task]:
+    """A built-in task's class. Planning runs none of the user's code, so theirs counts as a plain `Task`."""
+    return task_class(target) if isinstance(target, str) and target.startswith("ablate.tasks.") else Task
+
+
+def with_task_schema(config: Config) -> Config:
+    """`config` with a built-in task's own keys typed, so that its files and defaults are known."""
+    schema = built_in_class(config.task.target).Config
+    return config.model_copy(update={"task": validate(schema, config.task.model_dump(), "task.")})
+
+
+def build_task(config: TaskConfig) -> Task:
+    cls = task_class(config.target)
+    return cls(validate(cls.Config, config.model_dump(exclude_unset=True), "task."))
+
+
+def benchmarks(config: Config) -> dict[str, str | None]:
+    """Each benchmark's file by name. None stands for the task's own held-out rows."""
+    named = config.eval.benchmarks
+    if config.task.eval_data or not named:
+        return {DEFAULT_BENCHMARK: config.task.eval_data} | named
+    return named

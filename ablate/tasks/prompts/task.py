@@ -1,0 +1,67 @@
+import json
+import random
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from ablate.spec.errors import UserError
+from ablate.spec.reader import Row
+from ablate.tasks.base import Task, column
+from ablate.tasks.episode import Prompt
+from ablate.tasks.prompts.config import PromptsConfig
+
+USUAL_COMPLETION_FIELDS = ("completion", "solution", "response", "answer")
+
+
+class Prompts(Task):
+    Config = PromptsConfig
+    config: PromptsConfig
+
+    def __init__(self, config: PromptsConfig) -> None:
+        super().__init__(config)
+        self.stop = config.stop
+
+    def check_row(self, row: Row) -> Row:
+        name = column(row, self.config.prompt_field, "task.prompt_field")
+        prompt = _decoded(row[name])
+        if not (_is_chat(prompt) or (isinstance(prompt, str) and prompt.strip())):
+            raise UserError(f"{name} must be text, or a list of messages with role and content")
+        return row | {self.config.prompt_field: prompt}
+
+    def prompt(self, row: Row) -> Prompt:
+        prompt: Prompt = row[self.config.prompt_field]
+        system = self.config.system_prompt
+        if isinstance(prompt, str):
+            if not (self.config.chat or system):
+                return prompt
+            prompt = [{"role": "user", "content": prompt}]
+        if not system:
+            return prompt
+        return [{"role": "system", "content": system}, *(m for m in prompt if m["role"] != "system")]
+
+    def demonstrations(
+        self, rows: Sequence[Row], mistakes: float, rng: random.Random
+    ) -> Iterable[tuple[Row, list[str]]]:
+        if self.config.completion_field:
+            field = column(rows[0], self.config.completion_field, "task.completion_field")
+        else:
+            field = next((name for name in USUAL_COMPLETION_FIELDS if name in rows[0]), "")
+        answered = [row for row in rows if row.get(field) is not None]
+        for row in answered:
+            completion = _decoded((rng.choice(answered) if rng.random() < mistakes else row)[field])
+            yield row, [completion[-1]["content"] if _is_chat(completion) else str(completion)]
+
+
+def _decoded(cell: Any) -> Any:
+    """A CSV cell can hold messages only as JSON text."""
+    if isinstance(cell, str) and cell.startswith("[{"):
+        with suppress(ValueError):
+            if _is_chat(messages := json.loads(cell)):
+                return messages
+    return cell
+
+
+def _is_chat(value: Any) -> bool:
+    if not isinstance(value, list) or not value:
+        return False
+    return all(isinstance(message, dict) and {"role", "content"} <= message.keys() for message in value)

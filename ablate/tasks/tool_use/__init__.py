@@ -1,0 +1,5 @@
+"""`task=tool_use`: an agent serves requests about papers by calling tools."""
+
+from ablate.tasks.tool_use.task import ToolUse
+
+__all__ = ["ToolUse"]

@@ -1,0 +1,128 @@
+import logging
+import random
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ablate.rewards.weights import Scores
+from ablate.spec.reader import Row
+from ablate.tasks.base import Task, find_row
+from ablate.tasks.episode import OUT_OF_TOKENS, OUT_OF_TURNS, Episode, Prompt, Reply, Turn
+from ablate.tasks.tool_use import protocol
+from ablate.tasks.tool_use.catalogue import invented_papers, read_papers
+from ablate.tasks.tool_use.config import ToolUseConfig
+from ablate.tasks.tool_use.data import generate_tasks
+from ablate.tasks.tool_use.demonstrations import demonstrate, reference_calls
+from ablate.tasks.tool_use.environment import Session
+from ablate.tasks.tool_use.protocol import ERROR, FAILED, FINISH, FORCE_STOP, INCOMPLETE, OBSERVATION, Call
+from ablate.tasks.tool_use.rows import checked_history, checked_row
+from ablate.tasks.tool_use.scoring import Step, score_trajectory
+
+log = logging.getLogger(__name__)
+
+_ENDINGS = {OUT_OF_TURNS: FORCE_STOP, OUT_OF_TOKENS: INCOMPLETE}
+
+
+class ToolUse(Task):
+    Config = ToolUseConfig
+    config: ToolUseConfig
+
+    components = ("format", "tool", "argument", "process", "outcome")
+    metrics = {"strict_success_rate": "higher", "tool_accuracy": "higher", "argument_accuracy": "higher"}
+    has_cap = True
+    stop = (f"\n{OBSERVATION}",)  # a model may go on to invent the answer
+
+    def __init__(self, config: ToolUseConfig) -> None:
+        super().__init__(config)
+        self._papers = read_papers(Path(config.catalogue)) if config.catalogue else invented_papers()
+
+    def generate_rows(self, split: str) -> list[Row]:
+        if split == "train":
+            return generate_tasks(split, self.config.train_size, self._papers)
+        return generate_tasks(self.config.held_out, self.config.eval_size, self._papers)
+
+    def check_row(self, row: Row) -> Row:
+        return checked_row(row)
+
+    def row_warnings(self, rows: Sequence[Row]) -> Iterable[str]:
+        failing = [str(row["id"]) for row in rows if not self._can_be_served(row)]
+        if failing:
+            yield (
+                f"the expected calls of {len(failing)} of {len(rows)} tasks fail on the catalogue in use "
+                f"({', '.join(failing[:3])}{', ...' * (len(failing) > 3)}), so they cannot succeed; "
+                "give their papers as task.catalogue=FILE"
+            )
+
+    def demonstrations(
+        self, rows: Sequence[Row], mistakes: float, rng: random.Random
+    ) -> Iterable[tuple[Row, list[str]]]:
+        return ((row, demonstrate(row, mistakes, rng)) for row in rows)
+
+    def prompt(self, row: Row) -> Prompt:
+        session = Session(self._papers)
+        earlier = [f"Earlier: {protocol.write_call(call)}\n{session.call(call)}\n" for call in _setup(row)]
+        request = {"role": "user", "content": f"{''.join(earlier)}Request: {row['task']}"}
+        if not self.config.describe_tools:
+            return [request]
+        return [{"role": "system", "content": protocol.INSTRUCTIONS}, request]
+
+    def start(self, row: Row) -> Session:
+        session = Session(self._papers)
+        for call in _setup(row):
+            session.call(call)
+        return session
+
+    def max_turns(self, row: Row) -> int:
+        return int(row.get("max_iterations") or self.config.max_turns)
+
+    def step(self, episode: Episode) -> Reply:
+        _, action = protocol.split_turn(episode.text)
+        if protocol.is_finish(action):
+            return Reply(ending=FINISH)
+        call = protocol.parse_call(action)
+        try:
+            return Reply(f"{OBSERVATION} {episode.state.call(call) if call else protocol.UNPARSABLE}")
+        except Exception:
+            log.exception("The environment raised on row %s", episode.row["id"])
+            return Reply(ending=ERROR)
+
+    def score(self, episode: Episode) -> Scores:
+        ending = _ENDINGS.get(episode.ending or "", episode.ending or INCOMPLETE)
+        played = isinstance(episode.state, Session)
+        steps = [Step.read(**step) for step in _history(episode)] if played else episode.state
+        return score_trajectory(steps, ending, episode.row)
+
+    def trace(self, episode: Episode) -> dict[str, Any]:
+        ending = _ENDINGS.get(episode.ending or "", episode.ending)
+        return {"task_id": episode.row["id"], "history": _history(episode), "ending": ending}
+
+    def episode_from(self, trace: Row, rows: Mapping[str, Row]) -> Episode:
+        row, history = find_row(trace, "task_id", rows), checked_history(trace)
+        turns = [Turn(f"Thought: {s.thought}\nAction: {s.action}", s.observation) for s in history]
+        steps = [Step.read(step.thought, step.action, step.observation) for step in history]
+        ending, last = trace.get("ending"), history[-1].action.strip().upper() if history else ""
+        if protocol.is_finish(last):
+            ending = FINISH
+        elif ending is None and last in (FORCE_STOP, ERROR):  # AgenticArXiv-RL writes the ending as a step
+            ending, steps[-1] = last, Step(history[-1].thought, None, terminal=True, tool_failed=False)
+        elif ending is None:
+            ending = FORCE_STOP if len(history) >= self.max_turns(row) else INCOMPLETE
+        return Episode(row, self.prompt(row), turns=turns, ending=ending, state=steps)
+
+    def _can_be_served(self, row: Row) -> bool:
+        session = Session(self._papers)
+        return not any(session.call(call).startswith(FAILED) for call in _setup(row) + reference_calls(row))
+
+
+def _setup(row: Row) -> list[Call]:
+    return [Call(call["name"], call.get("args") or {}) for call in row.get("setup") or []]
+
+
+def _history(episode: Episode) -> list[dict[str, Any]]:
+    return [
+        dict(
+            zip(("thought", "action"), protocol.split_turn(turn.text), strict=True),
+            observation=(turn.observation or "").removeprefix(OBSERVATION).strip(),
+        )
+        for turn in episode.turns
+    ]

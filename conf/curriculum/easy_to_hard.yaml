@@ -1,0 +1,2 @@
+# Constant weights, with the rows of each epoch sorted by a field.
+order_by: difficulty

@@ -1,0 +1,2 @@
+# The same weights at every step, and shuffled data.
+components: []

@@ -1,0 +1,2 @@
+# The last checkpoint, decoded greedily.
+temperature: 0

@@ -1,0 +1,2 @@
+# tool_use: the weights of AgenticArXiv-RL.
+weights: { format: 1, tool: 3, argument: 2, process: 1, outcome: 3 }

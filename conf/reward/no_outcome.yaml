@@ -1,0 +1,2 @@
+# tool_use: the baseline without the outcome.
+weights: { format: 1, tool: 3, argument: 2, process: 1, outcome: 0 }

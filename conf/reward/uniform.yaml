@@ -1,0 +1,2 @@
+# Any task: every component weighs 1.
+default_weight: 1

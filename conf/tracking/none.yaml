@@ -1,0 +1,2 @@
+# Results stay in files.
+backend: none
