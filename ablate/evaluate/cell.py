@@ -1,0 +1,63 @@
+"""Evaluates one loaded checkpoint on one benchmark."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import set_seed
+
+from ablate.evaluate.traces import GENERATION_METRICS, make_trace, means, question_scores
+from ablate.rollout.codec import Codec
+from ablate.rollout.in_process import InProcessBackend
+from ablate.rollout.loop import play
+from ablate.spec.config import EvalConfig
+from ablate.spec.ids import derive_seed
+from ablate.spec.reader import Row
+from ablate.store.cells import CellFolder, CellSummary
+from ablate.tasks.scorer import Scorer
+
+
+def subsample(rows: Sequence[Row], limit: int | None) -> list[Row]:
+    """The same rows for every arm and seed, in their file's order. A smaller limit picks a subset."""
+    numbers = list(range(len(rows)))
+    random.Random(0).shuffle(numbers)
+    return [rows[number] for number in sorted(numbers[:limit])]
+
+
+@dataclass
+class CellEvaluation:
+    folder: CellFolder
+    rows: Sequence[Row]
+    scorer: Scorer
+    settings: EvalConfig
+
+    def generate(self, model: Any, codec: Codec, on_progress: Callable[[int], None]) -> None:
+        """Append a trace for each question and sample, going on from where an earlier attempt stopped."""
+        settings = self.settings
+        samples, questions = settings.samples, max(1, settings.batch_size // settings.samples)
+        sampling = settings.model_dump(include={"temperature", "top_p", "top_k"})
+        backend = InProcessBackend(model, codec, sampling, settings.batch_size)
+        for first in range(self.folder.resume(questions * samples) // samples, len(self.rows), questions):
+            batch = self.rows[first : first + questions]
+            set_seed(derive_seed("eval", settings.seed, first))
+            episodes = play(self.scorer.task, batch, samples, backend, codec)
+            scored = zip(episodes, self.scorer.score(episodes, samples), strict=True)
+            self.folder.append([make_trace(self.scorer, episode, scores) for episode, scores in scored])
+            on_progress(first + len(batch))
+
+    def finish(self, environment: dict[str, Any], labels: dict[str, Any], compress: bool) -> None:
+        task, folder = self.scorer.task, self.folder
+        directions = self.scorer.directions | GENERATION_METRICS
+        scores = question_scores(folder.appended(), directions, self.settings.samples)
+        decoding = self.settings.model_dump(include={"samples", "temperature", "top_p", "top_k"})
+        decoding |= task.config.model_dump(include={"max_completion_length", "max_turn_length", "max_turns"})
+        summary = CellSummary(
+            n=len(scores.ids),
+            metrics=means(scores),
+            tables=task.tables(folder.appended()),
+            settings=decoding,
+            environment=environment,
+        )
+        folder.close_traces(compress)
+        folder.finish(summary, scores, labels | decoding | {"seed": self.settings.seed})

@@ -1,0 +1,81 @@
+"""From scored episodes to traces, and from traces to a benchmark's metrics."""
+
+import math
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from statistics import fmean
+from typing import Any
+
+from ablate.rewards.weights import Scores
+from ablate.spec.plan import Direction
+from ablate.store.cells import QuestionScores
+from ablate.tasks.episode import Episode
+from ablate.tasks.scorer import Scorer
+
+# Reported for every task, beside its own metrics.
+GENERATION_METRICS: dict[str, Direction | None] = {"completion_tokens": None, "truncated": "lower"}
+
+
+def make_trace(scorer: Scorer, episode: Episode, scores: Scores) -> dict[str, Any]:
+    components = {name: scores[name] for name in scorer.components}
+    metrics = {name: value for name, value in scores.items() if name not in components}
+    if episode.completion_ids:
+        metrics |= {"completion_tokens": sum(episode.model_mask), "truncated": float(episode.truncated)}
+    return {
+        "id": episode.row["id"],
+        "sample": episode.sample,
+        "prompt": episode.prompt,
+        "turns": [asdict(turn) for turn in episode.turns],
+        "ending": episode.ending,
+        "components": components,
+        "metrics": metrics,
+        **scorer.task.trace(episode),
+    }
+
+
+def pass_sizes(samples: int) -> list[int]:
+    """The k of each pass@k that is reported: the powers of two, and the number of samples."""
+    return sorted({2**power for power in range(1, samples.bit_length())} | {samples} - {1})
+
+
+def pass_at(k: int, values: list[float]) -> float | None:
+    """The chance that k of these samples hold a success, or None unless each is 0 or 1."""
+    if len(values) < k or not set(values) <= {0, 1}:
+        return None
+    return 1 - math.comb(values.count(0), k) / math.comb(len(values), k)
+
+
+def question_scores(
+    traces: Iterable[Mapping[str, Any]], directions: Mapping[str, Direction | None], samples: int
+) -> QuestionScores:
+    """Each question's mean over its `samples` adjacent traces, and its pass@k where that has a meaning."""
+    ids: list[str] = []
+    seen: Counter[str] = Counter()
+    columns: dict[str, array[float]] = defaultdict(lambda: array("d"))
+    for group in zip(*[iter(traces)] * samples, strict=True):
+        name = str(group[0]["id"])
+        seen[name] += 1
+        ids.append(name if seen[name] == 1 else f"{name}#{seen[name]}")
+        scores = [trace["components"] | trace["metrics"] for trace in group]
+        for metric, direction in directions.items():
+            values = [score[metric] for score in scores if score.get(metric) is not None]
+            columns[metric].append(fmean(values) if values else math.nan)
+            for k in pass_sizes(samples) if direction == "higher" else ():
+                chance = pass_at(k, values)
+                columns[f"{metric}_pass@{k}"].append(math.nan if chance is None else chance)
+    metrics = {
+        metric: [None if math.isnan(value) else value for value in values]
+        for metric, values in columns.items()
+        if metric in directions or not any(map(math.isnan, values))
+    }
+    return QuestionScores(ids=ids, metrics=metrics)
+
+
+def means(scores: QuestionScores) -> dict[str, float | None]:
+    """Over the questions to which each metric applies."""
+    known = {
+        name: [value for value in values if value is not None] for name, values in scores.metrics.items()
+    }
+    return {name: fmean(values) if values else None for name, values in known.items()}

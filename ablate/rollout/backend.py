@@ -1,0 +1,23 @@
+"""What the episode loop needs from whatever generates tokens."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+
+class NonFiniteOutput(ArithmeticError):
+    """The model's logits are not numbers."""
+
+
+@dataclass(frozen=True)
+class TurnRequest:
+    ids: list[int]  # the episode so far
+    max_tokens: int
+
+
+class Backend(Protocol):
+    def generate(
+        self, requests: Sequence[TurnRequest], end_ids: Collection[int], stop: Sequence[str]
+    ) -> list[list[int]]:
+        """One turn for each request, up to and including its end token or stop string."""
+        ...

@@ -1,0 +1,84 @@
+"""Between an episode's text and its tokens."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any
+
+from ablate.tasks.episode import Episode, Message, Prompt
+
+# For a base model that has no template of its own.
+PLAIN_TEMPLATE = (
+    "{% for message in messages %}{{ message.role | capitalize }}:\n{{ message.content }}"
+    "{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}{{ '\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:{{ '\n' }}{% endif %}"
+)
+
+_MARK = "ablate-turn-mark"
+_OPENING = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}]
+
+
+class Codec:
+    """Generated tokens are never decoded and encoded again, so the loss sees exactly what was sampled."""
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        context: int | None = None,
+        template_kwargs: dict[str, Any] | None = None,
+        end_ids: Iterable[int] = (),
+    ) -> None:
+        if tokenizer.pad_token is None:
+            tokenizer.pad_token = tokenizer.eos_token
+        self.tokenizer = tokenizer
+        self.context = context
+        self._template_kwargs = dict(template_kwargs or {})
+        if not tokenizer.chat_template:
+            self._template_kwargs["chat_template"] = PLAIN_TEMPLATE
+        self._declared_end_ids = {*end_ids, tokenizer.eos_token_id} - {None}
+
+    def end_ids(self, prompt: Prompt) -> set[int]:
+        """The tokens that end a turn. A base model's chat template often has one that it does not declare."""
+        return self._declared_end_ids | {self._closing_id(prompt)}
+
+    def prompt_ids(self, prompt: Prompt) -> list[int]:
+        if isinstance(prompt, str):
+            return list(self.tokenizer(prompt)["input_ids"])
+        return self.encode(self._render(prompt, add_generation_prompt=True))
+
+    def encode(self, text: str) -> list[int]:
+        return list(self.tokenizer(text, add_special_tokens=False)["input_ids"])
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(ids, skip_special_tokens=True))
+
+    def observation_ids(self, episode: Episode, observation: str, role: str | None) -> list[int]:
+        """The tokens between the model's latest turn and its next."""
+        if role is None or isinstance(episode.prompt, str):
+            return self.encode(observation)
+        # Some templates rewrite earlier turns, so the whole dialogue is never rendered again.
+        dialogue = [*_OPENING, {"role": role, "content": observation}]
+        ids = self.encode(self._render(dialogue, add_generation_prompt=True).partition(_MARK)[2])
+        end_ids = self.end_ids(episode.prompt)
+        return ids[1:] if episode.completion_ids[-1] in end_ids and ids[0] in end_ids else ids
+
+    def add_tokens(self, episode: Episode, role: str | None, stop: Sequence[str]) -> None:
+        """Give a scripted episode the tokens that it would have had, had a model played it."""
+        episode.prompt_ids = self.prompt_ids(episode.prompt)
+        for turn in episode.turns:
+            closing = [] if turn.text.endswith(tuple(stop)) else [self._closing_id(episode.prompt)]
+            episode.extend(self.encode(turn.text) + closing, by_model=True)
+            if turn.observation is not None and turn is not episode.turns[-1]:
+                episode.extend(self.observation_ids(episode, turn.observation, role), by_model=False)
+
+    def _closing_id(self, prompt: Prompt) -> int:
+        return int(self.tokenizer.eos_token_id if isinstance(prompt, str) else self._chat_closing_id)
+
+    @cached_property
+    def _chat_closing_id(self) -> int:
+        after = self.encode(self._render(_OPENING, add_generation_prompt=False).partition(_MARK)[2].lstrip())
+        special = {index for index, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+        return int(after[0] if after and after[0] in special else self.tokenizer.eos_token_id)
+
+    def _render(self, messages: list[Message], add_generation_prompt: bool) -> str:
+        options = {"tokenize": False, "add_generation_prompt": add_generation_prompt, **self._template_kwargs}
+        return str(self.tokenizer.apply_chat_template(messages, **options))

@@ -1,0 +1,62 @@
+"""The episode loop."""
+
+from collections.abc import Sequence
+
+from ablate.rollout.backend import Backend, TurnRequest
+from ablate.rollout.codec import Codec
+from ablate.spec.errors import UserError
+from ablate.spec.reader import Row
+from ablate.tasks.base import Task
+from ablate.tasks.episode import OUT_OF_TOKENS, Episode
+
+
+def play(task: Task, rows: Sequence[Row], samples: int, backend: Backend, codec: Codec) -> list[Episode]:
+    """Play `samples` episodes of each row to their end. The episodes of a row are adjacent."""
+    episodes = [task.begin(row, sample) for row in rows for sample in range(samples)]
+    end_ids: set[int] = set()
+    for episode in episodes:
+        episode.prompt_ids = codec.prompt_ids(episode.prompt)
+        require_room(episode.row, len(episode.prompt_ids), codec.context)
+        end_ids |= codec.end_ids(episode.prompt)
+
+    while active := [episode for episode in episodes if episode.ending is None]:
+        requests = [
+            TurnRequest(e.prompt_ids + e.completion_ids, _turn_budget(task, e, codec)) for e in active
+        ]
+        turns = backend.generate(requests, end_ids, task.stop)
+        texts = [codec.decode(ids) for ids in turns]
+        task.advance(active, texts)
+        for episode, ids, text in zip(active, turns, texts, strict=True):
+            episode.extend(ids, by_model=True)
+            episode.truncated = ids[-1] not in end_ids and not any(stop in text for stop in task.stop)
+            if episode.ending is None:
+                _prepare_next_turn(task, episode, codec)
+    return episodes
+
+
+def require_room(row: Row, prompt_length: int, context: int | None) -> None:
+    if context and prompt_length >= context:
+        raise UserError(
+            f"the prompt of row {row['id']} has {prompt_length} tokens, and the model's context holds "
+            f"{context}; shorten or drop the row, or choose a model with a longer context"
+        )
+
+
+def _prepare_next_turn(task: Task, episode: Episode, codec: Codec) -> None:
+    ids = codec.observation_ids(episode, episode.turns[-1].observation or "", task.observation_role)
+    if episode.truncated or len(ids) >= _tokens_left(task, episode, codec):
+        episode.ending, episode.truncated = OUT_OF_TOKENS, True
+    else:
+        episode.extend(ids, by_model=False)
+
+
+def _tokens_left(task: Task, episode: Episode, codec: Codec) -> int:
+    budget: int = task.config.max_completion_length
+    if codec.context:
+        budget = min(budget, codec.context - len(episode.prompt_ids))
+    return budget - len(episode.completion_ids)
+
+
+def _turn_budget(task: Task, episode: Episode, codec: Codec) -> int:
+    left = _tokens_left(task, episode, codec)
+    return min(left, task.config.max_turn_length or left)

@@ -1,0 +1,141 @@
+"""What the warm start and GRPO add to a `Trainer`: a record of each step, and checkpoints to trust."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PrinterCallback, TrainerCallback
+
+from ablate.report.health import training_flags
+from ablate.rollout.machine import Machine
+from ablate.store.checkpoints import Checkpoint
+from ablate.store.files import remove, sync
+from ablate.store.jobs import ProgressClock
+from ablate.store.runs import RunFolder
+from ablate.train.endings import Diverged, Interrupted
+
+
+@dataclass(frozen=True)
+class Keeping:
+    folder: RunFolder
+    save_at: Callable[[int], bool]
+    keep_optimizer: int | None  # for this many of the latest checkpoints; None keeps it for all
+    resumable_every: int = 1  # rollouts that serve several updates are not saved
+
+
+def trainer_arguments(folder: RunFolder, machine: Machine) -> dict[str, Any]:
+    """What `KeepingTrainer` needs of its `TrainingArguments`."""
+    return {
+        "output_dir": str(folder.path),
+        "use_cpu": machine.device == "cpu",
+        "bf16": machine.precision == "bf16",
+        "fp16": machine.precision == "fp16",
+        "save_strategy": "no",
+        "logging_steps": 1,
+        "logging_nan_inf_filter": False,
+        "dataloader_pin_memory": False,
+        "disable_tqdm": True,
+        "report_to": "none",
+    }
+
+
+class KeepingTrainer:
+    """A mixin that goes before a TRL trainer."""
+
+    # Of the trainer that it is mixed into.
+    accelerator: Any
+    args: Any
+    model: Any
+    state: Any
+
+    def run(self: Any, keeping: Keeping, resume: Checkpoint | None) -> Checkpoint:
+        """Train to the last step, and return its checkpoint."""
+        self._keeping = keeping
+        if self.accelerator.is_main_process:
+            self._clock = ProgressClock(keeping.folder, resume.step if resume else 0, self.args.max_steps)
+        self.remove_callback(PrinterCallback)
+        self.add_callback(_SaveSchedule(keeping, self.accelerator))
+        self.train(resume_from_checkpoint=str(resume.path) if resume else None)
+        if self.state.global_step < self.args.max_steps:
+            raise Interrupted(f"stopped at step {self.state.global_step}")
+        return keeping.folder.checkpoint(self.args.max_steps)
+
+    def step_record(self, logs: dict[str, Any]) -> dict[str, Any]:
+        """The line of `metrics.jsonl` for the step that TRL has logged as `logs`."""
+        return {name: logs.get(name) for name in ("loss", "grad_norm", "learning_rate")}
+
+    def save_extras(self, staged: Path) -> None:
+        """Add what the trainer does not save itself."""
+
+    def log(self: Any, logs: dict[str, Any], start_time: float | None = None) -> None:
+        super().log(logs, start_time)  # type: ignore[misc]
+        self.state.log_history.clear()  # it would be written again into every checkpoint
+        if "loss" not in logs:
+            return
+        step = self.state.global_step
+        self._require_numbers(logs)
+        if self.accelerator.is_main_process:
+            record = self.step_record(logs)
+            self._keeping.folder.append_metrics({"step": step, **record})
+            self._clock.reach(step, record.get("reward_mean"))
+            shown = (
+                f"{name} {record[name]:.4f}"
+                for name in ("loss", "reward_mean")
+                if record.get(name) is not None
+            )
+            print(f"step {step}/{self.args.max_steps}", *shown, sep="  ", flush=True)
+
+    def _require_numbers(self, logs: dict[str, Any]) -> None:
+        # Under fp16 an infinite gradient is routine: the scaler skips that update.
+        names = ("loss",) if self.args.fp16 else ("loss", "grad_norm")
+        broken = [name for name in names if not math.isfinite(logs.get(name) or 0.0)]
+        trained = (p for p in self.model.parameters() if p.requires_grad and p.numel())
+        peaks = [p.detach().abs().max().float() for p in trained]
+        if peaks and not torch.stack(peaks).isfinite().all():
+            broken.append("weights")
+        if broken:
+            raise Diverged(f"non-finite {' and '.join(broken)} at step {self.state.global_step}")
+
+    def create_model_card(self, *_: Any, **__: Any) -> None:
+        """TRL would write one at every save."""
+
+    def _get_output_dir(self: Any, trial: Any) -> str:
+        return str(self._keeping.folder.staging)
+
+    def _save_checkpoint(self: Any, model: Any, trial: Any) -> None:
+        step, keeping = self.state.global_step, self._keeping
+        super()._save_checkpoint(model, trial)  # type: ignore[misc]
+        staged = keeping.folder.staging / f"checkpoint-{step}"
+        self.save_extras(staged)
+        self.accelerator.wait_for_everyone()
+        if self.accelerator.is_main_process:
+            sync(keeping.folder.metrics)  # a checkpoint must never be ahead of the log
+            keeping.folder.checkpoint(step).seal(staged, resumable=step % keeping.resumable_every == 0)
+            remove(keeping.folder.staging)
+            _drop_old_optimizers(keeping)
+        self.accelerator.wait_for_everyone()
+
+
+class _SaveSchedule(TrainerCallback):
+    def __init__(self, keeping: Keeping, accelerator: Any) -> None:
+        self._keeping = keeping
+        self._accelerator = accelerator
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        step, keeping = state.global_step, self._keeping
+        asked = torch.tensor(float(keeping.folder.stop_request.exists()), device=self._accelerator.device)
+        stop = bool(self._accelerator.reduce(asked, "sum")) and step % keeping.resumable_every == 0
+        control.should_save = stop or step >= args.max_steps or keeping.save_at(step)
+        control.should_training_stop |= stop
+
+
+def _drop_old_optimizers(keeping: Keeping) -> None:
+    # Whoever looks into a flagged run will want to fork it from before the trouble.
+    if keeping.keep_optimizer is None or training_flags(keeping.folder.read_metrics()):
+        return
+    resumable = [checkpoint for checkpoint in keeping.folder.checkpoints() if checkpoint.resumable]
+    for checkpoint in resumable[: -keeping.keep_optimizer]:
+        checkpoint.drop_training_state()

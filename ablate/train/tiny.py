@@ -1,0 +1,72 @@
+"""A small Llama from random weights, with a tokenizer made for the task's text."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+from ablate.rollout.codec import Codec
+from ablate.spec.config import Config, ScratchConfig
+from ablate.tasks.episode import Episode
+
+END, PAD = "<|end|>", "<|pad|>"
+ROLES = ("system", "user", "assistant", "tool")
+TEMPLATE = (
+    "{% for message in messages %}<|{{ message.role }}|>{{ message.content }}" + END + "{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+# Words and numbers stay apart, so that they can be copied. Runs of punctuation and names, as in JSON, may
+# merge into single tokens: with a token for each byte, a step takes several times as long.
+_PIECES = r" ?[^\d\s]+(?: [^\p{L}\d\s][^\d\s]*)*| ?\d+|\s"
+
+
+def build_codec(episodes: Iterable[Episode], config: Config) -> Codec:
+    """A byte-level BPE, so that it can also spell what it has never seen."""
+    scratch = config.model.scratch
+    assert scratch is not None
+    bpe = Tokenizer(models.BPE())
+    bpe.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(_PIECES), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    bpe.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=scratch.vocabulary,
+        min_frequency=2,
+        special_tokens=[END, PAD, *(f"<|{role}|>" for role in ROLES)],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    bpe.train_from_iterator(_texts(episodes), trainer)
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=bpe, eos_token=END, pad_token=PAD, chat_template=TEMPLATE
+    )
+    return Codec(tokenizer, scratch.context, config.model.chat_template_kwargs)
+
+
+def build_model(scratch: ScratchConfig, codec: Codec) -> Any:
+    tokenizer = codec.tokenizer
+    architecture = LlamaConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=scratch.width,
+        intermediate_size=2 * scratch.width,
+        num_hidden_layers=scratch.layers,
+        num_attention_heads=scratch.heads,
+        max_position_embeddings=scratch.context,
+        tie_word_embeddings=True,
+        bos_token_id=None,
+        eos_token_id=tokenizer.eos_token_id,
+        pad_token_id=tokenizer.pad_token_id,
+    )
+    return LlamaForCausalLM(architecture)
+
+
+def _texts(episodes: Iterable[Episode]) -> Iterator[str]:
+    for episode in episodes:
+        prompt = episode.prompt
+        yield from [prompt] if isinstance(prompt, str) else (str(message["content"]) for message in prompt)
+        for turn in episode.turns:
+            yield from (turn.text, turn.observation or "")

@@ -1,0 +1,183 @@
+"""TRL's `GRPOTrainer`, fed by the episode loop and the task's components.
+
+Advantages, the loss and the optimizer are TRL's own.
+"""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import gather_object
+from datasets import Dataset
+from transformers import set_seed
+from trl import GRPOConfig, GRPOTrainer
+from trl.models import unwrap_model_for_generation
+
+from ablate.rewards.curriculum import weights_at
+from ablate.rewards.order import data_order, difficulties
+from ablate.rewards.weights import total_reward
+from ablate.rollout.backend import NonFiniteOutput
+from ablate.rollout.codec import Codec
+from ablate.rollout.in_process import InProcessBackend
+from ablate.rollout.loop import play
+from ablate.spec.config import Config
+from ablate.spec.ids import derive_seed
+from ablate.spec.reader import Row
+from ablate.tasks.episode import Episode
+from ablate.tasks.scorer import Scorer
+from ablate.train.batches import ROLLOUT_ROWS_PER_MICRO_BATCH
+from ablate.train.endings import Diverged
+from ablate.train.keeping import KeepingTrainer
+from ablate.train.step_log import Scored, batch_record
+from ablate.train.trl_fields import SAMPLING
+
+REFERENCE_FILE = "reference.pt"
+# TRL's figures about its reward columns and end tokens, which `batch_record` gives in the task's terms.
+_REPLACED_LOGS = re.compile(r"reward|rewards/.*/(mean|std)|epoch|completions/.*_length")
+
+
+class EpisodeTrainer(KeepingTrainer, GRPOTrainer):
+    def __init__(
+        self,
+        model: Any,
+        arguments: GRPOConfig,
+        config: Config,
+        rows: Sequence[Row],
+        scorer: Scorer,
+        codec: Codec,
+        peft_config: Any = None,
+    ) -> None:
+        self._config, self._rows, self._scorer, self._codec = config, rows, scorer, codec
+        self._budget_read = False
+        train = config.train
+        length = math.ceil(train.max_steps / train.updates_per_batch) * train.prompts_per_step
+        ranks = difficulties(rows, config.curriculum)
+        self._order = data_order(len(rows), length, config.seed, bool(arguments.shuffle_dataset), ranks)
+        # TRL sums its columns itself. It gets the total as one column, unless it must see each component.
+        self._separately = arguments.multi_objective_aggregation == "normalize_then_sum"
+        columns = sorted(config.reward.weights) if self._separately else ["total"]
+        super().__init__(
+            model=model,
+            args=arguments,
+            # The rows of a step follow from its number. TRL's loader only has to count the steps.
+            train_dataset=Dataset.from_dict({"prompt": [""] * train.prompts_per_step}),
+            reward_funcs=[_unused] * len(columns),
+            rollout_func=lambda _prompts, _trainer: self._rollouts(),
+            processing_class=codec.tokenizer,
+            peft_config=peft_config,
+        )
+        self.reward_func_names = columns
+        self.mask_truncated_completions = False  # TRL takes a turn that ends in a stop string for truncated
+
+    def play_batch(self) -> list[Episode]:
+        """This process's share of the step's episodes."""
+        train, accelerator = self._config.train, self.accelerator
+        share = train.prompts_per_step // accelerator.num_processes
+        first = self.state.global_step // train.updates_per_batch * train.prompts_per_step
+        first += accelerator.process_index * share
+        rows = [self._rows[number] for number in self._order[first : first + share]]
+        sampling = {name: getattr(self.args, name) for name in SAMPLING} | (self.args.generation_kwargs or {})
+        batch_size = ROLLOUT_ROWS_PER_MICRO_BATCH * self.args.per_device_train_batch_size
+        with unwrap_model_for_generation(self.model_wrapped, accelerator) as model, accelerator.autocast():
+            backend = InProcessBackend(model, self._codec, sampling, batch_size)
+            return play(self._scorer.task, rows, train.num_generations, backend, self._codec)
+
+    def _generate_and_score_completions(self, _placeholders: Any) -> Any:
+        step = self.state.global_step
+        # All chance in a step, the user's code included, follows from this: a resume needs no saved state.
+        set_seed(derive_seed("step", self._config.seed, step, self.accelerator.process_index))
+        try:
+            self._episodes = self.play_batch()
+        except NonFiniteOutput as error:
+            raise Diverged(f"non-finite logits at step {step + 1}") from error
+        shown = [self._codec.decode(e.prompt_ids) if self.log_completions else "" for e in self._episodes]
+        return super()._generate_and_score_completions([{"prompt": prompt} for prompt in shown])
+
+    def _rollouts(self) -> dict[str, Any]:
+        drop = self.args.mask_truncated_completions
+        return {
+            "prompt_ids": [episode.prompt_ids for episode in self._episodes],
+            "completion_ids": [episode.completion_ids for episode in self._episodes],
+            "env_mask": [
+                [0] * len(e.model_mask) if drop and e.truncated else e.model_mask for e in self._episodes
+            ],
+            "logprobs": None,
+        }
+
+    def _calculate_rewards(self, *_: Any) -> torch.Tensor:
+        config, group_size = self._config, self._config.train.num_generations
+        weights = weights_at(config.reward.weights, config.curriculum, self.state.global_step)
+        extras = {
+            "trainer_state": _WatchedState(self.state, self._note_budget_read),
+            "log_metric": self._log_metric,
+            "log_extra": self._log_completion_extra,
+        }
+        own = zip(self._episodes, self._scorer.score(self._episodes, group_size, extras), strict=True)
+        batch: list[Scored] = gather_object(
+            [
+                Scored(s, total_reward(s, weights, config.reward), e.truncated, sum(e.model_mask))
+                for e, s in own
+            ]
+        )
+        self._batch_record = batch_record(batch, weights, group_size)
+        if self._separately:
+            self.reward_weights = torch.tensor([weights[name] for name in self.reward_func_names])
+            table = [[item.scores[name] for name in self.reward_func_names] for item in batch]
+        else:
+            table = [[item.reward] for item in batch]
+        # TRL leaves a NaN out of its group's mean, and gives it no advantage.
+        numbers = [[math.nan if value is None else value for value in row] for row in table]
+        return torch.tensor(numbers, dtype=torch.float32, device=self.accelerator.device)
+
+    def _note_budget_read(self) -> None:
+        if not self._budget_read and self.accelerator.is_main_process:
+            self._keeping.folder.add_provenance(reads_budget=True)
+        self._budget_read = True
+
+    def step_record(self, logs: dict[str, Any]) -> dict[str, Any]:
+        kept = {name: value for name, value in logs.items() if not _REPLACED_LOGS.fullmatch(name)}
+        return self._batch_record | {
+            name: kept[name] for name in sorted(kept.keys() - self._batch_record.keys())
+        }
+
+    def save_extras(self, staged: Path) -> None:
+        if self.args.sync_ref_model and self.accelerator.is_main_process:
+            torch.save(self.ref_model.state_dict(), staged / REFERENCE_FILE)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """Take the moments from the checkpoint, and the rates from the config, which a fork may change."""
+        if checkpoint is None:
+            return
+        scheduler = getattr(self.lr_scheduler, "scheduler", self.lr_scheduler)
+        wanted = [{k: v for k, v in group.items() if k != "params"} for group in self.optimizer.param_groups]
+        super()._load_optimizer_and_scheduler(checkpoint)
+        if isinstance(scheduler, torch.optim.lr_scheduler.LambdaLR):
+            scheduler.base_lrs = [group["initial_lr"] for group in wanted]
+            for group, settings, rate in zip(
+                self.optimizer.param_groups, wanted, scheduler.lr_lambdas, strict=True
+            ):
+                group.update(settings, lr=settings["initial_lr"] * rate(scheduler.last_epoch))
+            scheduler._last_lr = [group["lr"] for group in self.optimizer.param_groups]
+        if self.args.sync_ref_model and (reference := Path(checkpoint) / REFERENCE_FILE).exists():
+            self.ref_model.load_state_dict(torch.load(reference, map_location="cpu"))
+
+
+@dataclass
+class _WatchedState:
+    """TRL's `trainer_state`. A reward that reads `max_steps` makes a longer run more than a continuation."""
+
+    _state: Any
+    _on_budget_read: Callable[[], None]
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "max_steps":
+            self._on_budget_read()
+        return getattr(object.__getattribute__(self, "_state"), name)
+
+
+def _unused(**_: Any) -> list[float]:
+    raise AssertionError("EpisodeTrainer computes the rewards itself")

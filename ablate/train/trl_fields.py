@@ -1,0 +1,175 @@
+"""What becomes of each `train.trl.*` field: it is honoured, or refused by name.
+
+A field that is accepted and then ignored would give a false null result. So the honoured ones are listed,
+and whatever a later TRL adds is refused until it has been looked at.
+"""
+
+import dataclasses
+import typing
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from ablate.spec.errors import UserError, one_line, suggest
+
+Fields = Mapping[str, Any]
+
+# `rollout_func` leaves these to its caller, so the episode loop applies them.
+SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "cache_implementation")
+
+HONOURED = frozenset(
+    [
+        *SAMPLING,
+        *["generation_kwargs", "shuffle_dataset", "mask_truncated_completions", "model_init_kwargs"],
+        # The objective
+        *["loss_type", "beta", "epsilon", "epsilon_high", "delta", "num_iterations", "scale_rewards"],
+        *["multi_objective_aggregation", "importance_sampling_level", "top_entropy_quantile"],
+        *["off_policy_mask_threshold", "use_bias_correction_kl", "router_aux_loss_coef"],
+        *["sapo_temperature_neg", "sapo_temperature_pos"],
+        *["vespo_k_pos", "vespo_lambda_pos", "vespo_k_neg", "vespo_lambda_neg"],
+        *["entropy_coef", "use_adaptive_entropy", "entropy_coef_min", "entropy_coef_max"],
+        *[
+            "entropy_coef_delta",
+            "entropy_target",
+            "sync_ref_model",
+            "ref_model_mixup_alpha",
+            "ref_model_sync_steps",
+        ],
+        # The optimizer
+        *[
+            "lr_scheduler_type",
+            "lr_scheduler_kwargs",
+            "warmup_steps",
+            "optim",
+            "optim_args",
+            "optim_target_modules",
+        ],
+        *["weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm"],
+        # Numerics, memory and speed
+        *["disable_dropout", "cast_lm_head_to_fp32", "tf32", "full_determinism", "pad_to_multiple_of"],
+        *["activation_checkpointing", "activation_checkpointing_kwargs", "torch_empty_cache_steps"],
+        *["gradient_checkpointing", "gradient_checkpointing_kwargs"],
+        *["torch_compile", "torch_compile_backend", "torch_compile_mode"],
+        *["ddp_find_unused_parameters", "ddp_bucket_cap_mb", "ddp_broadcast_buffers", "ddp_timeout"],
+        # The log
+        *["log_completions", "num_completions_to_print", "log_level"],
+    ]
+)
+
+# By the start of the field's name.
+_REFUSALS = {
+    ("gradient_accumulation", "generation_batch", "steps_per_generation", "auto_find"): (
+        "it follows from train.prompts_per_step and train.micro_batch; set those"
+    ),
+    ("reward_weights",): "set reward.weights.NAME",
+    ("seed", "data_seed"): "set seed, which also orders the data",
+    ("bf16", "fp16"): "set train.precision",
+    ("use_cpu",): "set train.device",
+    ("save_", "resume_", "ignore_data", "load_best", "enable_jit", "output_dir"): (
+        "ablate keeps the checkpoints; see train.save_steps and train.keep_optimizer"
+    ),
+    ("eval_", "do_", "per_device_eval", "num_generations_eval", "metric_for"): (
+        "ablate evaluates checkpoints in jobs of their own; see eval.*"
+    ),
+    ("logging_", "disable_tqdm"): "every step is logged to metrics.jsonl",
+    ("report_to", "run_name", "project", "trackio"): "set tracking",
+    ("hub_", "push_to"): "nothing leaves the machine; upload final/ yourself",
+    ("deepspeed", "fsdp", "ds3_", "accelerator_config", "parallelism"): "set launcher.accelerate",
+    ("use_vllm", "vllm_", "use_transformers", "transformers_cont"): (
+        "rollouts come from ablate's episode loop, which does not use it"
+    ),
+    ("max_tool_calling",): "set task.max_turns",
+}
+
+# TRL finds out that these are wrong only in the first step.
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "loss_type": ("grpo", "dapo", "dr_grpo", "bnpo", "cispo", "sapo", "luspo", "vespo"),
+    "scale_rewards": ("group", "batch", "none", True, False),
+    "importance_sampling_level": ("token", "sequence"),
+    "multi_objective_aggregation": ("sum_then_normalize", "normalize_then_sum"),
+}
+# The loop reads one sampled token for each row and step, and sets these itself.
+_LOOP_OWNED = (
+    *("num_beams", "num_return_sequences", "max_new_tokens", "max_length", "stop_strings"),
+    *("eos_token_id", "pad_token_id", "use_cache", "disable_compile", "prompt_lookup_num_tokens"),
+)
+
+# Fields that TRL reads only under a condition, by the start of their names.
+_CONDITIONS: dict[tuple[str, ...], tuple[str, Callable[[Fields], Any]]] = {
+    ("epsilon", "delta", "off_policy_mask"): (
+        "num_iterations above 1, since a single update never moves far enough to be clipped",
+        lambda trl: trl.get("num_iterations", 1) > 1,
+    ),
+    ("sapo_",): ("loss_type=sapo", lambda trl: trl.get("loss_type") == "sapo"),
+    ("vespo_",): ("loss_type=vespo", lambda trl: trl.get("loss_type") == "vespo"),
+    ("use_bias_correction_kl",): ("beta above 0", lambda trl: trl.get("beta")),
+    ("ref_model_",): ("sync_ref_model=true", lambda trl: trl.get("sync_ref_model")),
+    ("entropy_coef_", "entropy_target"): (
+        "use_adaptive_entropy=true",
+        lambda trl: trl.get("use_adaptive_entropy"),
+    ),
+    ("warmup_steps",): (
+        "a schedule that warms up, such as lr_scheduler_type=constant_with_warmup",
+        lambda trl: trl.get("lr_scheduler_type") != "constant",
+    ),
+    ("scale_rewards",): (
+        "multi_objective_aggregation=sum_then_normalize",
+        lambda trl: trl.get("multi_objective_aggregation") != "normalize_then_sum",
+    ),
+}
+
+
+def inert_fields(trl: Fields) -> Iterator[str]:
+    """A sentence for each field that is passed on, and that the other fields leave without effect."""
+    for name in trl:
+        for prefixes, (condition, holds) in _CONDITIONS.items():
+            if name.startswith(prefixes) and not holds(trl):
+                yield f"train.trl.{name} has no effect without {condition}"
+
+
+def check_fields(trl: Fields, uses_adapter: bool) -> None:
+    """Refuse what would fail, or be ignored, once training starts."""
+    from transformers import GenerationConfig
+    from trl import GRPOConfig
+
+    types = {field.name: field.type for field in dataclasses.fields(GRPOConfig)}
+    for name, value in trl.items():
+        if name not in types:
+            raise UserError(f"train.trl.{name} is no field of GRPOConfig; {_closest(name)}")
+        if name not in HONOURED:
+            reasons = (reason for prefixes, reason in _REFUSALS.items() if name.startswith(prefixes))
+            raise UserError(f"train.trl.{name} is refused: {next(reasons, 'it would have no effect here')}")
+        _check_value(name, value, types[name])
+    for name in trl.get("generation_kwargs") or {}:
+        if name in _LOOP_OWNED or not hasattr(GenerationConfig(), name):
+            raise UserError(f"train.trl.generation_kwargs.{name} is refused: it is no sampling setting")
+    if trl.get("sync_ref_model") and (uses_adapter or not trl.get("beta")):
+        raise UserError("train.trl.sync_ref_model needs train.trl.beta above 0, and a model without LoRA")
+    if trl.get("temperature", 1) <= 0 or trl.get("num_iterations", 1) < 1:
+        raise UserError("train.trl.temperature and train.trl.num_iterations must be above 0")
+    try:  # the machine that plans may have no GPU
+        GRPOConfig(**{**trl, "tf32": None}, use_cpu=True, bf16=False)
+    except (ValueError, TypeError, ImportError) as error:
+        raise UserError(f"train.trl ({', '.join(trl)}): {one_line(error)}") from None
+
+
+def _closest(name: str) -> str:
+    hint = suggest(name, sorted(HONOURED))
+    return hint if hint.endswith("?") else "see TRL's documentation for the fields of this version"
+
+
+def _check_value(name: str, value: Any, annotation: Any) -> None:
+    if name in _CHOICES:
+        if value not in _CHOICES[name]:
+            options = [choice for choice in _CHOICES[name] if isinstance(choice, str)]
+            raise UserError(f"train.trl.{name}={value}: {suggest(str(value), options)}")
+        return
+    try:
+        TypeAdapter(annotation).validate_python(value, strict=True)
+    except ValidationError:
+        kinds = typing.get_args(annotation) or [annotation]
+        expected = " or ".join(getattr(kind, "__name__", str(kind)) for kind in kinds)
+        raise UserError(
+            f"train.trl.{name}={value}: expected {expected.replace('NoneType', 'null')}"
+        ) from None

@@ -1,0 +1,104 @@
+"""Supervised training on a task's demonstrations. It always gives a whole model."""
+
+import math
+from typing import Any
+
+import torch
+from datasets import Dataset
+from peft import LoraConfig, PeftModel
+from transformers import set_seed
+from trl import SFTConfig, SFTTrainer
+
+from ablate.rewards.order import data_order
+from ablate.rollout.codec import Codec
+from ablate.rollout.machine import Machine, use_threads
+from ablate.rollout.policy import Policy
+from ablate.spec.config import Config
+from ablate.store.files import replacing
+from ablate.store.runs import RunFolder
+from ablate.tasks.base import Task
+from ablate.tasks.episode import Episode
+from ablate.train import tiny
+from ablate.train.batches import default_micro_batch
+from ablate.train.demonstrations import demonstrated_episodes
+from ablate.train.keeping import Keeping, KeepingTrainer, trainer_arguments
+from ablate.train.resume import record_numerics, rewind
+
+SAVE_STEPS = 100
+IGNORED = -100
+
+
+class _WarmStartTrainer(KeepingTrainer, SFTTrainer):
+    pass
+
+
+def warm_start(config: Config, task: Task, folder: RunFolder) -> None:
+    settings, machine = config.warm_start, Machine.choose(config.train)
+    episodes = demonstrated_episodes(task, task.rows(config.task.data, "train"), config)
+    steps = settings.steps
+    if settings.max_epochs:
+        steps = min(steps, math.ceil(settings.max_epochs * len(episodes) / settings.batch_size))
+    resume = rewind(folder, steps)
+
+    default = settings.micro_batch or default_micro_batch(config, settings.batch_size)
+    micro_batch = folder.record().micro_batch or default
+    threads = config.train.cpu_threads
+    use_threads(threads)
+    record_numerics(folder, machine.describe() | {"threads": threads, "micro_batch": micro_batch}, resume)
+
+    set_seed(settings.seed)
+    model, codec = _untrained(config, episodes, machine)
+    examples = Dataset.from_list([_example(episode, task, codec) for episode in episodes])
+    arguments = SFTConfig(
+        **trainer_arguments(folder, machine),
+        seed=settings.seed,
+        max_steps=steps,
+        learning_rate=settings.learning_rate,
+        lr_scheduler_type="cosine",
+        warmup_steps=steps // 20,
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=settings.batch_size // micro_batch,
+        activation_checkpointing=not config.model.scratch,
+        train_sampling_strategy="sequential",
+        max_length=None,
+        dataset_kwargs={"skip_prepare_dataset": True},
+    )
+    rank = settings.lora_rank
+    trainer = _WarmStartTrainer(
+        model,
+        arguments,
+        train_dataset=examples.select(data_order(len(examples), steps * settings.batch_size, settings.seed)),
+        processing_class=codec.tokenizer,
+        peft_config=rank and LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"),
+    )
+    trainer.run(Keeping(folder, lambda step: step % SAVE_STEPS == 0, keep_optimizer=1), resume)
+    with replacing(folder.final) as scratch:
+        _merged(trainer.model).save_pretrained(scratch)
+        codec.tokenizer.save_pretrained(scratch)
+    for checkpoint in folder.checkpoints():
+        checkpoint.discard()
+
+
+def _untrained(config: Config, episodes: list[Episode], machine: Machine) -> tuple[Any, Codec]:
+    if config.model.scratch:
+        codec = tiny.build_codec(episodes, config)
+        return tiny.build_model(config.model.scratch, codec), codec
+    policy = Policy.given(config)
+    dtype = machine.dtype if config.warm_start.lora_rank else torch.float32
+    return _merged(policy.load_model(dtype)).requires_grad_(True), policy.load_codec()
+
+
+def _merged(model: Any) -> Any:
+    return model.merge_and_unload() if isinstance(model, PeftModel) else model
+
+
+def _example(episode: Episode, task: Task, codec: Codec) -> dict[str, list[int]]:
+    codec.add_tokens(episode, task.observation_role, task.stop)
+    if episode.turns:
+        ids = episode.prompt_ids + episode.completion_ids
+        learned = [0] * len(episode.prompt_ids) + episode.model_mask
+    else:
+        ids = [*episode.prompt_ids, codec.tokenizer.eos_token_id]
+        learned = [1] * len(ids)
+    labels = [token if keep else IGNORED for token, keep in zip(ids, learned, strict=True)]
+    return {"input_ids": ids[: codec.context], "labels": labels[: codec.context]}
