@@ -1,0 +1,72 @@
+"""`ablate [-m] OVERRIDES`"""
+
+import argparse
+import textwrap
+from pathlib import Path
+
+from ablate.cli.arguments import COMMANDS, Parser
+from ablate.spec.errors import UserError, suggest
+from ablate.spec.version import __version__
+from ablate.study import folders
+
+DESCRIPTION = """\
+Train every variant of a reward with GRPO, evaluate them, and compare them in one table.
+
+  ablate -m reward=baseline,uniform,outcome_only seed=42,43,44
+
+The same command is always safe to run again: it does only the work that is missing."""
+
+
+def build_parser() -> Parser:
+    parser = Parser(
+        description=DESCRIPTION, epilog=_epilog(), formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("overrides", nargs="*", metavar="OVERRIDE", help="KEY=VALUE, in Hydra's grammar")
+    add("-m", "--multirun", action="store_true", help="sweep the keys that have several values")
+    add("--dry_run", action="store_true", help="check and write the configs, and start nothing")
+    add("--quick_test", action="store_true", help="10 steps a run, as a study of its own")
+    add("--experiments", nargs="+", default=[], metavar="ARM", help="only these arms")
+    add("--base_model", metavar="M", help="a hub name or a folder")
+    add("--reward_config", type=Path, metavar="F.json", help="weights, and optionally curriculum_steps")
+    add("--detach", action="store_true", help="go on in the background, also after logout")
+    add("--reuse", action="store_true", help="keep finished runs whose settings have changed")
+    add("--version", action="version", version=f"ablate {__version__}")
+    return parser
+
+
+def main(words: list[str]) -> int:
+    parser = build_parser()
+    if not words:
+        parser.print_help()
+        return 0
+    if words[0].isalpha():
+        raise UserError(f"no command {words[0]}; {suggest(words[0], COMMANDS)}")
+    options = vars(parser.parse(words))
+    detach = options.pop("detach")
+    # `--experiments A B seed=1` ends in an override; unless the arms themselves are named `key=value`.
+    names = options["experiments"]
+    cut = next((n for n, word in enumerate(names) if n and "=" in word and "=" not in names[0]), len(names))
+    options |= {"experiments": names[:cut], "overrides": options["overrides"] + names[cut:]}
+
+    from ablate.cli.console import make_console
+    from ablate.cli.dry_run import dry_run
+    from ablate.cli.launching import launch
+    from ablate.study.planner import plan_study
+    from ablate.study.request import Request
+
+    planned = plan_study(Request(**options, command=["ablate", *words]))
+    console = make_console()
+    return dry_run(console, planned) if options["dry_run"] else launch(console, planned, detach)
+
+
+def _epilog() -> str:
+    project = Path.cwd()
+    groups = folders.groups(project)
+    groups |= {key: list(folders.options(f"{key}s", project)) for key in ("sweep", "launcher")}
+    lines = ["commands:", *(f"  {name:<12}{summary}" for name, summary in COMMANDS.items())]
+    lines += ["", "config groups, chosen as GROUP=OPTION:"]
+    for name, options in groups.items():
+        wrapping = {"initial_indent": f"  {name:<11} ", "subsequent_indent": " " * 14}
+        lines += textwrap.wrap(", ".join(options), 100, **wrapping)  # type: ignore[arg-type]
+    return "\n".join([*lines, "", "conf/, sweeps/ and launchers/ in the working directory add to these."])

@@ -1,0 +1,38 @@
+"""Where output goes, and how text that is not ours gets there unharmed."""
+
+import os
+import re
+from pathlib import Path
+
+from rich.console import Console
+from rich.text import Text
+
+STATE_STYLES = {"done": "green", "running": "cyan", "failed": "red", "diverged": "red", "cancelled": "yellow"}
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def make_console() -> Console:
+    """In a pipe or a log, lines are plain and as long as they are."""
+    console = Console(highlight=False, markup=False, emoji=False)
+    if not console.is_terminal:
+        console.width = int(os.environ.get("COLUMNS", 200))
+    return console
+
+
+def plain(text: object, style: str = "") -> Text:
+    return Text(_CONTROL.sub("", str(text)), style=style)
+
+
+def say(console: Console, text: object, style: str = "") -> None:
+    console.print(plain(text, style), soft_wrap=True)
+
+
+def shown(path: Path) -> str:
+    """A path as short as it can be typed from here."""
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}h {minutes:02}m" if hours else f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"

@@ -1,0 +1,52 @@
+"""Shows a plan without starting it."""
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from ablate.cli.console import plain, say, shown
+from ablate.cli.launching import announce
+from ablate.launch.slurm.submission import write_scripts
+from ablate.spec.schema import flatten
+from ablate.store.study import Study
+from ablate.study.planner import Planned
+from ablate.study.saving import save
+
+MOST_ROWS = 60
+
+
+def dry_run(console: Console, planned: Planned) -> int:
+    announce(console, planned)
+    study = save(planned)
+    console.print(_arms_table(study))
+    if planned.launcher.kind == "slurm":
+        say(console, f"sbatch scripts: {shown(write_scripts(study, planned.launcher)[0].parent)}")
+    say(console, f"Nothing was started. Each run's config.json is under {shown(study.path)}", "dim")
+    return 0
+
+
+def _arms_table(study: Study) -> Table:
+    plan = study.plan
+    settings = {(arm.block, arm.name): flatten(arm.setup.config) for arm in plan.arms if arm.setup}
+    baselines = {block.label: settings[block.label, block.baseline] for block in plan.blocks}
+    table = Table("arm", "done", "differs from the baseline in", box=box.SIMPLE_HEAD)
+    for arm in plan.arms[:MOST_ROWS]:
+        own, baseline = settings[arm.block, arm.name], baselines[arm.block]
+        keys = [key for key in {**baseline, **own} if own.get(key) != baseline.get(key)]
+        differences = " ".join(
+            f"{key}={_short(own.get(key))}" for key in keys if key != "reward.default_weight"
+        )
+        weights = " ".join(
+            f"{k.rpartition('.')[2]}={v:g}" for k, v in own.items() if k.startswith("reward.weights.")
+        )
+        runs = [run for run in plan.runs if (run.block, run.arm) == (arm.block, arm.name)]
+        done = sum(study.state(run)[0] == "done" for run in runs)
+        text = plain(f"(baseline) {weights}", "dim") if own is baseline else plain(differences or "nothing")
+        table.add_row(plain("/".join(filter(None, [arm.block, arm.name]))), f"{done}/{len(runs)}", text)
+    if len(plan.arms) > MOST_ROWS:
+        table.add_row(f"and {len(plan.arms) - MOST_ROWS} more")
+    return table
+
+
+def _short(value: object) -> str:
+    return f"{value:g}" if isinstance(value, float) else "null" if value is None else str(value)

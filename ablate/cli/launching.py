@@ -1,0 +1,65 @@
+"""What every command that starts work does once it has a plan."""
+
+import shlex
+
+from rich.console import Console
+
+from ablate.cli.console import say, shown
+from ablate.cli.progress import ProgressDisplay
+from ablate.launch import session
+from ablate.launch.jobs import jobs_of
+from ablate.launch.wrap_up import wrap_up
+from ablate.store.study import Study
+from ablate.study.planner import Planned
+from ablate.study.saving import save
+
+
+def announce(console: Console, planned: Planned) -> None:
+    study = planned.study
+    plan, done = study.plan, sum(study.state(run)[0] == "done" for run in study.plan.runs)
+    size = f"{count(len(plan.arms), 'arm')} × {count(len(plan.seeds), 'seed')}"
+    say(console, f"{plan.name}: {size}, {done} of {count(len(plan.runs), 'run')} done", "bold")
+    for notice in plan.warnings:
+        say(console, f"warning: {notice.message}", "yellow")
+    for change in planned.changes:
+        say(console, f"{change} (--reuse keeps the old results)", "yellow")
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def launch(console: Console, planned: Planned, detach: bool, train: bool = True) -> int:
+    """Do what is missing, show the table, and return the exit status."""
+    session.check_launcher(planned.study, planned.launcher)
+    announce(console, planned)
+    study = save(planned)
+    started = session.begin(study, planned.launcher, train)
+    name = shlex.quote(shown(study.path))
+    if started and detach:
+        session.detach(started)
+        say(console, f"Running in the background. Follow it with `ablate status {name} --watch`.")
+        return 0
+    if started:
+        try:
+            with ProgressDisplay(console, jobs_of(study, train)) as display:
+                session.follow(started, display.poll)
+        except KeyboardInterrupt:
+            if planned.launcher.kind == "slurm":
+                say(
+                    console, f"Stopped watching; the jobs go on. To stop them: ablate cancel {name}", "yellow"
+                )
+            else:
+                say(console, "Stopped. The same command carries on from here.", "yellow")
+            raise
+    return conclude(console, study, train)
+
+
+def conclude(console: Console, study: Study, train: bool) -> int:
+    from ablate.cli.table import show
+
+    show(console, wrap_up(study))
+    say(console, f"Written to {shown(study.path)}", "dim")
+    wanted = [job for job in jobs_of(study, train) if job.wanted and not job.done()]
+    # A checkpoint that was never saved cannot be evaluated. The report lists it; it is nobody's failure.
+    return int(any(job.folder.ended() or job.outstanding() for job in wanted))

@@ -1,0 +1,101 @@
+"""Live progress: a table on a terminal, and plain lines anywhere else."""
+
+import time
+from collections import Counter
+from types import TracebackType
+from typing import Self
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+
+from ablate.cli.console import duration, plain, say, shown
+from ablate.launch.jobs import Job
+from ablate.spec.plan import State
+from ablate.store.jobs import Progress
+
+REFRESH_SECONDS = 0.5
+LINE_SECONDS = 30  # between two lines about the same job, where there is no terminal
+
+
+def describe(job: Job, progress: Progress | None) -> str:
+    if progress is None:
+        return "starting"
+    parts = [f"{'question' if job.stage == 'evaluate' else 'step'} {progress.done}/{progress.total}"]
+    if progress.reward is not None:
+        parts.append(f"reward {progress.reward:.3f}")
+    if progress.seconds_left is not None:
+        parts.append(f"{duration(progress.seconds_left)} left")
+    return "  ".join(parts)
+
+
+class ProgressDisplay:
+    def __init__(self, console: Console, jobs: list[Job]) -> None:
+        self._console = console
+        self._jobs = [job for job in jobs if job.outstanding()]
+        self._states: dict[str, State] = {job.key: "pending" for job in self._jobs}
+        self._attempts: dict[str, int] = {}
+        self._told: dict[str, float] = {}
+        self._refreshed = 0.0
+        self._live = (
+            Live(console=console, auto_refresh=False, transient=True) if console.is_terminal else None
+        )
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._live.start()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        if error is None:
+            self._refreshed = 0.0
+            self.poll()
+        if self._live:
+            self._live.stop()
+
+    def poll(self) -> None:
+        if time.monotonic() - self._refreshed < REFRESH_SECONDS:
+            return
+        self._refreshed = time.monotonic()
+        for job in self._jobs:
+            if self._states[job.key] in ("pending", "running"):
+                self._follow(job)
+        if self._live:
+            self._live.update(self._table(), refresh=True)
+
+    def _follow(self, job: Job) -> None:
+        state = self._states[job.key] = job.state()
+        if state in ("failed", "diverged"):
+            cause = job.folder.record().error
+            say(self._console, f"{job.label} {state}: {cause}\n  log: {shown(job.folder.log)}", "red")
+        elif state == "cancelled" or (state == "done" and (job.stage != "evaluate" or not self._live)):
+            say(self._console, f"{job.label} {state}", "green" if state == "done" else "yellow")
+        elif state == "running":
+            record = job.folder.record()
+            if record.retrying and self._attempts.get(job.key) != record.attempts:
+                self._attempts[job.key] = record.attempts
+                say(self._console, f"{job.label} goes on after: {record.retrying}", "yellow")
+            progress = job.folder.progress()
+            due = time.monotonic() - self._told.get(job.key, -LINE_SECONDS) >= LINE_SECONDS
+            if not self._live and due and progress and progress.seconds_left is not None:
+                self._told[job.key] = time.monotonic()
+                say(self._console, f"{job.label}  {describe(job, progress)}")
+
+    def _table(self) -> Group:
+        table = Table.grid(padding=(0, 2))
+        for job in self._jobs:
+            if self._states[job.key] == "running":
+                progress = job.folder.progress()
+                bar = ProgressBar(
+                    progress.total if progress else 1, progress.done if progress else 0, width=24
+                )
+                table.add_row(plain(job.label), bar, plain(describe(job, progress)))
+        runs = Counter(self._states[job.key] for job in self._jobs if job.stage == "train")
+        evaluations = Counter(self._states[job.key] for job in self._jobs if job.stage == "evaluate")
+        counts = (
+            f"runs {runs['done']}/{runs.total()}  evaluations {evaluations['done']}/{evaluations.total()}"
+        )
+        return Group(table, plain(counts, "dim"))

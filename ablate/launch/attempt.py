@@ -1,0 +1,116 @@
+"""One attempt at a job, in a process of its own, so that no state passes from one job to the next.
+
+Run as a module, it is one node or one rank of a run on several processes.
+"""
+
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from ablate.launch import distributed
+from ablate.launch.jobs import Job, jobs_of
+from ablate.launch.outcome import Outcome
+from ablate.launch.processes import die_with
+from ablate.spec import usercode
+from ablate.spec.errors import UserError
+from ablate.spec.version import __version__
+from ablate.store.launches import Launch
+
+# These must be set before the libraries are imported.
+ENVIRONMENT = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "TRL_EXPERIMENTAL_SILENCE": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "PYTHONHASHSEED": "0",  # so that the order of a set in the user's code is the same in every slot
+}
+
+
+def attempt(launch_path: Path, key: str, supervisor: int) -> NoReturn:
+    """The entry point of the supervisor's child."""
+    os.setsid()
+    die_with(supervisor)
+    # Only the supervisor answers signals: it asks for a checkpoint first.
+    for number in (signal.SIGTERM, signal.SIGUSR2, signal.SIGCONT):
+        signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    launch, job = _find(launch_path, key)
+    log = os.open(job.folder.log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(log, stream.fileno())
+    _report(job, lambda: _lead(launch, job), final=True)
+
+
+def _lead(launch: Launch, job: Job) -> None:
+    print(
+        f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {job.label}, attempt {job.folder.record().attempts}",
+        flush=True,
+    )
+    if (planned := job.study.plan.versions["ablate"]) != __version__:
+        raise UserError(
+            f"ablate {planned} planned this job, and {__version__} is installed; run the command again"
+        )
+    launcher = launch.order.launcher
+    scripted = job.stage == "train" and job.study.plan.config_of(job.run).train.command
+    spread = job.stage == "train" and launcher.distributed and not scripted
+    if not (spread or scripted) and (devices := os.environ.get("CUDA_VISIBLE_DEVICES")):
+        os.environ["CUDA_VISIBLE_DEVICES"] = devices.split(",")[0]
+
+    from ablate.launch.execute import Execution
+
+    execution = Execution(job, launcher)
+    if not spread:
+        execution.whole()
+        return
+    if execution.prepare_training():
+        distributed.run_nodes(launch, job)
+    execution.finish_training()
+
+
+def _rank(launch: Launch, job: Job) -> None:
+    from ablate.launch.execute import Execution
+
+    Execution(job, launch.order.launcher).train()
+
+
+def _find(launch_path: Path, key: str) -> tuple[Launch, Job]:
+    launch = Launch(launch_path)
+    return launch, next(job for job in jobs_of(launch.study) if job.key == key)
+
+
+def _report(job: Job, work: Callable[[], None], final: bool) -> NoReturn:
+    """Do `work` in the project's folder, and leave word of how it went. No thread can hold up the exit."""
+    outcome = Outcome(kind="done") if final else None
+    try:
+        project = Path(job.study.plan.project or ".")
+        os.chdir(project)
+        usercode.import_from(project)
+        work()
+    except BaseException as error:
+        outcome = Outcome.of(error, job.folder)
+        job.folder.free_reserve()
+        with suppress(OSError):
+            print(outcome.cause if outcome.kind == "interrupted" else traceback.format_exc(), flush=True)
+    with suppress(OSError):
+        if outcome:
+            outcome.write(job.folder)
+        sys.stdout.flush()
+    os._exit(0 if outcome is None or outcome.kind in ("done", "interrupted") else 1)
+
+
+def main(role: str, launch_path: str, key: str, *rendezvous: str) -> None:
+    die_with(os.getppid())
+    launch, job = _find(Path(launch_path), key)
+    if role == "node":
+        sys.exit(distributed.run_ranks(launch, job, *rendezvous))
+    _report(job, lambda: _rank(launch, job), final=False)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,36 @@
+"""The local slots: which GPUs, or how many shares of the CPU."""
+
+import os
+import shutil
+import subprocess
+
+from ablate.spec.errors import UserError
+from ablate.spec.launcher import LauncherConfig, cpu_cores
+
+
+def visible_gpus() -> list[str]:
+    """As this process would number or name them, without initialising CUDA."""
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        names = [name.strip() for name in listed.split(",")]
+        valid = next((n for n, name in enumerate(names) if name in ("", "-1", "NoDevFiles")), len(names))
+        return list(dict.fromkeys(names[:valid]))  # CUDA too stops at the first invalid entry
+    if not shutil.which("nvidia-smi"):
+        return []
+    query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+    answer = subprocess.run(query, capture_output=True, text=True, check=False)
+    return answer.stdout.split() if answer.returncode == 0 else []
+
+
+def slot_devices(launcher: LauncherConfig, threads: int, cpu_only: bool = False) -> list[str]:
+    """`CUDA_VISIBLE_DEVICES` for each slot. `threads` is what one process uses on the CPU."""
+    gpus = [] if cpu_only or launcher.gpus_per_run == 0 else visible_gpus()
+    each = launcher.gpus_per_run or launcher.processes_per_node
+    if not gpus and not launcher.gpus_per_run:
+        return [""] * (launcher.slots or max(1, cpu_cores() // (threads * launcher.processes_per_node)))
+    if each > len(gpus):
+        raise UserError(
+            f"launcher.gpus_per_run={each}, but {len(gpus)} GPUs are visible; "
+            "check CUDA_VISIBLE_DEVICES, or use launcher.processes for CPU processes"
+        )
+    groups = [",".join(gpus[first : first + each]) for first in range(0, len(gpus) - each + 1, each)]
+    return (groups * launcher.runs_per_gpu)[: launcher.slots]

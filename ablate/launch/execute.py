@@ -1,0 +1,150 @@
+"""What each kind of job does, in the process of one attempt."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ablate.evaluate.cell import CellEvaluation, subsample
+from ablate.launch.jobs import Job
+from ablate.rollout.machine import Machine, use_threads
+from ablate.rollout.policy import Policy
+from ablate.spec.config import Config
+from ablate.spec.errors import UserError
+from ablate.spec.ids import identity, input_key
+from ablate.spec.launcher import LauncherConfig
+from ablate.spec.plan import Run
+from ablate.spec.schema import Role
+from ablate.store.files import write_json
+from ablate.store.inputs import Inputs
+from ablate.store.jobs import ProgressClock
+from ablate.store.study import policy_of
+from ablate.tasks.loading import benchmarks, build_task, with_task_schema
+from ablate.tasks.scorer import Scorer, StoredVerdicts
+from ablate.train import grpo
+from ablate.train.continuation import checkpoint_to_resume, register_family
+from ablate.train.endings import Interrupted
+from ablate.train.script import run_script
+from ablate.train.warm_start import warm_start
+
+
+@dataclass
+class Execution:
+    job: Job
+    launcher: LauncherConfig
+
+    def __post_init__(self) -> None:
+        self.study = self.job.study
+        self.inputs = Inputs(self.study.store, Path.cwd())
+
+    def whole(self) -> None:
+        """Do the job in this process."""
+        if self.job.stage == "evaluate":
+            self.evaluate()
+        elif self.job.stage == "warm_start":
+            config = self._training_config()
+            write_json(self.job.run_folder.config, self.study.plan.settings_of(self.job.run))
+            warm_start(config, build_task(config.task), self.job.run_folder)
+        else:
+            if self.prepare_training():
+                self.train()
+            self.finish_training()
+
+    def prepare_training(self) -> bool:
+        """Bring the run's folder to where training goes on. False if no step is left."""
+        run, folder, config = self.job.run, self.job.run_folder, self._training_config()
+        write_json(folder.config, self.study.plan.settings_of(run) | {"launcher": self.launcher.model_dump()})
+        folder.add_provenance(start=run.start)
+        if config.train.command:
+            return True
+        resume = checkpoint_to_resume(self.study, run)
+        print(f"Going on from step {resume.step}." if resume else "Starting at step 0.", flush=True)
+        return not resume or resume.step < config.train.max_steps
+
+    def train(self) -> None:
+        """Train, as the only process or as one of several."""
+        run, folder, config = self.job.run, self.job.run_folder, self._training_config()
+        start = self._start_policy(config)
+        if config.train.command:
+            run_script(config, folder, start.adapter or start.base)
+            return
+        planned, name = self.study.plan.setup_of(run).inputs, self.study.plan.config_of(run).model.name
+        on_hub = name and not Path(name).is_absolute() and not config.has_warm_start
+        hub_base = planned[input_key(Role.MODEL, name)] if name and on_hub else None
+        resume = next(reversed(folder.checkpoints()), None)
+        grpo.train(config, self._scorer(run, config, planned), start, folder, resume, hub_base)
+
+    def finish_training(self) -> None:
+        folder, run = self.job.run_folder, self.job.run
+        folder.checkpoint(run.steps or 0).export_weights(folder.final)
+        register_family(self.study, run)
+
+    def evaluate(self) -> None:
+        """Load the checkpoint once, for every cell that is missing."""
+        job, plan = self.job, self.study.plan
+        work = []
+        for run, cell in job.missing_cells():
+            planned = plan.setup_of(run).eval_inputs
+            config = self._config(run, planned)
+            scorer = self._scorer(run, config, planned)
+            rows = subsample(scorer.task.rows(benchmarks(config)[cell.dataset], "test"), cell.limit)
+            batch_size = job.folder.record().micro_batch or config.eval.batch_size
+            seed = config.eval.seed if run.steps else run.seed  # in a probe, sampling is all that a seed does
+            settings = config.eval.model_copy(update={"batch_size": batch_size, "seed": seed})
+            work.append(
+                (cell, config, CellEvaluation(self.study.cell_folder(run, cell), rows, scorer, settings))
+            )
+
+        clock = ProgressClock(job.folder, 0, sum(len(evaluation.rows) for *_, evaluation in work))
+        model, finished = None, 0
+
+        def on_progress(questions: int) -> None:
+            clock.reach(finished + questions)
+            if job.folder.stop_request.exists():
+                raise Interrupted("stopped between two batches")
+
+        for cell, config, evaluation in work:
+            machine, policy = Machine.choose(config.train), self._evaluated_policy(config)
+            if model is None:
+                use_threads(config.train.cpu_threads)
+                self._require_whole_checkpoint()
+                model = policy.load_model(machine.dtype).to(machine.device)
+            evaluation.generate(model, policy.load_codec(), on_progress)
+            labels = {"policy": policy_of(job.run, cell.step), "step": cell.step, "dataset": cell.dataset}
+            compress = config.eval.compress_intermediate and 0 < cell.step != job.run.steps
+            evaluation.finish(machine.describe(), labels, compress)
+            finished += len(evaluation.rows)
+            print(f"{cell.dataset}: {len(evaluation.rows)} questions", flush=True)
+
+    def _training_config(self) -> Config:
+        return self._config(self.job.run, self.study.plan.setup_of(self.job.run).inputs)
+
+    def _config(self, run: Run, planned: dict[str, str]) -> Config:
+        self.inputs.verify(planned)
+        config = with_task_schema(self.study.plan.config_of(run))
+        return self.inputs.localize(config, planned).model_copy(update={"launcher": self.launcher})
+
+    def _scorer(self, run: Run, config: Config, planned: dict[str, str]) -> Scorer:
+        task = self.study.plan.config_of(run).task
+        rewards = task.rewards and planned[input_key(Role.CODE, task.rewards)]
+        code = {
+            name: [identity(options, planned), None if options.function or options.model else rewards]
+            for name, options in task.components.items()
+            if options.cache and (not options.eval_only or self.job.stage == "evaluate")
+        }
+        return Scorer(build_task(config.task), StoredVerdicts(self.study.store, code))
+
+    def _start_policy(self, config: Config) -> Policy:
+        return Policy.start(config, self.study.store.start(policy_of(self.job.run, 0)))
+
+    def _evaluated_policy(self, config: Config) -> Policy:
+        start, step = self._start_policy(config), self.job.step
+        folder = self.study.run_folder(self.job.run)
+        if not step:
+            return start
+        return start.at(folder.final if step == self.job.run.steps else folder.checkpoint(step).path)
+
+    def _require_whole_checkpoint(self) -> None:
+        checkpoint = self.study.run_folder(self.job.run).checkpoint(self.job.step)
+        if checkpoint.path.is_dir() and (damage := checkpoint.damage(weights_only=True)):
+            raise UserError(
+                f"{checkpoint.path / damage} is damaged; delete the run's final/ to train it again"
+            )

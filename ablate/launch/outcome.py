@@ -1,0 +1,63 @@
+"""How an attempt ended, as its process tells its supervisor."""
+
+import errno
+import shutil
+from collections.abc import Iterator
+from typing import Literal
+
+from pydantic import BaseModel
+
+from ablate.spec.errors import one_line
+from ablate.store.files import try_json, write_json
+from ablate.store.jobs import JobFolder
+from ablate.train.endings import Diverged, Interrupted, Killed
+
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cublas_status_alloc_failed")
+_NO_SPACE = ("no space left", "quota exceeded")
+_FULL_BYTES = 1 << 16
+
+
+class Outcome(BaseModel):
+    kind: Literal["done", "interrupted", "killed", "out_of_memory", "disk_full", "diverged", "failed"]
+    cause: str = ""
+
+    @classmethod
+    def of(cls, error: BaseException, folder: JobFolder) -> "Outcome":
+        if isinstance(error, Interrupted):
+            return cls(kind="interrupted", cause=str(error))
+        if isinstance(error, Diverged):
+            return cls(kind="diverged", cause=str(error))
+        if isinstance(error, Killed):
+            return cls(kind="killed", cause=str(error))
+        # torch reports a failed write as a corrupt archive, so the disk is looked at as well.
+        if any(map(is_disk_full, _chain(error))) or shutil.disk_usage(folder.path).free < _FULL_BYTES:
+            return cls(kind="disk_full", cause="the disk is full; free some space and run the command again")
+        kind = "out_of_memory" if any(map(_is_out_of_memory, _chain(error))) else "failed"
+        return cls.model_validate({"kind": kind, "cause": one_line(error)})
+
+    @classmethod
+    def read(cls, folder: JobFolder) -> "Outcome | None":
+        content = try_json(folder.outcome)
+        return cls.model_validate(content) if content else None
+
+    def write(self, folder: JobFolder) -> None:
+        """Of several processes, the first to fail knows the cause; the others only lose their peer."""
+        if not folder.outcome.exists():
+            write_json(folder.outcome, self.model_dump())
+
+
+def is_disk_full(error: BaseException) -> bool:
+    code = error.errno if isinstance(error, OSError) else None
+    return code in (errno.ENOSPC, errno.EDQUOT) or any(text in str(error).lower() for text in _NO_SPACE)
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return isinstance(error, RuntimeError) and any(text in str(error).lower() for text in _OUT_OF_MEMORY)
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__

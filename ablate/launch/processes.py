@@ -1,0 +1,58 @@
+"""Process trees that end together."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+
+import psutil
+
+
+def descendants(pid: int) -> list[psutil.Process]:
+    try:
+        return psutil.Process(pid).children(recursive=True)
+    except psutil.Error:
+        return []
+
+
+def kill(processes: Iterable[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
+
+
+def kill_group(leader: int) -> None:
+    """Kill a session's leader and all that it started, also what has moved to a session of its own."""
+    kill(descendants(leader))
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+def die_with(parent: int) -> None:
+    """Nobody renews the claim of an orphan, so it must not go on writing."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.1)
+        kill_group(os.getpid())
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def kill_trees(roots: Iterable[int]) -> None:
+    """Kill our own children with all below them, and wait until they are gone."""
+    trees = [process for root in roots for process in (psutil.Process(root), *descendants(root))]
+    kill(trees)
+    deadline = time.monotonic() + 5
+    while time.monotonic() < deadline and any(map(_runs, trees)):
+        time.sleep(0.02)
+
+
+def _runs(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

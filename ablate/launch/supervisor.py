@@ -1,0 +1,173 @@
+"""Sees one job through: claims it, watches each attempt, and decides whether there is another."""
+
+import importlib
+import multiprocessing
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.metadata import version
+
+from ablate.launch import processes
+from ablate.launch.attempt import attempt
+from ablate.launch.jobs import Job
+from ablate.launch.outcome import Outcome
+from ablate.store.claims import HEARTBEAT_SECONDS, Claim
+from ablate.store.files import SCRATCH_SUFFIX, remove
+from ablate.store.jobs import modified
+from ablate.store.launches import Launch
+from ablate.store.study import META, Study
+from ablate.store.view import link_run
+from ablate.train.batches import default_micro_batch, largest_divisor
+
+POLL_SECONDS = 0.25
+# Imports and loading a large model show no progress, and have at least this long.
+STARTUP_SECONDS = 120
+
+
+@dataclass
+class Supervisor:
+    launch: Launch
+    stopping: Callable[[], bool]  # once true, the job saves what it has and ends
+    slurm_job: str | None = None
+
+    def work_on(self, job: Job) -> bool:
+        """Execute `job` until it ends or a stop is asked for. False if it was not there to be taken."""
+        claim = job.folder.claims.take(self.slurm_job)
+        if claim is None:
+            return False
+        try:
+            # Looked at under the claim, since another command may have just finished or failed it.
+            while not (job.done() or job.folder.ended() or self.stopping()):
+                outcome = self._attempt(job, claim)
+                if outcome is None:
+                    break
+                self._settle(job, outcome)
+            if job.done():
+                _show_in_study(job)
+        finally:
+            claim.release()
+        return True
+
+    def get_ready(self) -> None:
+        """Use idle time for the imports that the next job would wait for."""
+        _context()
+
+    def _attempt(self, job: Job, claim: Claim) -> Outcome | None:
+        """None if the job was cancelled, or is now someone else's."""
+        folder = job.folder
+        for leftover in (folder.outcome, folder.stop_request, *folder.path.glob(f"**/.*{SCRATCH_SUFFIX}")):
+            if leftover.parent != folder.claims.folder:
+                remove(leftover)
+        folder.hold_reserve()
+        record = folder.record()
+        folder.update(state="running", error=None, retrying=record.error, attempts=record.attempts + 1)
+        child = _context().Process(target=attempt, args=(self.launch.path, job.key, os.getpid()))
+        child.start()
+        family = set()
+        try:
+            claim.include(child.pid)
+            stall = _StallWatch(job, self.launch.order.launcher.stall_minutes)
+            renewed = time.monotonic()
+            while child.join(POLL_SECONDS) or child.exitcode is None:
+                if folder.cancel_request.exists():
+                    return None
+                if self.stopping():
+                    folder.stop_request.touch()
+                if cause := stall.cause():
+                    return Outcome(kind="killed", cause=cause)
+                if time.monotonic() - renewed > HEARTBEAT_SECONDS:
+                    renewed = time.monotonic()
+                    family = set(processes.descendants(child.pid))  # once it is dead, they cannot be found
+                    if not claim.renew():
+                        return None
+        finally:
+            processes.kill_group(child.pid)
+            processes.kill(family)
+            child.kill()
+            child.join()
+            folder.free_reserve()
+            if job.stage != "evaluate":
+                remove(job.run_folder.staging)
+        return Outcome.read(folder) or Outcome(kind="killed", cause=_death(child.exitcode))
+
+    def _settle(self, job: Job, outcome: Outcome) -> None:
+        folder, record = job.folder, job.folder.record()
+        if outcome.kind == "done" and job.done():
+            folder.update(state="done", crashes=0)
+        elif outcome.kind == "interrupted" or (outcome.kind == "killed" and self.stopping()):
+            folder.update(state="pending")
+        elif outcome.kind == "killed":
+            crashes = 1 if job.reached() > record.reached else record.crashes + 1
+            given_up = crashes > self.launch.order.launcher.retries
+            error = f"{outcome.cause} ({crashes} times in a row)" if crashes > 1 else outcome.cause
+            folder.update(
+                state="failed" if given_up else "pending", error=error, crashes=crashes, reached=job.reached()
+            )
+        elif outcome.kind == "out_of_memory" and (smaller := self._smaller_batch(job)):
+            folder.update(
+                state="pending", error=f"out of memory; trying {smaller} rows at a time", micro_batch=smaller
+            )
+        else:
+            folder.update(state="diverged" if outcome.kind == "diverged" else "failed", error=outcome.cause)
+
+    def _smaller_batch(self, job: Job) -> int | None:
+        """The next size that leaves the effective batch as it is."""
+        config, forced = job.study.plan.config_of(job.run), job.folder.record().micro_batch
+        if job.stage == "evaluate":
+            return (forced or config.eval.batch_size) // 2
+        rows = config.warm_start.batch_size
+        if job.stage == "train":
+            rows = config.train.completions_per_step // self.launch.order.launcher.world_size
+        used = (job.run_folder.provenance().get("numerics") or {}).get("micro_batch")
+        current = forced or used or default_micro_batch(config, rows)
+        return largest_divisor(rows, current // 2) if current > 1 else None
+
+
+class _StallWatch:
+    def __init__(self, job: Job, minutes: float | None) -> None:
+        self._folder, self._minutes = job.folder, minutes
+        self._scripted = job.stage == "train" and bool(job.study.plan.config_of(job.run).train.command)
+        self._stamp, self._since = self._read_stamp(), time.monotonic()
+        self._started = False
+
+    def cause(self) -> str | None:
+        if (stamp := self._read_stamp()) != self._stamp:
+            self._stamp, self._since, self._started = stamp, time.monotonic(), True
+        if self._minutes is None:
+            return None
+        allowed = max(60 * self._minutes, 0 if self._started else STARTUP_SECONDS)
+        return (
+            f"no progress for {self._minutes:g} minutes" if time.monotonic() - self._since > allowed else None
+        )
+
+    def _read_stamp(self) -> float:
+        """A user's script reports no steps, so whatever it prints counts."""
+        return modified(self._folder.log) if self._scripted else self._folder.progress_stamp()
+
+
+def _context() -> "multiprocessing.context.ForkContext | multiprocessing.context.SpawnContext":
+    """Forking saves each job the imports, but is not safe once they may have touched CUDA."""
+    on_cpu = os.environ.get("CUDA_VISIBLE_DEVICES") == "" or version("torch").endswith("+cpu")
+    if sys.platform == "linux" and on_cpu:
+        importlib.import_module("ablate.launch.execute")
+        return multiprocessing.get_context("fork")
+    return multiprocessing.get_context("spawn")
+
+
+def _death(exit_code: int | None) -> str:
+    if exit_code is None or exit_code >= 0:
+        return f"the process ended with status {exit_code}"
+    hint = ", perhaps for lack of memory" if exit_code == -signal.SIGKILL else ""
+    return f"the process was killed by {signal.Signals(-exit_code).name}{hint}"
+
+
+def _show_in_study(job: Job) -> None:
+    """Link the new results into the study's folder, as that study is planned now."""
+    if (job.study.path / META).exists():
+        study = Study.open(job.study.path)
+        for run in study.plan.runs:
+            if run.id == job.run.id and not study.plan.dry_run:
+                link_run(study, run)

@@ -1,0 +1,92 @@
+"""Completes a config with what the task has told of itself, and refuses what cannot work."""
+
+import math
+
+from ablate.evaluate.traces import pass_sizes
+from ablate.rewards.curriculum import schedule
+from ablate.spec.config import Config
+from ablate.spec.errors import UserError, suggest
+from ablate.spec.plan import Block, Direction
+from ablate.study.facts import Facts
+from ablate.train.batches import require_even_split
+
+QUICK_STEPS = 10
+QUICK_QUESTIONS = 64
+
+
+def complete(config: Config, facts: Facts, quick_test: bool, trains: bool) -> Config:
+    """Write out every weight and the number of steps, so that equal runs have equal configs."""
+    train, evaluation = config.train, config.eval
+    if train.epochs:
+        batches = math.ceil(train.epochs * facts.train_rows / train.prompts_per_step)
+        train = train.model_copy(update={"max_steps": max(1, batches * train.updates_per_batch)})
+    if quick_test:
+        train = train.model_copy(update={"max_steps": min(QUICK_STEPS, train.max_steps)})
+        evaluation = evaluation.model_copy(update={"limit": evaluation.limit or QUICK_QUESTIONS})
+    config = with_all_weights(config, facts.components).model_copy(
+        update={"train": train, "eval": evaluation}
+    )
+    if trains:
+        _check_reward(config, facts)
+        require_even_split(config)
+    return config
+
+
+def with_all_weights(config: Config, components: list[str]) -> Config:
+    reward = config.reward
+    for name in reward.weights:
+        if name not in components:
+            evaluated = config.task.components.get(name)
+            hint = "it is eval_only" if evaluated else suggest(name, components)
+            raise UserError(f"reward.weights.{name}: no such component; {hint}")
+    weights = {name: reward.weights.get(name, reward.default_weight) for name in components}
+    return config.model_copy(update={"reward": reward.model_copy(update={"weights": weights})})
+
+
+def _check_reward(config: Config, facts: Facts) -> None:
+    weights = config.reward.weights
+    if not any(weights.values()):
+        raise UserError(
+            f"reward.weights are all zero, so nothing would be learned; raise one of {', '.join(weights)}"
+        )
+    for name in (name for point in schedule(config.curriculum) for name in point.factors):
+        if name not in weights:
+            raise UserError(f"the curriculum names {name}, which is no component; {suggest(name, weights)}")
+    if config.reward.caps and not facts.has_cap:
+        raise UserError("reward.caps=true, but this task has no caps; leave it off")
+    if config.train.trl.get("multi_objective_aggregation") == "normalize_then_sum" and config.reward.caps:
+        raise UserError(
+            "reward.caps limits a total that train.trl.multi_objective_aggregation never forms; drop one"
+        )
+
+
+def describe_block(label: str, baseline: str, config: Config, facts: Facts) -> Block:
+    """What the block's arms are compared on, by its baseline's settings."""
+    directions: dict[str, Direction | None] = dict(facts.directions)
+    for name in config.eval.lower_is_better:
+        if name not in directions:
+            raise UserError(f"eval.lower_is_better: no metric {name}; {suggest(name, directions)}")
+        directions[name] = "lower"
+    higher = [name for name, direction in directions.items() if direction == "higher"]
+    for k in pass_sizes(config.eval.samples):
+        directions |= {f"{name}_pass@{k}": "higher" for name in higher}
+
+    datasets = list(facts.eval_rows)
+    spellings = {name: name for name in directions}
+    if len(datasets) > 1:
+        spellings |= {f"{prefix}_{name}": name for prefix in ("avg", *datasets) for name in directions}
+    metric = config.eval.metric or facts.columns[0]
+    if metric not in spellings:
+        raise UserError(f"eval.metric={metric}: no such metric; {suggest(metric, directions)}")
+    plain = spellings[metric]
+    sampled = (
+        [f"{plain}_pass@{config.eval.samples}"] if f"{plain}_pass@{config.eval.samples}" in directions else []
+    )
+    return Block(
+        label=label,
+        baseline=baseline,
+        metric=f"avg_{metric}" if len(datasets) > 1 and metric in directions else metric,
+        directions=directions,
+        columns=list(dict.fromkeys([plain, *sampled, *facts.columns])),
+        datasets=datasets,
+    )

@@ -1,0 +1,92 @@
+"""What only the task's own code, a tokenizer or TRL can tell about a config.
+
+Planning runs none of these itself. One subprocess answers for all arms, and each answer is kept by content.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from ablate.launch.attempt import ENVIRONMENT
+from ablate.spec.config import Config
+from ablate.spec.errors import UserError
+from ablate.spec.ids import digest
+from ablate.spec.plan import Direction, Notice
+from ablate.spec.version import library_versions
+from ablate.store.files import try_json, write_json
+from ablate.store.root import Store
+from ablate.tasks.loading import built_in_class
+
+
+class Facts(BaseModel):
+    components: list[str]
+    directions: dict[str, Direction | None]
+    columns: list[str]  # the first is the task's own choice of metric
+    has_cap: bool
+    train_rows: int
+    eval_rows: dict[str, int]
+    warnings: list[Notice]
+
+
+class Question(BaseModel):
+    config: dict[str, Any]
+    inputs: dict[str, str]
+    trains: bool
+
+
+def gather_facts(
+    questions: Sequence[tuple[Config, dict[str, str], bool]], store: Store, project: Path
+) -> list[Facts]:
+    versions = library_versions()
+    keys = [digest([_relevant(config), inputs, trains, versions]) for config, inputs, trains in questions]
+    known = {key: store.recall("facts", key) for key in set(keys)}
+    unknown = {
+        key: Question(config=config.model_dump(mode="json"), inputs=inputs, trains=trains).model_dump()
+        for key, (config, inputs, trains) in zip(keys, questions, strict=True)
+        if known[key] is None
+    }
+    if unknown:
+        for key, facts in _ask(unknown, store, project).items():
+            store.remember("facts", key, facts)
+            known[key] = facts
+    return [Facts.model_validate(known[key]) for key in keys]
+
+
+def _relevant(config: Config) -> dict[str, Any]:
+    """Arms that differ in their weights or rates alone share one answer."""
+    parts: Any = {
+        "task": True,
+        "model": True,
+        "warm_start": True,
+        "curriculum": {"order_by", "levels"},
+        "train": {"trl"},
+        "eval": {"benchmarks"},
+    }
+    return config.model_dump(mode="json", include=parts) | {
+        "version": built_in_class(config.task.target).version
+    }
+
+
+def _ask(questions: dict[str, Any], store: Store, project: Path) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        asked, answered = Path(folder, "questions.json"), Path(folder, "answers.json")
+        write_json(asked, questions)
+        command = [sys.executable, "-m", "ablate.study.preflight", str(store.root), str(asked), str(answered)]
+        environment = os.environ | ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": ""}
+        ended = subprocess.run(
+            command, cwd=project, env=environment, stdin=subprocess.DEVNULL, capture_output=True, check=False
+        )
+        answer = try_json(answered)
+    if answer is None:
+        last_line = ended.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise UserError(f"loading the task's code ended with status {ended.returncode}: {last_line}")
+    if "error" in answer:
+        raise UserError(answer["error"])
+    facts: dict[str, Any] = answer["facts"]
+    return facts

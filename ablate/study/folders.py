@@ -1,0 +1,41 @@
+"""Where `conf/`, `sweeps/` and `launchers/` are: in the user's project first, then in the package."""
+
+from pathlib import Path
+
+from ablate.spec.errors import UserError, suggest
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+
+
+def search_path(name: str, project: Path) -> list[Path]:
+    shipped = (
+        _PACKAGE / name if (_PACKAGE / name).is_dir() else _PACKAGE.parent / name
+    )  # a wheel, or a checkout
+    return [folder for folder in dict.fromkeys([project / name, shipped]) if folder.is_dir()]
+
+
+def options(name: str, project: Path) -> dict[str, Path]:
+    """The YAML files of a folder such as `sweeps` or `conf/reward`, by name."""
+    top, _, below = name.partition("/")
+    files = (
+        file for folder in reversed(search_path(top, project)) for file in (folder / below).glob("*.yaml")
+    )
+    return dict(sorted({file.stem: file for file in files}.items()))
+
+
+def groups(project: Path) -> dict[str, list[str]]:
+    """Each config group's options."""
+    names = {
+        path.name for folder in search_path("conf", project) for path in folder.iterdir() if path.is_dir()
+    }
+    return {name: found for name in sorted(names) if (found := list(options(f"conf/{name}", project)))}
+
+
+def find(folder: str, key: str, choice: str, project: Path) -> Path:
+    """The file for `key=choice`, where `choice` is an option's name or a path."""
+    if choice.endswith((".yaml", ".yml")) and (project / choice).is_file():
+        return project / choice
+    known = options(folder, project)
+    if choice not in known:
+        raise UserError(f"{key}={choice}: no such option; {suggest(choice, known)}")
+    return known[choice]

@@ -1,0 +1,97 @@
+"""What goes into the id of a start policy, a run and an evaluation."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ablate.spec.config import Config, TaskConfig
+from ablate.spec.ids import digest, identity, input_key
+from ablate.spec.plan import Cell
+from ablate.spec.schema import Role, flatten
+from ablate.study.facts import Facts
+from ablate.tasks.loading import benchmarks, built_in_class
+
+Inputs = Mapping[str, str]
+
+
+def trained_part(task: TaskConfig) -> TaskConfig:
+    """The task without the components that only evaluations compute."""
+    # One that `task.rewards` defines stays: being marked for evaluation is what takes it out of the reward.
+    kept = {n: c for n, c in task.components.items() if not (c.eval_only and (c.function or c.model))}
+    return task.model_copy(update={"components": kept})
+
+
+def start_identity(config: Config, inputs: Inputs) -> dict[str, Any]:
+    model = identity(config.model, inputs)
+    parts: dict[str, Any] = {"model": {key: value for key, value in model.items() if key != "lora"}}
+    if config.has_warm_start:
+        parts["task"] = _task(config.task, inputs, Role.SCORING, Role.EVAL_ONLY)
+        parts["warm_start"] = identity(config.warm_start, inputs)
+        parts["precision"] = config.train.precision
+    return parts
+
+
+def run_identity(config: Config, inputs: Inputs, quick_test: bool) -> dict[str, Any]:
+    """All that decides a run's result but its seed."""
+    parts: dict[str, Any] = {
+        "task": _task(trained_part(config.task), inputs, Role.EVAL_ONLY),
+        **{
+            name: identity(getattr(config, name), inputs)
+            for name in ("model", "reward", "curriculum", "train")
+        },
+    }
+    if config.has_warm_start:
+        parts["warm_start"] = identity(config.warm_start, inputs)
+    if config.train.command:
+        parts["variables"] = config.variables  # the script may read any of them
+    return parts | ({"quick_test": True} if quick_test else {})
+
+
+def plan_cells(
+    config: Config,
+    inputs: Inputs,
+    facts: Facts,
+    policy: str,
+    steps: list[int],
+    last: int,
+    seed: int | None = None,
+) -> list[Cell]:
+    """A cell for each step and benchmark. `seed` is given where it decides the samples, as in a probe."""
+    shared = [
+        _task(config.task, inputs, Role.TRAIN_ONLY),
+        identity(config.eval if seed is None else config.eval.model_copy(update={"seed": seed}), inputs),
+        config.train.precision,
+    ]
+    cells = []
+    for step in steps:
+        limits = [config.eval.limit, config.eval.intermediate_limit if 0 < step < last else None]
+        for dataset, source in benchmarks(config).items():
+            limit = min((size for size in limits if size and size < facts.eval_rows[dataset]), default=None)
+            data = source and inputs[input_key(Role.DATA, source)]
+            cells.append(
+                Cell(id=digest([policy, step, data, limit, shared]), step=step, dataset=dataset, limit=limit)
+            )
+    return cells
+
+
+def what_changed(before: Mapping[str, Any], after: Mapping[str, Any], config: Mapping[str, Any]) -> str:
+    """The difference between two runs' identities, in the terms of the config."""
+    old, new, settings = flatten(before), flatten(after), flatten(config)
+    changes = []
+    for key in dict.fromkeys([*new, *old]):
+        if old.get(key) != new.get(key):
+            if key in old and key in new and key in settings and settings[key] != new[key]:
+                changes.append(f"the content of {key}")  # the identity holds its fingerprint
+            else:
+                changes.append(f"{key} {old.get(key, 'default')} → {new.get(key, settings.get(key, 'none'))}")
+    return ", ".join(changes)
+
+
+def _task(task: TaskConfig, inputs: Inputs, *without: Role) -> dict[str, Any]:
+    parts = identity(task, inputs, without)
+    # Options such as a timeout leave nothing behind, and then neither does their entry.
+    components = {name: options for name, options in parts.pop("components", {}).items() if options}
+    return (
+        parts
+        | ({"components": components} if components else {})
+        | {"version": built_in_class(task.target).version}
+    )

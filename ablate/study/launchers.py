@@ -1,0 +1,88 @@
+"""Launcher profiles, and the spellings of Hydra's submitit plugin."""
+
+import importlib.util
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ablate.spec.errors import UserError
+from ablate.spec.launcher import LauncherConfig
+from ablate.spec.reader import read_yaml
+from ablate.spec.schema import validate
+from ablate.study import folders, tree
+from ablate.study.overrides import Change
+
+_HYDRA_LAUNCHERS = {"submitit_slurm": "slurm", "submitit_local": "local", "basic": "local", "joblib": "local"}
+_HYDRA_KEYS = {
+    "gpus_per_node": "gpus_per_run",
+    "array_parallelism": "slots",
+    "n_jobs": "slots",
+    "max_num_timeout": "rounds",
+    "additional_parameters": "sbatch",
+    "name": "sbatch.job_name",
+}
+_HYDRA_SBATCH_KEYS = (
+    "gres",
+    "comment",
+    "exclude",
+    "cpus_per_gpu",
+    "gpus_per_task",
+    "mem_per_gpu",
+    "mem_per_cpu",
+)
+
+
+def is_launcher_key(key: str) -> bool:
+    return key.partition(".")[0] == "launcher" or key.startswith(("hydra/", "hydra."))
+
+
+def compose_launcher(
+    changes: Sequence[Change], project: Path, start: dict[str, Any] | None = None
+) -> LauncherConfig:
+    """The profile that `changes` choose, else `start`, else `local`; with the other changes applied."""
+    changes = [_from_hydra(change) for change in changes]
+    choice = next((str(c.value) for c in reversed(changes) if c.key == "launcher"), None)
+    profile = start if start and not choice else _profile(choice or "local", project, [])
+    settings = {"launcher": tree.merged(LauncherConfig().model_dump(), profile)}
+    for change in changes:
+        if change.key != "launcher":
+            tree.apply(settings, change)
+    launcher = validate(LauncherConfig, settings["launcher"], "launcher.")
+    if launcher.kind == "local":
+        slurm_only = ("partition", "account", "qos", "constraint", "sbatch", "setup", "nodes")
+        if key := next((k for k in slurm_only if getattr(launcher, k) != getattr(LauncherConfig(), k)), None):
+            raise UserError(f"launcher.{key} has no effect on a local launch; add launcher=slurm")
+    elif launcher.runs_per_gpu > 1:
+        raise UserError("launcher.runs_per_gpu is for local GPUs; on SLURM, see launcher.jobs_per_allocation")
+    if launcher.accelerate is None:
+        return launcher
+    path = folders.find("launchers/accelerate", "launcher.accelerate", launcher.accelerate, project)
+    if read_yaml(path).get("distributed_type") == "DEEPSPEED" and not importlib.util.find_spec("deepspeed"):
+        raise UserError(f"launcher.accelerate={path.stem} needs DeepSpeed; run `pip install deepspeed`")
+    return launcher.model_copy(update={"accelerate": str(path)})
+
+
+def _profile(name: str, project: Path, seen: list[str]) -> dict[str, Any]:
+    """A profile may name another under `extends`."""
+    if name in seen:
+        raise UserError(f"launcher={name}: the profile extends itself; give it another name than its base")
+    settings = read_yaml(folders.find("launchers", "launcher", name, project))
+    base = settings.pop("extends", None)
+    if base is None:  # a user's slurm.yaml need not repeat what its name says
+        return {"kind": "slurm" if name == "slurm" else "local"} | settings
+    return tree.merged(_profile(str(base), project, [*seen, name]), settings)
+
+
+def _from_hydra(change: Change) -> Change:
+    if change.key == "hydra/launcher":
+        return Change("launcher", _HYDRA_LAUNCHERS.get(str(change.value), change.value))
+    if not change.key.startswith(("hydra/", "hydra.")):
+        return change
+    if not change.key.startswith("hydra.launcher."):
+        raise UserError(f"{change.key} is a setting of Hydra's own runner; use root=, name= and launcher.*")
+    name, dot, below = change.key.removeprefix("hydra.launcher.").partition(".")
+    if name == "tasks_per_node" and change.value == 1:
+        return Change("launcher.sbatch", {})  # what ablate asks for anyway
+    name = f"sbatch.{name}" if name in _HYDRA_SBATCH_KEYS else _HYDRA_KEYS.get(name, name)
+    return replace(change, key=f"launcher.{name}{dot}{below}", action="set")

@@ -1,0 +1,125 @@
+"""From a request to a frozen study. Every arm is composed and checked before anything starts."""
+
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+
+from ablate.spec.config import Config
+from ablate.spec.errors import UserError, suggest
+from ablate.spec.launcher import LauncherConfig
+from ablate.spec.plan import Arm, Block, Plan, Run, escape, run_path
+from ablate.spec.version import library_versions
+from ablate.store.root import Store
+from ablate.store.study import META, START, Study
+from ablate.study.checks import describe_block
+from ablate.study.compose import Composer, depends_on_seed
+from ablate.study.freezing import Freezer, Frozen
+from ablate.study.history import carry_over
+from ablate.study.launchers import compose_launcher
+from ablate.study.overrides import Change
+from ablate.study.request import Request, Variant, expand
+from ablate.study.warnings import design_warnings
+
+# A study's own files and folders, which an arm's folder would clash with.
+_RESERVED = (START, "csv", "plots", "sbatch", "report.html", META)
+
+
+@dataclass
+class Planned:
+    study: Study
+    launcher: LauncherConfig
+    before: Plan | None = None  # what the study's folder held
+    changes: list[str] = field(default_factory=list)  # why runs that it had are trained again
+
+
+def plan_study(request: Request) -> Planned:
+    composer = Composer(request.project)
+    design = expand(request, composer)
+    launcher = compose_launcher(design.launcher, request.project)
+    shared = [
+        Change("launcher", launcher.model_dump()),
+        *([Change("seeds", design.seeds)] if design.seeds else []),
+    ]
+    settings = [composer.settings([*variant.changes, *shared]) for variant in design.variants]
+    first = composer.resolve(settings[0])
+    seeds = list(dict.fromkeys(first.seeds))
+    name = (first.name or design.name) + "-quick" * request.quick_test
+    store = Store(request.project / Path(first.root).expanduser())
+    store.create()
+
+    # Each arm is resolved once, unless its config reads the seed.
+    configs: dict[tuple[int, int], Config] = {}
+    for number, tree in enumerate(settings):
+        tree |= {"name": name, "seeds": seeds, "root": str(store.root)}
+        for seed in seeds if depends_on_seed(tree) else seeds[:1]:
+            configs[number, seed] = composer.resolve(tree, seed)
+    freezer = Freezer(store, request.project, request.quick_test)
+    frozen = dict(zip(configs, freezer.freeze(list(configs.values()), trains=not request.probe), strict=True))
+
+    leading = [(variant, frozen[number, seeds[0]]) for number, variant in enumerate(design.variants)]
+    plan = Plan(
+        name=name,
+        command=request.command,
+        project=str(request.project),
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        versions=library_versions(),
+        dry_run=request.dry_run,
+        quick_test=request.quick_test,
+        seeds=seeds,
+        blocks=_blocks(leading, first.baseline, picked=bool(request.experiments)),
+        arms=[_arm(variant, own) for variant, own in leading],
+        runs=[
+            _run(
+                variant,
+                seed,
+                frozen.get((number, seed), own),
+                shares_setup=frozen.get((number, seed), own) is own,
+            )
+            for number, (variant, own) in enumerate(leading)
+            for seed in seeds
+        ],
+        warnings=design_warnings([own for _, own in leading], settings),
+    )
+    path = store.root / escape(name)
+    before = Study.open(path).plan if (path / META).exists() else None
+    if before and before.standalone:
+        raise UserError(f"{path} holds an imported study; choose another with name=")
+    study = Study(path, plan)
+    changes = carry_over(study, before, freezer, request.reuse) if before else []
+    return Planned(study, launcher, before, changes)
+
+
+def _arm(variant: Variant, frozen: Frozen) -> Arm:
+    if not variant.block and variant.name in _RESERVED:
+        raise UserError(f"an arm cannot be called {variant.name}, which a study's folder uses; rename it")
+    overrides = [str(change) for change in variant.changes]
+    return Arm(
+        name=variant.name, block=variant.block, overrides=overrides, swept=variant.swept, setup=frozen.setup
+    )
+
+
+def _run(variant: Variant, seed: int, frozen: Frozen, shares_setup: bool) -> Run:
+    path = run_path(variant.block, variant.name, seed)
+    setup = None if shares_setup else frozen.setup
+    return frozen.run(seed, arm=variant.name, block=variant.block, path=path, setup=setup)
+
+
+def _blocks(arms: list[tuple[Variant, Frozen]], baseline: str | None, picked: bool) -> list[Block]:
+    blocks = []
+    for label in dict.fromkeys(variant.block for variant, _ in arms):
+        members = {variant.name: (variant, frozen) for variant, frozen in arms if variant.block == label}
+        named = (n for n, (variant, _) in members.items() if baseline in (n, variant.swept.get("arm", n)))
+        chosen = next(named, None)
+        if baseline and not chosen and not picked:
+            raise UserError(f"baseline={baseline}: no such arm; {suggest(baseline, members)}")
+        chosen = chosen or next(iter(members))
+        block = describe_block(label, chosen, members[chosen][1].config, members[chosen][1].facts)
+        for name, (_, frozen) in members.items():
+            own = describe_block(label, chosen, frozen.config, frozen.facts)
+            if own.datasets != block.datasets or block.columns[0] not in own.directions:
+                raise UserError(
+                    f"the arms {chosen} and {name} differ in benchmarks or metrics, so they share no table; "
+                    "name the key that separates them as by=KEY"
+                )
+        blocks.append(block)
+    return blocks

@@ -1,0 +1,141 @@
+"""The subprocess that loads a task, its data and its tokenizer, to find mistakes before any job starts."""
+
+import json
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ablate.evaluate.traces import GENERATION_METRICS
+from ablate.rewards.order import difficulties
+from ablate.rollout.loop import require_room
+from ablate.spec import usercode
+from ablate.spec.config import Config
+from ablate.spec.errors import UserError, one_line, suggest
+from ablate.spec.plan import Notice
+from ablate.spec.reader import Row, read_json
+from ablate.store.files import write_json
+from ablate.store.inputs import Inputs
+from ablate.store.root import Store
+from ablate.study.facts import Facts, Question
+from ablate.tasks.base import Task
+from ablate.tasks.loading import benchmarks, build_task, with_task_schema
+from ablate.tasks.scorer import Scorer, column_names
+from ablate.train.demonstrations import demonstrated_episodes
+from ablate.train.trl_fields import check_fields
+
+Sources = dict[str, list[Row]]
+
+
+def examine(question: Question, inputs: Inputs) -> Facts:
+    config = inputs.localize(with_task_schema(Config.model_validate(question.config)), question.inputs)
+    task = build_task(config.task)
+    scorer = Scorer(task)
+    if not (scorer.components if question.trains else scorer.directions):
+        raise UserError(
+            "the task has no reward components; set task.rewards=rewards.py, or list task.components"
+        )
+
+    needs_training_rows = question.trains or config.has_warm_start
+    train_rows = task.rows(config.task.data, "train") if needs_training_rows else []
+    eval_rows = {name: task.rows(source, "test") for name, source in benchmarks(config).items()}
+    sources = {config.task.data or "the training data": train_rows} if train_rows else {}
+    sources |= {benchmarks(config)[name] or "the held-out data": rows for name, rows in eval_rows.items()}
+    for source, rows in sources.items():
+        for component in scorer.added:
+            if not (component.options.eval_only and rows is train_rows):
+                component.require_columns(column_names(rows), source)
+    difficulties(train_rows, config.curriculum)
+    if config.has_warm_start:
+        demonstrated_episodes(task, train_rows[:64], config)
+    if config.train.trl and not config.train.command:
+        adapted = config.model.lora or (config.model.adapter and not config.has_warm_start)
+        check_fields(config.train.trl, uses_adapter=bool(adapted))
+    _check_lengths(config, task, sources, train_rows)
+    if config.model.lora and config.model.lora.targets and config.model.name:
+        _check_lora_targets(config)
+
+    leading = list(task.metrics) or list(scorer.directions)
+    added = [component.name for component in scorer.added if component.options.eval_only]
+    return Facts(
+        components=scorer.components,
+        directions=scorer.directions | GENERATION_METRICS,
+        columns=list(dict.fromkeys([*leading, *added])),
+        has_cap=task.has_cap,
+        train_rows=len(train_rows),
+        eval_rows={name: len(rows) for name, rows in eval_rows.items()},
+        warnings=[
+            Notice(code="suspect_rows", message=f"{Path(source).name}: {warning}")
+            for source, rows in sources.items()
+            for warning in task.row_warnings(rows)
+        ],
+    )
+
+
+def _check_lengths(config: Config, task: Task, sources: Sources, train_rows: Sequence[Row]) -> None:
+    if scratch := config.model.scratch:
+        # Its tokens are at least a byte long, so most data is cleared without training the tokenizer.
+        sizes = (len(json.dumps(task.prompt(row))) for rows in sources.values() for row in rows)
+        if max(sizes) < scratch.context:
+            return
+        from ablate.train.tiny import build_codec
+
+        codec = build_codec(demonstrated_episodes(task, train_rows, config), config)
+    else:
+        from ablate.rollout.policy import Policy
+
+        try:
+            codec = Policy.given(config).load_codec()
+        except (OSError, ValueError) as error:
+            raise UserError(f"model.name={config.model.name} cannot be loaded: {one_line(error)}") from None
+    for source, rows in sources.items():
+        for row in rows:
+            try:
+                require_room(row, len(codec.prompt_ids(task.prompt(row))), codec.context)
+            except UserError as error:
+                raise UserError(f"{source}: {error}") from None
+
+
+def _check_lora_targets(config: Config) -> None:
+    """PEFT complains only if no target at all exists, so one misspelled among several would go unseen."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    trust: dict[str, Any] = {"trust_remote_code": config.model.trust_remote_code}
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(
+            AutoConfig.from_pretrained(config.model.name, **trust), **trust
+        )
+    names = [name for name, module in model.named_modules() if not list(module.children())]
+    for target in (config.model.lora and config.model.lora.targets) or []:
+        if not any(f".{name}".endswith(f".{target}") for name in names):
+            leaves = sorted({name.rpartition(".")[2] for name in names})
+            raise UserError(f"model.lora.targets: the model has no {target}; {suggest(target, leaves)}")
+
+
+def _users_line(error: BaseException) -> str:
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if "site-packages" not in f.filename]
+    return f"{frames[-1].filename}:{frames[-1].lineno}"
+
+
+def main(root: str, asked: str, answered: str) -> None:
+    usercode.import_from(Path.cwd())
+    inputs = Inputs(Store(Path(root)), Path.cwd())
+    answer: dict[str, Any]
+    try:
+        questions = {key: Question.model_validate(value) for key, value in read_json(Path(asked)).items()}
+        answer = {
+            "facts": {key: examine(question, inputs).model_dump() for key, question in questions.items()}
+        }
+    except UserError as error:
+        answer = {"error": str(error)}
+    except Exception as error:
+        answer = {"error": f"{_users_line(error)}: {one_line(error)}"}
+    write_json(Path(answered), answer)
+    os._exit(0)  # the user's code may have started threads
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,28 @@
+"""What is legal in a design, and probably not meant."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+
+from ablate.spec.plan import Notice
+from ablate.study.freezing import Frozen
+from ablate.study.tree import Tree
+from ablate.train.trl_fields import inert_fields
+
+
+def design_warnings(arms: Sequence[Frozen], settings: Sequence[Tree]) -> list[Notice]:
+    notices = [notice for arm, tree in zip(arms, settings, strict=True) for notice in _of_arm(arm, tree)]
+    return list({notice.message: notice for notice in notices}.values())
+
+
+def _of_arm(arm: Frozen, settings: Tree) -> Iterator[Notice]:
+    config = arm.config
+    yield from arm.facts.warnings
+    if config.train.command:
+        return
+    for message in inert_fields(config.train.trl):
+        yield Notice(code="inert_setting", message=message)
+    for name in config.variables:
+        if not re.search(rf"\$\{{[^\"]*\b{re.escape(name)}\b", json.dumps(settings, default=str)):
+            message = f"nothing reads {name}; refer to it as ${{{name}}}, or check its spelling"
+            yield Notice(code="unused_key", message=message)
