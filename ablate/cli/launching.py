@@ -4,7 +4,7 @@ import shlex
 
 from rich.console import Console
 
-from ablate.cli.console import say, shown
+from ablate.cli.console import count, say, shown
 from ablate.cli.progress import ProgressDisplay
 from ablate.launch import session
 from ablate.launch.jobs import jobs_of
@@ -23,10 +23,6 @@ def announce(console: Console, planned: Planned) -> None:
         say(console, f"warning: {notice.message}", "yellow")
     for change in planned.changes:
         say(console, f"{change} (--reuse keeps the old results)", "yellow")
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def launch(console: Console, planned: Planned, detach: bool, train: bool = True) -> int:

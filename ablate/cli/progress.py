@@ -19,10 +19,10 @@ REFRESH_SECONDS = 0.5
 LINE_SECONDS = 30  # between two lines about the same job, where there is no terminal
 
 
-def describe(job: Job, progress: Progress | None) -> str:
+def describe(unit: str, progress: Progress | None) -> str:
     if progress is None:
         return "starting"
-    parts = [f"{'question' if job.stage == 'evaluate' else 'step'} {progress.done}/{progress.total}"]
+    parts = [f"{unit} {progress.done}/{progress.total}"]
     if progress.reward is not None:
         parts.append(f"reward {progress.reward:.3f}")
     if progress.seconds_left is not None:
@@ -82,7 +82,7 @@ class ProgressDisplay:
             due = time.monotonic() - self._told.get(job.key, -LINE_SECONDS) >= LINE_SECONDS
             if not self._live and due and progress and progress.seconds_left is not None:
                 self._told[job.key] = time.monotonic()
-                say(self._console, f"{job.label}  {describe(job, progress)}")
+                say(self._console, f"{job.label}  {describe(job.unit, progress)}")
 
     def _table(self) -> Group:
         table = Table.grid(padding=(0, 2))
@@ -92,7 +92,7 @@ class ProgressDisplay:
                 bar = ProgressBar(
                     progress.total if progress else 1, progress.done if progress else 0, width=24
                 )
-                table.add_row(plain(job.label), bar, plain(describe(job, progress)))
+                table.add_row(plain(job.label), bar, plain(describe(job.unit, progress)))
         runs = Counter(self._states[job.key] for job in self._jobs if job.stage == "train")
         evaluations = Counter(self._states[job.key] for job in self._jobs if job.stage == "evaluate")
         counts = (

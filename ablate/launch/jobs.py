@@ -41,6 +41,11 @@ class Job:
         return f"{owner} evaluation" + (f" at step {self.step}" if 0 < self.step != self.run.steps else "")
 
     @property
+    def unit(self) -> str:
+        """What its progress counts."""
+        return "question" if self.stage == "evaluate" else "step"
+
+    @property
     def run_folder(self) -> RunFolder:
         assert isinstance(self.folder, RunFolder)
         return self.folder

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 
-from ablate.store.files import checksum, remove, replacing, scratch_beside, share, sync, try_json, write_json
+from ablate.store.files import checksum, remove, replacing, share, sync, try_json, write_json
 
 MANIFEST = "manifest.json"
 # What only resuming needs: the optimizer, DeepSpeed's shards and a synced reference model.
@@ -55,12 +55,6 @@ class Checkpoint:
             if not (self.path / name).is_file() or checksum(self.path / name) != expected:
                 return str(name)
         return None
-
-    def discard(self) -> None:
-        """Renamed first, so that an interruption leaves no part of it under its name."""
-        scratch = scratch_beside(self.path)
-        self.path.rename(scratch)
-        remove(scratch)
 
     def training_state(self) -> list[Path]:
         return [path for path in self.path.iterdir() if _matches(path.name, _TRAINING_STATE)]

@@ -26,6 +26,13 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def discard(path: Path) -> None:
+    """Remove a folder so that an interruption leaves no part of it under its name."""
+    scratch = scratch_beside(path)
+    path.rename(scratch)
+    remove(scratch)
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path for a file or folder, which takes the place of `path` if no error is raised."""

@@ -77,6 +77,19 @@ class Composer:
         defaults = _defaults(Config) | {"task": _defaults(built_in_class(target).Config)}
         return self.changed(_with_aliases(tree.merged(defaults, composed)), values)
 
+    def amended(self, settings: Tree, changes: Sequence[Change], task: str | None) -> Tree:
+        """A resolved config with further overrides. A group's option replaces that group's section."""
+        for change in filter(self.is_group, changes):
+            if change.key not in ("reward", "curriculum", "eval"):
+                raise UserError(
+                    f"{change}: a study that exists cannot switch its {change.key}; set single keys"
+                )
+            section = self.settings([*([Change("task", task)] if task else []), change])[change.key]
+            if change.key == "eval":  # an option says how to evaluate; on what stays as it is
+                section |= {key: settings["eval"][key] for key in ("benchmarks", "metric", "batch_size")}
+            settings[change.key] = section
+        return self.changed(settings, [change for change in changes if not self.is_group(change)])
+
     def changed(self, settings: Tree, values: Sequence[Change]) -> Tree:
         for change in values:
             tree.apply(settings, change)

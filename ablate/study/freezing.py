@@ -51,9 +51,11 @@ class Frozen:
 
 
 class Freezer:
-    def __init__(self, store: Store, project: Path, quick_test: bool) -> None:
+    def __init__(self, store: Store, project: Path, quick_test: bool, given_from: Path | None = None) -> None:
+        """Code is imported from `project`. Relative paths start from `given_from`, if that is elsewhere."""
         self._store, self._project, self._quick_test = store, project, quick_test
         self._inputs = Inputs(store, project)
+        self._anchor = Inputs(store, given_from or project).anchor
 
     def freeze(self, configs: Sequence[Config], trains: bool = True) -> list[Frozen]:
         configs = [self.anchored(config) for config in configs]
@@ -79,7 +81,7 @@ class Freezer:
 
     def anchored(self, config: Config) -> Config:
         """With absolute paths. An adapter's folder given as the model becomes an adapter on its base."""
-        config = map_inputs(config, self._inputs.anchor)
+        config = map_inputs(config, self._anchor)
         folder = Path(config.model.name or "")
         if (
             not (folder.is_absolute() and (folder / "adapter_config.json").exists())
@@ -91,9 +93,14 @@ class Freezer:
             raise UserError(
                 f"{folder} is an adapter; give its base as the model, and the folder as model.adapter"
             )
-        base = self._inputs.anchor(Role.MODEL, adapter["base_model_name_or_path"], f"{folder}'s base model")
+        base = self._anchor(Role.MODEL, adapter["base_model_name_or_path"], f"{folder}'s base model")
         update = {"name": base, "adapter": str(folder), "revision": adapter.get("revision"), "lora": None}
         return config.model_copy(update={"model": config.model.model_copy(update=update)})
+
+    def on_disk(self, config: Config) -> Config:
+        """With the task's data and models fetched, for use in this process."""
+        config = self.anchored(config)
+        return self._inputs.localize(config, self._of(config.task, config), weights=True)
 
     def _fingerprints(self, config: Config, trains: bool) -> tuple[dict[str, str], dict[str, str]]:
         """What training reads, and what evaluation does."""

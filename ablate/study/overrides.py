@@ -95,6 +95,19 @@ def parse(text: str, groups: Mapping[str, list[str]]) -> Axis:
     return Axis(tuple(distinct[name] for name in order), swept=True)
 
 
+def single_changes(texts: list[str], groups: Mapping[str, list[str]]) -> list[Change]:
+    """Overrides for a command that sweeps nothing."""
+    axes = [parse(text, groups) for text in texts]
+    if swept := next((axis for axis in axes if axis.swept), None):
+        raise UserError(f"{swept.key} has several values, and this command takes one; run it once for each")
+    return [axis.choices[0] for axis in axes]
+
+
+def quoted(text: str) -> str:
+    """`text` as one value of an override, whatever it holds."""
+    return "'" + text.replace("'", "\\'") + "'"
+
+
 def from_file(entries: Any, groups: Mapping[str, list[str]]) -> list[Axis]:
     """Overrides in a YAML file: a list as on the command line, or a mapping of keys to values."""
     if isinstance(entries, list):
@@ -121,8 +134,8 @@ def _parse(text: str) -> Override:
     key, equals, value = text.partition("=")
     # A path may hold letters, brackets or `=` that the grammar wants quoted, and the shell eats quotes.
     is_plain_text = equals and not value.startswith(("[", "{", "'", '"', "range(", "glob(", "choice("))
-    quoted = ",".join("'" + part.replace("'", "\\'") + "'" for part in value.split(","))
-    for spelling in (text, f"{key}={quoted}") if is_plain_text else (text,):
+    as_text = ",".join(map(quoted, value.split(",")))
+    for spelling in (text, f"{key}={as_text}") if is_plain_text else (text,):
         try:
             return _parser().parse_overrides([spelling])[0]
         except HydraException as error:

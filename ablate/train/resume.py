@@ -3,7 +3,7 @@
 from typing import Any
 
 from ablate.store.checkpoints import Checkpoint
-from ablate.store.files import remove
+from ablate.store.files import discard, remove
 from ablate.store.runs import RunFolder
 
 
@@ -17,7 +17,7 @@ def rewind(folder: RunFolder, last_step: int) -> Checkpoint | None:
                 found = checkpoint
                 break
             print(f"The checkpoint of step {checkpoint.step} is damaged ({damage}); going further back.")
-        checkpoint.discard()
+        discard(checkpoint.path)
     folder.write_metrics(
         [record for record in folder.read_metrics() if found and record["step"] <= found.step]
     )

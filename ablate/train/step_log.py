@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
 
-from ablate.rewards.weights import Scores
+from ablate.rewards.weights import CAP, Scores
 
 # Closer rewards differ by rounding alone.
 _SAME_REWARD = 1e-9
@@ -39,7 +39,7 @@ def batch_record(
             record[f"rewards/{name}/mean"] = _mean(values)
             record[f"rewards/{name}/not_applicable"] = values.count(None)
             record[f"weights/{name}"] = weights[name]
-        else:
+        elif name != CAP:
             record[f"metrics/{name}"] = _mean(values)
     return record
 

@@ -14,7 +14,7 @@ from ablate.rollout.codec import Codec
 from ablate.rollout.machine import Machine, use_threads
 from ablate.rollout.policy import Policy
 from ablate.spec.config import Config
-from ablate.store.files import replacing
+from ablate.store.files import discard, replacing
 from ablate.store.runs import RunFolder
 from ablate.tasks.base import Task
 from ablate.tasks.episode import Episode
@@ -76,7 +76,7 @@ def warm_start(config: Config, task: Task, folder: RunFolder) -> None:
         _merged(trainer.model).save_pretrained(scratch)
         codec.tokenizer.save_pretrained(scratch)
     for checkpoint in folder.checkpoints():
-        checkpoint.discard()
+        discard(checkpoint.path)
 
 
 def _untrained(config: Config, episodes: list[Episode], machine: Machine) -> tuple[Any, Codec]:

@@ -1,0 +1,21 @@
+"""`ablate cancel STUDY[/ARM]`"""
+
+from ablate.cli.arguments import Parser
+from ablate.cli.console import count, make_console, say
+from ablate.launch.cancel import cancel_runs
+from ablate.store.lookup import find_runs
+
+
+def main(words: list[str]) -> int:
+    parser = Parser("cancel")
+    parser.add_argument("target", metavar="STUDY", help="a study, STUDY/ARM, STUDY/ARM/seedN or a run's id")
+    parser.add_argument("--arm", help="only this arm of the study")
+    parser.add_root()
+    arguments = parser.parse(words)
+    study, runs = find_runs("/".join(filter(None, [arguments.target, arguments.arm])), arguments.root)
+    cancelled = cancel_runs(study, runs)
+    message = (
+        f"Cancelled {count(cancelled, 'job')}. The study's command takes them up from their checkpoints."
+    )
+    say(make_console(), message if cancelled else "Nothing was left to cancel.")
+    return 0

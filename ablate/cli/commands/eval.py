@@ -1,0 +1,57 @@
+"""`ablate eval STUDY|MODEL [OVERRIDES]`"""
+
+from pathlib import Path
+
+from ablate.cli.arguments import Parser, open_study
+from ablate.cli.console import make_console
+from ablate.cli.dry_run import dry_run
+from ablate.cli.launching import launch
+from ablate.store.study import META
+from ablate.study import folders
+from ablate.study.amend import plan_evaluation
+from ablate.study.overrides import quoted
+from ablate.study.planner import plan_study
+from ablate.study.request import Request
+
+
+def main(words: list[str]) -> int:
+    parser = Parser("eval")
+    parser.add_argument(
+        "study", metavar="STUDY|MODEL", help="a study; or a model's folder, hub name or preset"
+    )
+    parser.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="such as eval.benchmarks.NAME=FILE")
+    parser.add_argument(
+        "-m", "--multirun", action="store_true", help="implied: a model's overrides may sweep"
+    )
+    parser.add_argument(
+        "--dry_run", action="store_true", help="check and write the configs, and start nothing"
+    )
+    parser.add_argument("--detach", action="store_true", help="go on in the background, also after logout")
+    parser.add_root()
+    arguments = parser.parse(words)
+
+    request = Request(
+        multirun=True, probe=True, dry_run=arguments.dry_run, command=["ablate", "eval", *words]
+    )
+    if _is_model(arguments.study, arguments.root):
+        request.base_model = arguments.study
+        request.overrides = [*arguments.overrides, f"root={quoted(str(arguments.root))}"]
+        planned = plan_study(request)
+    else:
+        planned = plan_evaluation(open_study(arguments), arguments.overrides, arguments.dry_run)
+    console = make_console()
+    # A probe of a model that is built on first use needs its warm start, and has no other training.
+    train = planned.study.plan.runs[0].steps == 0
+    return (
+        dry_run(console, planned) if arguments.dry_run else launch(console, planned, arguments.detach, train)
+    )
+
+
+def _is_model(reference: str, root: Path) -> bool:
+    """A preset, a model's folder or `OWNER/NAME`, unless a study goes by that name."""
+    path = Path(reference)
+    if (path / META).exists() or (root / reference / META).exists():
+        return False
+    if path.is_dir() or reference in folders.groups(Path.cwd())["model"]:
+        return True
+    return len(path.parts) == 2 and not Path(path.parts[0]).is_dir()

@@ -1,0 +1,28 @@
+"""`ablate fork RUN --step N [OVERRIDES]`"""
+
+from ablate.cli.arguments import Parser
+from ablate.cli.console import make_console
+from ablate.cli.dry_run import dry_run
+from ablate.cli.launching import launch
+from ablate.store.lookup import find_runs
+from ablate.study.amend import plan_fork
+
+
+def main(words: list[str]) -> int:
+    parser = Parser("fork")
+    parser.add_argument(
+        "run", metavar="RUN", help="an id, STUDY/ARM/seedN, or STUDY/ARM for all of its seeds"
+    )
+    parser.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="what changes from that step on")
+    parser.add_argument("--step", type=int, required=True, metavar="N", help="the checkpoint to go on from")
+    parser.add_argument("--name", help="the new arm's name")
+    parser.add_argument(
+        "--dry_run", action="store_true", help="check and write the configs, and start nothing"
+    )
+    parser.add_argument("--detach", action="store_true", help="go on in the background, also after logout")
+    parser.add_root()
+    arguments = parser.parse(words)
+    study, runs = find_runs(arguments.run, arguments.root)
+    planned = plan_fork(study, runs, arguments.step, arguments.overrides, arguments.name, arguments.dry_run)
+    console = make_console()
+    return dry_run(console, planned) if arguments.dry_run else launch(console, planned, arguments.detach)

@@ -1,0 +1,40 @@
+"""`ablate gc`"""
+
+from rich import box
+from rich.filesize import decimal
+from rich.table import Table
+
+from ablate.cli.arguments import Parser
+from ablate.cli.console import make_console, plain, say, shown
+from ablate.launch.garbage import find_garbage, free
+from ablate.spec.errors import UserError
+from ablate.store.root import Store
+
+
+def main(words: list[str]) -> int:
+    parser = Parser("gc")
+    parser.add_argument("--delete", "--yes", action="store_true", help="really delete what is listed")
+    parser.add_argument(
+        "--checkpoints", action="store_true", help="also finished runs' intermediate checkpoints"
+    )
+    parser.add_root()
+    arguments = parser.parse(words)
+    store = Store(arguments.root)
+    if not store.path.is_dir():
+        raise UserError(f"{arguments.root} holds no runs; give their root with --root")
+    garbage, console = find_garbage(store, arguments.checkpoints), make_console()
+    if not garbage:
+        say(console, "Nothing to free.")
+        return 0
+    table = Table("size", "what", "where", box=box.SIMPLE_HEAD)
+    for item in garbage:
+        table.add_row(decimal(item.size), item.reason, plain(shown(item.path)))
+    console.print(table)
+    if arguments.delete:
+        say(console, f"Freed {decimal(sum(item.size for item in garbage if free(item)))}.")
+    else:
+        say(
+            console,
+            f"--delete would free {decimal(sum(item.size for item in garbage))}. Nothing was deleted.",
+        )
+    return 0

@@ -1,0 +1,53 @@
+"""`ablate logs RUN`"""
+
+import time
+from collections import deque
+from pathlib import Path
+
+from ablate.cli.arguments import Parser
+from ablate.cli.console import shown
+from ablate.spec.errors import UserError
+from ablate.spec.plan import Run
+from ablate.store.lookup import find_runs
+from ablate.store.study import Study, policy_of
+
+FOLLOW_SECONDS = 0.5
+
+
+def main(words: list[str]) -> int:
+    parser = Parser("logs")
+    parser.add_argument("run", metavar="RUN", help="an id, STUDY/ARM/seedN, STUDY/ARM or STUDY")
+    parser.add_argument("-n", "--lines", type=int, metavar="N", help="only the last N lines of each log")
+    parser.add_argument("-f", "--follow", action="store_true", help="keep printing until the runs end")
+    parser.add_root()
+    arguments = parser.parse(words)
+    study, runs = find_runs(arguments.run, arguments.root)
+    printed: dict[Path, int] = {}
+    latest = None
+    while True:
+        over = not arguments.follow or all(study.state(run)[0] not in ("pending", "running") for run in runs)
+        logs = list(dict.fromkeys(log for run in runs for log in _logs(study, run) if log.exists()))
+        for log in logs:
+            with log.open("rb") as text:
+                text.seek(printed.get(log, 0))
+                lines = deque(text, None if log in printed else arguments.lines)
+                printed[log] = text.tell()
+            if lines and len(logs) > 1 and log != latest:
+                print(f"==> {shown(latest := log)} <==")
+            print(b"".join(lines).decode(errors="replace"), end="", flush=True)
+        if over and not logs:
+            raise UserError(f"{arguments.run} has no log, since it has not started; see `ablate status`")
+        if over:
+            return 0
+        time.sleep(FOLLOW_SECONDS)
+
+
+def _logs(study: Study, run: Run) -> list[Path]:
+    """The run's own log, and that of whatever else holds it up."""
+    if study.plan.standalone:
+        return [study.run_folder(run).log]
+    warm_start = study.store.start(run.start or "")
+    steps = dict.fromkeys(cell.step for cell in (*run.start_cells, *run.cells))
+    evaluations = (study.store.evaluation(policy_of(run, step), step) for step in steps)
+    troubled = [job.log for job in evaluations if job.record().error or not run.steps]
+    return [*([] if warm_start.done else [warm_start.log]), study.run_folder(run).log, *troubled]

@@ -1,0 +1,35 @@
+"""`ablate score FILE --task T [OVERRIDES]`"""
+
+import json
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+
+from rich import box
+from rich.table import Table
+
+from ablate.cli.arguments import Parser
+from ablate.cli.console import make_console, plain
+from ablate.study.scoring import score_predictions
+
+
+def main(words: list[str]) -> int:
+    parser = Parser("score")
+    parser.add_argument("file", type=Path, metavar="FILE", help="traces, or rows with predictions")
+    parser.add_argument(
+        "overrides", nargs="*", metavar="OVERRIDE", help="such as task.data=TASKS or reward=uniform"
+    )
+    parser.add_argument("--task", help="the task whose scoring to use")
+    parser.add_json()
+    arguments = parser.parse(words)
+    overrides = [f"task={arguments.task}"] * bool(arguments.task) + arguments.overrides
+    with redirect_stdout(sys.stderr):  # the user's components may print
+        result = score_predictions(arguments.file, overrides, Path.cwd())
+    if arguments.json:
+        print(json.dumps(result, indent=2))
+        return 0
+    table = Table("metric", f"mean of {result['n']}", box=box.SIMPLE_HEAD)
+    for name, value in result["metrics"].items():
+        table.add_row(plain(name), "does not apply" if value is None else f"{value:.4f}")
+    make_console().print(table)
+    return 0

@@ -1,0 +1,116 @@
+"""`ablate status [STUDY]`"""
+
+import json
+import time
+from collections import Counter
+from contextlib import suppress
+from typing import Any
+
+from rich import box
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+
+from ablate.cli.arguments import Parser, open_study
+from ablate.cli.console import STATE_STYLES, make_console, plain
+from ablate.cli.progress import describe
+from ablate.launch.slurm import queue
+from ablate.report.health import run_entry, run_flags
+from ablate.spec.errors import UserError
+from ablate.spec.plan import Run
+from ablate.store.launches import Launch
+from ablate.store.study import Study, study_paths
+
+WATCH_SECONDS = 2
+WATCH_SECONDS_ON_SLURM = 10
+
+
+def main(words: list[str]) -> int:
+    parser = Parser("status")
+    parser.add_argument(
+        "study", nargs="?", metavar="STUDY", help="a folder or a name; all studies if left out"
+    )
+    parser.add_argument("--watch", action="store_true", help="keep looking until nothing is at work")
+    parser.add_root()
+    parser.add_json()
+    arguments = parser.parse(words)
+    paths = [open_study(arguments).path] if arguments.study else study_paths(arguments.root)
+    if not paths:
+        raise UserError(f"no studies under {arguments.root}; give a study's folder, or --root")
+    studies = [Study.open(path) for path in paths]
+    console = make_console()
+    if arguments.watch and not arguments.json:
+        _watch(console, studies)
+    elif arguments.json:
+        print(json.dumps({"runs": [entry for study in studies for entry in _entries(study)]}, indent=2))
+    else:
+        console.print(Group(*map(_view, studies)))
+    return 0
+
+
+def _entries(study: Study) -> list[dict[str, Any]]:
+    with suppress(queue.SlurmUnreachable):
+        queue.release_ended(study)
+    return [run_entry(study, run) | {"study": study.plan.name} for run in study.plan.runs]
+
+
+def _watch(console: Console, studies: list[Study]) -> None:
+    with Live(console=console, auto_refresh=False) as live:
+        while True:
+            on_slurm, busy = _activity(studies)
+            view = Group(*map(_view, studies))
+            if console.is_terminal or not busy:
+                live.update(view, refresh=True)
+            if not busy:
+                return
+            time.sleep(WATCH_SECONDS_ON_SLURM if on_slurm else WATCH_SECONDS)
+
+
+def _activity(studies: list[Study]) -> tuple[bool, bool]:
+    """Whether SLURM holds work of these studies, and whether anything at all does."""
+    names, store = {study.path.name for study in studies}, studies[0].store
+    try:
+        on_slurm = any(launch.order.study in names for launch, _ in queue.active_submissions(store))
+    except queue.SlurmUnreachable:
+        on_slurm = True
+    driven = any(launch.driver_alive() and launch.order.study in names for launch in Launch.all(store))
+    running = any(study.state(run)[0] == "running" for study in studies for run in study.plan.runs)
+    return on_slurm, on_slurm or driven or running
+
+
+def _view(study: Study) -> RenderableType:
+    waiting: dict[str, str] = {}
+    with suppress(queue.SlurmUnreachable):
+        queue.release_ended(study)
+        if not study.plan.standalone:
+            waiting = {key: e.slurm_job for _, e in queue.active_submissions(study.store) for key in e.jobs}
+    table = Table("run", "id", "state", "progress", "notes", box=box.SIMPLE_HEAD)
+    states: Counter[str] = Counter()
+    for run in study.plan.runs:
+        state, error = study.state(run)
+        states[state] += 1
+        notes = [error, *(f"{flag.code} from step {flag.step}" for flag in run_flags(study, run))]
+        notes += [run.fork and f"forked from {run.fork.arm} at step {run.fork.step}", run.reused and "reused"]
+        if slurm_job := waiting.get(f"train-{run.id}") if state in ("pending", "running") else None:
+            notes.append(f"SLURM job {slurm_job}")
+        cells = (run.label, run.id), (_progress(study, run, state), "; ".join(filter(None, notes)))
+        table.add_row(*map(plain, cells[0]), plain(state, STATE_STYLES.get(state, "")), *map(plain, cells[1]))
+    counts = ", ".join(f"{number} {state}" for state, number in states.items())
+    return Group(plain(f"{study.plan.name}{' (dry run)' * study.plan.dry_run}: {counts}", "bold"), table)
+
+
+def _progress(study: Study, run: Run, state: str) -> str:
+    folder = study.run_folder(run)
+    if not run.steps or study.plan.standalone:
+        return ""
+    if folder.done:
+        evaluated = sum(study.cell_folder(run, cell).summary_file.exists() for cell in run.cells)
+        return f"step {run.steps}/{run.steps}" + f"  {evaluated}/{len(run.cells)} cells" * (
+            evaluated < len(run.cells)
+        )
+    if state == "running":
+        return describe("step", folder.progress())
+    if saved := folder.last_saved_step():
+        return f"saved at step {saved}/{run.steps}"
+    warm_start = study.store.start(run.start or "")
+    return f"warm start: {describe('step', warm_start.progress())}" if warm_start.claims.holder() else ""

@@ -1,0 +1,116 @@
+"""What lies in the store that nothing needs."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from ablate.launch.slurm import queue
+from ablate.report.health import training_flags
+from ablate.store.files import SCRATCH_SUFFIX, discard
+from ablate.store.jobs import JobFolder
+from ablate.store.launches import Launch
+from ablate.store.root import Store
+from ablate.store.study import Study, policy_of, study_paths
+
+# A command that has just begun has not yet said that it is alive.
+YOUNG_LAUNCH_SECONDS = 600
+
+
+@dataclass
+class Garbage:
+    path: Path
+    reason: str
+    job: JobFolder | None = None  # whose claim protects it
+
+    @cached_property
+    def size(self) -> int:
+        """What deleting it frees: a file that is also linked from elsewhere counts for nothing."""
+        files = [file.lstat() for file in (self.path, *self.path.rglob("*")) if file.is_file()]
+        inodes = [stat.st_ino for stat in files]
+        own = {stat.st_ino: stat.st_size for stat in files if stat.st_nlink <= inodes.count(stat.st_ino)}
+        return sum(own.values())
+
+
+def find_garbage(store: Store, checkpoints: bool) -> list[Garbage]:
+    """A study that cannot be read, or a SLURM that cannot be asked, is an error: nothing is guessed."""
+    launches = Launch.all(store)
+    queued = {launch.path for launch, _ in queue.active_submissions(store)}
+    live = [launch for launch in launches if launch.path in queued or launch.driver_alive()]
+    studies = [study for study in map(Study.open, study_paths(store.root)) if not study.plan.standalone]
+    needs = _Needs([*studies, *(launch.study for launch in live)])
+
+    garbage = [*_unused_runs(store, needs), *_unused_evaluations(store, needs)]
+    if checkpoints:
+        garbage += _spare_checkpoints(store, needs)
+    for launch in launches:
+        if launch not in live and time.time() - launch.path.stat().st_mtime > YOUNG_LAUNCH_SECONDS:
+            garbage.append(Garbage(launch.path, "the files of a launch that is over"))
+    return [item for item in garbage if not (item.job and item.job.claims.holder())]
+
+
+def free(item: Garbage) -> bool:
+    """Delete it, unless its job has been taken up since it was listed."""
+    claim = item.job.claims.take() if item.job else None
+    if item.job and not claim:
+        return False
+    discard(item.path)
+    if claim and claim.path.exists():
+        claim.release()
+    return True
+
+
+class _Needs:
+    def __init__(self, studies: list[Study]) -> None:
+        self.policies: set[str] = set()
+        self.cells: set[Path] = set()
+        self.checkpoints: set[tuple[str, int]] = set()
+        self.models: list[Path] = []  # results that another study takes as its model
+        for study in studies:
+            for run in study.plan.runs:
+                self.policies |= {run.id, policy_of(run, 0)}
+                self.checkpoints.add((run.id, run.steps or 0))
+                if run.fork:
+                    self.policies.add(run.fork.run)
+                    self.checkpoints |= {(run.fork.run, run.fork.step), (run.id, run.fork.step)}
+                for cell in (*run.start_cells, *run.cells):
+                    self.cells.add((folder := study.cell_folder(run, cell)).path)
+                    if not folder.summary():
+                        self.checkpoints.add((run.id, cell.step))
+                inputs = study.plan.setup_of(run).inputs | study.plan.setup_of(run).eval_inputs
+                self.models += [Path(key[6:]).resolve() for key in inputs if key.startswith("model:/")]
+
+    def holds_a_model(self, path: Path) -> bool:
+        return any(model.is_relative_to(path) for model in self.models)
+
+
+def _unused_runs(store: Store, needs: _Needs) -> Iterator[Garbage]:
+    for parent, kind, folder_of in (
+        (store.runs, "run", store.run),
+        (store.starts, "warm start", store.start),
+    ):
+        for folder in (folder_of(path.name) for path in sorted(parent.glob("[!.]*"))):
+            if folder.path.name not in needs.policies and not needs.holds_a_model(folder.path):
+                yield Garbage(folder.path, f"a {kind} that no study has", folder)
+                continue
+            for path in (*folder.path.glob(f"**/.*{SCRATCH_SUFFIX}"), folder.staging):
+                if path.is_dir():
+                    yield Garbage(path, "an interrupted save", folder)
+
+
+def _unused_evaluations(store: Store, needs: _Needs) -> Iterator[Garbage]:
+    for path in sorted(store.evals.glob("*/step_*/[!.]*")):
+        if path.is_dir() and path not in needs.cells:
+            job = store.evaluation(path.parents[1].name, int(path.parent.name.removeprefix("step_")))
+            yield Garbage(path, "an evaluation that no study has", job)
+
+
+def _spare_checkpoints(store: Store, needs: _Needs) -> Iterator[Garbage]:
+    """An unfinished run resumes from its checkpoints, and a flagged one is likely to be forked."""
+    for folder in (store.run(run_id) for run_id in sorted(needs.policies)):
+        if folder.done and not training_flags(folder.read_metrics()):
+            for checkpoint in folder.checkpoints():
+                needed = (folder.path.name, checkpoint.step) in needs.checkpoints
+                if not needed and not needs.holds_a_model(checkpoint.path):
+                    yield Garbage(checkpoint.path, "an intermediate checkpoint", folder)

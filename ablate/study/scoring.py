@@ -1,0 +1,26 @@
+"""The config behind `ablate score`."""
+
+from pathlib import Path
+from typing import Any
+
+from ablate.evaluate.scoring import score_file
+from ablate.spec import usercode
+from ablate.spec.errors import UserError
+from ablate.store.root import Store
+from ablate.study.checks import with_all_weights
+from ablate.study.compose import Composer
+from ablate.study.freezing import Freezer
+from ablate.study.overrides import single_changes
+from ablate.tasks.loading import build_task
+from ablate.tasks.scorer import Scorer
+
+
+def score_predictions(path: Path, overrides: list[str], project: Path) -> dict[str, Any]:
+    composer = Composer(project)
+    config = composer.config(single_changes(overrides, composer.groups))
+    config = Freezer(Store(project / config.root), project, quick_test=False).on_disk(config)
+    usercode.import_from(project)
+    scorer = Scorer(build_task(config.task))
+    if not scorer.directions:
+        raise UserError("the task has nothing to score with; set task.rewards=rewards.py")
+    return score_file(path, scorer, with_all_weights(config, scorer.components))

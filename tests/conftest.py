@@ -1,0 +1,37 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from ablate.launch.attempt import ENVIRONMENT
+from tests.project import Project
+
+os.environ.update(ENVIRONMENT)
+os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side
+
+SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+@pytest.fixture(scope="session")
+def require():
+    """Skip, with a reason, what this machine cannot run. CI must be able to run it all."""
+
+    def check(condition, reason):
+        if not condition:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+    return check
+
+
+@pytest.fixture(scope="session")
+def shared_data(require):
+    require(SHARED_DATA.is_dir(), "the public data in ../shared/data is absent")
+    return SHARED_DATA
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A user's working directory with a toy task in it."""
+    created = Project(tmp_path / "my project")
+    yield created
+    created.kill_leftovers()
