@@ -6,8 +6,9 @@ from typing import Any
 
 HIDDEN = "(hidden)"
 
-_PATH = r"(?<![\w.:/~…)\]])(?:file://|~)?(?:/[^\s/,;:='\"()\[\]{}]+){2,}/?"
-_REST = r"(?:/[^\s/,;:='\"()\[\]{}]+)*/?"
+_PART = r"/[^\s/,;:='\"()<>\[\]{}]+"
+_PATH = rf"(?<![\w.:/~…)\]])(?:file://|~)?(?:{_PART}){{2,}}/?"
+_REST = rf"(?:{_PART})*/?"
 _WHOLE_PATH = re.compile(r"~?/[^\n:]*/[^\n:]*")
 _SECRET_KEY = re.compile(r"(^|_)(api_?key|token|secret|password)$", re.IGNORECASE)
 _SECRET_OVERRIDE = re.compile(
@@ -47,7 +48,7 @@ class Anonymizer:
             copies = 1
             while short in self._short.values():
                 copies += 1
-                short = f"{name}~{copies}"
+                short = f"{name}#{copies}"
             self._short[path] = short
         return self._short[path]
 

@@ -9,7 +9,7 @@ from ablate.report.collect import RunResults, is_number
 from ablate.report.report import Report
 from ablate.report.selection import View
 from ablate.report.standalone import check_destination, writing
-from ablate.spec.plan import Plan, Run, run_path
+from ablate.spec.plan import Arm, Plan, Run, Setup, run_path
 from ablate.store.cells import CellFolder, CellSummary
 from ablate.store.files import write_json, write_text
 from ablate.store.study import Study
@@ -45,9 +45,13 @@ def export(study: Study, out: Path, traces: Traces = "compared") -> Study:
 
 def _plan(original: Plan, anonymize: Anonymizer) -> Plan:
     plan = original.model_copy(deep=True, update={"standalone": True, "project": None})
-    for setup in filter(None, [*(arm.setup for arm in plan.arms), *(run.setup for run in plan.runs)]):
-        setup.inputs, setup.identity = {}, {}
-        setup.config = {key: value for key, value in setup.config.items() if key not in ("root", "launcher")}
+    owners: list[Arm | Run] = [*plan.arms, *plan.runs]
+    for owner in owners:
+        if owner.setup:  # its fingerprints are keyed by path, and only jobs read them
+            config = owner.setup.config
+            owner.setup = Setup(
+                config={key: config[key] for key in config if key not in ("root", "launcher")}
+            )
     plan.command = [word for word in plan.command if not word.lstrip("+").startswith(("root=", "launcher"))]
     plan = Plan.model_validate(anonymize(plan.model_dump(mode="json")))
     for run, old in zip(plan.runs, original.runs, strict=True):

@@ -42,7 +42,9 @@ def _coverage(table: Table) -> Iterator[str]:
     yield f"{shape}: {cells.scored:,} of {counted(cells.planned, 'cell')} scored, {missing} missing."
     if not table.scored_rows:
         by = f" by step {table.view.horizon}" if table.view.horizon is not None else ""
-        yield f"No finished run has {table.metric.name}{by}, so nothing is compared."
+        others = (name for row in table.rows for name in row.scores)
+        hint = f" Try --metric {other}." if (other := next(others, None)) else ""
+        yield f"No finished run has {table.metric.name}{by}, so nothing is compared.{hint}"
     elif not table.baseline.n and len(table.rows) > 1:
         yield f"The baseline, {table.baseline.name}, has no score. Name another with --baseline."
 
@@ -148,8 +150,9 @@ def _best_checkpoint(table: Table) -> Iterator[str]:
 
 
 def _health(table: Table) -> Iterator[str]:
-    flagged = [(results.run, flag) for results, flags in table.flags.items() for flag in flags]
-    for run, flag in flagged[:MOST_FLAGS]:
-        yield f"{run.arm} seed {run.seed} {flag.message} ({flag.code})."
+    flagged = [(row, r.run, flag) for row in table.rows for r in row.runs for flag in table.flags[r]]
+    for row, run, flag in flagged[:MOST_FLAGS]:
+        seed = f" seed {run.seed}" if len(row.runs) > 1 else ""
+        yield f"{row.name}{seed} {flag.message} ({flag.code})."
     if rest := flagged[MOST_FLAGS:]:
         yield f"The run health table has {counted(len(rest), 'more flag')}."

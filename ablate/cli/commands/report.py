@@ -29,8 +29,10 @@ def main(words: list[str]) -> int:
     from ablate.report.publish import publish
     from ablate.report.selection import View
 
-    select = arguments.select or ("best" if arguments.select_on else "last")
-    view = View(arguments.metric, arguments.baseline, arguments.horizon, select, arguments.select_on)
+    arguments.select = arguments.select or ("best" if arguments.select_on else "last")
+    view = View(
+        arguments.metric, arguments.baseline, arguments.horizon, arguments.select, arguments.select_on
+    )
     report = publish(study, figures=not arguments.no_plots, view=view, out=arguments.out)
     if arguments.json:
         print(json.dumps(report.summary, indent=2))

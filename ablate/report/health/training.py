@@ -15,7 +15,7 @@ LASTING = 5  # logged steps
 SILENT_SHARE = 0.98
 EMPTY_TOKENS = 4
 KL_FLOOR, KL_FACTOR = 1.0, 10
-GRADIENT_FACTOR = 20
+GRADIENT_FLOOR, GRADIENT_FACTOR = 10.0, 20  # the floor lets a run find its signal after a silent start
 
 
 def training_flags(records: Records) -> list[Flag]:
@@ -25,7 +25,7 @@ def training_flags(records: Records) -> list[Flag]:
         _length_collapse(series(records, "completions/mean_length"))
         or _reward_collapse(steady_rewards(records)),
         _blow_up(records, "kl", "kl_blowup", "KL", KL_FACTOR, KL_FLOOR),
-        _blow_up(records, "grad_norm", "gradient_blowup", "gradient norm", GRADIENT_FACTOR, 0),
+        _blow_up(records, "grad_norm", "gradient_blowup", "gradient norm", GRADIENT_FACTOR, GRADIENT_FLOOR),
         _truncation(series(records, "completions/clipped_ratio")),
     ]
     return [flag for flag in flags if flag]

@@ -9,6 +9,7 @@ from pathlib import Path
 from ablate.report.importers.flashrag import read_predictions
 from ablate.report.importers.found import Found, FoundCell, FoundRun
 from ablate.report.importers.names import Pattern
+from ablate.report.importers.numbers import Ambiguous
 from ablate.report.importers.scan import scan
 from ablate.report.standalone import check_destination, writing
 from ablate.report.units import listed
@@ -40,21 +41,35 @@ def import_results(source: Path, out: Path, choices: Choices) -> tuple[Study, li
         raise UserError(f"{source} is a study already; run `ablate report {source}`")
     source = source.resolve() if source.is_dir() else source.absolute()
     check_destination(out, source)
-    found = scan(source, Pattern(choices.pattern) if choices.pattern else None)
+    try:
+        found = scan(source, Pattern(choices.pattern) if choices.pattern else None)
+    except Ambiguous as question:
+        raise UserError(str(question)) from None
     if not any(run.training or run.cells for run in found.runs.values()):
-        why = f" ({found.skipped[0]})" if found.skipped else ""
-        raise UserError(f"{source}: found no results{why}; `ablate import --help` lists the layouts")
+        why = next(iter(found.damage + found.skipped), "the folder is empty")
+        raise UserError(f"found no results in {source}: {why}; `ablate import --help` lists the layouts")
 
-    for run in found.runs.values():
-        if len({repeat for _, _, repeat in run.cells}) == 1:
-            run.cells = {(step, dataset, None): cell for (step, dataset, _), cell in run.cells.items()}
+    def short(lines: list[str]) -> list[str]:
+        return [line.replace(f"{source if source.is_dir() else source.parent}/", "") for line in lines]
+
+    found.damage = short(found.damage)
+    _tidy(list(found.runs.values()))
     plan = _plan(found, source, out, choices)
     with writing(out, plan) as study:
-        for run_plan in plan.runs:
-            _write_run(study, run_plan, found)
-    inside = f"{source if source.is_dir() else source.parent}/"
-    skipped, notes = ([line.replace(inside, "") for line in lines] for lines in (found.skipped, found.notes))
-    return Study.open(out), skipped, notes
+        for run in plan.runs:
+            _write_run(study, run, found)
+    return Study.open(out), short(found.skipped), short(found.notes)
+
+
+def _tidy(runs: list[FoundRun]) -> None:
+    known = {(step, dataset) for run in runs for step, dataset, _ in run.cells}
+    for run in runs:
+        if len({repeat for _, _, repeat in run.cells}) == 1:  # one evaluation is no repeat
+            run.cells = {(step, dataset, None): cell for (step, dataset, _), cell in run.cells.items()}
+        if run.cut_short:  # at least the next checkpoint that other runs have is lost
+            last = max((step for step, _, _ in run.cells), default=-1)
+            lost = min((step for step, _ in known if step > last), default=None)
+            run.cells |= {(step, name, None): FoundCell(damaged=True) for step, name in known if step == lost}
 
 
 def _plan(found: Found, source: Path, out: Path, choices: Choices) -> Plan:
@@ -87,13 +102,13 @@ def _plan(found: Found, source: Path, out: Path, choices: Choices) -> Plan:
         blocks=[block],
         arms=[Arm(name=arm) for arm in arms],
         runs=runs,
-        warnings=_warnings(runs),
+        warnings=_warnings(runs, found.damage),
     )
 
 
 def _direction(metric: str) -> Direction | None:
     words = set(re.split(r"[\W_]+", metric.lower()))
-    if words & _NEITHER or metric.lower() in ("reward", "reward_mean"):  # each arm's own, on its own scale
+    if words & _NEITHER or metric.lower() in ("reward", "reward_mean"):  # on each arm's own scale
         return None
     return "lower" if words & _LOWER else "higher"
 
@@ -122,13 +137,15 @@ def _run(arm: str, seed: int, found: FoundRun, datasets: list[str]) -> Run:
     )
 
 
-def _warnings(runs: list[Run]) -> list[Notice]:
-    repeated = dict.fromkeys(run.arm for run in runs if any(cell.repeat is not None for cell in run.cells))
-    message = (
-        f"The seed labels in the folders of {listed(repeated)} mark evaluations of one model, not training runs. "
-        "Their scores are averaged, and they do not add to n."
-    )
-    return [Notice(code="repeated_evaluations", message=message)] if repeated else []
+def _warnings(runs: list[Run], damage: list[str]) -> list[Notice]:
+    warnings = [Notice(code="unreadable", message=f"Not imported in full: {fault}.") for fault in damage]
+    if arms := dict.fromkeys(run.arm for run in runs if any(cell.repeat is not None for cell in run.cells)):
+        message = (
+            f"The seed labels in the folders of {listed(arms)} mark evaluations of one model, "
+            "not training runs. Their scores are averaged, and they do not add to n."
+        )
+        warnings.append(Notice(code="repeated_evaluations", message=message))
+    return warnings
 
 
 def _write_run(study: Study, run: Run, found: Found) -> None:
@@ -149,7 +166,7 @@ def _write_cell(folder: CellFolder, cell: FoundCell, skipped: list[str]) -> None
     traces, scores = [], None
     try:
         traces = read_predictions(cell.predictions) if cell.predictions else []
-    except UserError as error:
+    except (UserError, Ambiguous) as error:
         skipped.append(str(error))
     if traces:
         by_question = {

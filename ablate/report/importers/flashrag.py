@@ -9,9 +9,10 @@ from typing import Any
 
 import yaml
 
-from ablate.report.importers.found import Conflict, Found, FoundCell
+from ablate.report.importers.endings import ADVICE, seems_cut
+from ablate.report.importers.found import Found, FoundCell
 from ablate.report.importers.names import STEP_FOLDER, Place, run_place
-from ablate.report.importers.numbers import number
+from ablate.report.importers.numbers import Ambiguous, number
 from ablate.spec.errors import UserError
 from ablate.spec.reader import read_json, read_text
 
@@ -54,15 +55,15 @@ def read_folders(found: Found, places: dict[Path, Place]) -> None:
     tries = defaultdict(list)
     for folder, place in places.items():
         tries[place].append(folder)
-    cells = {folder: _read_folder(found, folder) for folder in places}
-    _doubt_cut_files(found, cells)
+    cut = seems_cut(folder / SCORES for folder in places)
+    cells = {folder: _read_folder(found, folder, cut=folder / SCORES in cut) for folder in places}
     for place, folders in tries.items():
         folders.sort(key=_time)
         scored = [folder for folder in folders if cells[folder].metrics]
         if len(scored) > 1 and not all(map(_time, scored)):
-            raise Conflict(f"{scored[0]} and {scored[1]} are the same cell; tell them apart with --pattern")
+            raise Ambiguous(f"{scored[0]} and {scored[1]} are the same cell; tell them apart with --pattern")
         kept = (scored or folders)[-1]
-        vars(found.cell(place)).update(vars(cells[kept]))
+        found.put(place, cells[kept])
         found.skipped += [f"{folder}: a retry; {kept.name} counts" for folder in folders if folder != kept]
 
 
@@ -96,12 +97,14 @@ def _time(folder: Path) -> str:
     return stamped["time"] if (stamped := _STAMPED.fullmatch(folder.name)) else ""
 
 
-def _read_folder(found: Found, folder: Path) -> FoundCell:
+def _read_folder(found: Found, folder: Path, cut: bool) -> FoundCell:
     if not (folder / SCORES).exists():
         found.skipped.append(f"{folder}: has no {SCORES}")
         return FoundCell()
     try:
         metrics = _read_scores(folder / SCORES)
+        if cut:
+            raise UserError(f"{folder / SCORES}: {ADVICE}")
     except UserError as error:
         found.skipped.append(str(error))
         return FoundCell(damaged=True)
@@ -129,18 +132,6 @@ def _read_scores(path: Path) -> dict[str, float]:
     if not metrics:
         raise UserError(f"{path}: holds no score")
     return metrics
-
-
-def _doubt_cut_files(found: Found, cells: dict[Path, FoundCell]) -> None:
-    """A file that is cut within a number still parses: `em: 0.39` becomes `em: 0`. It lacks the final
-    newline that the other files have, as FlashRAG always writes one."""
-    ends = {
-        folder: read_text(folder / SCORES).endswith(("\n", "\r")) for folder, c in cells.items() if c.metrics
-    }
-    for folder, whole in ends.items():
-        if not whole and any(ends.values()):
-            found.skipped.append(f"{folder / SCORES}: seems cut short; if it is whole, end it with a newline")
-            cells[folder] = FoundCell(damaged=True)
 
 
 def _config(folder: Path) -> dict[str, Any]:

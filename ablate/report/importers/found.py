@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ablate.report.importers.names import Place
-from ablate.spec.errors import UserError
+from ablate.report.importers.numbers import Ambiguous
 
 DEFAULT_DATASET = "eval"
 
@@ -28,12 +28,14 @@ CellKey = tuple[int, str, int | None]  # step, benchmark, repeat
 class FoundRun:
     cells: dict[CellKey, FoundCell] = field(default_factory=dict)
     training: dict[int, dict[str, float]] = field(default_factory=dict)  # by step
+    cut_short: bool = False  # its file could not be read to the end
 
 
 @dataclass
 class Found:
     runs: dict[tuple[str, int], FoundRun] = field(default_factory=dict)  # by arm and seed
     skipped: list[str] = field(default_factory=list)
+    damage: list[str] = field(default_factory=list)  # skipped too, and a warning in every report
     notes: list[str] = field(default_factory=list)
     _origins: dict[tuple[Place, str], str] = field(default_factory=dict)
 
@@ -42,8 +44,18 @@ class Found:
         return self.runs.setdefault((place.arm, place.seed or 0), FoundRun())
 
     def cell(self, place: Place) -> FoundCell:
-        key = (place.step or 0, place.dataset or DEFAULT_DATASET, place.repeat)
-        return self.run(place).cells.setdefault(key, FoundCell())
+        return self.run(place).cells.setdefault(_key(place), FoundCell())
+
+    def put(self, place: Place, cell: FoundCell) -> None:
+        """An evaluation's own folder outranks a table made from it, unless only the table has scores."""
+        if cell.metrics or not self.cell(place).metrics:
+            self.run(place).cells[_key(place)] = cell
+
+    def add_damage(self, place: Place, message: str) -> None:
+        self.skipped.append(message)
+        self.damage.append(message)
+        if place.seed is not None or (place.arm, 0) in self.runs:  # the file is known to be one run's
+            self.run(place).cut_short = True
 
     def add_score(self, place: Place, metric: str, value: float | None, origin: str) -> None:
         """Two values for one score mean that two results are not told apart."""
@@ -51,7 +63,7 @@ class Found:
         if value is None:
             return
         if cell.metrics.setdefault(metric, value) != value:
-            raise Conflict(
+            raise Ambiguous(
                 f"{origin}: {metric} of {place.arm} is {value:g}, but {cell.metrics[metric]:g} in "
                 f"{self._origins.get((place, metric), 'another file')}; tell them apart by "
                 "arm, seed, step or dataset, with columns or --pattern"
@@ -59,5 +71,5 @@ class Found:
         self._origins.setdefault((place, metric), origin)
 
 
-class Conflict(UserError):
-    """Stops the whole import, where a merely unreadable file is skipped."""
+def _key(place: Place) -> CellKey:
+    return place.step or 0, place.dataset or DEFAULT_DATASET, place.repeat

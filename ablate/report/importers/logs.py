@@ -28,7 +28,7 @@ _OUR_NAMES = {
     "actor/loss": "loss",
 }
 _ONLY_IN_LOGS = re.compile(
-    r"_step|(train|training|critic|actor)/.+|grad_norm|learning_rate|frac_reward_zero_std"
+    r"_step|(train|training|critic|actor|completions)/.+|grad_norm|learning_rate|(frac_)?reward_(zero_)?std"
 )
 _HELD_OUT = [
     re.compile(r"val/(?P<metric>test_score)/(?P<dataset>.+)"),

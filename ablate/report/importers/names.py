@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass, fields, replace
-from typing import Any
 
 from ablate.spec.errors import UserError, suggest
 
@@ -68,10 +67,9 @@ class Pattern:
     def place(self, path: str) -> Place | None:
         if not (match := self._expression.search(path)):
             return None
-        found: dict[str, Any] = match.groupdict()
-        return Place(
-            **{name: int(text) if name in ("seed", "step") else text for name, text in found.items()}
-        )
+        found = match.groupdict()
+        seed, step = (int(found[name]) if name in found else None for name in ("seed", "step"))
+        return Place(found.get("arm"), seed, step, found.get("dataset"))
 
     def reaches_into(self, path: str) -> bool:
         """Whether the template accounts for the name of the folder that holds the file."""

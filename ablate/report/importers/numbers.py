@@ -12,6 +12,10 @@ _PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|[+-]?inf(inity)?")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(?P<mark>[,. '])\d{3}((?P=mark)\d{3})*")
 
 
+class Ambiguous(Exception):
+    """Only the user knows what is meant. It stops the import, where what is unreadable is skipped."""
+
+
 def number(value: Any, where: str) -> float | None:
     """A finite number, or None where the cell says that there is none."""
     if value is None:
@@ -23,7 +27,7 @@ def number(value: Any, where: str) -> float | None:
         return None
     digits = text.removesuffix("%").strip()
     if "," in digits and _THOUSANDS.fullmatch(digits):
-        raise UserError(
+        raise Ambiguous(
             f"{where}: the comma in {value} may mark decimals or thousands; write it with a point"
         )
     digits = digits.replace(",", ".")
@@ -43,7 +47,7 @@ def whole(value: Any, where: str) -> int | None:
     text = _tidy(value)
     if isinstance(value, str) and (grouped := _THOUSANDS.fullmatch(text)):
         if re.fullmatch(r"\d+\.000", text):
-            raise UserError(f"{where}: the point in {value} may mark decimals or thousands; leave it out")
+            raise Ambiguous(f"{where}: the point in {value} may mark decimals or thousands; leave it out")
         value = text.replace(grouped["mark"], "")
     found = number(value, where)
     if found is not None and (found < 0 or not found.is_integer()):

@@ -7,16 +7,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from ablate.report.importers import flashrag
-from ablate.report.importers.found import Conflict, Found
+from ablate.report.importers.endings import seems_cut
+from ablate.report.importers.found import Found
 from ablate.report.importers.logs import read_trainer_state
 from ablate.report.importers.names import Pattern, Place, run_place
-from ablate.report.importers.tables import read_metrics_json, read_table
+from ablate.report.importers.tables import NotScores, read_metrics_json, read_table
 from ablate.spec.errors import UserError
-from ablate.spec.reader import open_text
+from ablate.spec.reader import ROW_SUFFIXES, open_text
 
 TRAINER_STATE = "trainer_state.json"
-_TABLES = (".csv", ".tsv", ".parquet")
-_LINES = (".jsonl", ".ndjson")
+_TABLES = (".csv", ".tsv")
 _MERE_FOLDERS = {"csv"}
 _MERE_FILES = {"results", "scores", "metrics", "history", "eval", "log"}
 
@@ -25,43 +25,36 @@ def scan(source: Path, pattern: Pattern | None) -> Found:
     """`source` is a file or a folder. It is only read."""
     found = Found()
     root = source if source.is_dir() else source.parent
+    paths = list(_files(found, source)) if source.is_dir() else [source]
+    cut = seems_cut(path for path in paths if path.suffix.lower() in _TABLES)
     folders: dict[Path, Place] = {}
-    for path in _files(found, source) if source.is_dir() else [source]:
+    for path in paths:
         relative = path.relative_to(root)
         given = pattern.place(relative.as_posix()) if pattern else Place()
         if given is None:
             found.skipped.append(f"{path}: does not match the pattern")
-        elif path.name in flashrag.FILES and (
-            path.parent in folders or flashrag.is_result_folder(path.parent)
-        ):
+        elif path.name in flashrag.FILES and flashrag.is_result_folder(path.parent):
             guess = flashrag.folder_place(path.parent, root)
             if pattern and pattern.reaches_into(relative.as_posix()):
                 guess = replace(guess, dataset=None, repeat=None)  # the folder's name means something else
             folders.setdefault(path.parent, given.over(guess))
         else:
+            place = given.over(_file_place(relative, root))
             try:
-                _read_file(
-                    found,
-                    path,
-                    given.over(_file_place(relative, root)),
-                    named=pattern is not None or path == source,
-                )
-            except Conflict:
-                raise
-            except UserError as error:
-                if path == source and not found.runs:
-                    raise
+                _read_file(found, path, place, named=bool(pattern) or path == source, cut=path in cut)
+            except NotScores as error:
                 found.skipped.append(str(error))
+            except UserError as error:
+                found.add_damage(place, str(error))
     flashrag.read_folders(found, folders)
     return found
 
 
 def _files(found: Found, source: Path) -> Iterator[Path]:
-    seen = set()
-
     def unreadable(error: OSError) -> None:
         found.skipped.append(f"{error.filename}: {error.strerror}")
 
+    seen = set()
     for name, folders, files in os.walk(source, onerror=unreadable, followlinks=True):
         folder = Path(name)
         if folder.resolve() in seen:  # a link such as `latest`, or a loop
@@ -69,27 +62,27 @@ def _files(found: Found, source: Path) -> Iterator[Path]:
             folders.clear()
             continue
         seen.add(folder.resolve())
-        found.skipped += [
-            f"{folder / entry}: hidden" for entry in sorted(folders + files) if entry.startswith(".")
-        ]
-        visible = (entry for entry in folders if not entry.startswith("."))
-        folders[:] = sorted(visible, key=lambda entry: ((folder / entry).is_symlink(), _natural(entry)))
-        yield from (folder / entry for entry in sorted(files, key=_natural) if not entry.startswith("."))
+        hidden = sorted(entry for entry in folders + files if entry.startswith("."))
+        found.skipped += [f"{folder / entry}: hidden" for entry in hidden]
+        folders[:] = sorted({*folders} - {*hidden}, key=lambda e: ((folder / e).is_symlink(), _natural(e), e))
+        for path in (folder / entry for entry in sorted(files, key=_natural) if entry not in hidden):
+            if path.is_file():
+                yield path
+            else:
+                found.skipped.append(f"{path}: a broken link, or not a regular file")
 
 
-def _read_file(found: Found, path: Path, place: Place, named: bool) -> None:
-    """Any JSON may hold numbers, so it is taken for scores only where the user has `named` it."""
+def _read_file(found: Found, path: Path, place: Place, named: bool, cut: bool) -> None:
+    """Any JSON or parquet may hold numbers, so it is taken for scores only if the user has `named` it."""
     suffix = path.suffix.lower()
-    if not path.is_file():
-        raise UserError(f"{path}: not a regular file")
-    if suffix == ".json" and (path.name == TRAINER_STATE or (named and _has_log_history(path))):
+    if path.name == TRAINER_STATE or (named and suffix == ".json" and _has_log_history(path)):
         read_trainer_state(found, path, place)
-    elif suffix in _TABLES or (named and suffix in _LINES):
-        read_table(found, path, place)
     elif named and suffix == ".json":
         read_metrics_json(found, path, place)
+    elif suffix in (ROW_SUFFIXES if named else _TABLES):
+        read_table(found, path, place, cut)
     else:
-        raise UserError(f"{path}: not a known kind of result")
+        raise NotScores(f"{path}: not a known kind of result")
 
 
 def _has_log_history(path: Path) -> bool:
@@ -101,9 +94,9 @@ def _file_place(relative: Path, root: Path) -> Place:
     parts = [part for part in relative.parts[:-1] if part not in _MERE_FOLDERS]
     if relative.name != TRAINER_STATE and relative.stem.lower() not in _MERE_FILES:
         parts.append(relative.stem)
-    return run_place(parts, root.name)
+    return run_place(parts, root.resolve().name)
 
 
-def _natural(name: str) -> list[tuple[int, str]]:
+def _natural(name: str) -> list[str]:
     """Orders `checkpoint-50` before `checkpoint-100`."""
-    return [(int(digits or -1), text) for digits, text in re.findall(r"(\d{1,18})|(\D+)", name)]
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]

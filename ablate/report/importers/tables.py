@@ -7,6 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from ablate.report.importers.endings import ADVICE
 from ablate.report.importers.found import Found
 from ablate.report.importers.logs import STEP_COLUMNS, is_log, read_history
 from ablate.report.importers.names import Place
@@ -25,7 +26,12 @@ _AVERAGES = {"avg", "average", "mean"}
 _DERIVED = {"n_complete"}
 
 
-def read_table(found: Found, path: Path, place: Place) -> None:
+class NotScores(UserError):
+    """The file is whole, but of another kind."""
+
+
+def read_table(found: Found, path: Path, place: Place, cut: bool = False) -> None:
+    """If the file seems `cut`, its last cell is not trusted."""
     rows = iter(read_rows(path, header_has={*_ROLES, *STEP_COLUMNS}))
     first = next(rows, None)
     if first is None:
@@ -35,11 +41,14 @@ def read_table(found: Found, path: Path, place: Place) -> None:
     if is_log(columns) and "arm" not in roles:
         return read_history(found, path, chain([first], rows), place)
     if not roles.keys() & {"arm", "seed", "step", "metric"}:
-        raise UserError(f"{path}: not a table of scores; it needs an arm, seed, step or metric column")
+        raise NotScores(f"{path}: not a table of scores; it needs an arm, seed, step or metric column")
     if ("metric" in roles) != ("value" in roles):
-        raise UserError(f"{path}: a tidy table needs both a metric and a value column")
+        raise NotScores(f"{path}: a tidy table needs both a metric and a value column")
     others = [name for name in columns if name not in roles.values()]
-    placed = _placed(found, chain([first], rows), roles, place)
+    rows = chain([first], rows)
+    if cut and columns[-1].lower() not in _DERIVED:
+        rows = _without_last_cell(found, rows, columns[-1])
+    placed = _placed(found, rows, roles, place)
     if "metric" not in roles:
         return _read_wide(found, placed, _score_columns(others, split="dataset" not in roles))
     found.skipped += [f"{path}: the column {name}" for name in others]
@@ -59,11 +68,25 @@ def read_metrics_json(found: Found, path: Path, place: Place) -> None:
         return read_table(found, path, place)
     scores = {name: value for name, value in content.items() if type(value) in (int, float)}
     if not scores:
-        raise UserError(f"{path}: holds no scores")
+        raise NotScores(f"{path}: holds no scores")
     for name, value in scores.items():
         if name not in _ROLES:
             found.add_score(place, name, number(value, str(path)), str(path))
     return None
+
+
+def _without_last_cell(found: Found, rows: Rows, column: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    last = None
+    try:
+        for row in rows:
+            yield from [last] if last else []
+            last = row
+    except UserError:  # the cut fell earlier in its line, so the row before is whole
+        yield from [last] if last else []
+        raise
+    if last:
+        found.add_damage(Place(), f"{last[0]}: {ADVICE}")
+        yield last[0], last[1] | {column: None}
 
 
 def _placed(

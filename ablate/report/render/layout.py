@@ -100,7 +100,7 @@ def _remarks(table: Table, row: Row) -> str:
     forks = dict.fromkeys(
         f"fork of {r.run.fork.arm} at step {r.run.fork.step}" for r in row.runs if r.run.fork
     )
-    flags = (f"{code} in {count}" for code, count in flagged.items())
+    flags = (f"{code} in {count}" if len(row.runs) > 1 else code for code, count in flagged.items())
     return ", ".join([*forks, *(f"{count} {state}" for state, count in left_out.items()), *flags])
 
 
