@@ -66,6 +66,7 @@ class Supervisor:
         folder.update(state="running", error=None, retrying=record.error, attempts=record.attempts + 1)
         child = _context().Process(target=attempt, args=(self.launch.path, job.key, os.getpid()))
         child.start()
+        assert child.pid
         family = set()
         try:
             claim.include(child.pid)

@@ -6,7 +6,7 @@ from ablate.store.study import Study
 from ablate.store.view import link_run
 
 if TYPE_CHECKING:
-    from ablate.report.publish import Report
+    from ablate.report.report import Report
 
 
 def wrap_up(study: Study) -> "Report":

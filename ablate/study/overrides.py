@@ -121,7 +121,7 @@ def _from_entry(key: str, value: Any) -> Iterator[Axis]:
             yield from _from_entry(f"{key}.{name}", item)
     else:
         bare = key.lstrip("+~")
-        action = next((a for a, prefix in _PREFIXES.items() if prefix + bare == key), "set")
+        action: Action = next((a for a, prefix in _PREFIXES.items() if prefix + bare == key), "set")
         yield Axis.fixed(bare, value, action)
 
 

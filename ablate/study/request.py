@@ -143,7 +143,7 @@ def _merge(
             Axis(tuple(Change(key, value) for value in values), True) for key, values in sweep.by.items()
         ]
     by = [sweep.by] if isinstance(sweep.by, str) else list(sweep.by)
-    settings = {"sweep": name, "baseline": sweep.baseline, "by": by}
+    settings: dict[str, Any] = {"sweep": name, "baseline": sweep.baseline, "by": by}
     if not any(axis.key in ("seed", "seeds") for axis in given):
         settings["seeds"] = sweep.seeds
     shared += [Axis.fixed(key, value) for key, value in settings.items() if value]
@@ -186,7 +186,7 @@ def _take_seeds(axes: list[Axis]) -> list[Any] | None:
 def _variants(
     axes: list[Axis], arms: dict[str, list[Change]], request: Request, composer: Composer
 ) -> list[Variant]:
-    by = next((axis.choices[0].value for axis in reversed(axes) if axis.key == "by"), [])
+    by: Any = next((axis.choices[0].value for axis in reversed(axes) if axis.key == "by"), [])
     by = by if isinstance(by, list) else [by]
     keys = [axis.key for axis in axes]
     if unknown := next((key for key in by if key not in keys), None):

@@ -84,7 +84,7 @@ def _metrics(output: Path, checkpoints: list[Path]) -> list[dict[str, Any]]:
         records = [row for _, row in read_rows(output / "metrics.jsonl")]
     else:
         states = (try_json(path / "trainer_state.json") for path in (output, *reversed(checkpoints)))
-        history = next(filter(None, states), {}).get("log_history", [])
+        history: list[Any] = next((state.get("log_history", []) for state in states if state), [])
         records = [{"reward_mean": record.get("reward"), **record} for record in history if "loss" in record]
     by_step = {record["step"]: record for record in records if "step" in record}
     return [by_step[step] for step in sorted(by_step)]
