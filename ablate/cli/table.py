@@ -7,7 +7,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from ablate.report.render.grid import Entry, Grid, printable
+from ablate.report.render.grid import Entry, Grid, folded, printable
 from ablate.report.render.layout import caption, comparison_grids, main_grid
 from ablate.report.report import Report
 
@@ -27,7 +27,7 @@ def show(console: Console, report: Report) -> None:
         for grid in _whole_if_possible(main_grid(table), width):
             parts += ["", _table(grid, width)]
         for grid in comparison_grids(table, every_benchmark=False):
-            for index, part in enumerate(grid.split(width)):
+            for index, part in enumerate(_whole_if_possible(grid, width)):
                 parts += ["", *([] if index else [_text(grid.title, "bold")]), _table(part, width)]
         if warnings := [f"{notice.message} ({notice.code})" for notice in report.warnings(table)]:
             parts += ["", _text("Warnings", "bold yellow"), _list(warnings)]
@@ -53,7 +53,7 @@ def _list(sentences: Iterable[str]) -> Table:
 
 
 def _whole_if_possible(grid: Grid, width: int) -> Iterable[Grid]:
-    """A verdict belongs beside its numbers, so names are folded before the main grid is split."""
+    """A row is easier to read in one piece, so names are folded before a grid is split."""
     name, *others = _stacked_widths(grid)
     fits = min(name, NARROWEST_NAME) + sum(w + GAP for w in others) <= width
     return [grid] if fits else grid.split(width)
@@ -83,15 +83,17 @@ def _table(grid: Grid, width: int) -> Table:
             _text(name), justify="right" if side == "r" else "left", overflow="fold", max_width=limit
         )
     for row in grid.rows:
-        table.add_row(*(_entry(entry, stacked) for entry in row))
+        table.add_row(*map(_entry, row, limits))
     return table
 
 
-def _entry(entry: Entry, stacked: bool) -> Text:
-    text = Text.assemble(_text(entry.text, _STYLES.get(entry.style, "")))
-    if entry.note:
-        text.append(f"\n{printable(entry.note)}" if stacked else f" ({printable(entry.note)})", "dim")
-    return text
+def _entry(entry: Entry, limit: int | None) -> Text:
+    """On one line, unless the column has a `limit`."""
+    text, note = printable(entry.text), printable(entry.note)
+    cell = Text.assemble(("\n".join(folded(text, limit)) if limit else text, _STYLES.get(entry.style, "")))
+    if note:
+        cell.append(f"\n{note}" if limit else f" ({note})", "dim")
+    return cell
 
 
 def _text(text: str, style: str = "") -> Text:

@@ -26,6 +26,7 @@ def caveats(study: Study, table: Table) -> list[Notice]:
     checks = [
         _runs(table),
         _cells(study, table),
+        _logs(study, table),
         _selection(table),
         _question_sets(table),
         _conditions(table),
@@ -73,6 +74,13 @@ def _cells(study: Study, table: Table) -> Warnings:
         cells = ((r.run, e) for r in table.runs for e in r.evaluations if e.folder.scores_file in unreadable)
         names = listed(shown_path(study, run, evaluation.cell) for run, evaluation in cells)
         yield "unreadable", f"Unreadable: scores.json in {names}. Their intervals cover seed noise only."
+
+
+def _logs(study: Study, table: Table) -> Warnings:
+    finished = ((r, study.run_folder(r.run).metrics) for r in table.runs if r.state == "done")
+    lines = ((r, path.read_bytes().splitlines()) for r, path in finished if path.is_file())
+    if damaged := [r.run.path for r, found in lines if sum(map(bool, found)) > len(r.training)]:
+        yield "unreadable", f"Unreadable, and left out: lines of metrics.jsonl in {listed(damaged)}."
 
 
 def _selection(table: Table) -> Warnings:

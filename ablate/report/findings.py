@@ -8,9 +8,14 @@ from ablate.report.statistics import MOST_SEEDS
 from ablate.report.units import counted, listed, p_value, percent
 from ablate.report.verdicts import seeds_ahead
 
-MOST_IN_FULL = 4  # undecided arms; more are summed up in one sentence
+MOST_IN_FULL = 4  # comparisons; more are summed up by verdict
 MOST_FLAGS = 12
 
+_SUMMED_UP = {
+    "better": "Better than {}",
+    "worse": "Worse than {}",
+    "inconclusive": "Inconclusive against {}, which is not to say equal",
+}
 _NO_VERDICT = {
     "one seed": "one run an arm gives no interval. Run at least 3 seeds",
     "zero variance": "no score varies, so there is no interval",
@@ -51,13 +56,18 @@ def _coverage(table: Table) -> Iterator[str]:
 
 def _verdicts(table: Table) -> Iterator[str]:
     compared = [(row, row.vs_baseline) for row in table.rows if row.vs_baseline]
-    undecided = [row.name for row, c in compared if c.verdict not in ("better", "worse")]
-    summed_up = len(undecided) > MOST_IN_FULL
-    for row, comparison in compared:
-        if not (summed_up and row.name in undecided):
-            yield _verdict(table, row, comparison)
-    if summed_up and (names := [row.name for row, c in compared if c.verdict == "inconclusive"]):
-        yield f"Inconclusive against {table.baseline.name}, which is not to say equal: {listed(names, 12)}."
+    if len(compared) <= MOST_IN_FULL:
+        yield from (_verdict(table, row, comparison) for row, comparison in compared)
+    else:
+        for verdict, opening in _SUMMED_UP.items():
+            units = table.units
+            gaps = [
+                f"{row.name} ({units.worded(units.delta(c.delta))})"
+                for row, c in compared
+                if c.verdict == verdict
+            ]
+            if gaps:
+                yield f"{opening.format(table.baseline.name)}: {listed(gaps, most=12)}."
     reasons = defaultdict(list)
     for row, comparison in compared:
         if comparison.no_verdict:
@@ -95,12 +105,14 @@ def _extremes(table: Table) -> Iterator[str]:
         score = table.units.score(table.score(best[0]).mean)
         verb = "has" if len(best) == 1 else "share"
         yield f"{listed(row.name for row in best)} {verb} the best mean {table.metric.name}, {score}."
-    seeds = set.intersection(*(set(table.score(row).values) for row in rows))
+    seeds = set(rows[0].steps)
+    if len(seeds) < 2 or any(set(row.steps) != seeds for row in rows):
+        return
     ranked = sorted(rows, key=lambda row: table.score(row).mean)
     for row, place, sign in ((ranked[-1], "highest", 1), (ranked[0], "lowest", -1)):
         pairs = [(row, other)[:: sign * table.metric.sign] for other in rows if other is not row]
         # The means may hide it: an arm can be last at every seed, by margins too unequal for a verdict.
-        if len(seeds) > 1 and all(seeds <= set(seeds_ahead(table, *pair)) for pair in pairs):
+        if all(seeds <= set(seeds_ahead(table, *pair)) for pair in pairs):
             undecided = row.vs_baseline and row.vs_baseline.verdict == "inconclusive"
             yet = ", yet inconclusive" if undecided else ""
             yield f"{row.name} is {place} at {len(seeds)} of {len(seeds)} seeds{yet}."

@@ -53,8 +53,8 @@ class CellFolder:
 
     def scores(self) -> QuestionScores | None:
         try:
-            return QuestionScores.model_validate(try_json(self.scores_file))
-        except ValidationError:
+            return QuestionScores.model_validate_json(self.scores_file.read_bytes())
+        except (OSError, ValidationError):
             return None
 
     @property

@@ -4,7 +4,7 @@ import statistics
 import pytest
 
 from ablate.spec.plan import Lineage, Notice
-from tests.report.studies import Builder, answers, arm_of, warnings_of
+from tests.report.studies import Builder, answers, arm_of, log, warnings_of
 
 LOW, HIGH = [0.5, 0.51, 0.49], [0.8, 0.82, 0.81]
 
@@ -27,6 +27,21 @@ def test_the_verdict_rests_on_the_corrected_p(build):
     versus = arm_of(build.summary(), "b")["vs_baseline"]
     assert versus["p"] < 0.05 < versus["p_holm"]
     assert (versus["verdict"], versus["seeds_needed"]) == ("inconclusive", 4)
+
+
+def test_many_arms_are_summed_up_by_verdict(build):
+    for name, shift in [("a", 0), ("b", 0.3), ("c", 0.2), ("d", -0.2), ("e", 0), ("f", 0.001)]:
+        build.arm(name, [score + shift for score in LOW])
+    assert build.summary()["findings"][1:4] == [
+        "Better than a: b (+30.0 pp) and c (+20.0 pp).",
+        "Worse than a: d (−20.0 pp).",
+        "Inconclusive against a, which is not to say equal: e (+0.0 pp) and f (+0.1 pp).",
+    ]
+
+
+def test_no_arm_is_called_highest_at_every_seed_when_a_seed_is_left_out(build):
+    build.arm("a", [0.9, 0.9, 0.1]).arm("b", [0.5, 0.5, 0.5]).arm("c", [0.2, 0.2])
+    assert not any("highest" in finding for finding in build.summary()["findings"])
 
 
 def test_ties_share_the_best_mark(build):
@@ -85,6 +100,13 @@ def test_damaged_question_scores_are_named(build):
     run = build.study.plan.runs[0]
     build.study.cell_folder(run, run.cells[0]).scores_file.write_text('{"ids": ["q0"')
     assert "scores.json in a/seed42/step_100/test" in warnings_of(build.summary())["unreadable"]
+
+
+def test_a_cut_training_log_is_named(build):
+    run = build.run("a", 42, {100: 0.5}, training=log([0.1, 0.2]))
+    path = build.study.run_folder(run).metrics
+    path.write_bytes(path.read_bytes()[:-5])
+    assert "metrics.jsonl in a/seed42" in warnings_of(build.summary())["unreadable"]
 
 
 def test_an_average_needs_every_benchmark(tmp_path):

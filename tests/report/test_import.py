@@ -3,6 +3,7 @@ import json
 import pytest
 
 import ablate
+from ablate.report.importers.numbers import number
 from tests.report.studies import arm_of, warnings_of
 
 TIDY = "arm,seed,step,dataset,metric,value\nf1,1,10,nq,em,0.25\nf1,2,10,nq,em,0.35\nNA,1,10,nq,em,0.5\n"
@@ -67,6 +68,27 @@ def test_each_layout_names_arm_seed_step_and_benchmark(imported, source, tmp_pat
     assert frame[["arm", "seed", "step", "dataset", "value"]].to_numpy().tolist() == [
         ["f1", 7, 10, "nq", 0.25]
     ]
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("1,200.5", 1200.5),
+        ("1.200,5", 1200.5),
+        ("1\xa0200", 1200),
+        ("0,125", 0.125),
+        ("1.250", 1.25),
+        ("−1e-3", -0.001),
+    ],
+)
+def test_numbers_are_read_in_any_spelling_that_is_clear(text, value):
+    assert number(text, "here") == value
+
+
+def test_names_that_look_the_same_are_one_and_near_misses_are_pointed_out(imported, source):
+    summary = imported(source({"t.csv": "arm,seed,em\nf1 only,1,0.1\nf1\xa0only,2,0.2\nF1 only,3,0.3\n"}))
+    assert [arm["n"] for arm in summary["arms"]] == [2, 1]
+    assert "f1 only and F1 only" in warnings_of(summary)["similar_names"]
 
 
 def test_plain_metric_names_are_not_taken_for_benchmarks(imported, source):

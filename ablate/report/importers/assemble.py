@@ -1,6 +1,8 @@
 """Writes what was found as a study."""
 
 import re
+import unicodedata
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -102,7 +104,7 @@ def _plan(found: Found, source: Path, out: Path, choices: Choices) -> Plan:
         blocks=[block],
         arms=[Arm(name=arm) for arm in arms],
         runs=runs,
-        warnings=_warnings(runs, found.damage),
+        warnings=_warnings(runs, found.damage) + _look_alikes(arms, datasets, metrics),
     )
 
 
@@ -146,6 +148,21 @@ def _warnings(runs: list[Run], damage: list[str]) -> list[Notice]:
         )
         warnings.append(Notice(code="repeated_evaluations", message=message))
     return warnings
+
+
+def _look_alikes(*kinds: list[str]) -> list[Notice]:
+    spellings = defaultdict(list)
+    for kind, names in enumerate(kinds):
+        for name in names:
+            spellings[kind, unicodedata.normalize("NFKC", name).casefold().rstrip(".")].append(name)
+    return [
+        Notice(
+            code="similar_names",
+            message=f"{listed(names)} are kept apart; if they are one, spell them alike.",
+        )
+        for names in spellings.values()
+        if len(names) > 1
+    ]
 
 
 def _write_run(study: Study, run: Run, found: Found) -> None:

@@ -28,7 +28,8 @@ _OUR_NAMES = {
     "actor/loss": "loss",
 }
 _ONLY_IN_LOGS = re.compile(
-    r"_step|(train|training|critic|actor|completions)/.+|grad_norm|learning_rate|(frac_)?reward_(zero_)?std"
+    r"_step|(train|training|critic|actor|completions)/.+|grad_norm|learning_rate|(frac_)?reward_(zero_)?std",
+    re.IGNORECASE,
 )
 _HELD_OUT = [
     re.compile(r"val/(?P<metric>test_score)/(?P<dataset>.+)"),
@@ -93,7 +94,11 @@ def _add(found: Found, place: Place, step: int, key: str, value: float) -> bool:
             found.cell(replace(place, step=step, dataset=dataset)).metrics[match["metric"]] = value
         return False
     key = key.removeprefix("train/")
-    key = f"{key}/mean" if re.fullmatch(r"rewards/[^/]+", key) else _OUR_NAMES.get(key.lower(), key)
+    key = (
+        f"{key}/mean"
+        if re.fullmatch(r"rewards/[^/]+", key)
+        else _OUR_NAMES.get(key.lower().replace(" ", "_"), key)
+    )
     record = found.run(place).training.setdefault(step, {})
     overwrote = key in record
     record[key] = value

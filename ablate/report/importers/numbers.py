@@ -10,6 +10,7 @@ from ablate.spec.errors import UserError
 _NOTHING = {"", "-", "--", "–", "—", "na", "n/a", "#n/a", "nan", "none", "null"}
 _PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|[+-]?inf(inity)?")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(?P<mark>[,. '])\d{3}((?P=mark)\d{3})*")
+_GROUPED = re.compile(rf"{_THOUSANDS.pattern}((?!(?P=mark))[.,]\d+|(?<=[ ']\d{{3}}))")  # 1,200.5 or 1 200
 
 
 class Ambiguous(Exception):
@@ -30,6 +31,8 @@ def number(value: Any, where: str) -> float | None:
         raise Ambiguous(
             f"{where}: the comma in {value} may mark decimals or thousands; write it with a point"
         )
+    if grouped := _GROUPED.fullmatch(digits):
+        digits = digits.replace(grouped["mark"], "")
     digits = digits.replace(",", ".")
     if not _PLAIN.fullmatch(digits):
         raise UserError(f"{where}: {str(value)[:40]!r} is not a number")

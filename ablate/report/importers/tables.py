@@ -1,6 +1,7 @@
 """Tables of scores: tidy, with `metric` and `value` columns, or with a column for each metric."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain
@@ -50,7 +51,9 @@ def read_table(found: Found, path: Path, place: Place, cut: bool = False) -> Non
         rows = _without_last_cell(found, rows, columns[-1])
     placed = _placed(found, rows, roles, place)
     if "metric" not in roles:
-        return _read_wide(found, placed, _score_columns(others, split="dataset" not in roles))
+        names = {_label(name).replace(" ", "_"): name for name in others}
+        meanings = _score_columns(list(names), split="dataset" not in roles)
+        return _read_wide(found, placed, {names[name]: meaning for name, meaning in meanings.items()})
     found.skipped += [f"{path}: the column {name}" for name in others]
     for where, row, at in placed:
         if metric := _label(row.get(roles["metric"])):
@@ -165,4 +168,5 @@ def _score(found: Found, value: Any, where: str) -> float | None:
 
 
 def _label(value: Any) -> str:
-    return "" if value is None else str(value).strip()
+    """Names that look the same are the same."""
+    return "" if value is None else " ".join(unicodedata.normalize("NFC", str(value)).split())

@@ -1,9 +1,11 @@
 """A table of text that any format can draw."""
 
+import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+_BREAKS = ("[, ]", "[=/]", "[._-]")  # the best places first
 _DIRECTION_OVERRIDES = frozenset("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
 
 
@@ -54,6 +56,17 @@ class Grid:
             rows=[[row[i] for i in columns] for row in self.rows],
             align="".join(self.align[i] for i in columns),
         )
+
+
+def folded(name: str, width: int) -> list[str]:
+    """A name in lines of at most `width`, broken after a comma or another mark where it has one."""
+    lines = []
+    while len(name) > width:
+        breaks = (max((m.end() for m in re.finditer(marks, name[:width])), default=0) for marks in _BREAKS)
+        end = next((end for end in breaks if end > width // 3), width)
+        lines.append(name[:end])
+        name = name[end:]
+    return [*lines, name]
 
 
 def printable(text: str) -> str:

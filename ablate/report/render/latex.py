@@ -1,12 +1,14 @@
 """`ablation_table.tex`: tables to `\\input`, which need no package but booktabs."""
 
 import unicodedata
+from itertools import zip_longest
 
-from ablate.report.render.grid import Entry, Grid, printable
+from ablate.report.render.grid import Entry, Grid, folded, printable
 from ablate.report.render.layout import caption, comparison_grids, main_grid
 from ablate.report.report import Report
 
-LINE = 80  # characters of small type that fit the width of a page
+# In characters, so that a table fits the width of a page.
+LINE, WIDEST_TEXT, WIDEST_HEADER, WIDEST_NOTE = 80, 20, 16, 15
 
 _SYMBOLS = {
     **{c: f"\\{c}" for c in "&%$#_{}"},
@@ -61,34 +63,30 @@ def _character(character: str) -> str:
 
 
 def _table(title: str, grids: list[Grid]) -> str:
-    body = "\n\\par\\medskip\n".join(map(_tabular, grids))
-    head = [
+    lines = [
         r"\begin{table}[htbp]",
-        r"\centering\small\setlength{\tabcolsep}{4pt}",
+        r"\centering\footnotesize\setlength{\tabcolsep}{3pt}",
         f"\\caption{{{escape(title)}}}",
+        *(f"\\medskip\n{_tabular(grid)}\\par" for grid in grids),
+        r"\end{table}",
     ]
-    return "\n".join([*head, r"\smallskip", body, r"\end{table}"])
+    return "\n".join(lines)
 
 
 def _tabular(grid: Grid) -> str:
-    lines = [
-        f"\\begin{{tabular}}{{{grid.align}}}",
-        r"\toprule",
-        _line(list(map(escape, grid.header))),
-        r"\midrule",
-    ]
+    header = [[escape(line) for line in folded(name, WIDEST_HEADER)] for name in grid.header]
+    lines = [f"\\begin{{tabular}}{{@{{}}{grid.align}@{{}}}}", r"\toprule", *_row(header), r"\midrule"]
     for row in grid.rows:
-        lines.append(_line(list(map(_entry, row))))
-        if any(entry.note for entry in row):
-            lines.append(
-                _line([f"{{\\scriptsize {escape(entry.note)}}}" if entry.note else "" for entry in row])
-            )
+        lines += _row([_entry(row[0], WIDEST_TEXT), *(_entry(entry, WIDEST_NOTE) for entry in row[1:])])
     return "\n".join([*lines, r"\bottomrule", r"\end{tabular}"])
 
 
-def _line(cells: list[str]) -> str:
-    return " & ".join(cells) + r" \\"
+def _row(cells: list[list[str]]) -> list[str]:
+    """Cells of several lines take as many lines of the table."""
+    return [" & ".join(line) + r" \\" for line in zip_longest(*cells, fillvalue="")]
 
 
-def _entry(entry: Entry) -> str:
-    return f"\\textbf{{{escape(entry.text)}}}" if entry.style == "best" else escape(entry.text)
+def _entry(entry: Entry, note_width: int) -> list[str]:
+    style = r"\textbf{%s}" if entry.style == "best" else "%s"
+    text = [style % escape(line) for line in folded(entry.text, WIDEST_TEXT)]
+    return text + [f"{{\\scriptsize {escape(line)}}}" for line in folded(entry.note, note_width) if line]

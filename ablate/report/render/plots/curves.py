@@ -32,6 +32,8 @@ def learning_curves(table: Table) -> Figure | None:
     if all(len(curve) < 2 for curve in curves.values()):
         return None
     figure, panels = _seed_panels(table, curves, table.metric.name, share_y=True)
+    if len({e.cell.limit for results in table.runs for e in results.evaluations}) > 1:
+        figure.supxlabel(f"{figure.get_supxlabel()}; some checkpoints are scored on a subsample")
     horizon = table.selection.horizon
     for row, axes in panels.items():
         if horizon is not None and any(step > horizon for curve in curves.values() for step in curve):

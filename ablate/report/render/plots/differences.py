@@ -38,12 +38,10 @@ def differences(table: Table) -> Figure | None:
     scores.set_yticks(range(len(rows)), [wrapped(row.name, 32) for row in rows])
     scores.set_ylim(len(rows) - 0.5, -0.5)
     scores.set_xlabel(printable(table.metric.name))
-    scores.set_title(
-        "seeds (dots), their mean (bar)" + (", start policy (dotted)" if start is not None else "")
-    )
+    scores.set_title("seeds and their mean" + ("; start policy dotted" if start is not None else ""))
     for axes in gaps:
         axes.axvline(0, color=INK, linewidth=0.8)
         axes.set_xlabel(f"difference{units.label}")
-        axes.set_title(wrapped(f"minus {table.baseline.name}", 50))
+        axes.set_title(wrapped(f"minus {table.baseline.name}", 44))
         axes.tick_params(left=False)
     return figure

@@ -1,9 +1,8 @@
 """What the plots share."""
 
-import textwrap
 from typing import Any
 
-from ablate.report.render.grid import printable
+from ablate.report.render.grid import folded, printable
 
 WIDTH = 10  # inches
 # Paul Tol's muted scheme, which colour-blind readers can tell apart.
@@ -30,4 +29,5 @@ STYLE: dict[Any, Any] = {
 
 
 def wrapped(name: str, width: int) -> str:
-    return textwrap.fill(printable(name), width, max_lines=3, placeholder="…", break_on_hyphens=False)
+    lines = folded(printable(name), width)
+    return "\n".join(lines if len(lines) <= 3 else [lines[0], "…", lines[-1]])
