@@ -16,7 +16,7 @@ from ablate.report.render.plots.style import COLORS, GREY, INK, WIDTH, wrapped
 
 Curve = dict[int, float]
 
-MOST_POINTS = 60
+MOST_POINTS = 25
 MOST_PANELS = 24
 _TRAINING = {
     "frac_reward_zero_std": "groups without reward variance",

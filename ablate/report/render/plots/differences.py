@@ -39,6 +39,8 @@ def differences(table: Table) -> Figure | None:
     scores.set_ylim(len(rows) - 0.5, -0.5)
     scores.set_xlabel(printable(table.metric.name))
     scores.set_title("seeds and their mean" + ("; start policy dotted" if start is not None else ""))
+    for axes in figure.axes:
+        axes.locator_params(axis="x", nbins=6)
     for axes in gaps:
         axes.axvline(0, color=INK, linewidth=0.8)
         axes.set_xlabel(f"difference{units.label}")
