@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from ablate.launch.attempt import ENVIRONMENT
+from ablate.launch.environment import SETTINGS
 from tests.project import Project
 
-os.environ.update(ENVIRONMENT)
+os.environ.update(SETTINGS)
 os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"

@@ -1,5 +1,6 @@
 """The `ablate` command: picks the subcommand, and turns its end into an exit status."""
 
+import errno
 import importlib
 import os
 import signal
@@ -9,6 +10,7 @@ from collections.abc import Sequence
 from ablate.cli.arguments import COMMANDS
 from ablate.spec.errors import UserError
 
+FAILED = 1
 BAD_INPUT = 2
 INTERRUPTED = 130
 
@@ -29,4 +31,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as in `ablate status | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        print("error: the disk is full; free some space and run the command again", file=sys.stderr)
+        return FAILED
     return status

@@ -22,15 +22,6 @@ from ablate.spec.errors import UserError
 from ablate.spec.version import __version__
 from ablate.store.launches import Launch
 
-# These must be set before the libraries are imported.
-ENVIRONMENT = {
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    "TRL_EXPERIMENTAL_SILENCE": "1",
-    "TOKENIZERS_PARALLELISM": "false",
-    "PYTHONHASHSEED": "0",  # so that the order of a set in the user's code is the same in every slot
-}
-
 
 def attempt(launch_path: Path, key: str, supervisor: int) -> NoReturn:
     """The entry point of the supervisor's child."""

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import yaml
 
+from ablate.launch.environment import outside_slurm_job
 from ablate.launch.jobs import Job
 from ablate.launch.outcome import Outcome
 from ablate.spec.reader import read_yaml
@@ -16,8 +17,8 @@ from ablate.store.launches import Launch
 from ablate.train.endings import Killed
 
 LOOPBACK = "127.0.0.1"
-# A parent's own rendezvous would make two runs on one host meet.
-INHERITED = ("MASTER_ADDR", "MASTER_PORT", "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+# The supervisor is itself a step of one task. The new step shares its allocation, but not its shape.
+_ALLOCATION = ("SLURM_JOB", "SLURM_CPUS_PER_TASK", "SLURM_GPUS_PER_NODE")
 
 
 def run_nodes(launch: Launch, job: Job) -> None:
@@ -37,7 +38,7 @@ def run_nodes(launch: Launch, job: Job) -> None:
         ]
         command = ["srun", *step, sys.executable, *_entry("node", launch, job), *rendezvous]
         status = subprocess.run(
-            command, env=_outside_step(), stdin=subprocess.DEVNULL, check=False
+            command, env=outside_slurm_job(keep=_ALLOCATION), stdin=subprocess.DEVNULL, check=False
         ).returncode
     if status or Outcome.read(job.folder):  # a rank's own account, if it left one, is the one that counts
         raise Killed(f"a training process ended with status {status}")
@@ -67,12 +68,6 @@ def run_ranks(launch: Launch, job: Job, host: str, port: str) -> int:
 
 def _entry(role: str, launch: Launch, job: Job) -> list[str]:
     return ["-m", "ablate.launch.attempt", role, str(launch.path), job.key]
-
-
-def _outside_step() -> dict[str, str]:
-    """The supervisor is itself a step of one task, whose shape and CPU binding the new step must not take."""
-    kept = ("SLURM_CONF", "SLURM_JOB", "SLURM_CPUS_PER_TASK", "SLURM_GPUS_PER_NODE")
-    return {k: v for k, v in os.environ.items() if not k.startswith("SLURM_") or k.startswith(kept)}
 
 
 def _free_port() -> int:

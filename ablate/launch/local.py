@@ -9,10 +9,8 @@ from pathlib import Path
 
 import submitit
 
-from ablate.launch import processes
-from ablate.launch.attempt import ENVIRONMENT
+from ablate.launch import environment, processes
 from ablate.launch.devices import slot_devices
-from ablate.launch.distributed import INHERITED
 from ablate.launch.jobs import Job, jobs_of
 from ablate.launch.supervisor import Supervisor
 from ablate.spec.launcher import LauncherConfig
@@ -88,16 +86,11 @@ def run_slot(launch_path: Path, devices: str) -> None:
 @contextmanager
 def _slot_environment() -> Iterator[None]:
     """A slot starts deaf to Ctrl-C, on which submitit would kill it before it has saved anything."""
-    saved = dict(os.environ)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    os.environ.update(ENVIRONMENT)
-    for name in INHERITED:
-        os.environ.pop(name, None)
     try:
-        yield
+        with environment.replaced(environment.for_jobs()):
+            yield
     finally:
-        os.environ.clear()
-        os.environ.update(saved)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 

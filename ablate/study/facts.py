@@ -3,7 +3,6 @@
 Planning runs none of these itself. One subprocess answers for all arms, and each answer is kept by content.
 """
 
-import os
 import subprocess
 import sys
 import tempfile
@@ -13,7 +12,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from ablate.launch.attempt import ENVIRONMENT
+from ablate.launch.environment import for_jobs
 from ablate.spec.config import Config
 from ablate.spec.errors import UserError
 from ablate.spec.ids import digest
@@ -78,7 +77,7 @@ def _ask(questions: dict[str, Any], store: Store, project: Path) -> dict[str, An
         asked, answered = Path(folder, "questions.json"), Path(folder, "answers.json")
         write_json(asked, questions)
         command = [sys.executable, "-m", "ablate.study.preflight", str(store.root), str(asked), str(answered)]
-        environment = os.environ | ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": ""}
+        environment = for_jobs() | {"CUDA_VISIBLE_DEVICES": ""}
         ended = subprocess.run(
             command, cwd=project, env=environment, stdin=subprocess.DEVNULL, capture_output=True, check=False
         )

@@ -16,6 +16,7 @@ from ablate.store.files import remove, sync
 from ablate.store.jobs import ProgressClock
 from ablate.store.runs import RunFolder
 from ablate.train.endings import Diverged, Interrupted
+from ablate.train.loss_head import labelled_positions_only
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,8 @@ class KeepingTrainer:
             self._clock = ProgressClock(keeping.folder, resume.step if resume else 0, self.args.max_steps)
         self.remove_callback(PrinterCallback)
         self.add_callback(_SaveSchedule(keeping, self.accelerator))
-        self.train(resume_from_checkpoint=str(resume.path) if resume else None)
+        with labelled_positions_only():
+            self.train(resume_from_checkpoint=str(resume.path) if resume else None)
         if self.state.global_step < self.args.max_steps:
             raise Interrupted(f"stopped at step {self.state.global_step}")
         return keeping.folder.checkpoint(self.args.max_steps)

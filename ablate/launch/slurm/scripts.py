@@ -5,8 +5,7 @@ from typing import Any
 
 from submitit.slurm.slurm import _make_sbatch_string
 
-from ablate.launch.attempt import ENVIRONMENT
-from ablate.launch.distributed import INHERITED
+from ablate.launch.environment import RENDEZVOUS, SETTINGS
 from ablate.spec.launcher import LauncherConfig
 
 COLLECT = "collect"
@@ -35,8 +34,8 @@ def parameters(launcher: LauncherConfig, study: str, stage: str, after: list[str
         "stderr_to_stdout": True,
         "setup": [
             *launcher.setup,
-            "export " + " ".join(f"{name}={shlex.quote(value)}" for name, value in ENVIRONMENT.items()),
-            f"unset {' '.join(INHERITED)}",
+            "export " + " ".join(f"{name}={shlex.quote(value)}" for name, value in SETTINGS.items()),
+            f"unset {' '.join(RENDEZVOUS)}",
         ],
         # One supervisor for the whole allocation; it starts the other nodes for each attempt.
         "srun_args": [

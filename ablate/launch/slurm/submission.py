@@ -1,14 +1,17 @@
 """Submits the jobs that are missing, and that SLURM does not hold already."""
 
+import io
 import shlex
 import sys
 from collections.abc import Iterator
+from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
 import submitit
 from submitit.core.utils import FailedJobError
 
+from ablate.launch.environment import outside_slurm_job, replaced
 from ablate.launch.jobs import STAGES, Job, jobs_of
 from ablate.launch.slurm import queue
 from ablate.launch.slurm.scripts import COLLECT, parameters, script
@@ -90,7 +93,8 @@ def _submit(
     executor = submitit.SlurmExecutor(launch.submitit)
     executor.update_parameters(**options)
     try:
-        with submitit.helpers.clean_env(), executor.batch():  # the collector submits from within a job
+        # submitit echoes sbatch's complaints, which go into our one line instead.
+        with replaced(outside_slurm_job()), redirect_stderr(io.StringIO()), executor.batch():
             jobs = [executor.submit(function, launch.path, *(arguments or [pack])) for pack in packs]
     except FailedJobError as error:
         reason = " ".join(line.removeprefix("sbatch: error: ") for line in str(error).splitlines())

@@ -1,7 +1,8 @@
 """The five tools, run offline on a catalogue."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 from typing import Any
 
 from ablate.tasks.tool_use.catalogue import DAYS, TOPICS, Paper
@@ -50,19 +51,19 @@ class Session:
         aspect = str(args.get("aspect", "*")).strip().upper().removeprefix("CS.")
         if aspect not in (*TOPICS, "*"):
             raise ToolFailure(f"aspect must be one of {', '.join(TOPICS)}, *")
-        return self._list([p for p in self._papers if aspect == "*" or aspect in p.aspects], args, days=7)
+        return self._list((p for p in self._papers if aspect == "*" or aspect in p.aspects), args, days=7)
 
     def _search(self, args: Arguments) -> str:
         words = re.findall(r"\w+", re.sub(r"\b(all|ti|abs):", " ", str(args.get("query", ""))).casefold())
         if not words:
             raise ToolFailure("query is empty")
         return self._list(
-            [p for p in self._papers if any(w in p.title.casefold() for w in words)], args, DAYS
+            (p for p in self._papers if any(w in p.title.casefold() for w in words)), args, DAYS
         )
 
-    def _list(self, papers: list[Paper], args: Arguments, days: int) -> str:
+    def _list(self, papers: Iterable[Paper], args: Arguments, days: int) -> str:
         days, most = _whole(args, "days", days, DAYS), _whole(args, "max_results", 10, 100)
-        self.listing = [paper for paper in papers if paper.age < days][:most]
+        self.listing = list(islice((paper for paper in papers if paper.age < days), most))
         titles = "; ".join(paper.title for paper in self.listing[:TITLES_SHOWN])
         more = "; ..." if len(self.listing) > TITLES_SHOWN else ""
         return f"Found {len(self.listing)} papers: {titles}{more}" if self.listing else "Found no papers."

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# pip, and not uv: with an exact version it takes a CPU build of torch where the machine offers one.
+INSTALL := $(BIN)/pip install --quiet --constraint requirements.lock
+PYTEST := $(BIN)/pytest --numprocesses 2
+
+.PHONY: install quick-test test test-slow lint lock
+
+install: .venv/.installed
+
+quick-test: install
+	$(BIN)/ablate --quick_test --experiments baseline outcome_only seed=42,43
+
+test: .venv/.installed-dev
+	$(PYTEST) -m "not slow"
+
+test-slow: .venv/.installed-dev
+	$(PYTEST) -m slow
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+lock:
+	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > requirements.lock
+
+.venv/.installed: pyproject.toml requirements.lock
+	test -d .venv || $(PYTHON) -m venv .venv
+	$(INSTALL) torch==2.13.0
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/.installed-dev: .venv/.installed
+	$(INSTALL) --editable ".[dev]"
+	touch $@

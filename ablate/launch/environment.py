@@ -1,0 +1,43 @@
+"""The environment variables that jobs get, and those that they must not inherit."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+# These must be set before the libraries are imported.
+SETTINGS = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "TRL_EXPERIMENTAL_SILENCE": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "PYTHONHASHSEED": "0",  # so that the order of a set in the user's code is the same in every slot
+}
+# A parent's own rendezvous would make two runs on one host meet.
+RENDEZVOUS = ("MASTER_ADDR", "MASTER_PORT", "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+
+
+def for_jobs() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name not in RENDEZVOUS} | SETTINGS
+
+
+def outside_slurm_job(keep: tuple[str, ...] = ()) -> dict[str, str]:
+    """Without the present job's shape, which a job or step started from it would take for its own.
+
+    submitit's `clean_env` would also drop SLURM_CONF, without which some sites have no cluster.
+    """
+    of_job = ("SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_") if "SLURM_JOB_ID" in os.environ else ()
+    kept = ("SLURM_CONF", *keep)
+    return {k: v for k, v in os.environ.items() if not k.startswith(of_job) or k.startswith(kept)}
+
+
+@contextmanager
+def replaced(environment: Mapping[str, str]) -> Iterator[None]:
+    """submitit hands this process's own environment to what it starts."""
+    saved = dict(os.environ)
+    os.environ.clear()
+    os.environ.update(environment)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(saved)

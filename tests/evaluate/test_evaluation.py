@@ -1,0 +1,89 @@
+import json
+
+import pytest
+from transformers import AutoModelForCausalLM
+
+from ablate.cli.main import main
+from ablate.evaluate.cell import CellEvaluation, subsample
+from ablate.evaluate.traces import means, question_scores
+from ablate.spec.config import EvalConfig
+from ablate.store.cells import CellFolder
+from ablate.tasks.prompts import Prompts
+from ablate.tasks.scorer import Scorer
+from tests.tiny_models import byte_codec, save_model
+
+
+def test_mean_and_pass_at_k():
+    samples = {"a": [1, 0, 0, 0], "b": [0, 0, 0, 0]}
+    traces = [
+        {
+            "id": "same",
+            "components": {"right": value},
+            "metrics": {"graded": value / 2, "rare": value or None},
+        }
+        for values in samples.values()
+        for value in values
+    ]
+    scores = question_scores(traces, dict.fromkeys(("right", "graded", "rare"), "higher"), samples=4)
+    assert scores.ids == ["same", "same#2"]
+    assert means(scores) == {
+        "right": 1 / 8,
+        "right_pass@2": 1 / 4,
+        "right_pass@4": 1 / 2,
+        "graded": 1 / 16,
+        "rare": 1,
+    }
+
+
+def test_a_subsample_is_fixed_and_nested():
+    rows = [{"id": n} for n in range(100)]
+    small, large = subsample(rows, 10), subsample(rows, 30)
+    assert small == subsample(rows, 10) != rows[:10]
+    assert all(row in large for row in small)
+    assert subsample(rows, None) == rows
+
+
+def test_an_interrupted_sampled_evaluation_equals_an_unbroken_one(project):
+    model = AutoModelForCausalLM.from_pretrained(save_model(project.path / "model"))
+    options = {
+        "rewards": str(project.path / "rewards.py"),
+        "prompt_field": "question",
+        "max_completion_length": 4,
+    }
+    task = Prompts(Prompts.Config(target="prompts", **options))
+    rows, settings = (
+        task.rows(str(project.path / "test.jsonl"), "test"),
+        EvalConfig(samples=2, temperature=1, batch_size=4),
+    )
+    broken, whole = (
+        CellEvaluation(CellFolder(project.path / name), rows, Scorer(task), settings) for name in "ab"
+    )
+
+    def interrupt(questions):
+        if questions == 4:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        broken.generate(model, byte_codec(), interrupt)
+    for evaluation, expected in ((broken, [6, 7]), (whole, [2, 4, 6, 7])):
+        reached = []
+        evaluation.generate(model, byte_codec(), reached.append)
+        evaluation.finish({}, {}, compress=False)
+        assert reached == expected
+    assert list(broken.folder.traces()) == list(whole.folder.traces())
+    assert whole.folder.summary().n == 7
+
+
+def test_predictions_made_elsewhere_are_scored_with_the_users_rewards(project, monkeypatch, capsys):
+    rows = [{"prompt": "1+1=", "answer": 2, "completion": text} for text in ("2", "333")]
+    monkeypatch.chdir(project.path)
+    words = [
+        "score",
+        str(project.write_rows("out.jsonl", rows)),
+        "--task",
+        "prompts",
+        "task.rewards=rewards.py",
+    ]
+    assert main([*words, "reward.weights.brevity=0", "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert result == {"n": 2, "metrics": {"correct": 0.5, "brevity": pytest.approx(-0.2), "reward": 0.5}}

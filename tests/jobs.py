@@ -1,0 +1,20 @@
+"""Executes a study's jobs in the test's own process: real training, without the launcher's imports."""
+
+from contextlib import chdir
+
+from accelerate.state import AcceleratorState
+
+from ablate.launch.execute import Execution
+from ablate.launch.jobs import jobs_of
+from ablate.spec.launcher import LauncherConfig
+
+
+def execute(study, stages=("warm_start", "train")):
+    """Returns the runs' folders."""
+    with chdir(study.plan.project):
+        for job in jobs_of(study):
+            if job.stage in stages and not job.done():
+                AcceleratorState._reset_state(reset_partial_state=True)
+                job.folder.path.mkdir(parents=True, exist_ok=True)
+                Execution(job, LauncherConfig()).whole()
+    return [study.run_folder(run) for run in study.plan.runs]

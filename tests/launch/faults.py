@@ -1,0 +1,52 @@
+"""A reward that misbehaves when a file in the project tells it to. That leaves the run's id alone."""
+
+import json
+
+SOURCE = """
+import json, os, random, signal, time
+from pathlib import Path
+
+def fault(completions, trainer_state, **kwargs):
+    training, step = hasattr(trainer_state, "is_world_process_zero"), trainer_state.global_step + 1
+    if training:
+        with open("steps.jsonl", "a") as steps:
+            gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
+            seen = {"step": step, "pid": os.getpid(), "time": time.time(), "gpus": gpus}
+            print(json.dumps(seen), file=steps)
+    for order in sorted(Path().glob("fault-*.json")) if training else ():
+        kind, at, once = json.loads(order.read_text())
+        if at not in (step, None):
+            continue
+        if once:
+            order.unlink()
+        if kind == "raise":
+            raise ValueError("the judge is down")
+        if kind == "die":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if kind == "memory":
+            raise RuntimeError("CUDA out of memory. Tried to allocate 2 GiB")
+        if kind == "hang":
+            time.sleep(3600)
+        if kind == "slow":
+            time.sleep(0.2)
+        while kind == "hold" and order.exists():
+            time.sleep(0.05)
+    return [random.random() for _ in completions]
+"""
+
+
+def arm(project, kind, step=None, once=True):
+    project.write("order.tmp", json.dumps([kind, step, once])).rename(
+        path := project.path / f"fault-{kind}.json"
+    )
+    return path
+
+
+def steps(project):
+    """Each step that any run has played."""
+    path = project.path / "steps.jsonl"
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def step_numbers(project):
+    return [seen["step"] for seen in steps(project)]

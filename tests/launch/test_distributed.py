@@ -1,0 +1,51 @@
+import importlib.util
+import socket
+
+import pytest
+
+from tests.launch import faults
+from tests.project import TOY, metrics, weights
+
+pytestmark = pytest.mark.slow
+
+WITNESS = """
+def witness(prompts, completions, trainer_state):
+    if hasattr(trainer_state, "is_world_process_zero"):
+        with open(f"prompts-{os.environ.get('WORLD_SIZE', 1)}.txt", "a") as seen:
+            seen.write("".join(f"{trainer_state.global_step}:{prompt} " for prompt in prompts))
+    return [None] * len(completions)
+"""
+
+
+def test_two_processes_train_resume_and_evaluate(project):
+    project.add_rewards(faults.SOURCE + WITNESS)
+    run = (*TOY, "launcher=accelerate", "launcher.processes=2")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        env = {"MASTER_PORT": str(taken.getsockname()[1]), "MASTER_ADDR": "127.0.0.1"}
+        unbroken = project.start(*run, "root=unbroken", env=env)
+        single = project.start(*TOY, "root=single", "launcher.slots=1")
+        assert [(process.communicate(), process.returncode)[1] for process in (unbroken, single)] == [0, 0]
+        prompts = [sorted((project.path / f"prompts-{n}.txt").read_text().split()) for n in (1, 2)]
+        assert prompts[0] == prompts[1]
+
+        faults.arm(project, "die", step=4)
+        project.run(*run, env=env)
+    (resumed,), (whole,) = project.folders().values(), project.folders("../unbroken/study").values()
+    assert (resumed.record().attempts, resumed.provenance()["numerics"]["processes"]) == (2, 2)
+    assert "Going on from step 2" in resumed.log.read_text()
+    assert (metrics(resumed), weights(resumed)) == (metrics(whole), weights(whole))
+    assert project.summary()["arms"][0]["n"] == 1
+    assert not project.processes()
+
+
+def test_deepspeed_trains_resumes_and_evaluates(project, require):
+    require(importlib.util.find_spec("deepspeed"), "DeepSpeed is not installed")
+    run = (*TOY, "launcher=deepspeed", "launcher.slots=1")
+    project.run(*run, "root=unbroken")
+    faults.arm(project, "die", step=4)
+    project.run(*run)
+    (resumed,), (whole,) = project.folders().values(), project.folders("../unbroken/study").values()
+    assert list(resumed.checkpoint(2).path.glob("global_step2/*optim_states.pt"))
+    assert faults.step_numbers(project)[4:] == [1, 2, 3, 4, 3, 4]
+    assert (metrics(resumed), weights(resumed)) == (metrics(whole), weights(whole))
+    assert project.summary()["arms"][0]["n"] == 1

@@ -1,0 +1,180 @@
+"""The real command, with real slots."""
+
+import json
+import os
+import signal
+from collections import defaultdict
+
+import pytest
+
+from ablate.launch.devices import slot_devices
+from ablate.spec.errors import UserError
+from ablate.spec.launcher import LauncherConfig
+from tests.launch import faults
+from tests.project import REWARDS, TOY, wait_until, weights
+
+ONE_SLOT = (*TOY, "launcher.slots=1")
+
+
+def spans(project):
+    """When each training process played its first and last step, and on which devices."""
+    by_process = defaultdict(list)
+    for seen in faults.steps(project):
+        by_process[seen["pid"]].append(seen)
+    return [(own[0]["time"], own[-1]["time"], own[0]["gpus"]) for own in by_process.values()]
+
+
+def most_at_once(intervals):
+    return max(sum(start <= moment <= end for start, end, _ in intervals) for moment, _, _ in intervals)
+
+
+def test_a_sweep_from_command_to_table_and_again(project):
+    sweep = ("-m", *TOY, "reward.weights.brevity=0,0.2", "eval.metric=correct", "eval.batch_size=4")
+    output = project.run(*sweep, "seed=42,43").stdout
+    summary, folder = project.summary(), project.root / "study" / "reward.weights.brevity=0.2" / "seed43"
+    assert [(arm["name"], arm["n"]) for arm in summary["arms"]] == [
+        (f"reward.weights.brevity={w}", 2) for w in (0, 0.2)
+    ]
+    assert "start policy" in output and "correct" in summary["start"]
+    assert json.loads((folder / "eval" / "summary.json").read_text())["n"] == 7
+    assert len((folder / "step_4" / "test" / "traces.jsonl").read_text().splitlines()) == 7
+    assert len((folder / "metrics.jsonl").read_text().splitlines()) == 4
+    assert (folder / "final" / "model.safetensors").exists() and (folder / "training.log").exists()
+    assert not (folder / "final").readlink().is_absolute()
+    assert not project.processes()
+
+    project.run(*sweep, "seed=42,43")
+    assert len(faults.steps(project)) == 4 * 4
+    assert project.summary() == summary
+
+    meta = (project.root / "study" / "experiments_meta.json").read_bytes()
+    assert "2/3" in project.run(*sweep, "seed=42,43,44", "--dry_run").stdout
+    assert (project.root / "study" / "experiments_meta.json").read_bytes() == meta
+
+    # The same seed in another root, on another number of slots, after other runs.
+    project.run(*ONE_SLOT, "-m", "reward.weights.brevity=0.2", "seed=7,42", "root=other")
+    first, folders = project.folders(), project.folders("../other/study")
+    again, other_seed = folders["uniform/seed42"], first["reward.weights.brevity=0.2/seed43"]
+    assert weights(again) == weights(first["reward.weights.brevity=0.2/seed42"]) != weights(other_seed)
+
+
+def test_failed_runs_are_named_and_the_others_finish(project):
+    project.add_rewards("""
+        def picky(completions, trainer_state, fail=False):
+            if fail and trainer_state.global_step == 1:
+                raise KeyError("no luck")
+            return [0] * len(completions)
+    """)
+    result = project.run("-m", *ONE_SLOT, "task.components.picky.args.fail=true,false", "seed=1,2", status=1)
+    failing = "task.components.picky.args.fail=true"
+    for seed in (1, 2):
+        assert f"{failing}/seed{seed} failed: the component picky failed on rows" in result.stdout
+    assert result.stdout.index("no luck") < result.stdout.index("false/seed1 done")
+    assert [arm["n"] for arm in project.summary()["arms"]] == [0, 2]
+    assert [run["state"] for run in project.json("status", "study")["runs"]] == ["failed"] * 2 + ["done"] * 2
+    assert "KeyError: 'no luck'" in project.run("logs", f"study/{failing}/seed1").stdout
+
+
+@pytest.mark.slow
+def test_19_runs_on_3_slots_from_two_commands_at_once(project):
+    sweep = ("-m", *TOY, "train.max_steps=2", "seed=range(19)")
+    commands = [project.start(*sweep, f"launcher.slots={slots}") for slots in (1, 2)]
+    assert [(command.communicate(), command.returncode)[1] for command in commands] == [0, 0]
+    assert sorted(faults.step_numbers(project)) == [1] * 19 + [2] * 19
+    assert most_at_once(spans(project)) <= 3
+    assert project.summary()["arms"][0]["n"] == 19
+
+
+@pytest.mark.slow
+def test_runs_keep_to_the_parents_devices_one_at_a_time(project):
+    faults.arm(project, "slow", once=False)
+    project.run("-m", *TOY, "seed=range(6)", env={"CUDA_VISIBLE_DEVICES": "4,6"})
+    seen = spans(project)
+    assert (len(seen), {gpus for *_, gpus in seen}) == (6, {"4", "6"})
+    assert all(most_at_once([span for span in seen if span[2] == gpu]) == 1 for gpu in "46")
+
+
+@pytest.mark.parametrize(
+    ("visible", "settings", "slots"),
+    [
+        ("4,6", {}, ["4", "6"]),
+        ("GPU-aa, GPU-bb", {"runs_per_gpu": 2}, ["GPU-aa", "GPU-bb"] * 2),
+        ("0,1,2,3,4", {"gpus_per_run": 2}, ["0,1", "2,3"]),
+        ("4,6", {"slots": 5}, ["4", "6"]),
+        ("4,6", {"slots": 1}, ["4"]),
+        ("4,6", {"gpus_per_run": 0, "slots": 1}, [""]),
+        ("", {"slots": 3}, [""] * 3),
+        ("-1", {"slots": 1}, [""]),
+    ],
+)
+def test_slots(monkeypatch, visible, settings, slots):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert slot_devices(LauncherConfig(**settings), threads=1) == slots
+
+
+def test_more_gpus_than_are_visible(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4")
+    with pytest.raises(UserError, match="gpus_per_run=2, but 1 GPUs are visible"):
+        slot_devices(LauncherConfig(gpus_per_run=2), threads=1)
+
+
+@pytest.mark.slow
+def test_edits_while_runs_are_queued(project):
+    hold = faults.arm(project, "hold", step=2, once=False)
+    command = project.start("-m", *ONE_SLOT, "seed=1,2")
+    wait_until(lambda: 2 in faults.step_numbers(project))
+    project.write("conf/model/toy.yaml", (project.path / "conf/model/toy.yaml").read_text() + "# edited\n")
+    project.write("rewards.py", REWARDS + faults.SOURCE + "# edited\n")
+    hold.unlink()
+    output = command.communicate()[0]
+    assert command.returncode == 1
+    assert "seed2 failed: " in output and "rewards.py or a file that it uses changed after" in output
+    old = project.folders()["uniform/seed1"]
+    assert old.done
+
+    assert (
+        "will be trained again; changed: the content of task.rewards"
+        in project.run("-m", *ONE_SLOT, "seed=1,2", "--dry_run").stdout
+    )
+    project.run("-m", *ONE_SLOT, "seed=1,2", "--reuse")
+    assert project.folders()["uniform/seed1"].path == old.path
+    assert len(faults.steps(project)) == 2 * 4
+    assert any("task.rewards" in warning["message"] for warning in project.summary()["warnings"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_leaves_no_process_and_loses_no_step(project, stop):
+    slow = faults.arm(project, "slow", once=False)
+    run = (*TOY, "train.max_steps=60", "train.save_steps=1000")
+    command = project.start(*run, start_new_session=True)
+    wait_until(lambda: 3 in faults.step_numbers(project))
+    (os.killpg if stop == signal.SIGINT else os.kill)(command.pid, stop)  # Ctrl-C reaches the whole group
+    output, errors = command.communicate()
+    assert (command.returncode, errors, project.processes()) == (130, "", [])
+    assert "The same command carries on" in output
+    assert project.json("status", "study")["runs"][0]["state"] == "pending"
+    slow.unlink()
+    project.run(*run)
+    assert faults.step_numbers(project) == list(range(1, 61))
+
+
+@pytest.mark.slow
+def test_detach_cancel_and_carry_on(project):
+    hold = faults.arm(project, "hold", step=3, once=False)
+    sweep = ("-m", *ONE_SLOT, "reward.weights.brevity=0,1")
+    command = project.start(*sweep, "--detach", start_new_session=True)
+    command.communicate()
+    assert command.returncode == 0
+    with pytest.raises(ProcessLookupError):
+        os.killpg(command.pid, signal.SIGHUP)  # a logout finds nothing left in that session
+    wait_until(lambda: 3 in faults.step_numbers(project))
+    assert "step 2/4" in project.run("status").stdout
+
+    project.run("cancel", "study/reward.weights.brevity=0")
+    wait_until(lambda: faults.step_numbers(project).count(3) == 2)
+    hold.unlink()
+    project.run("status", "study", "--watch")
+    assert [run["state"] for run in project.summary()["runs"]] == ["cancelled", "done"]
+    project.run(*sweep)
+    assert faults.step_numbers(project) == [1, 2, 3, 1, 2, 3, 4, 3, 4]

@@ -1,0 +1,206 @@
+"""A real SLURM on loopback: 4 CPUs, 2 GPUs in name, and a partition that preempts."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from ablate.store.launches import Launch
+from tests.launch import faults
+from tests.project import TOY, wait_until
+
+SANDBOX = Path(__file__).with_name("slurm-sandbox")
+ON_SLURM = (*TOY, "launcher=slurm")
+
+
+class Cluster:
+    def __init__(self, folder):
+        self.env = {"SLURM_CONF": f"{folder}/slurm.conf"}
+
+    def __call__(self, *command):
+        done = subprocess.run(command, env=os.environ | self.env, capture_output=True, text=True, check=True)
+        return done.stdout.split()
+
+    def jobs(self, *filters):
+        return self("squeue", "--noheader", "--array", "--format=%i", *filters)
+
+
+def free_ports(count):
+    for first in range(16817 + os.getpid() % 500 * 10, 30000, 10):
+        try:
+            for port in range(first, first + count):
+                socket.create_server(("127.0.0.1", port)).close()
+        except OSError:
+            continue
+        return first
+    raise AssertionError("no free ports")
+
+
+@pytest.fixture
+def start_cluster(project, require):
+    folder = tempfile.mkdtemp(prefix="slurm-")
+
+    def start(*flags, extra=""):
+        needed = ["slurmctld", "slurmd", "munged", *["slurmdbd", "mariadbd"] * len(flags)]
+        installed = all(shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin") for name in needed)
+        require(installed and os.geteuid() == 0, f"starting SLURM needs root and {', '.join(needed)}")
+        env = os.environ | {"SLURM_SANDBOX_PORT": str(free_ports(4)), "SLURM_SANDBOX_EXTRA": extra}
+        up = subprocess.run([SANDBOX, "up", folder, *flags], env=env, capture_output=True, text=True)
+        require(up.returncode == 0, f"SLURM did not start: {up.stderr}")
+        project.env |= Cluster(folder).env
+        return Cluster(folder)
+
+    yield start
+    subprocess.run([SANDBOX, "down", folder], capture_output=True)
+    shutil.rmtree(folder)
+
+
+def training(project, label, past):
+    """Waits until a run has logged more than `past` steps, and returns its SLURM job."""
+    folder = project.folders()[label]
+
+    def job():
+        holder = folder.claims.holder()
+        return holder and (progress := folder.progress()) and progress.done > past and holder.slurm_job
+
+    return wait_until(job, seconds=400, what=f"{label} passing step {past}")
+
+
+def submissions(project):
+    return [entry for launch in Launch.all(project.study().store) for entry in launch.submissions()]
+
+
+@pytest.mark.slow
+def test_a_sweep_survives_its_submitter_a_time_limit_a_preemption_and_a_cancelled_job(project, start_cluster):
+    cluster = start_cluster(extra="MaxArraySize=2")
+    slow = faults.arm(project, "slow", once=False)
+    sweep = ("-m", *ON_SLURM, "seed=1,2,3", "train.max_steps=150", "train.save_steps=50", "launcher.slots=1")
+    sweep += ("launcher.setup=['export SET_UP=1']", "launcher.sbatch.comment=mine")
+    submitter = project.start(*sweep)
+    wait_until(lambda: cluster.jobs("--name=study.collect") or submitter.poll() is not None)
+    assert submitter.poll() is None, submitter.communicate()
+    submitter.kill()
+    assert [entry.stage for entry in submissions(project)].count("train") == 3
+    assert (
+        len({entry.slurm_job.split("_")[0] for entry in submissions(project) if entry.stage == "train"}) == 2
+    )
+
+    first = project.folders()["uniform/seed1"]
+    job = training(project, "uniform/seed1", past=2)
+    assert cluster.jobs("--states=running") == [job]  # nothing holds a GPU while it waits
+    cluster("scancel", "--signal=USR2", job)
+    (saved,) = wait_until(first.checkpoints)
+    assert training(project, "uniform/seed1", past=saved.step + 1) == job  # requeued, and not resubmitted
+
+    (urgent,) = cluster(
+        "sbatch", "--parsable", "-p", "high", "-c", "4", "-o", "/dev/null", "--wrap", "sleep 600"
+    )
+    wait_until(lambda: cluster.jobs("--states=running") == [urgent] and not first.claims.holder())
+    assert [run["state"] for run in project.json("status", "study")["runs"]] == ["pending"] * 3
+    cluster("scancel", urgent)
+
+    wait_until(lambda: any(folder.claims.holder() for folder in project.folders().values()))
+    label = next(label for label, folder in project.folders().items() if folder.claims.holder())
+    cluster("scancel", training(project, label, past=first.last_saved_step() + 1))
+    slow.unlink()
+
+    wait_until(lambda: (project.root / "study" / "ablation_summary.json").exists(), seconds=700)
+    assert project.summary()["arms"][0]["n"] == 3
+    assert [entry.stage for entry in submissions(project)].count("collect") == 2
+    for folder in project.folders().values():
+        assert [record["step"] for record in folder.read_metrics()] == list(range(1, 151))
+    assert {seen["gpus"] for seen in faults.steps(project)} <= {"0", "1"}
+    wait_until(lambda: not cluster.jobs())
+    project.run(*sweep)
+    assert not cluster.jobs()
+
+
+@pytest.mark.slow
+def test_watching_cancelling_and_sharing_an_allocation_with_accounting(project, start_cluster):
+    cluster = start_cluster("--accounting")
+    refusal = project.run(*ON_SLURM, "launcher.partition=nowhere", status=2).stderr
+    assert "invalid partition" in refusal.lower() and len(refusal.splitlines()) == 1
+
+    hold = faults.arm(project, "hold", step=3, once=False)
+    sweep = ("-m", *ON_SLURM, "seed=1,2", "launcher.jobs_per_allocation=4")
+    watcher = project.start(*sweep)
+    wait_until(lambda: 3 in faults.step_numbers(project))
+    watcher.send_signal(signal.SIGINT)
+    assert "ablate cancel" in watcher.communicate()[0]
+    assert watcher.returncode == 130
+    assert [run["state"] for run in project.json("status", "study")["runs"]] == ["running", "pending"]
+
+    queued = cluster.jobs()
+    project.run(*sweep, "--detach")
+    assert cluster.jobs("--name=study.train,study.evaluate") == cluster.jobs(
+        f"--jobs={','.join(queued)}", "--name=study.train,study.evaluate"
+    )
+
+    project.run("cancel", "study")
+    wait_until(lambda: not cluster.jobs())
+    assert [run["state"] for run in project.json("status", "study")["runs"]] == ["cancelled"] * 2
+
+    hold.unlink()
+    assert "start policy" in project.run(*sweep).stdout
+    assert faults.step_numbers(project) == [1, 2, 3, 3, 4, 1, 2, 3, 4]
+    assert [len(entry.jobs) for entry in submissions(project) if entry.stage == "train"] == [2, 2]
+
+
+@pytest.mark.slow
+def test_a_job_that_never_starts_is_given_up(project, start_cluster):
+    start_cluster()
+    broken_on_gpus = "launcher.setup=['[[ $SLURM_JOB_NAME == *.collect ]] || exit 1']"
+    project.run(*ON_SLURM, broken_on_gpus, "launcher.rounds=1", status=1)
+    (run,) = project.summary()["runs"]
+    assert (run["state"], "SLURM ended it 2 times without progress" in run["error"]) == ("failed", True)
+
+
+def test_a_dry_run_writes_the_scripts(project):
+    profile = """
+        extends: slurm
+        partition: gpu
+        account: lab
+        qos: long
+        constraint: a100
+        timeout_min: 360
+        mem_gb: 64
+        gpus_per_run: 2
+        nodes: 2
+        slots: 4
+        max_array_size: 5
+        setup: [module load cuda]
+        sbatch: {mail-type: FAIL, exclusive: true}
+        cpu_sbatch: {partition: cpu}
+    """
+    project.write("launchers/site.yaml", profile)
+    project.run("-m", *TOY, "launcher=site", "train.prompts_per_step=4", "seed=range(7)", "--dry_run")
+    scripts = {path.stem: path.read_text() for path in (project.root / "study" / "sbatch").iterdir()}
+    assert sorted(scripts) == ["1_warm_start", "2_train", "3_train", "4_evaluate", "5_evaluate", "6_collect"]
+    options = [
+        "partition=gpu",
+        "account=lab",
+        "qos=long",
+        "constraint=a100",
+        "time=360",
+        "mem=65536M",
+        "nodes=2",
+    ]
+    options += [
+        "gpus-per-node=2",
+        "array=0-4%4",
+        "mail-type=FAIL",
+        "exclusive",
+        "dependency=afterany:1_warm_start",
+    ]
+    assert {f"#SBATCH --{option}" for option in options} <= set(scripts["2_train"].splitlines())
+    assert "\nmodule load cuda\n" in scripts["2_train"]
+    assert "--gpus-per-node=1" in scripts["4_evaluate"] and "--nodes=2" not in scripts["4_evaluate"]
+    assert (
+        "--partition=cpu" in scripts["6_collect"]
+        and "gpu" not in scripts["6_collect"].partition("# setup")[0]
+    )

@@ -1,0 +1,54 @@
+"""Real architectures with a few random weights."""
+
+import transformers
+from transformers import AutoModelForCausalLM, set_seed
+
+from ablate.spec.config import Config
+from ablate.tasks.episode import Episode
+from ablate.train.tiny import build_codec
+
+SIZES = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "max_position_embeddings": 256,
+}
+ARCHITECTURES = {
+    "llama": lambda **kw: transformers.LlamaConfig(**SIZES, **kw),
+    "qwen2": lambda **kw: transformers.Qwen2Config(**SIZES, **kw),
+    "qwen3_5": lambda **kw: transformers.Qwen3_5TextConfig(
+        **SIZES,
+        head_dim=16,
+        layer_types=["linear_attention", "full_attention"],
+        linear_key_head_dim=8,
+        linear_value_head_dim=8,
+        linear_num_key_heads=2,
+        linear_num_value_heads=2,
+        **kw,
+    ),
+    "gpt2": lambda **kw: transformers.GPT2Config(n_embd=32, n_layer=1, n_head=2, n_positions=256, **kw),
+}
+
+
+def byte_codec():
+    """A token for each byte, and the tiny policy's chat template."""
+    config = Config(
+        task={"_target_": "none"}, model={"scratch": {"vocabulary": 262}}, warm_start={"steps": 1}
+    )
+    return build_codec([Episode({}, "a")], config)
+
+
+def save_model(path, architecture="llama"):
+    tokenizer = byte_codec().tokenizer
+    ids = {
+        "eos_token_id": tokenizer.eos_token_id,
+        "pad_token_id": tokenizer.pad_token_id,
+        "bos_token_id": None,
+    }
+    set_seed(0)
+    config = ARCHITECTURES[architecture](vocab_size=len(tokenizer), initializer_range=0.2, **ids)
+    AutoModelForCausalLM.from_config(config).save_pretrained(path)
+    tokenizer.save_pretrained(path)
+    return path
