@@ -11,7 +11,7 @@ _MARKUP = re.compile(
     r"""[\\`*|~$]
     | (?<![^\W_])_ | _(?![^\W_])  # an underscore within a word is plain text
     | \](?=[(:\[])                # and so is a bracket that no link's target follows
-    | ^[#+-]                      # a heading or a list
+    | ^[#] | ^[+-](?![\d])        # a heading or a list
     | :(?=//) | (?<=www)\.        # a bare address
     """,
     re.VERBOSE,
