@@ -57,7 +57,9 @@ def run_ranks(launch: Launch, job: Job, host: str, port: str) -> int:
     settings = {"distributed_type": "MULTI_GPU", **profile, **layout, **meeting}
     if train.device == "cpu" or not torch.cuda.is_available():
         # accelerate starts CPU processes only through MPI, but its GPU launcher is plain torchrun.
-        environment |= {"ACCELERATE_USE_CPU": "true", "DS_ACCELERATOR": "cpu"}
+        environment |= {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
+        if settings["distributed_type"] != "DEEPSPEED":
+            environment["ACCELERATE_USE_CPU"] = "true"
     if launcher.nodes == 1 and sys.platform == "linux":
         environment.setdefault("GLOO_SOCKET_IFNAME", "lo")
     path = job.folder.path / f".accelerate-{node}.yaml"

@@ -27,8 +27,8 @@ class Outcome(BaseModel):
             return cls(kind="interrupted", cause=str(error))
         if isinstance(error, Diverged):
             return cls(kind="diverged", cause=str(error))
-        if isinstance(error, Killed):
-            return cls(kind="killed", cause=str(error))
+        if isinstance(error, Killed) or _lost_a_peer(error):
+            return cls(kind="killed", cause=one_line(error).removeprefix("Killed: "))
         # torch reports a failed write as a corrupt archive, so the disk is looked at as well.
         if any(map(is_disk_full, _chain(error))) or shutil.disk_usage(folder.path).free < _FULL_BYTES:
             return cls(kind="disk_full", cause="the disk is full; free some space and run the command again")
@@ -49,6 +49,12 @@ class Outcome(BaseModel):
 def is_disk_full(error: BaseException) -> bool:
     code = error.errno if isinstance(error, OSError) else None
     return code in (errno.ENOSPC, errno.EDQUOT) or any(text in str(error).lower() for text in _NO_SPACE)
+
+
+def _lost_a_peer(error: BaseException) -> bool:
+    """The other process left no word, or this one would not be heard, so it was killed or cut off."""
+    from_gloo = type(error) is RuntimeError and "gloo" in str(error)
+    return from_gloo or type(error).__name__ in ("DistBackendError", "DistNetworkError", "DistStoreError")
 
 
 def _is_out_of_memory(error: BaseException) -> bool:

@@ -1,6 +1,7 @@
 """What the warm start and GRPO add to a `Trainer`: a record of each step, and checkpoints to trust."""
 
 import math
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,9 +30,13 @@ class Keeping:
 
 def trainer_arguments(folder: RunFolder, machine: Machine) -> dict[str, Any]:
     """What `KeepingTrainer` needs of its `TrainingArguments`."""
+    on_cpu = machine.device == "cpu"
+    # `use_cpu` would switch DeepSpeed off without a word, and on a CPU it finds no backend by itself.
+    deepspeed = os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true"
     return {
         "output_dir": str(folder.path),
-        "use_cpu": machine.device == "cpu",
+        "use_cpu": on_cpu and not deepspeed,
+        "ddp_backend": "gloo" if on_cpu and deepspeed else None,
         "bf16": machine.precision == "bf16",
         "fp16": machine.precision == "fp16",
         "save_strategy": "no",

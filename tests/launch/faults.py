@@ -14,11 +14,14 @@ def fault(completions, trainer_state, **kwargs):
             seen = {"step": step, "pid": os.getpid(), "time": time.time(), "gpus": gpus}
             print(json.dumps(seen), file=steps)
     for order in sorted(Path().glob("fault-*.json")) if training else ():
-        kind, at, once = json.loads(order.read_text())
+        try:
+            kind, at, once = json.loads(order.read_text())
+        except FileNotFoundError:  # another process has carried it out
+            continue
         if at not in (step, None):
             continue
         if once:
-            order.unlink()
+            order.unlink(missing_ok=True)
         if kind == "raise":
             raise ValueError("the judge is down")
         if kind == "die":

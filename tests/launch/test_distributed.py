@@ -38,14 +38,17 @@ def test_two_processes_train_resume_and_evaluate(project):
     assert not project.processes()
 
 
-def test_deepspeed_trains_resumes_and_evaluates(project, require):
+@pytest.mark.parametrize(
+    "layout", [(), ("launcher.accelerate=zero3", "launcher.processes=2")], ids=["zero2", "zero3"]
+)
+def test_deepspeed_trains_resumes_and_evaluates(project, require, layout):
     require(importlib.util.find_spec("deepspeed"), "DeepSpeed is not installed")
-    run = (*TOY, "launcher=deepspeed", "launcher.slots=1")
+    run = (*TOY, "launcher=deepspeed", "launcher.slots=1", *layout)
     project.run(*run, "root=unbroken")
     faults.arm(project, "die", step=4)
     project.run(*run)
     (resumed,), (whole,) = project.folders().values(), project.folders("../unbroken/study").values()
     assert list(resumed.checkpoint(2).path.glob("global_step2/*optim_states.pt"))
-    assert faults.step_numbers(project)[4:] == [1, 2, 3, 4, 3, 4]
+    assert "Going on from step 2" in resumed.log.read_text()
     assert (metrics(resumed), weights(resumed)) == (metrics(whole), weights(whole))
     assert project.summary()["arms"][0]["n"] == 1
