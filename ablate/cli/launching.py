@@ -6,6 +6,7 @@ from rich.console import Console
 
 from ablate.cli.console import count, say, shown
 from ablate.cli.progress import ProgressDisplay
+from ablate.cli.table import show
 from ablate.launch import session
 from ablate.launch.jobs import jobs_of
 from ablate.launch.wrap_up import wrap_up
@@ -52,9 +53,10 @@ def launch(console: Console, planned: Planned, detach: bool, train: bool = True)
 
 
 def conclude(console: Console, study: Study, train: bool) -> int:
-    from ablate.cli.table import show
-
-    show(console, wrap_up(study))
+    report, tracked = wrap_up(study)
+    show(console, report)
+    if tracked:
+        say(console, tracked, "yellow")
     say(console, f"Written to {shown(study.path)}", "dim")
     wanted = [job for job in jobs_of(study, train) if job.wanted and not job.done()]
     # A checkpoint that was never saved cannot be evaluated. The report lists it; it is nobody's failure.

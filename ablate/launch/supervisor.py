@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import version
 
-from ablate.launch import processes
+from ablate.launch import processes, tracking
 from ablate.launch.attempt import attempt
 from ablate.launch.jobs import Job
 from ablate.launch.outcome import Outcome
@@ -40,16 +40,18 @@ class Supervisor:
             return False
         try:
             # Looked at under the claim, since another command may have just finished or failed it.
-            while not (job.done() or job.folder.ended() or self.stopping()):
-                outcome = self._attempt(job, claim)
-                if outcome is None:
-                    break
-                self._settle(job, outcome)
+            if self._is_due(job):
+                with tracking.following(job):
+                    while self._is_due(job) and (outcome := self._attempt(job, claim)):
+                        self._settle(job, outcome)
             if job.done():
                 _show_in_study(job)
         finally:
             claim.release()
         return True
+
+    def _is_due(self, job: Job) -> bool:
+        return not (job.done() or job.folder.ended() or self.stopping())
 
     def get_ready(self) -> None:
         """Use idle time for the imports that the next job would wait for."""

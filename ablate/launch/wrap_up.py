@@ -1,17 +1,15 @@
-"""The last stage: the study's links and its report."""
+"""The last stage: the study's links, its report, and its copy in the tracker."""
 
-from typing import TYPE_CHECKING
-
+from ablate.launch import tracking
+from ablate.report.publish import publish
+from ablate.report.report import Report
 from ablate.store.study import Study
 from ablate.store.view import link_run
 
-if TYPE_CHECKING:
-    from ablate.report.report import Report
 
-
-def wrap_up(study: Study) -> "Report":
-    from ablate.report.publish import publish  # pandas is of no use to a slot
-
+def wrap_up(study: Study) -> tuple[Report, str | None]:
+    """Returns the report, and any word about tracking."""
     for run in study.plan.runs:
         link_run(study, run)
-    return publish(study)
+    report = publish(study)
+    return report, tracking.send_results(study, report.summary)

@@ -224,6 +224,9 @@ class EvalConfig(Section):
 
 class TrackingConfig(Section):
     backend: Literal["none", "wandb"] = "none"
+    project: str = "ablate"
+    entity: str | None = None
+    mode: Literal["online", "offline"] | None = None
 
 
 class Config(Section):

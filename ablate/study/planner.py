@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from importlib.metadata import distributions
 from pathlib import Path
 
 from ablate.spec.config import Config
@@ -21,7 +22,7 @@ from ablate.study.request import Request, Variant, expand
 from ablate.study.warnings import design_warnings
 
 # A study's own files and folders, which an arm's folder would clash with.
-_RESERVED = (START, "csv", "plots", "sbatch", "report.html", META)
+_RESERVED = (START, "csv", "plots", "sbatch", "wandb", "report.html", META)
 
 
 @dataclass
@@ -42,6 +43,8 @@ def plan_study(request: Request) -> Planned:
     ]
     settings = [composer.settings([*variant.changes, *shared]) for variant in design.variants]
     first = composer.resolve(settings[0])
+    if first.tracking.backend == "wandb" and not any(distributions(name="wandb")):
+        raise UserError("tracking=wandb needs the W&B client; run `pip install wandb`")
     seeds = list(dict.fromkeys(first.seeds))
     name = (first.name or design.name) + "-quick" * request.quick_test
     store = Store(request.project / Path(first.root).expanduser())

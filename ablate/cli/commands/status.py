@@ -90,7 +90,10 @@ def _view(study: Study) -> RenderableType:
         state, error = study.state(run)
         states[state] += 1
         notes = [error, *(f"{flag.code} from step {flag.step}" for flag in run_flags(study, run))]
-        notes += [f"forked from {run.fork.arm} at step {run.fork.step}" if run.fork else None, run.reused and "reused"]
+        notes += [
+            f"forked from {run.fork.arm} at step {run.fork.step}" if run.fork else None,
+            run.reused and "reused",
+        ]
         if slurm_job := waiting.get(f"train-{run.id}") if state in ("pending", "running") else None:
             notes.append(f"SLURM job {slurm_job}")
         cells = (run.label, run.id), (_progress(study, run, state), "; ".join(filter(None, notes)))
