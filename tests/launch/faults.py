@@ -10,8 +10,8 @@ def fault(completions, trainer_state, **kwargs):
     training, step = hasattr(trainer_state, "is_world_process_zero"), trainer_state.global_step + 1
     if training:
         with open("steps.jsonl", "a") as steps:
-            gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
-            seen = {"step": step, "pid": os.getpid(), "time": time.time(), "gpus": gpus}
+            gpus, node = os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("SLURMD_NODENAME")
+            seen = {"step": step, "pid": os.getpid(), "time": time.time(), "gpus": gpus, "node": node}
             print(json.dumps(seen), file=steps)
     for order in sorted(Path().glob("fault-*.json")) if training else ():
         try:

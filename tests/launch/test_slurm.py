@@ -45,11 +45,12 @@ def free_ports(count):
 def start_cluster(project, require):
     folder = tempfile.mkdtemp(prefix="slurm-")
 
-    def start(*flags, extra=""):
+    def start(*flags, extra="", second_node=False):
         needed = ["slurmctld", "slurmd", "munged", *["slurmdbd", "mariadbd"] * len(flags)]
         installed = all(shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin") for name in needed)
         require(installed and os.geteuid() == 0, f"starting SLURM needs root and {', '.join(needed)}")
-        env = os.environ | {"SLURM_SANDBOX_PORT": str(free_ports(4)), "SLURM_SANDBOX_EXTRA": extra}
+        env = os.environ | {"SLURM_SANDBOX_PORT": str(free_ports(3)), "SLURM_SANDBOX_EXTRA": extra}
+        env["SLURM_SANDBOX_SECOND_NODE"] = "1" * second_node
         up = subprocess.run([SANDBOX, "up", folder, *flags], env=env, capture_output=True, text=True)
         require(up.returncode == 0, f"SLURM did not start: {up.stderr}")
         project.env |= Cluster(folder).env
@@ -149,6 +150,17 @@ def test_watching_cancelling_and_sharing_an_allocation_with_accounting(project, 
     assert "start policy" in project.run(*sweep).stdout
     assert faults.step_numbers(project) == [1, 2, 3, 3, 4, 1, 2, 3, 4]
     assert [len(entry.jobs) for entry in submissions(project) if entry.stage == "train"] == [2, 2]
+
+
+@pytest.mark.slow
+def test_one_run_on_two_nodes_resumes_after_a_kill(project, start_cluster):
+    start_cluster(second_node=True)
+    faults.arm(project, "die", step=4)
+    project.run(*ON_SLURM, "launcher.nodes=2", "launcher.jobs_per_allocation=2")
+    (folder,) = project.folders().values()
+    assert {seen["node"] for seen in faults.steps(project)} == {"localhost", "second"}
+    assert (folder.record().attempts, folder.provenance()["numerics"]["processes"]) == (2, 2)
+    assert [record["step"] for record in folder.read_metrics()] == [1, 2, 3, 4]
 
 
 @pytest.mark.slow
