@@ -4,7 +4,9 @@ import os
 import re
 from pathlib import Path
 
+from rich import box
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
 STATE_STYLES = {"done": "green", "running": "cyan", "failed": "red", "diverged": "red", "cancelled": "yellow"}
@@ -17,6 +19,10 @@ def make_console() -> Console:
     if not console.is_terminal:
         console.width = int(os.environ.get("COLUMNS", 200))
     return console
+
+
+def listing(*columns: str) -> Table:
+    return Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
 
 
 def plain(text: object, style: str = "") -> Text:

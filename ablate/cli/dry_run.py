@@ -1,10 +1,9 @@
 """Shows a plan without starting it."""
 
-from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from ablate.cli.console import plain, say, shown
+from ablate.cli.console import listing, plain, say, shown
 from ablate.cli.launching import announce
 from ablate.launch.slurm.submission import write_scripts
 from ablate.spec.schema import flatten
@@ -29,7 +28,7 @@ def _arms_table(study: Study) -> Table:
     plan = study.plan
     settings = {(arm.block, arm.name): flatten(arm.setup.config) for arm in plan.arms if arm.setup}
     baselines = {block.label: settings[block.label, block.baseline] for block in plan.blocks}
-    table = Table("arm", "done", "differs from the baseline in", box=box.SIMPLE_HEAD)
+    table = listing("arm", "done", "differs from the baseline in")
     for arm in plan.arms[:MOST_ROWS]:
         own, baseline = settings[arm.block, arm.name], baselines[arm.block]
         keys = [key for key in {**baseline, **own} if own.get(key) != baseline.get(key)]

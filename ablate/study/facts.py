@@ -77,9 +77,8 @@ def _ask(questions: dict[str, Any], store: Store, project: Path) -> dict[str, An
         asked, answered = Path(folder, "questions.json"), Path(folder, "answers.json")
         write_json(asked, questions)
         command = [sys.executable, "-m", "ablate.study.preflight", str(store.root), str(asked), str(answered)]
-        environment = for_jobs() | {"CUDA_VISIBLE_DEVICES": ""}
         ended = subprocess.run(
-            command, cwd=project, env=environment, stdin=subprocess.DEVNULL, capture_output=True, check=False
+            command, cwd=project, env=for_jobs(), stdin=subprocess.DEVNULL, capture_output=True, check=False
         )
         answer = try_json(answered)
     if answer is None:

@@ -32,7 +32,7 @@ def carry_over(study: Study, before: Plan, freezer: Freezer, reuse: bool) -> lis
             plan.runs[number] = kept.model_copy(update={"reused": change})
         else:
             retrained[change].append(run.label)
-    _keep_forks(plan, before, freezer)
+    _keep_forks(study, before, freezer)
     return [
         f"{_some(labels)} will be trained again; changed: {change}" for change, labels in retrained.items()
     ]
@@ -52,13 +52,13 @@ def reevaluated(
     return result, frozen
 
 
-def _keep_forks(plan: Plan, before: Plan, freezer: Freezer) -> None:
+def _keep_forks(study: Study, before: Plan, freezer: Freezer) -> None:
     """A fork is evaluated like the other arms of its block, whatever has changed in how they are."""
+    plan = study.plan
+    kept = [run for run in before.runs if run.fork and (study.path / run.path).is_dir()]
     taken = {(arm.block, arm.name) for arm in plan.arms}
     for block in plan.blocks:
-        forks = [
-            r for r in before.runs if r.fork and r.block == block.label and (r.block, r.arm) not in taken
-        ]
+        forks = [r for r in kept if r.block == block.label and (r.block, r.arm) not in taken]
         baseline = next(run for run in plan.runs if (run.block, run.arm) == (block.label, block.baseline))
         current = plan.setup_of(baseline).config
         entries = []

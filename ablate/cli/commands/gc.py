@@ -1,11 +1,9 @@
 """`ablate gc`"""
 
-from rich import box
 from rich.filesize import decimal
-from rich.table import Table
 
 from ablate.cli.arguments import Parser
-from ablate.cli.console import make_console, plain, say, shown
+from ablate.cli.console import listing, make_console, plain, say, shown
 from ablate.launch.garbage import find_garbage, free
 from ablate.spec.errors import UserError
 from ablate.store.root import Store
@@ -26,7 +24,7 @@ def main(words: list[str]) -> int:
     if not garbage:
         say(console, "Nothing to free.")
         return 0
-    table = Table("size", "what", "where", box=box.SIMPLE_HEAD)
+    table = listing("size", "what", "where")
     for item in garbage:
         table.add_row(decimal(item.size), item.reason, plain(shown(item.path)))
     console.print(table)

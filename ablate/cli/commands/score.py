@@ -5,11 +5,8 @@ import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from rich import box
-from rich.table import Table
-
 from ablate.cli.arguments import Parser
-from ablate.cli.console import make_console, plain
+from ablate.cli.console import listing, make_console, plain
 from ablate.study.scoring import score_predictions
 
 
@@ -28,7 +25,7 @@ def main(words: list[str]) -> int:
     if arguments.json:
         print(json.dumps(result, indent=2))
         return 0
-    table = Table("metric", f"mean of {result['n']}", box=box.SIMPLE_HEAD)
+    table = listing("metric", f"mean of {result['n']}")
     for name, value in result["metrics"].items():
         table.add_row(plain(name), "does not apply" if value is None else f"{value:.4f}")
     make_console().print(table)

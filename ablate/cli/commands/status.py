@@ -6,13 +6,11 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any
 
-from rich import box
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
-from rich.table import Table
 
 from ablate.cli.arguments import Parser, open_study
-from ablate.cli.console import STATE_STYLES, make_console, plain
+from ablate.cli.console import STATE_STYLES, listing, make_console, plain
 from ablate.cli.progress import describe
 from ablate.launch.slurm import queue
 from ablate.report.health import run_entry, run_flags
@@ -84,7 +82,7 @@ def _view(study: Study) -> RenderableType:
         queue.release_ended(study)
         if not study.plan.standalone:
             waiting = {key: e.slurm_job for _, e in queue.active_submissions(study.store) for key in e.jobs}
-    table = Table("run", "id", "state", "progress", "notes", box=box.SIMPLE_HEAD)
+    table = listing("run", "id", "state", "progress", "notes")
     states: Counter[str] = Counter()
     for run in study.plan.runs:
         state, error = study.state(run)
