@@ -34,7 +34,7 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message}; see `{self.prog} --help`")
 
     def parse(self, words: list[str]) -> argparse.Namespace:
-        if "--root" in self._option_string_actions:  # `root=DIR` means the same to every command
+        if self.get_default("root"):  # `root=DIR` means the same to every command
             words = [f"--{word}" if word.startswith("root=") else word for word in words]
         return self.parse_intermixed_args([_with_underscores(word) for word in words])
 

@@ -12,6 +12,7 @@ from ablate.study.planner import Planned
 from ablate.study.saving import save
 
 MOST_ROWS = 60
+_NO_DIFFERENCE = ("reward.default_weight", "launcher.", "seed")
 
 
 def dry_run(console: Console, planned: Planned) -> int:
@@ -33,7 +34,7 @@ def _arms_table(study: Study) -> Table:
         own, baseline = settings[arm.block, arm.name], baselines[arm.block]
         keys = [key for key in {**baseline, **own} if own.get(key) != baseline.get(key)]
         differences = " ".join(
-            f"{key}={_short(own.get(key))}" for key in keys if key != "reward.default_weight"
+            f"{key}={_short(own.get(key))}" for key in keys if not key.startswith(_NO_DIFFERENCE)
         )
         weights = " ".join(
             f"{k.rpartition('.')[2]}={v:g}" for k, v in own.items() if k.startswith("reward.weights.")

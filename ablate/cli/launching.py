@@ -22,15 +22,15 @@ def announce(console: Console, planned: Planned) -> None:
     say(console, f"{plan.name}: {size}, {done} of {count(len(plan.runs), 'run')} done", "bold")
     for notice in plan.warnings:
         say(console, f"warning: {notice.message}", "yellow")
-    for change in planned.changes:
-        say(console, f"{change} (--reuse keeps the old results)", "yellow")
+    for note in planned.notes:
+        say(console, note, "yellow")
 
 
-def launch(console: Console, planned: Planned, detach: bool, train: bool = True) -> int:
+def launch(console: Console, planned: Planned, detach: bool) -> int:
     """Do what is missing, show the table, and return the exit status."""
     session.check_launcher(planned.study, planned.launcher)
     announce(console, planned)
-    study = save(planned)
+    study, train = save(planned), planned.train
     started = session.begin(study, planned.launcher, train)
     name = shlex.quote(shown(study.path))
     if started and detach:
@@ -52,7 +52,7 @@ def launch(console: Console, planned: Planned, detach: bool, train: bool = True)
     return conclude(console, study, train)
 
 
-def conclude(console: Console, study: Study, train: bool) -> int:
+def conclude(console: Console, study: Study, train: list[str] | None) -> int:
     report, tracked = wrap_up(study)
     show(console, report)
     if tracked:

@@ -11,7 +11,7 @@ from ablate.spec.errors import ComponentError, UserError
 from ablate.spec.reader import Row, read_rows
 from ablate.tasks.base import Task
 from ablate.tasks.episode import Episode
-from ablate.tasks.scorer import Scorer
+from ablate.tasks.scorer import Scorer, column_names
 
 BATCH = 256
 
@@ -25,6 +25,8 @@ def score_file(path: Path, scorer: Scorer, config: Config) -> dict[str, Any]:
 
     def traces() -> Any:
         while batch := list(islice(episodes, BATCH)):
+            for component in scorer.added:
+                component.require_columns(column_names([episode.row for episode in batch]), str(path))
             for episode, scores in zip(batch, scorer.score(batch), strict=True):
                 reward = total_reward(scores, config.reward.weights, config.reward)
                 yield make_trace(scorer, episode, {"reward": reward} | scores)

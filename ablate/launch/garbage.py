@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ablate.launch.slurm import queue
 from ablate.report.health import training_flags
+from ablate.spec.plan import Run
 from ablate.store.files import SCRATCH_SUFFIX, discard
 from ablate.store.jobs import JobFolder
 from ablate.store.launches import Launch
@@ -33,13 +34,16 @@ class Garbage:
         return sum(own.values())
 
 
-def find_garbage(store: Store, checkpoints: bool) -> list[Garbage]:
+def find_garbage(store: Store, checkpoints: bool, set_aside: bool) -> list[Garbage]:
     """A study that cannot be read, or a SLURM that cannot be asked, is an error: nothing is guessed."""
     launches = Launch.all(store)
     queued = {launch.path for launch, _ in queue.active_submissions(store)}
     live = [launch for launch in launches if launch.path in queued or launch.driver_alive()]
     studies = [study for study in map(Study.open, study_paths(store.root)) if not study.plan.standalone]
-    needs = _Needs([*studies, *(launch.study for launch in live)])
+    wanted = [
+        (study, run) for study in (*studies, *(launch.study for launch in live)) for run in study.plan.runs
+    ]
+    needs = _Needs(wanted + [(study, run) for study in studies for run in study.set_aside() if not set_aside])
 
     garbage = [*_unused_runs(store, needs), *_unused_evaluations(store, needs)]
     if checkpoints:
@@ -62,24 +66,23 @@ def free(item: Garbage) -> bool:
 
 
 class _Needs:
-    def __init__(self, studies: list[Study]) -> None:
+    def __init__(self, runs: list[tuple[Study, Run]]) -> None:
         self.policies: set[str] = set()
         self.cells: set[Path] = set()
         self.checkpoints: set[tuple[str, int]] = set()
         self.models: list[Path] = []  # results that another study takes as its model
-        for study in studies:
-            for run in study.plan.runs:
-                self.policies |= {run.id, policy_of(run, 0)}
-                self.checkpoints.add((run.id, run.steps or 0))
-                if run.fork:
-                    self.policies.add(run.fork.run)
-                    self.checkpoints |= {(run.fork.run, run.fork.step), (run.id, run.fork.step)}
-                for cell in (*run.start_cells, *run.cells):
-                    self.cells.add((folder := study.cell_folder(run, cell)).path)
-                    if not folder.summary():
-                        self.checkpoints.add((run.id, cell.step))
-                inputs = study.plan.setup_of(run).inputs | study.plan.setup_of(run).eval_inputs
-                self.models += [Path(key[6:]).resolve() for key in inputs if key.startswith("model:/")]
+        for study, run in runs:
+            self.policies |= {run.id, policy_of(run, 0)}
+            self.checkpoints.add((run.id, run.steps or 0))
+            if run.fork:
+                self.policies.add(run.fork.run)
+                self.checkpoints |= {(run.fork.run, run.fork.step), (run.id, run.fork.step)}
+            for cell in (*run.start_cells, *run.cells):
+                self.cells.add((folder := study.cell_folder(run, cell)).path)
+                if not folder.summary():
+                    self.checkpoints.add((run.id, cell.step))
+            inputs = study.plan.setup_of(run).inputs | study.plan.setup_of(run).eval_inputs
+            self.models += [Path(key[6:]).resolve() for key in inputs if key.startswith("model:/")]
 
     def holds_a_model(self, path: Path) -> bool:
         return any(model.is_relative_to(path) for model in self.models)

@@ -93,20 +93,25 @@ class Job:
         return trained.done if self.step == self.run.steps else trained.checkpoint(self.step).path.is_dir()
 
 
-def jobs_of(study: Study, train: bool = True) -> list[Job]:
-    """In the order in which to take them: whole results come early, and learning curves fill the gaps."""
+def jobs_of(study: Study, train: list[str] | None = None) -> list[Job]:
+    """In the order in which to take them: whole results come early, and learning curves fill the gaps.
+
+    `train` holds the ids of the only runs to train.
+    """
     jobs: dict[str, Job] = {}
     store = study.store
     for run in study.plan.runs:
         start = trained = None
+        asked = train is None or run.id in train
         if study.plan.setup_of(run).config["warm_start"]["steps"]:
             start_id = policy_of(run, 0)
             start = Job(
-                study, "warm_start", f"warm_start-{start_id}", store.start(start_id), run, wanted=train
+                study, "warm_start", f"warm_start-{start_id}", store.start(start_id), run, wanted=False
             )
             start = jobs.setdefault(start.key, start)
+            start.wanted |= asked
         if run.steps:
-            wanted = train and not run.reused  # its config is no longer the one that its id stands for
+            wanted = asked and not run.reused  # its config is no longer the one that its id stands for
             trained = Job(study, "train", f"train-{run.id}", store.run(run.id), run, start, wanted=wanted)
             trained = jobs.setdefault(trained.key, trained)
         for cell in (*run.start_cells, *run.cells):

@@ -26,7 +26,7 @@ def check_launcher(study: Study, launcher: LauncherConfig) -> None:
         local.slots_for(study, launcher)
 
 
-def begin(study: Study, launcher: LauncherConfig, train: bool = True) -> Launch | None:
+def begin(study: Study, launcher: LauncherConfig, train: list[str] | None) -> Launch | None:
     """Freeze the work that is missing, and on SLURM submit it. None if there is none."""
     queue.release_ended(study)
     jobs = jobs_of(study, train)
@@ -38,7 +38,7 @@ def begin(study: Study, launcher: LauncherConfig, train: bool = True) -> Launch 
         return None
     _fetch_weights(study)
     for run in study.plan.runs:
-        link_run(study, run, expected=train)
+        link_run(study, run, expected=train is None or run.id in train)
     launch = Launch.create(study, launcher, train)
     if launcher.kind == "slurm":
         submission.submit_missing(launch)

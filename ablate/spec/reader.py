@@ -119,7 +119,9 @@ def _csv_rows(path: Path, header_has: Collection[str]) -> Iterator[tuple[str, An
     with open_text(path) as text:
         above, first_line = _header_line(text, header_has)
         blanked = ("\n" if index < above else line for index, line in enumerate(text))  # keeps line numbers
-        lines = csv.reader(blanked, delimiter=max(_DELIMITERS, key=first_line.count), strict=True)
+        delimiter = max(_DELIMITERS, key=first_line.count)
+        spaced = f"{delimiter} " in first_line  # typed by hand; elsewhere a leading space may be meant
+        lines = csv.reader(blanked, delimiter=delimiter, skipinitialspace=spaced, strict=True)
         try:
             filled = (cells for cells in lines if any(cell.strip() for cell in cells))
             header = [name.strip() for name in next(filled, [])]

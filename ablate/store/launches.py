@@ -18,7 +18,7 @@ from ablate.store.study import Study, read_plan
 class Order(BaseModel):
     study: str  # its folder's name under the root
     launcher: LauncherConfig
-    train: bool = True  # False evaluates what exists, and trains nothing
+    train: list[str] | None = None  # the ids of the only runs to train; None for all
 
 
 class Submission(BaseModel):
@@ -39,7 +39,7 @@ class Launch:
         self._submissions = path / "submissions"
 
     @classmethod
-    def create(cls, study: Study, launcher: LauncherConfig, train: bool) -> "Launch":
+    def create(cls, study: Study, launcher: LauncherConfig, train: list[str] | None) -> "Launch":
         launch = cls(study.store.launches / f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}")
         write_json(launch.path / "plan.json", study.plan.model_dump(mode="json"))
         order = Order(study=study.path.name, launcher=launcher, train=train)

@@ -13,6 +13,7 @@ from ablate.store.root import Store, require_known_format
 from ablate.store.runs import RunFolder
 
 META = "experiments_meta.json"
+_SET_ASIDE = ".set_aside.json"
 START = "start_policy"  # the folder of the start policy's evaluations, beside the arms
 
 
@@ -38,6 +39,17 @@ class Study:
 
     def save(self) -> None:
         write_json(self.path / META, self.plan.model_dump(mode="json"))
+
+    def set_aside(self) -> list[Run]:
+        """Runs and cells of earlier commands that the present plan leaves out. Each has its own setup."""
+        path = self.path / _SET_ASIDE
+        return [Run.model_validate(run) for run in read_json(path)] if path.exists() else []
+
+    def write_set_aside(self, runs: list[Run]) -> None:
+        if runs:
+            write_json(self.path / _SET_ASIDE, [run.model_dump(mode="json") for run in runs])
+        else:
+            (self.path / _SET_ASIDE).unlink(missing_ok=True)
 
     def run_folder(self, run: Run) -> RunFolder:
         return RunFolder(self.path / run.path) if self.plan.standalone else self.store.run(run.id)

@@ -22,7 +22,9 @@ def complete(config: Config, facts: Facts, quick_test: bool, trains: bool) -> Co
         train = train.model_copy(update={"max_steps": max(1, batches * train.updates_per_batch)})
     if quick_test:
         train = train.model_copy(update={"max_steps": min(QUICK_STEPS, train.max_steps)})
-        evaluation = evaluation.model_copy(update={"limit": evaluation.limit or QUICK_QUESTIONS})
+        evaluation = evaluation.model_copy(
+            update={"limit": min(evaluation.limit or QUICK_QUESTIONS, QUICK_QUESTIONS)}
+        )
     config = with_all_weights(config, facts.components).model_copy(
         update={"train": train, "eval": evaluation}
     )

@@ -122,10 +122,15 @@ class Composer:
                 result += [Change("model", ANY_MODEL), Change("model.name", name)]
             else:
                 result.append(change)
+        if any(change.key == "model.name" for change in result):  # a model from scratch has no name
+            result = [c for c in result if c.key != "model" or not self._is_scratch(c)]
         keys = {change.key for change in result}
         return (
             [Change("model", ANY_MODEL), *result] if "model.name" in keys and "model" not in keys else result
         )
+
+    def _is_scratch(self, choice: Change) -> bool:
+        return self.is_group(choice) and bool(tree.select(self._compose([choice]), "model.scratch"))
 
     def _compose(self, picked: Sequence[Change]) -> Tree:
         for change in picked:

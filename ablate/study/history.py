@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ablate.spec.config import Config
-from ablate.spec.plan import Plan, Run, Setup
+from ablate.spec.plan import Arm, Plan, Run, Setup
 from ablate.store.study import Study
 from ablate.study.freezing import Freezer, Frozen
 from ablate.study.identities import what_changed
@@ -13,9 +13,9 @@ from ablate.tasks.loading import with_task_schema
 
 
 def carry_over(study: Study, before: Plan, freezer: Freezer, reuse: bool) -> list[str]:
-    """Change `study.plan` in place. Returns a sentence for each reason to train a finished run again."""
+    """Change `study.plan` in place. Returns what the user should know about runs that were finished."""
     plan = study.plan
-    earlier = {run.path: run for run in before.runs if study.run_folder(run).done}
+    earlier = {run.path: run for run in (*study.set_aside(), *before.runs) if study.run_folder(run).done}
     retrained: dict[str, list[str]] = defaultdict(list)
     for number, run in enumerate(plan.runs):
         old = earlier.get(run.path)
@@ -33,9 +33,14 @@ def carry_over(study: Study, before: Plan, freezer: Freezer, reuse: bool) -> lis
         else:
             retrained[change].append(run.label)
     _keep_forks(study, before, freezer)
-    return [
-        f"{_some(labels)} will be trained again; changed: {change}" for change, labels in retrained.items()
-    ]
+    again = "will be trained again; changed: {} (--reuse keeps the old results)"
+    notes = [f"{_some(labels)} {again.format(change)}" for change, labels in retrained.items()]
+    paths = {run.path for run in plan.runs}
+    if gone := [
+        run.label for run in before.runs if run.path in earlier and run.path not in paths and not run.fork
+    ]:
+        notes.append(f"This command leaves {_some(gone)} out of the table; the results stay in the store")
+    return notes
 
 
 def reevaluated(
@@ -55,7 +60,9 @@ def reevaluated(
 def _keep_forks(study: Study, before: Plan, freezer: Freezer) -> None:
     """A fork is evaluated like the other arms of its block, whatever has changed in how they are."""
     plan = study.plan
-    kept = [run for run in before.runs if run.fork and (study.path / run.path).is_dir()]
+    shown = [run for run in before.runs if (study.path / run.path).is_dir()]
+    kept = list({run.path: run for run in (*study.set_aside(), *shown) if run.fork}.values())
+    known = {(arm.block, arm.name): arm for arm in before.arms}
     taken = {(arm.block, arm.name) for arm in plan.arms}
     for block in plan.blocks:
         forks = [r for r in kept if r.block == block.label and (r.block, r.arm) not in taken]
@@ -66,8 +73,11 @@ def _keep_forks(study: Study, before: Plan, freezer: Freezer) -> None:
             was = before.setup_of(run)
             task = was.config["task"] | {"eval_data": current["task"]["eval_data"]}
             entries.append((run, was, was.config | {"eval": current["eval"], "task": task}))
-        plan.runs += reevaluated(entries, freezer)[0]
-        plan.arms += {run.arm: before.arm_of(run) for run in forks}.values()
+        forks = reevaluated(entries, freezer)[0]
+        plan.runs += forks
+        for run in {run.arm: run for run in forks}.values():
+            arm = known.get((run.block, run.arm)) or Arm(name=run.arm, block=run.block)
+            plan.arms.append(arm.model_copy(update={"setup": run.setup}))
 
 
 def _some(labels: list[str]) -> str:

@@ -31,6 +31,20 @@ _HYDRA_SBATCH_KEYS = (
     "mem_per_gpu",
     "mem_per_cpu",
 )
+_SLURM_ONLY = (
+    *(
+        "partition",
+        "account",
+        "qos",
+        "constraint",
+        "timeout_min",
+        "signal_delay_s",
+        "mem_gb",
+        "cpus_per_task",
+    ),
+    *("nodes", "setup", "sbatch", "cpu_sbatch", "jobs_per_allocation", "max_array_size", "rounds"),
+)
+_OWN_SBATCH_OPTIONS = ("array", "signal", "output", "error", "ntasks", "ntasks_per_node", "nodes", "wrap")
 
 
 def is_launcher_key(key: str) -> bool:
@@ -50,11 +64,18 @@ def compose_launcher(
             tree.apply(settings, change)
     launcher = validate(LauncherConfig, settings["launcher"], "launcher.")
     if launcher.kind == "local":
-        slurm_only = ("partition", "account", "qos", "constraint", "sbatch", "setup", "nodes")
-        if key := next((k for k in slurm_only if getattr(launcher, k) != getattr(LauncherConfig(), k)), None):
-            raise UserError(f"launcher.{key} has no effect on a local launch; add launcher=slurm")
+        if key := next(
+            (k for k in _SLURM_ONLY if getattr(launcher, k) != getattr(LauncherConfig(), k)), None
+        ):
+            raise UserError(
+                f"launcher.{key} has no effect on a local launch; add launcher=slurm, or `extends: slurm`"
+            )
     elif launcher.runs_per_gpu > 1:
         raise UserError("launcher.runs_per_gpu is for local GPUs; on SLURM, see launcher.jobs_per_allocation")
+    if own := next((name for name in launcher.sbatch if name.replace("-", "_") in _OWN_SBATCH_OPTIONS), None):
+        raise UserError(
+            f"launcher.sbatch.{own} is ablate's to set; see launcher.slots, nodes and signal_delay_s"
+        )
     if launcher.accelerate is None:
         return launcher
     path = folders.find("launchers/accelerate", "launcher.accelerate", launcher.accelerate, project)

@@ -17,6 +17,7 @@ from ablate.study.compose import Composer, depends_on_seed
 from ablate.study.freezing import Freezer, Frozen
 from ablate.study.history import carry_over
 from ablate.study.launchers import compose_launcher
+from ablate.study.moving import relocated
 from ablate.study.overrides import Change
 from ablate.study.request import Request, Variant, expand
 from ablate.study.warnings import design_warnings
@@ -30,7 +31,8 @@ class Planned:
     study: Study
     launcher: LauncherConfig
     before: Plan | None = None  # what the study's folder held
-    changes: list[str] = field(default_factory=list)  # why runs that it had are trained again
+    notes: list[str] = field(default_factory=list)  # on finished runs that it replaces or leaves out
+    train: list[str] | None = None  # the ids of the only runs to train; None for all
 
 
 def plan_study(request: Request) -> Planned:
@@ -84,17 +86,22 @@ def plan_study(request: Request) -> Planned:
         warnings=design_warnings([own for _, own in leading], settings),
     )
     path = store.root / escape(name)
-    before = Study.open(path).plan if (path / META).exists() else None
+    study = Study(path, plan)
+    before = relocated(Study.open(path).plan, study) if (path / META).exists() else None
     if before and before.standalone:
         raise UserError(f"{path} holds an imported study; choose another with name=")
-    study = Study(path, plan)
-    changes = carry_over(study, before, freezer, request.reuse) if before else []
-    return Planned(study, launcher, before, changes)
+    return Planned(
+        study, launcher, before, carry_over(study, before, freezer, request.reuse) if before else []
+    )
+
+
+def require_free_name(arm: str, block: str) -> None:
+    if not block and arm in _RESERVED:
+        raise UserError(f"an arm cannot be called {arm}, which a study's folder uses; rename it")
 
 
 def _arm(variant: Variant, frozen: Frozen) -> Arm:
-    if not variant.block and variant.name in _RESERVED:
-        raise UserError(f"an arm cannot be called {variant.name}, which a study's folder uses; rename it")
+    require_free_name(variant.name, variant.block)
     overrides = [str(change) for change in variant.changes]
     return Arm(
         name=variant.name, block=variant.block, overrides=overrides, swept=variant.swept, setup=frozen.setup

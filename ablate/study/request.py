@@ -71,11 +71,13 @@ def expand(request: Request, composer: Composer) -> Design:
     if not (request.multirun or sweep_name) and (axis := next((a for a in given if a.swept), None)):
         raise UserError(f"{axis.key} has several values; add -m to sweep them, or quote a value with a comma")
     given = _flag_axes(request, composer, first=True) + given + _flag_axes(request, composer, first=False)
+    if request.base_model and any(axis.swept and axis.key == "model" for axis in given):
+        raise UserError("--base_model would make every swept model the same one; give one of the two")
     axes, arms = _merge(sweep_name, sweep, given, composer)
 
     seeds = _take_seeds(axes)
     for axis in axes:
-        if axis.swept and (_is_study_key(axis.key) or is_launcher_key(axis.key)):
+        if axis.swept and (is_study_key(axis.key) or is_launcher_key(axis.key)):
             raise UserError(f"{axis.key} cannot be swept: it has one value for the whole study")
     launcher = [axis.choices[0] for axis in axes if is_launcher_key(axis.key)]
     axes = [axis for axis in axes if not is_launcher_key(axis.key)]
@@ -91,13 +93,13 @@ def expand(request: Request, composer: Composer) -> Design:
     return Design(name, _picked(variants, request.experiments), seeds, launcher)
 
 
-def _is_study_key(key: str) -> bool:
+def is_study_key(key: str) -> bool:
     return key.partition(".")[0] in _STUDY_KEYS
 
 
 def _sweep(request: Request, given: list[Axis], composer: Composer) -> tuple[str | None, SweepFile]:
     name = next((axis.choices[0].value for axis in reversed(given) if axis.key == "sweep"), None)
-    bare = not request.reward_config and all(_is_study_key(a.key) or is_launcher_key(a.key) for a in given)
+    bare = not request.reward_config and all(is_study_key(a.key) or is_launcher_key(a.key) for a in given)
     has_grid = any(axis.swept and axis.key not in ("seed", "seeds") for axis in given)
     if name is None and (
         (request.experiments and not has_grid) or (bare and (request.dry_run or request.quick_test))
@@ -160,7 +162,7 @@ def _merge(
             if (
                 axis.swept
                 or axis.key in ("seed", "seeds")
-                or _is_study_key(axis.key)
+                or is_study_key(axis.key)
                 or is_launcher_key(axis.key)
             ):
                 raise UserError(

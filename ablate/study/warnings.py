@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 
+from ablate.spec.config import CurriculumConfig
 from ablate.spec.plan import Notice
 from ablate.study.freezing import Frozen
 from ablate.study.tree import Tree
@@ -12,6 +13,12 @@ from ablate.train.trl_fields import inert_fields
 
 def design_warnings(arms: Sequence[Frozen], settings: Sequence[Tree]) -> list[Notice]:
     notices = [notice for arm, tree in zip(arms, settings, strict=True) for notice in _of_arm(arm, tree)]
+    curricula = [arm.config.curriculum for arm in arms]
+    if not any(curriculum.components or curriculum.points for curriculum in curricula):
+        for key in ("steps", "factor", "interpolation"):
+            if any(getattr(curriculum, key) != getattr(CurriculumConfig(), key) for curriculum in curricula):
+                message = f"curriculum.{key} has no effect: name what to hold back in curriculum.components"
+                notices.append(Notice(code="inert_curriculum", message=message))
     return list({notice.message: notice for notice in notices}.values())
 
 

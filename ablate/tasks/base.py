@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -10,7 +11,8 @@ from ablate.spec.config import TaskConfig
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.plan import Direction
 from ablate.spec.reader import Row, read_rows
-from ablate.tasks.episode import OUT_OF_TURNS, Episode, Prompt, Reply, Turn
+from ablate.spec.schema import validate
+from ablate.tasks.episode import OUT_OF_TURNS, Episode, Prompt, Reply, StoredTrace, Turn
 
 
 class Task:
@@ -105,13 +107,22 @@ class Task:
 
     def episode_from(self, trace: Row, rows: Mapping[str, Row]) -> Episode:
         """Rebuild an episode for scoring from a stored trace, or from a row with a `completion`."""
-        row = find_row(trace, "id", rows) if rows else self.check_row(trace)
-        episode = Episode(row, self.prompt(row), ending=trace.get("ending"))
-        if "turns" in trace:
-            episode.turns = [Turn(turn["text"], turn.get("observation")) for turn in trace["turns"]]
-        else:
-            episode.turns = [Turn(str(trace[column(trace, "completion")]))]
-        return episode
+        if "turns" not in trace:  # its own columns come first: its id may be no more than a line number
+            with suppress(UserError, KeyError):
+                return self._predicted(trace, self.check_row(trace))
+            return self._predicted(trace, find_row(trace, "id", rows) if rows else self.check_row(trace))
+        stored, row = validate(StoredTrace, trace), find_row(trace, "id", rows)
+        if trace.get("prompt", prompt := self.prompt(row)) != prompt:
+            raise UserError(f"the row {row['id']} has another prompt than this trace; check task.eval_data")
+        return Episode(row, prompt, turns=stored.turns, ending=stored.ending)
+
+    def _predicted(self, trace: Row, row: Row) -> Episode:
+        completion = trace[column(trace, "completion")]
+        if isinstance(completion, list) and completion and isinstance(completion[-1], dict):
+            completion = completion[-1].get("content")
+        if completion is None or isinstance(completion, list | dict):
+            raise UserError("completion must be text, or chat messages")
+        return Episode(row, self.prompt(row), turns=[Turn(str(completion))])
 
     # The rest is the same for every task.
 

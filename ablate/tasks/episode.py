@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from pydantic import BaseModel
+
 from ablate.spec.reader import Row
 
 Message = dict[str, Any]
@@ -16,6 +18,11 @@ OUT_OF_TOKENS = "out_of_tokens"
 class Turn:
     text: str  # what the model wrote
     observation: str | None = None  # what the environment answered
+
+
+class StoredTrace(BaseModel):
+    turns: list[Turn]
+    ending: str | None = None
 
 
 @dataclass(frozen=True)

@@ -142,6 +142,8 @@ def check_fields(trl: Fields, uses_adapter: bool) -> None:
             raise UserError(f"train.trl.{name} is refused: {next(reasons, 'it would have no effect here')}")
         _check_value(name, value, types[name])
     for name in trl.get("generation_kwargs") or {}:
+        if name in SAMPLING:
+            raise UserError(f"train.trl.generation_kwargs.{name} is refused: set train.trl.{name}")
         if name in _LOOP_OWNED or not hasattr(GenerationConfig(), name):
             raise UserError(f"train.trl.generation_kwargs.{name} is refused: it is no sampling setting")
     if trl.get("sync_ref_model") and (uses_adapter or not trl.get("beta")):

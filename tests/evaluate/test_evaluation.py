@@ -75,7 +75,10 @@ def test_an_interrupted_sampled_evaluation_equals_an_unbroken_one(project):
 
 
 def test_predictions_made_elsewhere_are_scored_with_the_users_rewards(project, monkeypatch, capsys):
-    rows = [{"prompt": "1+1=", "answer": 2, "completion": text} for text in ("2", "333")]
+    rows = [
+        {"prompt": "1+1=", "answer": 2, "completion": text}
+        for text in ([{"role": "assistant", "content": "2"}], "333")
+    ]
     monkeypatch.chdir(project.path)
     words = [
         "score",
@@ -84,6 +87,24 @@ def test_predictions_made_elsewhere_are_scored_with_the_users_rewards(project, m
         "prompts",
         "task.rewards=rewards.py",
     ]
-    assert main([*words, "reward.weights.brevity=0", "--json"]) == 0
+    project.write_rows("other.jsonl", [{"prompt": "2+2=", "answer": 4}] * 2)  # no concern of rows without ids
+    assert main([*words, "reward.weights.brevity=0", "task.data=other.jsonl", "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
     assert result == {"n": 2, "metrics": {"correct": 0.5, "brevity": pytest.approx(-0.2), "reward": 0.5}}
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"prompt": "?", "answer": 1, "completion": None}, "completion must be text"),
+        ({"prompt": "?", "completion": "1"}, "needs the column answer"),
+        ({"id": 0, "turns": ["2"]}, "turns.0"),
+        ({"id": 0, "prompt": "1+1=", "turns": []}, "another prompt than this trace"),
+    ],
+)
+def test_what_cannot_be_scored_is_named(project, monkeypatch, capsys, row, message):
+    monkeypatch.chdir(project.path)
+    project.write_rows("rows.jsonl", [{"prompt": "2+2=", "answer": 4}])
+    settings = ["task=prompts", "task.rewards=rewards.py", "task.data=rows.jsonl"]
+    assert main(["score", str(project.write_rows("out.jsonl", [row])), *settings]) == 2
+    assert message in capsys.readouterr().err

@@ -30,8 +30,7 @@ def fault(completions, trainer_state, **kwargs):
             raise RuntimeError("CUDA out of memory. Tried to allocate 2 GiB")
         if kind == "hang":
             time.sleep(3600)
-        if kind == "slow":
-            time.sleep(0.2)
+        time.sleep({"slow": 0.2, "drag": 0.04}.get(kind, 0))
         while kind == "hold" and order.exists():
             time.sleep(0.05)
     return [random.random() for _ in completions]

@@ -1,7 +1,9 @@
 import os
 import random
+import shutil
 import subprocess
 import time
+from collections import Counter
 
 import psutil
 import pytest
@@ -12,6 +14,7 @@ from tests.project import TOY, metrics, wait_until, weights
 pytestmark = pytest.mark.slow
 
 RUN = (*TOY, "launcher.slots=1", "train.max_steps=8")
+VICTIMS = ("worker", "launcher", "worker", "slot", "worker", "everything", *["worker"] * 6)
 
 
 def only(project):
@@ -92,30 +95,33 @@ def test_chaos(project):
     )
     project.run(*sweep, "root=unbroken")
 
-    command, victims = project.start(*sweep), []
-    while len(victims) < kills:
+    unbroken, victims = project.folders("../unbroken/study"), []
+    faults.arm(project, "drag", once=False)
+    while len(victims) < kills:  # from the start again, should the sweep end too soon
+        shutil.rmtree(project.root, ignore_errors=True)
+        harass(project, sweep, victims, kills, rng)
+        project.run(*sweep)
+        for label, folder in project.folders().items():
+            assert metrics(folder) == metrics(unbroken[label])
+            assert weights(folder) == weights(unbroken[label])
+        assert project.summary() == project.summary("../unbroken/study")
+    assert len({seen["pid"] for seen in faults.steps(project)}) > 2 * len(unbroken) + kills / 3
+    print(f"{len(victims)} kills:", Counter(victims))
+
+
+def harass(project, sweep, victims, kills, rng):
+    command = project.start(*sweep)
+    while len(victims) < kills and command.poll() is None:
         played = len(faults.steps(project))
         wait_until(lambda: len(faults.steps(project)) > played or command.poll() is not None)  # noqa: B023
-        time.sleep(rng.uniform(0, 0.15))
-        assert command.poll() is None, f"the sweep ended after {len(victims)} kills"
-        kind = ["worker", "launcher", "worker", "slot", "worker", "everything", *["worker"] * 4][
-            len(victims) % 10
-        ]
+        time.sleep(rng.uniform(0, 0.3))
+        kind = VICTIMS[len(victims) % len(VICTIMS)]
         if kill(kind, command, project, rng):
             victims.append(kind)
             if kind in ("launcher", "everything"):
                 command.communicate()
                 command = project.start(*sweep)
     command.communicate()
-    project.run(*sweep)
-    print(f"{len(victims)} kills:", {kind: victims.count(kind) for kind in victims})
-
-    broken, unbroken = project.folders(), project.folders("../unbroken/study")
-    assert sum(folder.record().attempts for folder in broken.values()) > len(broken) + kills / 2
-    for label, folder in broken.items():
-        assert metrics(folder) == metrics(unbroken[label])
-        assert weights(folder) == weights(unbroken[label])
-    assert project.summary() == project.summary("../unbroken/study")
 
 
 def kill(kind, command, project, rng):

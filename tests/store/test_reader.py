@@ -18,6 +18,7 @@ CSV = 'q,a\n"a, ""b""\nc",007\né,NA\n'
         ("d.json", json.dumps(ROWS, indent=1).encode("utf-8-sig")),
         ("lines.json", "\r\n".join(map(json.dumps, ROWS)).encode()),
         ("d.csv", CSV.encode()),
+        ("typed.csv", CSV.replace(",a", ", a").replace(",0", ", 0").replace(",N", ", N").encode()),
         ("wide.CSV", CSV.encode("utf-16")),
         ("semicolons.csv", b'\nq;a\n"a, ""b""\nc";007\n;\n\xc3\xa9;NA\n'),
     ],

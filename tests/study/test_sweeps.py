@@ -87,6 +87,9 @@ def test_a_config_may_read_the_seed(project):
 
 def test_settings_without_effect_are_warned_of(project):
     assert [notice.code for notice in project.plan(*TOY, "+rate=1").plan.warnings] == ["unused_key"]
+    assert [notice.code for notice in project.plan(*TOY, "curriculum.steps=2").plan.warnings] == [
+        "inert_curriculum"
+    ]
 
 
 def test_the_users_folders_add_to_and_override_the_shipped_ones(project):
@@ -170,3 +173,11 @@ def test_planning_status_and_reports_import_no_torch(project):
     project.run(*TOY, "--dry_run", env=env)
     project.run("status", "study", env=env)
     project.run("report", "study", env=env)
+
+
+def test_an_override_may_follow_an_arm_that_is_named_like_one(project):
+    arms = ("reward.weights.brevity=0,1", "--experiments", "reward.weights.brevity=0")
+    project.run("-m", *TOY, "--dry_run", "--root", "artifacts/else where", *arms, "seed=1")
+    assert [run.label for run in project.study("else where/study").plan.runs] == [
+        "reward.weights.brevity=0/seed1"
+    ]

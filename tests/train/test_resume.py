@@ -4,10 +4,12 @@ import os
 
 import pytest
 
+from ablate.launch.jobs import jobs_of
 from ablate.report.health import run_flags
 from ablate.spec.errors import ComponentError, UserError
 from ablate.store.files import checksum
-from ablate.study.amend import plan_fork
+from ablate.study.amend import plan_evaluation
+from ablate.study.fork import plan_fork
 from tests.jobs import execute
 from tests.project import REWARDS, TOY, metrics, weights
 
@@ -148,6 +150,8 @@ def test_a_fork_takes_its_changes_from_its_step_on_and_leaves_its_parent(project
     [
         (5, [], "cannot be forked at step 5; these can: 4, 8, 12"),
         (12, [], "add train.max_steps above 12"),
+        (4, ["eval.limit=3"], "evaluated as its study is"),
+        (4, ["name=other"], "belongs to the study's own command"),
         (4, ["model.lora=true"], "goes on with its parent's model.lora"),
         (4, ["reward.weights.corect=1"], "did you mean correct?"),
     ],
@@ -158,3 +162,24 @@ def test_a_fork_that_cannot_be_is_refused(project, step, overrides, message):
     with pytest.raises(UserError) as refusal:
         fork(study, step, *overrides)
     assert message in str(refusal.value)
+
+
+def test_a_fork_trains_nothing_else_and_its_block_is_scored_by_one_code(project, monkeypatch):
+    study = project.plan(*RUN)
+    stopped(study, monkeypatch, after=6)
+    monkeypatch.chdir(project.path)
+    project.add_rewards(TRAP + "# fixed\n")
+    planned = plan_fork(study, study.plan.runs, 4, [], "fixed", dry_run=False)
+    parent, child = planned.study.plan.runs
+    assert [
+        job.run.id for job in jobs_of(planned.study, planned.train) if job.stage == "train" and job.wanted
+    ] == [child.id]
+    assert parent.start_cells == child.start_cells != study.plan.runs[0].start_cells
+    assert parent.cells != study.plan.runs[0].cells
+
+    assert (
+        len(plan_evaluation(planned.study, ["eval.benchmarks.b=test.jsonl"], dry_run=True).study.plan.runs)
+        == 2
+    )
+    with pytest.raises(UserError, match="another arm called fixed"):
+        plan_fork(planned.study, [parent], 4, ["reward.weights.correct=2"], "fixed", dry_run=False)

@@ -40,11 +40,7 @@ def main(words: list[str]) -> int:
     else:
         planned = plan_evaluation(open_study(arguments), arguments.overrides, arguments.dry_run)
     console = make_console()
-    # A probe of a model that is built on first use needs its warm start, and has no other training.
-    train = planned.study.plan.runs[0].steps == 0
-    return (
-        dry_run(console, planned) if arguments.dry_run else launch(console, planned, arguments.detach, train)
-    )
+    return dry_run(console, planned) if arguments.dry_run else launch(console, planned, arguments.detach)
 
 
 def _is_model(reference: str, root: Path) -> bool:

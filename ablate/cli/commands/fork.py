@@ -5,7 +5,7 @@ from ablate.cli.console import make_console
 from ablate.cli.dry_run import dry_run
 from ablate.cli.launching import launch
 from ablate.store.lookup import find_runs
-from ablate.study.amend import plan_fork
+from ablate.study.fork import plan_fork
 
 
 def main(words: list[str]) -> int:

@@ -15,12 +15,15 @@ def main(words: list[str]) -> int:
     parser.add_argument(
         "--checkpoints", action="store_true", help="also finished runs' intermediate checkpoints"
     )
+    parser.add_argument(
+        "--set_aside", action="store_true", help="also what a study's latest command left out"
+    )
     parser.add_root()
     arguments = parser.parse(words)
     store = Store(arguments.root)
     if not store.path.is_dir():
         raise UserError(f"{arguments.root} holds no runs; give their root with --root")
-    garbage, console = find_garbage(store, arguments.checkpoints), make_console()
+    garbage, console = find_garbage(store, arguments.checkpoints, arguments.set_aside), make_console()
     if not garbage:
         say(console, "Nothing to free.")
         return 0

@@ -30,7 +30,9 @@ def main(words: list[str]) -> int:
         for log in logs:
             with log.open("rb") as text:
                 text.seek(printed.get(log, 0))
-                lines = deque(text, None if log in printed else arguments.lines)
+                lines = deque(
+                    text, None if log in printed or arguments.lines is None else abs(arguments.lines)
+                )
                 printed[log] = text.tell()
             if lines and len(logs) > 1 and log != latest:
                 print(f"==> {shown(latest := log)} <==")

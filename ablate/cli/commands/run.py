@@ -1,6 +1,7 @@
 """`ablate [-m] OVERRIDES`"""
 
 import argparse
+import re
 import textwrap
 from pathlib import Path
 
@@ -31,6 +32,7 @@ def build_parser() -> Parser:
     add("--reward_config", type=Path, metavar="F.json", help="weights, and optionally curriculum_steps")
     add("--detach", action="store_true", help="go on in the background, also after logout")
     add("--reuse", action="store_true", help="keep finished runs whose settings have changed")
+    add("--root", metavar="DIR", help="the folder of studies; the same as root=DIR")
     add("--version", action="version", version=f"ablate {__version__}")
     return parser
 
@@ -42,19 +44,24 @@ def main(words: list[str]) -> int:
         return 0
     if words[0].isalpha():
         raise UserError(f"no command {words[0]}; {suggest(words[0], COMMANDS)}")
+    if late := next((word for word in words if word in COMMANDS and "--experiments" not in words), None):
+        raise UserError(f"the command goes first, as in `ablate {late} ...`")
     options = vars(parser.parse(words))
-    detach = options.pop("detach")
-    # `--experiments A B seed=1` ends in an override; unless the arms themselves are named `key=value`.
+    detach, root = options.pop("detach"), options.pop("root")
+    # `--experiments A B seed=1` ends in an override. Arms named `key=value` all have the same keys.
     names = options["experiments"]
-    cut = next((n for n, word in enumerate(names) if n and "=" in word and "=" not in names[0]), len(names))
+    keys = [re.findall(r"([^,=]+)=", name) for name in names]
+    cut = next((n for n, own in enumerate(keys) if own and own != keys[0]), len(names))
     options |= {"experiments": names[:cut], "overrides": options["overrides"] + names[cut:]}
 
     from ablate.cli.console import make_console
     from ablate.cli.dry_run import dry_run
     from ablate.cli.launching import launch
+    from ablate.study.overrides import quoted
     from ablate.study.planner import plan_study
     from ablate.study.request import Request
 
+    options["overrides"] += [f"root={quoted(root)}"] if root else []
     planned = plan_study(Request(**options, command=["ablate", *words]))
     console = make_console()
     return dry_run(console, planned) if options["dry_run"] else launch(console, planned, detach)
