@@ -106,7 +106,7 @@ class Project:
         return json.loads(self.run(*words, "--json").stdout)
 
     def study(self, name="study"):
-        return Study.open(self.root / name)
+        return Study.open((self.root / name).resolve())
 
     def summary(self, name="study"):
         return json.loads((self.root / name / "ablation_summary.json").read_text())

@@ -13,6 +13,7 @@ from ablate.launch import environment, processes
 from ablate.launch.devices import slot_devices
 from ablate.launch.jobs import Job, jobs_of
 from ablate.launch.supervisor import Supervisor
+from ablate.spec.errors import UserError
 from ablate.spec.launcher import LauncherConfig
 from ablate.store.claims import Process
 from ablate.store.launches import Launch
@@ -28,7 +29,10 @@ def slots_for(study: Study, launcher: LauncherConfig) -> list[str]:
         study.plan.config_of(run).train for run in {(r.block, r.arm): r for r in study.plan.runs}.values()
     ]
     threads = max(train.cpu_threads for train in configs)
-    return slot_devices(launcher, threads, cpu_only=all(train.device == "cpu" for train in configs))
+    slots = slot_devices(launcher, threads, cpu_only=all(train.device == "cpu" for train in configs))
+    if not slots[0] and any(train.device == "cuda" for train in configs):
+        raise UserError("train.device=cuda, but no GPU is visible; check CUDA_VISIBLE_DEVICES, or use auto")
+    return slots
 
 
 def drive(launch: Launch, on_poll: Callable[[], None]) -> None:

@@ -154,7 +154,7 @@ class _StallWatch:
 def _context() -> "multiprocessing.context.ForkContext | multiprocessing.context.SpawnContext":
     """Forking saves each job the imports, but is not safe once they may have touched CUDA."""
     on_cpu = os.environ.get("CUDA_VISIBLE_DEVICES") == "" or version("torch").endswith("+cpu")
-    if sys.platform == "linux" and on_cpu:
+    if sys.platform == "linux" and on_cpu and not os.environ.get("ABLATE_NO_FORK"):
         importlib.import_module("ablate.launch.execute")
         return multiprocessing.get_context("fork")
     return multiprocessing.get_context("spawn")

@@ -44,6 +44,13 @@ def test_kills_are_retried_a_bounded_number_of_times_and_exceptions_never(projec
     assert faults.step_numbers(project)[5:] == [3, 4, 5, 6, 5, 6, 7, 8]
 
 
+def test_attempts_are_spawned_as_they_are_on_a_gpu(project):
+    faults.arm(project, "die", step=4)
+    project.run(*RUN, env={"ABLATE_NO_FORK": "1"})
+    assert faults.step_numbers(project) == [1, 2, 3, 4, 3, 4, 5, 6, 7, 8]
+    wait_until(lambda: not project.processes(), seconds=10)
+
+
 def test_a_diverged_run_is_not_tried_again(project):
     for _ in range(2):
         project.run(*RUN, "train.learning_rate=1e30", status=1)

@@ -50,6 +50,7 @@ CASES = [
     ([*TOY, "task.eval_data=unanswered.jsonl"], "the component correct needs the column answer"),
     ([*TOY, "task.rewards=broken.py"], "broken.py:1: "),
     ([*TOY, "task.rewards=raising.py"], "cannot be imported: ModuleNotFoundError"),
+    ([*TOY, "train.device=cuda", "launcher.gpus_per_run=0"], "no GPU is visible"),
     ([*TOY, "curriculum=jump"], "curriculum.components"),
     ([*TOY, "curriculum=easy_to_hard"], "curriculum.order_by=difficulty"),
     ([*TOY, "task.eval_data=long.jsonl"], "tokens, and the model's context holds 128"),

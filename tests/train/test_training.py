@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import safetensors.torch
 import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
@@ -98,6 +99,16 @@ def test_final_loads_plainly_as_the_trained_model(project, monkeypatch, architec
     torch.testing.assert_close(final, trained)
     assert not torch.allclose(final, start, atol=1e-3)
     assert study.state(study.plan.runs[0]) == ("done", None)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_under_bf16_the_trained_weights_stay_in_fp32(project, lora):
+    study = project.plan(
+        *SHORT, f"model={save_model(project.path / 'model')}", f"model.lora={lora}", "train.precision=bf16"
+    )
+    (folder,) = execute(study, ALL_STAGES)
+    assert {tensor.dtype for tensor in safetensors.torch.load(weights(folder)).values()} == {torch.float32}
+    assert folder.provenance()["numerics"]["precision"] == "bf16"
 
 
 def test_an_adapter_goes_on_training_with_the_kl_anchored_to_it(project):
