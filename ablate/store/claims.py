@@ -58,7 +58,7 @@ class Claim:
 
     def include(self, pid: int) -> None:
         """Keep the claim alive for as long as this child process lives too."""
-        self.holder.processes.append(Process.of(pid))
+        self.holder.processes[1:] = [Process.of(pid)]
         write_json(self.path, self.holder.model_dump())
 
     def renew(self) -> bool:

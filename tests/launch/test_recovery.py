@@ -95,7 +95,7 @@ def test_chaos(project):
     # 8 prompts, 2 a step: an epoch ends every fourth step, and the weights change after the tenth.
     sweep = ("-m", *TOY, "reward.weights.brevity=0,1", "seed=1,2", "launcher.slots=2", "launcher.retries=99")
     sweep += (
-        f"train.max_steps={12 + 2 * kills}",
+        f"train.max_steps={12 + kills}",
         "curriculum.components=[fault]",
         "curriculum.steps=10",
         "eval.every=6",
@@ -134,7 +134,7 @@ def harass(project, sweep, victims, kills, rng):
 def kill(kind, command, project, rng):
     """Whether there was such a process to kill."""
     holders = [holder for folder in project.folders().values() if (holder := folder.claims.holder())]
-    busy = [holder.processes for holder in holders if len(holder.processes) == 2]
+    busy = [holder.processes for holder in holders if [p.alive() for p in holder.processes] == [True] * 2]
     if not busy:
         return False
     slot, worker = rng.choice(busy)
