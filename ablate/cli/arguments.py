@@ -20,6 +20,7 @@ COMMANDS = {
     "report": "compare the arms, and write the table, plots and page",
     "import": "make a study from results produced elsewhere",
     "export": "write a light copy of a study to share",
+    "retriever": "index a corpus, and serve searches of it over HTTP",
 }
 
 

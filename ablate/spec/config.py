@@ -5,10 +5,35 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, SerializeAsAny, field_validator, model_validator
 
+from ablate.spec.address import Address
+from ablate.spec.errors import SecretInConfig
 from ablate.spec.launcher import LauncherConfig, cpu_cores
 from ablate.spec.schema import Count, Number, Positive, Role, Section, Whole
 
 Seed = Annotated[Whole, Field(lt=2**32)]
+
+
+class EndpointConfig(Section):
+    """How to reach a server. None of it decides a result."""
+
+    url: Annotated[Address | None, Role.UNHASHED] = None
+    api_key_env: Annotated[str | None, Role.UNHASHED] = None  # the variable that holds a bearer token
+    timeout: Annotated[Positive, Role.UNHASHED] = 120.0
+    retries: Annotated[Whole, Role.UNHASHED] = 5
+
+    @field_validator("api_key_env")
+    @classmethod
+    def _names_a_variable(cls, name: str | None) -> str | None:
+        if name and not (name.isidentifier() and name.isupper()):
+            raise SecretInConfig("expected the name of an environment variable, in capitals, and not the key")
+        return name
+
+
+class ModelServerConfig(EndpointConfig):
+    """An OpenAI-compatible server that generates for evaluations."""
+
+    timeout: Annotated[Positive, Role.UNHASHED] = 600.0
+    concurrency: Annotated[Count, Role.UNHASHED] = 64
 
 
 class ComponentConfig(Section):
@@ -53,6 +78,10 @@ class TaskConfig(Section):
         if not isinstance(components, dict):
             return components
         return {name: {"function": c} if isinstance(c, str) else c for name, c in components.items()}
+
+    def split_benchmarks(self) -> tuple[Self, dict[str, str]]:
+        """The config without its shorthand for known benchmarks, and their entries of `eval.benchmarks`."""
+        return self, {}
 
 
 class StrictTaskConfig(TaskConfig):
@@ -209,6 +238,7 @@ class EvalConfig(Section):
     intermediate_limit: Annotated[Count | None, Role.UNHASHED] = None
     compress_intermediate: Annotated[bool, Role.UNHASHED] = False
     batch_size: Annotated[Count, Role.UNHASHED] = 16
+    server: Annotated[ModelServerConfig, Role.UNHASHED] = ModelServerConfig()
     samples: Count = 1
     temperature: Annotated[Number, Field(ge=0)] = 0.0
     top_p: Annotated[Number, Field(gt=0, le=1)] = 1.0

@@ -12,6 +12,14 @@ class ComponentError(Exception):
     """A reward component raised, or returned what cannot be a score."""
 
 
+class ServiceError(Exception):
+    """A server that the job depends on is down, too slow, or answers wrongly."""
+
+
+class SecretInConfig(ValueError):
+    """A config value that is refused without being shown."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown `name`: the closest known one, or all of them."""
     options = list(known)
@@ -23,6 +31,6 @@ def suggest(name: str, known: Iterable[str]) -> str:
 def one_line(error: BaseException) -> str:
     """An exception as a cause fit for a status line."""
     text = " ".join(str(error).split())
-    if isinstance(error, UserError | ComponentError):
+    if isinstance(error, UserError | ComponentError | ServiceError):
         return text
     return f"{type(error).__name__}: {text[:400]}" if text else type(error).__name__

@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from ablate.spec.errors import UserError, suggest
+from ablate.spec.errors import SecretInConfig, UserError, suggest
 
 
 class Role(enum.Enum):
@@ -70,7 +70,7 @@ def validate(schema: type[ModelT], values: Mapping[str, Any], prefix: str = "") 
     if error["type"] == "missing":
         raise UserError(f"{key} is required; set it")
     reason = error["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
-    if isinstance(error["input"], dict):
+    if isinstance(error["input"], dict) or isinstance(error.get("ctx", {}).get("error"), SecretInConfig):
         raise UserError(f"{key.rstrip('.')}: {reason}" if key else reason)
     raise UserError(f"{key}={error['input']}: {reason.partition(', unable to')[0]}")
 

@@ -26,6 +26,7 @@ class Store:
         self.evals = self.path / "evals"
         self.launches = self.path / "launches"  # the frozen plan and submitit's files, for each command
         self.datasets = self.path / "datasets"  # hub data sets as they were first fetched
+        self.indexes = self.path / "indexes"  # for retrieval, by the content of the corpus
         self._marker = self.path / "format.json"
         require_known_format(self._marker, try_json(self._marker))
 

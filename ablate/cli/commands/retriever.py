@@ -1,0 +1,72 @@
+"""`ablate retriever [KEY=VALUE ...]`"""
+
+import os
+from pathlib import Path
+
+from ablate.cli.arguments import Parser
+from ablate.launch.environment import SETTINGS
+from ablate.retrieval.config import RetrieverConfig
+from ablate.retrieval.opening import open_retriever
+from ablate.retrieval.server import MAX_BODY_BYTES, MAX_QUERIES, RetrievalServer
+from ablate.spec.address import LOOPBACK
+from ablate.spec.errors import ServiceError, UserError
+from ablate.spec.ids import input_key, map_inputs
+from ablate.spec.schema import Role, validate
+from ablate.store.inputs import Inputs
+from ablate.store.root import Store
+
+
+def main(words: list[str]) -> int:
+    limits = f"A request holds at most {MAX_QUERIES} queries and {MAX_BODY_BYTES >> 20} MiB."
+    parser = Parser("retriever", epilog=limits)
+    parser.add_argument(
+        "settings", nargs="*", metavar="KEY=VALUE", help="the keys of task.retriever, such as corpus=FILE"
+    )
+    parser.add_argument("--host", default=LOOPBACK, help="where to listen; there is no authentication")
+    parser.add_argument("--port", type=int, default=8000, help="0 picks a free one")
+    parser.add_argument("--index_only", action="store_true", help="build the index under the root, and exit")
+    parser.add_root()
+    arguments = parser.parse(words)
+
+    os.environ.update(SETTINGS)  # our own lines of progress are enough
+    config, store = _config(arguments.settings), Store(arguments.root)
+    store.create()
+    try:
+        retriever = open_retriever(_on_disk(config, store), store, _say)
+    except ServiceError as error:
+        raise UserError(str(error)) from None
+    if arguments.index_only:
+        _say(f"The index is ready for every run under {arguments.root}.")
+        return 0
+    try:
+        server = RetrievalServer(arguments.host, arguments.port, retriever, config.top_k)
+    except (OSError, OverflowError) as error:
+        raise UserError(
+            f"cannot listen on {arguments.host}:{arguments.port}: {error}; choose another"
+        ) from None
+    with server:
+        _say(f"Serving http://{arguments.host}:{server.server_port}/retrieve")
+        server.serve_forever()
+    return 0
+
+
+def _config(settings: list[str]) -> RetrieverConfig:
+    if bare := next((word for word in settings if "=" not in word), None):
+        raise UserError(f"{bare}: expected KEY=VALUE, as in corpus={bare}")
+    values = dict(word.removeprefix("task.retriever.").split("=", 1) for word in settings)
+    return validate(RetrieverConfig, values)
+
+
+def _on_disk(config: RetrieverConfig, store: Store) -> RetrieverConfig:
+    inputs, pinned = Inputs(store, Path.cwd()), {}
+
+    def pin(role: Role, reference: str, key: str) -> str:
+        reference = inputs.anchor(role, reference, key)
+        pinned[input_key(role, reference)] = inputs.fingerprint(role, reference)
+        return reference
+
+    return inputs.localize(map_inputs(config, pin), pinned, weights=True)
+
+
+def _say(line: str) -> None:
+    print(line, flush=True)

@@ -1,0 +1,65 @@
+import importlib.util
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from ablate.retrieval.base import MAX_TOP_K
+from ablate.spec.address import Address
+from ablate.spec.config import EndpointConfig
+from ablate.spec.schema import Count, Role, Section
+
+Kind = Literal["bm25", "dense", "remote", "unrelated"]
+Api = Literal["retrieve", "batch_search"]
+TopK = Annotated[Count, Field(le=MAX_TOP_K)]
+
+
+def _with_kind(settings: Any, otherwise: Kind | None) -> Any:
+    """A url or an encoder implies the kind. A stated kind wins, so that it can be swept beside them."""
+    if not isinstance(settings, dict):
+        return settings
+    implied = "remote" if settings.get("url") else "dense" if settings.get("encoder") else otherwise
+    kind = settings.get("kind") or implied
+    return settings | {"kind": kind} | ({"encoder": None} if kind in ("bm25", "unrelated") else {})
+
+
+class RetrieverConfig(EndpointConfig):
+    """For `remote`, the corpus, the encoder and the label only say what the server holds, for ids."""
+
+    kind: Kind | None = None
+    top_k: TopK = 3
+    corpus: Annotated[str | None, Role.DATA] = None
+    encoder: Annotated[str | None, Role.MODEL] = None
+    label: str | None = None
+    api: Annotated[Api, Role.UNHASHED] = "retrieve"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _kind(cls, settings: Any) -> Any:
+        return _with_kind(settings, otherwise="bm25")
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.kind == "remote" and not self.url:
+            raise ValueError("kind=remote needs a url, such as url=http://127.0.0.1:8000")
+        if self.kind == "dense" and not self.encoder:
+            raise ValueError("kind=dense needs an encoder, such as encoder=intfloat/e5-base-v2")
+        if self.kind == "dense" and not importlib.util.find_spec("faiss"):
+            raise ValueError("a dense retriever needs FAISS; run `pip install 'ablate-grpo[dense]'`")
+        return self
+
+
+class RetrieverChanges(Section):
+    """Settings that replace those of another retriever."""
+
+    kind: Kind | None = None
+    top_k: TopK | None = None
+    corpus: Annotated[str | None, Role.DATA] = None
+    encoder: Annotated[str | None, Role.MODEL] = None
+    label: str | None = None
+    url: Annotated[Address | None, Role.UNHASHED] = None
+    api: Annotated[Api | None, Role.UNHASHED] = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _kind(cls, settings: Any) -> Any:
+        return _with_kind(settings, otherwise=None)

@@ -1,0 +1,59 @@
+"""From a config to a retriever, with its index built if the root has none yet."""
+
+from pathlib import Path
+
+from ablate.retrieval import invented
+from ablate.retrieval.base import Report, Retriever
+from ablate.retrieval.config import RetrieverConfig
+from ablate.retrieval.corpus import StoredPassages, read_corpus
+from ablate.retrieval.indexes import built_once, with_progress
+from ablate.retrieval.unrelated import Unrelated
+from ablate.spec.ids import digest
+from ablate.spec.schema import Role
+from ablate.store.inputs import Inputs
+from ablate.store.root import Store
+
+INDEX_FORMAT = 1  # raise it when what an index holds changes
+
+
+def open_retriever(config: RetrieverConfig, store: Store, report: Report) -> Retriever:
+    """`config` names files on disk. Without a corpus, the invented one is searched."""
+    if config.kind == "remote":
+        from ablate.retrieval.remote import Remote
+
+        remote = Remote(config)
+        remote.check()
+        return remote
+
+    inputs = Inputs(store, Path.cwd())
+    corpus = Path(config.corpus).absolute() if config.corpus else None
+    built_in = [] if corpus else invented.corpus()
+    content = inputs.fingerprint(Role.DATA, str(corpus)) if corpus else [[p.id, p.contents] for p in built_in]
+    home = store.indexes / digest([INDEX_FORMAT, content])
+
+    def copy(folder: Path) -> None:
+        report(f"Reading {corpus or 'the built-in corpus'}.")
+        StoredPassages.write(read_corpus(corpus) if corpus else built_in, folder)
+
+    passages = StoredPassages(built_once(home / "passages", copy, report))
+    if config.kind == "unrelated":
+        return Unrelated(passages)
+    if config.kind == "bm25":
+        return _bm25(home / "bm25", passages, report)
+    encoder = str(Path(config.encoder or "").absolute())
+    return _dense(home / f"dense-{inputs.fingerprint(Role.MODEL, encoder)}", passages, encoder, report)
+
+
+def _bm25(home: Path, passages: StoredPassages, report: Report) -> Retriever:
+    from ablate.retrieval.bm25 import CHUNK, Bm25
+
+    chunks = with_progress(passages, CHUNK, "BM25", report)
+    return Bm25(built_once(home, lambda folder: Bm25.build(chunks, folder), report), passages)
+
+
+def _dense(home: Path, passages: StoredPassages, model: str, report: Report) -> Retriever:
+    from ablate.retrieval.dense import Dense, Encoder
+
+    encoder = Encoder(model)
+    index = built_once(home, lambda folder: Dense.build(passages, folder, encoder, report), report)
+    return Dense(index, passages, encoder)

@@ -1,0 +1,82 @@
+"""Clients for Search-R1's `/retrieve` and reason-over-search's `/batch_search`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic import BaseModel, Field, TypeAdapter
+
+from ablate.retrieval.base import Passage
+from ablate.retrieval.config import RetrieverConfig
+from ablate.spec.endpoint import Endpoint
+
+QUERIES_PER_REQUEST = 512
+# A lexical server may have nothing for a query. To tell that from a broken one, ask what any corpus has.
+_COMMON_WORDS = "first new one time people world history name is the"
+
+
+class _Document(BaseModel):
+    id: str | int = ""
+    contents: str = Field(pattern=r"\S")
+
+
+class _Scored(BaseModel):
+    document: _Document
+    score: float
+
+
+class _Retrieved(BaseModel):
+    result: list[list[_Scored]]
+
+
+_BATCH = TypeAdapter(list[list[_Document]])
+
+
+class Remote:
+    def __init__(self, config: RetrieverConfig) -> None:
+        self._endpoint, self._api = Endpoint("the retriever", config), config.api
+        self._url = f"{self._endpoint.url.removesuffix(f'/{config.api}')}/{config.api}"
+        self._answerable = _COMMON_WORDS
+
+    def check(self) -> None:
+        """Fail unless the server finds passages."""
+        self._request([self._answerable], 1, may_be_empty=False)
+
+    def search(self, queries: Sequence[str], top_k: int) -> list[list[Passage]]:
+        results: list[list[Passage]] = []
+        for first in range(0, len(queries), QUERIES_PER_REQUEST):
+            results += self._request(list(queries[first : first + QUERIES_PER_REQUEST]), top_k)
+        return results
+
+    def _request(self, queries: list[str], top_k: int, may_be_empty: bool = True) -> list[list[Passage]]:
+        def read(reply: Any) -> list[list[Passage]]:
+            results = self._passages(reply)
+            if len(results) != len(queries):
+                raise ValueError(f"{len(results)} results for {len(queries)} queries")
+            if not (may_be_empty or all(results)):
+                raise ValueError("no passages")
+            return [found[:top_k] for found in results]
+
+        body = (
+            {"queries": queries, "topk": top_k, "return_scores": True}
+            if self._api == "retrieve"
+            else {"query": queries, "top_n": top_k, "return_score": False}
+        )
+        results = self._endpoint.ask(self._url, body, read)
+        self._answerable = next(
+            (q for q, found in zip(queries, results, strict=True) if found), self._answerable
+        )
+        if all(results):
+            return results
+        # Believe it only if a server that demonstrably works says so again.
+        self.check()
+        return self._endpoint.ask(self._url, body, read)
+
+    def _passages(self, reply: Any) -> list[list[Passage]]:
+        if self._api == "batch_search":
+            return [
+                [Passage(str(d.id), d.contents) for d in found] for found in _BATCH.validate_python(reply)
+            ]
+        return [
+            [Passage(str(hit.document.id), hit.document.contents, hit.score) for hit in found]
+            for found in _Retrieved.model_validate(reply).result
+        ]

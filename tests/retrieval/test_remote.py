@@ -1,0 +1,83 @@
+import time
+
+import pytest
+
+from ablate.retrieval.base import Passage
+from ablate.spec.errors import ServiceError, UserError
+from tests.servers import scripted
+
+DOCUMENT = {"id": 7, "contents": '"T"\ntext', "title": "T"}
+
+
+def right(body):
+    return {"result": [[{"document": DOCUMENT, "score": 0.5}] for _ in body["queries"]]}
+
+
+def slow(body):
+    time.sleep(0.6)
+    return right(body)
+
+
+FAULTS = {
+    "answered 500 busy": lambda body: (500, b"busy"),
+    "answered 429": lambda body: (429, b""),
+    "gave no answer in 0.3 s": slow,
+    "Expecting value": lambda body: b"<html>",
+    "result: Field required": lambda body: {"error": "out of memory"},
+    "0 results for 1 queries": lambda body: {"result": []},
+    "no passages": lambda body: {"result": [[] for _ in body["queries"]]},
+    "document.contents": lambda body: {"result": [[{"document": {"contents": " "}, "score": 1}]]},
+}
+
+
+def test_batch_search(opened):
+    requests = []
+
+    def answer(path, body, headers):
+        requests.append((path, body))
+        return [[DOCUMENT] * 5 for _ in body["query"]]
+
+    with scripted(answer) as url:
+        retriever = opened(kind="remote", url=f"{url}/batch_search", api="batch_search")
+        assert retriever.search(["a"], 2) == [[Passage("7", '"T"\ntext')] * 2]
+        assert len(retriever.search(["a"] * 600, 2)) == 600
+    assert requests[1] == ("/batch_search", {"query": ["a"], "top_n": 2, "return_score": False})
+    assert [len(body["query"]) for _, body in requests[2:]] == [512, 88]
+
+
+@pytest.mark.parametrize("message", FAULTS)
+def test_a_fault_is_retried_and_then_fails(opened, message):
+    faults = []
+    with scripted(lambda path, body, headers: (faults.pop() if faults else right)(body)) as url:
+        retriever = opened(kind="remote", url=url, retries=1, timeout=0.3 if "0.3" in message else 60)
+        faults += [FAULTS[message]]
+        assert retriever.search(["a"], 3) == [[Passage("7", '"T"\ntext', 0.5)]]
+        faults += [FAULTS[message]] * 3
+        with pytest.raises(ServiceError, match=f"{message}.*2 times; once it works, run the command again"):
+            retriever.search(["a"], 3)
+    with pytest.raises(ServiceError, match="cannot be reached"):
+        retriever.search(["a"], 3)
+
+
+def test_a_working_lexical_server_may_have_nothing_for_a_query(opened):
+    def answer(path, body, headers):
+        return {"result": [[] if q == "zzz" else right(body)["result"][0] for q in body["queries"]]}
+
+    with scripted(answer) as url:
+        assert opened(kind="remote", url=url).search(["zzz"], 3) == [[]]
+
+
+def test_a_key_is_sent_from_the_environment_and_never_shown(opened, monkeypatch):
+    seen = []
+
+    def refuse(path, body, headers):
+        seen.append(headers["Authorization"])
+        return 401, {"error": f"bad key {seen[-1]}"}
+
+    with scripted(refuse) as url:
+        with pytest.raises(UserError, match="set the variable WIKI_KEY"):
+            opened(kind="remote", url=url, api_key_env="WIKI_KEY")
+        monkeypatch.setenv("WIKI_KEY", "s3cret")
+        with pytest.raises(ServiceError, match=r"401 .*Bearer \*\*\*"):
+            opened(kind="remote", url=url, api_key_env="WIKI_KEY")
+    assert seen == ["Bearer s3cret"]  # a refusal is not retried
