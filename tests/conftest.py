@@ -35,3 +35,17 @@ def project(tmp_path):
     created = Project(tmp_path / "my project")
     yield created
     created.kill_leftovers()
+
+
+@pytest.fixture
+def preflight_in_process(monkeypatch):
+    """For tests that have TRL imported already: a subprocess would spend eight seconds doing so again."""
+    from ablate.study import facts, preflight
+
+    def ask(questions, store, project):
+        inputs = preflight.Inputs(store, project)
+        return {
+            key: preflight.examine(facts.Question(**q), inputs).model_dump() for key, q in questions.items()
+        }
+
+    monkeypatch.setattr(facts, "_ask", ask)

@@ -8,13 +8,14 @@ from typing import Any
 from transformers import set_seed
 
 from ablate.evaluate.traces import GENERATION_METRICS, make_trace, means, question_scores
+from ablate.rollout.backend import Backend
 from ablate.rollout.codec import Codec
-from ablate.rollout.in_process import InProcessBackend
 from ablate.rollout.loop import play
 from ablate.spec.config import EvalConfig
 from ablate.spec.ids import derive_seed
 from ablate.spec.reader import Row
 from ablate.store.cells import CellFolder, CellSummary
+from ablate.store.files import write_json
 from ablate.tasks.scorer import Scorer
 
 
@@ -32,12 +33,10 @@ class CellEvaluation:
     scorer: Scorer
     settings: EvalConfig
 
-    def generate(self, model: Any, codec: Codec, on_progress: Callable[[int], None]) -> None:
+    def generate(self, backend: Backend, codec: Codec, on_progress: Callable[[int], None]) -> None:
         """Append a trace for each question and sample, going on from where an earlier attempt stopped."""
         settings = self.settings
         samples, questions = settings.samples, max(1, settings.batch_size // settings.samples)
-        sampling = settings.model_dump(include={"temperature", "top_p", "top_k"})
-        backend = InProcessBackend(model, codec, sampling, settings.batch_size)
         for first in range(self.folder.resume(questions * samples) // samples, len(self.rows), questions):
             batch = self.rows[first : first + questions]
             set_seed(derive_seed("eval", settings.seed, first))
@@ -52,6 +51,7 @@ class CellEvaluation:
         scores = question_scores(folder.appended(), directions, self.settings.samples)
         decoding = self.settings.model_dump(include={"samples", "temperature", "top_p", "top_k"})
         decoding |= task.config.model_dump(include={"max_completion_length", "max_turn_length", "max_turns"})
+        decoding |= task.eval_settings()
         summary = CellSummary(
             n=len(scores.ids),
             metrics=means(scores),
@@ -59,5 +59,7 @@ class CellEvaluation:
             settings=decoding,
             environment=environment,
         )
+        for name, content in task.documents(folder.appended()).items():
+            write_json(folder.path / name, content)
         folder.close_traces(compress)
         folder.finish(summary, scores, labels | decoding | {"seed": self.settings.seed})

@@ -9,7 +9,7 @@ from ablate.rewards.weights import total_reward
 from ablate.spec.config import Config
 from ablate.spec.errors import ComponentError, UserError
 from ablate.spec.reader import Row, read_rows
-from ablate.tasks.base import Task
+from ablate.tasks.base import Task, with_id
 from ablate.tasks.episode import Episode
 from ablate.tasks.scorer import Scorer, column_names
 
@@ -51,6 +51,6 @@ def _rows_by_id(task: Task) -> dict[str, Row]:
 
 def _episode(task: Task, number: int, place: str, trace: Row, rows: dict[str, Row]) -> Episode:
     try:
-        return task.episode_from({"id": number} | trace, rows)
+        return task.episode_from(with_id(trace, number), rows)
     except UserError as error:
         raise UserError(f"{place}: {error}") from None

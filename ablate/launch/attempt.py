@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from ablate.launch import distributed
+from ablate.launch import distributed, services
 from ablate.launch.jobs import Job, jobs_of
 from ablate.launch.outcome import Outcome
 from ablate.launch.processes import die_with
@@ -21,6 +21,7 @@ from ablate.spec import usercode
 from ablate.spec.errors import UserError
 from ablate.spec.version import __version__
 from ablate.store.launches import Launch
+from ablate.train.endings import Killed
 
 
 def attempt(launch_path: Path, key: str, supervisor: int) -> NoReturn:
@@ -50,18 +51,28 @@ def _lead(launch: Launch, job: Job) -> None:
     launcher = launch.order.launcher
     scripted = job.stage == "train" and job.study.plan.config_of(job.run).train.command
     spread = job.stage == "train" and launcher.distributed and not scripted
+    # Services listen on loopback, so where a run has several nodes, each starts its own.
+    gpus = {} if spread and launcher.nodes > 1 else services.take_gpus(launcher.services_of(job.stage))
     if not (spread or scripted) and (devices := os.environ.get("CUDA_VISIBLE_DEVICES")):
         os.environ["CUDA_VISIBLE_DEVICES"] = devices.split(",")[0]
 
     from ablate.launch.execute import Execution
 
     execution = Execution(job, launcher)
-    if not spread:
-        execution.whole()
-        return
-    if execution.prepare_training():
-        distributed.run_nodes(launch, job)
+    with execution.services(gpus):
+        if not spread:
+            execution.whole()
+            return
+        if execution.prepare_training():
+            distributed.run_nodes(launch, job)
     execution.finish_training()
+
+
+def _node(launch: Launch, job: Job, host: str, port: str) -> None:
+    wanted = launch.order.launcher.services_of(job.stage)
+    with services.running(wanted, services.take_gpus(wanted), job.folder):
+        if status := distributed.run_ranks(launch, job, host, port):
+            raise Killed(f"a training process ended with status {status}")
 
 
 def _rank(launch: Launch, job: Job) -> None:
@@ -99,7 +110,7 @@ def main(role: str, launch_path: str, key: str, *rendezvous: str) -> None:
     die_with(os.getppid())
     launch, job = _find(Path(launch_path), key)
     if role == "node":
-        sys.exit(distributed.run_ranks(launch, job, *rendezvous))
+        _report(job, lambda: _node(launch, job, *rendezvous), final=False)
     _report(job, lambda: _rank(launch, job), final=False)
 
 

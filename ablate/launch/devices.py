@@ -23,8 +23,16 @@ def visible_gpus() -> list[str]:
 
 def slot_devices(launcher: LauncherConfig, threads: int, cpu_only: bool = False) -> list[str]:
     """`CUDA_VISIBLE_DEVICES` for each slot. `threads` is what one process uses on the CPU."""
-    gpus = [] if cpu_only or launcher.gpus_per_run == 0 else visible_gpus()
-    each = launcher.gpus_per_run or launcher.processes_per_node
+    on_cpu = cpu_only or launcher.gpus_per_run == 0
+    for_services = any(service.gpus for service in launcher.services.values())
+    gpus = [] if on_cpu and not for_services else visible_gpus()
+    own = 0 if on_cpu and for_services else launcher.gpus_per_run or launcher.processes_per_node
+    each = max(launcher.gpus_of(stage, own) for stage in ("warm_start", "train", "evaluate"))
+    if for_services and each > len(gpus):
+        raise UserError(
+            f"a job and its services need {each} GPUs, but {len(gpus)} are visible; "
+            "check CUDA_VISIBLE_DEVICES and launcher.services.NAME.gpus"
+        )
     if not gpus and not launcher.gpus_per_run:
         return [""] * (launcher.slots or max(1, cpu_cores() // (threads * launcher.processes_per_node)))
     if each > len(gpus):

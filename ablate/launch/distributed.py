@@ -11,12 +11,13 @@ import yaml
 from ablate.launch.environment import outside_slurm_job
 from ablate.launch.jobs import Job
 from ablate.launch.outcome import Outcome
+from ablate.launch.processes import free_port
+from ablate.spec.address import LOOPBACK
 from ablate.spec.reader import read_yaml
 from ablate.store.files import write_text
 from ablate.store.launches import Launch
 from ablate.train.endings import Killed
 
-LOOPBACK = "127.0.0.1"
 # The supervisor is itself a step of one task. The new step shares its allocation, but not its shape.
 _ALLOCATION = ("SLURM_JOB", "SLURM_CPUS_PER_TASK", "SLURM_GPUS_PER_NODE")
 
@@ -25,7 +26,7 @@ def run_nodes(launch: Launch, job: Job) -> None:
     """Train on every node of the allocation, and return only if all of them finished."""
     nodes = launch.order.launcher.nodes
     host = LOOPBACK if nodes == 1 else socket.gethostname()
-    rendezvous = (host, str(_free_port()))
+    rendezvous = (host, str(free_port()))
     if nodes == 1:
         status = run_ranks(launch, job, *rendezvous)
     else:
@@ -70,9 +71,3 @@ def run_ranks(launch: Launch, job: Job, host: str, port: str) -> int:
 
 def _entry(role: str, launch: Launch, job: Job) -> list[str]:
     return ["-m", "ablate.launch.attempt", role, str(launch.path), job.key]
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind((LOOPBACK, 0))
-        return int(probe.getsockname()[1])

@@ -1,10 +1,14 @@
 """What each kind of job does, in the process of one attempt."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from ablate.evaluate.backends import Backends, whole_model
 from ablate.evaluate.cell import CellEvaluation, subsample
 from ablate.launch.jobs import Job
+from ablate.launch.services import running
 from ablate.rollout.machine import Machine, use_threads
 from ablate.rollout.policy import Policy
 from ablate.spec.config import Config
@@ -13,10 +17,11 @@ from ablate.spec.ids import identity, input_key
 from ablate.spec.launcher import LauncherConfig
 from ablate.spec.plan import Run
 from ablate.spec.schema import Role
-from ablate.store.files import write_json
+from ablate.store.files import remove, scratch_beside, write_json
 from ablate.store.inputs import Inputs
 from ablate.store.jobs import ProgressClock
 from ablate.store.study import policy_of
+from ablate.tasks.base import Task
 from ablate.tasks.loading import benchmarks, build_task, with_task_schema
 from ablate.tasks.scorer import Scorer, StoredVerdicts
 from ablate.train import grpo
@@ -34,6 +39,7 @@ class Execution:
     def __post_init__(self) -> None:
         self.study = self.job.study
         self.inputs = Inputs(self.study.store, Path.cwd())
+        self._served: Path | None = None  # the folder that a model server was started with
 
     def whole(self) -> None:
         """Do the job in this process."""
@@ -70,7 +76,9 @@ class Execution:
         on_hub = name and not Path(name).is_absolute() and not config.has_warm_start
         hub_base = planned[input_key(Role.MODEL, name)] if name and on_hub else None
         resume = next(reversed(folder.checkpoints()), None)
-        grpo.train(config, self._scorer(run, config, planned), start, folder, resume, hub_base)
+        scorer = self._scorer(run, config, planned)
+        self._prepare(scorer.task, config, "train")
+        grpo.train(config, scorer, start, folder, resume, hub_base)
 
     def finish_training(self) -> None:
         folder, run = self.job.run_folder, self.job.run
@@ -80,13 +88,19 @@ class Execution:
     def evaluate(self) -> None:
         """Load the checkpoint once, for every cell that is missing."""
         job, plan = self.job, self.study.plan
-        work = []
+        self._require_whole_checkpoint()
+        work, scorers = [], {}
         for run, cell in job.missing_cells():
             planned = plan.setup_of(run).eval_inputs
             config = self._config(run, planned)
-            scorer = self._scorer(run, config, planned)
+            if run.path not in scorers:
+                scorers[run.path] = self._scorer(run, config, planned)
+                self._prepare(scorers[run.path].task, config, "test")
+            scorer = scorers[run.path]
             rows = subsample(scorer.task.rows(benchmarks(config)[cell.dataset], "test"), cell.limit)
             batch_size = job.folder.record().micro_batch or config.eval.batch_size
+            if config.eval.server.url:
+                batch_size = max(batch_size, config.eval.server.concurrency)
             seed = config.eval.seed if run.steps else run.seed  # in a probe, sampling is all that a seed does
             settings = config.eval.model_copy(update={"batch_size": batch_size, "seed": seed})
             work.append(
@@ -94,7 +108,7 @@ class Execution:
             )
 
         clock = ProgressClock(job.folder, 0, sum(len(evaluation.rows) for *_, evaluation in work))
-        model, finished = None, 0
+        backends, finished = Backends(self._served_names()), 0
 
         def on_progress(questions: int) -> None:
             clock.reach(finished + questions)
@@ -103,16 +117,44 @@ class Execution:
 
         for cell, config, evaluation in work:
             machine, policy = Machine.choose(config.train), self._evaluated_policy(config)
-            if model is None:
-                use_threads(config.train.cpu_threads)
-                self._require_whole_checkpoint()
-                model = policy.load_model(machine.dtype).to(machine.device)
-            evaluation.generate(model, policy.load_codec(), on_progress)
+            codec = policy.load_codec()
+            backend, environment = backends.open(policy, codec, evaluation.settings, machine)
+            evaluation.generate(backend, codec, on_progress)
             labels = {"policy": policy_of(job.run, cell.step), "step": cell.step, "dataset": cell.dataset}
             compress = config.eval.compress_intermediate and 0 < cell.step != job.run.steps
-            evaluation.finish(machine.describe(), labels, compress)
+            evaluation.finish(environment, labels, compress)
             finished += len(evaluation.rows)
             print(f"{cell.dataset}: {len(evaluation.rows)} questions", flush=True)
+
+    @contextmanager
+    def services(self, gpus: dict[str, str]) -> Iterator[None]:
+        """Run the services that `gpus` names. A model server gets the checkpoint under evaluation."""
+        wanted = {name: self.launcher.services[name] for name in gpus}
+        scratch = scratch_beside(self.job.folder.path / "merged")
+        try:
+            if any(service.serves_model for service in wanted.values()):
+                self._require_whole_checkpoint()
+                run = self.job.missing_cells()[0][0]
+                config = self._config(run, self.study.plan.setup_of(run).eval_inputs)
+                self._served = whole_model(self._evaluated_policy(config), scratch)
+            with running(wanted, gpus, self.job.folder, self._served):
+                yield
+        finally:
+            remove(scratch)
+
+    def _served_names(self) -> list[str]:
+        """What a server may call the checkpoint under evaluation, besides its own folder."""
+        config = self.study.plan.config_of(self.job.run)
+        given = None if self.job.step or config.has_warm_start else config.model.adapter or config.model.name
+        return [str(name) for name in (self._served, given) if name]
+
+    def _prepare(self, task: Task, config: Config, split: str) -> None:
+        def report(line: str) -> None:
+            print(line, flush=True)
+            self.job.folder.note_activity()
+
+        use_threads(config.train.cpu_threads)
+        task.prepare(self.study.store, split, report)
 
     def _training_config(self) -> Config:
         return self._config(self.job.run, self.study.plan.setup_of(self.job.run).inputs)

@@ -2,12 +2,15 @@
 
 import os
 import signal
+import socket
 import threading
 import time
 from collections.abc import Iterable
 from contextlib import suppress
 
 import psutil
+
+from ablate.spec.address import LOOPBACK
 
 
 def descendants(pid: int) -> list[psutil.Process]:
@@ -56,3 +59,9 @@ def _runs(process: psutil.Process) -> bool:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
         return False
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind((LOOPBACK, 0))
+        return int(probe.getsockname()[1])

@@ -17,7 +17,7 @@ def total_reward(scores: Scores, weights: Mapping[str, float], reward: RewardCon
     0.75
     """
     terms = [(weight, value) for name, weight in weights.items() if (value := scores[name]) is not None]
-    if not terms:
+    if not terms or (any(weights.values()) and not any(weight for weight, _ in terms)):
         return None
     total = math.fsum(weight * value for weight, value in terms)  # exact, so the keys' order has no say
     if reward.normalize:

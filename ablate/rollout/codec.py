@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
+from ablate.spec.errors import UserError
 from ablate.tasks.episode import Episode, Message, Prompt
 
 # For a base model that has no template of its own.
@@ -40,10 +41,21 @@ class Codec:
         """The tokens that end a turn. A base model's chat template often has one that it does not declare."""
         return self._declared_end_ids | {self._closing_id(prompt)}
 
-    def prompt_ids(self, prompt: Prompt) -> list[int]:
+    def prompt_ids(self, prompt: Prompt, tools: Sequence[dict[str, Any]] = ()) -> list[int]:
         if isinstance(prompt, str):
             return list(self.tokenizer(prompt)["input_ids"])
-        return self.encode(self._render(prompt, add_generation_prompt=True))
+        if tools and not self._describes_tools:
+            raise UserError(
+                "the task offers tools, and the model's chat template has no place for them; "
+                "choose a model that was trained to call tools, or a protocol of plain text"
+            )
+        return self.encode(self._render(prompt, add_generation_prompt=True, tools=tools))
+
+    def prompt_text(self, ids: list[int]) -> str:
+        """Text that a server's tokenizer turns into `ids`. That adds any start token itself."""
+        start = self.tokenizer.bos_token_id
+        added = start is not None and ids[0] == start and self.prompt_ids("a")[0] == start
+        return str(self.tokenizer.decode(ids[added:], clean_up_tokenization_spaces=False))
 
     def encode(self, text: str) -> list[int]:
         return list(self.tokenizer(text, add_special_tokens=False)["input_ids"])
@@ -63,7 +75,7 @@ class Codec:
 
     def add_tokens(self, episode: Episode, role: str | None, stop: Sequence[str]) -> None:
         """Give a scripted episode the tokens that it would have had, had a model played it."""
-        episode.prompt_ids = self.prompt_ids(episode.prompt)
+        episode.prompt_ids = self.prompt_ids(episode.prompt, episode.tools)
         for turn in episode.turns:
             closing = [] if turn.text.endswith(tuple(stop)) else [self._closing_id(episode.prompt)]
             episode.extend(self.encode(turn.text) + closing, by_model=True)
@@ -79,6 +91,14 @@ class Codec:
         special = {index for index, token in self.tokenizer.added_tokens_decoder.items() if token.special}
         return int(after[0] if after and after[0] in special else self.tokenizer.eos_token_id)
 
-    def _render(self, messages: list[Message], add_generation_prompt: bool) -> str:
+    @cached_property
+    def _describes_tools(self) -> bool:
+        function = {"name": _MARK, "description": "", "parameters": {"type": "object", "properties": {}}}
+        return _MARK in self._render(_OPENING[:1], True, [{"type": "function", "function": function}])
+
+    def _render(
+        self, messages: list[Message], add_generation_prompt: bool, tools: Sequence[dict[str, Any]] = ()
+    ) -> str:
         options = {"tokenize": False, "add_generation_prompt": add_generation_prompt, **self._template_kwargs}
+        options |= {"tools": list(tools)} if tools else {}
         return str(self.tokenizer.apply_chat_template(messages, **options))

@@ -15,7 +15,7 @@ def play(task: Task, rows: Sequence[Row], samples: int, backend: Backend, codec:
     episodes = [task.begin(row, sample) for row in rows for sample in range(samples)]
     end_ids: set[int] = set()
     for episode in episodes:
-        episode.prompt_ids = codec.prompt_ids(episode.prompt)
+        episode.prompt_ids = codec.prompt_ids(episode.prompt, episode.tools)
         require_room(episode.row, len(episode.prompt_ids), codec.context)
         end_ids |= codec.end_ids(episode.prompt)
 
@@ -44,7 +44,7 @@ def require_room(row: Row, prompt_length: int, context: int | None) -> None:
 
 def _prepare_next_turn(task: Task, episode: Episode, codec: Codec) -> None:
     ids = codec.observation_ids(episode, episode.turns[-1].observation or "", task.observation_role)
-    if episode.truncated or len(ids) >= _tokens_left(task, episode, codec):
+    if (episode.truncated and task.ends_when_cut) or len(ids) >= _tokens_left(task, episode, codec):
         episode.ending, episode.truncated = OUT_OF_TOKENS, True
     else:
         episode.extend(ids, by_model=False)

@@ -1,14 +1,43 @@
 """The schema of a launcher profile. Nothing here enters a run's id."""
 
 import os
-from typing import Any, Literal
+import re
+import shlex
+from typing import Annotated, Any, Literal
 
+from pydantic import Field, field_validator
+
+from ablate.spec.errors import SecretInConfig
 from ablate.spec.schema import Count, Positive, Section, Whole
 
 
 def cpu_cores() -> int:
     """The cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class ServiceConfig(Section):
+    """A server that is started beside each job of its stages, and stopped with it."""
+
+    command: str  # with {port}, and perhaps {python} and {model}
+    gpus: Whole = 0
+    health: Annotated[str, Field(pattern="^/")] = "/health"
+    startup_seconds: Positive = 900.0
+    stages: list[Literal["warm_start", "train", "evaluate"]] = ["train", "evaluate"]
+
+    @field_validator("command")
+    @classmethod
+    def _takes_a_port(cls, command: str) -> str:
+        if re.search(r"(?i)(api[-_]key|[-_]token)[= ]", command):
+            raise SecretInConfig("configs are saved, so a command may hold no key; export it instead")
+        if not any("{port}" in word for word in shlex.split(command)):
+            raise ValueError("each job picks a free port, so write {port} where the command takes it")
+        return command
+
+    @property
+    def serves_model(self) -> bool:
+        """Whether it is given the checkpoint, which only an evaluation has."""
+        return "{model}" in self.command
 
 
 class LauncherConfig(Section):
@@ -21,6 +50,7 @@ class LauncherConfig(Section):
     accelerate: str | None = None
     retries: Whole = 3
     stall_minutes: Positive | None = 60.0
+    services: dict[Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]*$")], ServiceConfig] = {}
 
     partition: str | None = None
     account: str | None = None
@@ -36,6 +66,19 @@ class LauncherConfig(Section):
     jobs_per_allocation: Count = 1
     max_array_size: Count | None = None
     rounds: Whole = 3
+
+    def services_of(self, stage: str) -> dict[str, ServiceConfig]:
+        return {
+            name: service
+            for name, service in self.services.items()
+            if (stage == "evaluate" if service.serves_model else stage in service.stages)
+        }
+
+    def gpus_of(self, stage: str, per_run: int) -> int:
+        """What a job needs on a node, services included. Only training is spread over several GPUs."""
+        services = self.services_of(stage).values()
+        own = per_run if stage == "train" else min(per_run, 1)
+        return own * (not any(s.serves_model for s in services)) + sum(s.gpus for s in services)
 
     @property
     def processes_per_node(self) -> int:

@@ -90,6 +90,10 @@ class JobFolder:
     def report_progress(self, progress: Progress) -> None:
         write_json(self._progress, progress.model_dump())
 
+    def note_activity(self) -> None:
+        """Show that the job has not stalled, in work that has no steps to count."""
+        self._progress.touch()
+
     def progress_stamp(self) -> float:
         """Changes whenever the job gets further."""
         return modified(self._progress)

@@ -8,6 +8,7 @@ from ablate.spec.config import Config
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.plan import Block, Direction
 from ablate.study.facts import Facts
+from ablate.study.serving import check_servers
 from ablate.train.batches import require_even_split
 
 QUICK_STEPS = 10
@@ -28,6 +29,7 @@ def complete(config: Config, facts: Facts, quick_test: bool, trains: bool) -> Co
     config = with_all_weights(config, facts.components).model_copy(
         update={"train": train, "eval": evaluation}
     )
+    check_servers(config, trains)
     if trains:
         _check_reward(config, facts)
         require_even_split(config)

@@ -27,6 +27,7 @@ from ablate.tasks.loading import built_in_class, with_task_schema
 
 ROOT_CONFIG = "ablate"
 ANY_MODEL = "pretrained"
+_KEPT_BY_EVAL_OPTIONS = ("benchmarks", "metric", "batch_size", "server")
 _USES_SEED = re.compile(r"\$\{[^\"]*\bseed\b")
 
 
@@ -86,7 +87,7 @@ class Composer:
                 )
             section = self.settings([*([Change("task", task)] if task else []), change])[change.key]
             if change.key == "eval":  # an option says how to evaluate; on what stays as it is
-                section |= {key: settings["eval"][key] for key in ("benchmarks", "metric", "batch_size")}
+                section |= {k: v for k, v in settings["eval"].items() if k in _KEPT_BY_EVAL_OPTIONS}
             settings[change.key] = section
         return self.changed(settings, [change for change in changes if not self.is_group(change)])
 
@@ -107,7 +108,10 @@ class Composer:
             raise UserError(f"{unset} has no value; set it")
         variables = {key: resolved.pop(key) for key in list(resolved) if key not in Config.model_fields}
         resolved["variables"] = resolved.get("variables", {}) | variables
-        return with_task_schema(validate(Config, resolved))
+        config = with_task_schema(validate(Config, resolved))
+        task, named = config.task.split_benchmarks()
+        evaluation = config.eval.model_copy(update={"benchmarks": config.eval.benchmarks | named})
+        return config.model_copy(update={"task": task, "eval": evaluation})
 
     def config(self, changes: Sequence[Change]) -> Config:
         return self.resolve(self.settings(changes))

@@ -8,6 +8,7 @@ from typing import Any
 from ablate.spec.config import Config
 from ablate.spec.errors import UserError
 from ablate.spec.ids import digest, input_key, map_inputs
+from ablate.spec.ids import identity as identity_of
 from ablate.spec.plan import Run, Setup
 from ablate.spec.reader import read_json
 from ablate.spec.schema import ModelT, Role
@@ -71,7 +72,7 @@ class Freezer:
             identity = (
                 run_identity(config, train, self._quick_test)
                 if trains
-                else {"probe": config.task.model_dump()}
+                else {"probe": identity_of(config.task, evaluation, [Role.TRAIN_ONLY])}
             )
             setup = Setup(
                 config=config.model_dump(mode="json"), inputs=train, eval_inputs=evaluation, identity=identity

@@ -47,6 +47,10 @@ def examine(question: Question, inputs: Inputs) -> Facts:
         for component in scorer.added:
             if not (component.options.eval_only and rows is train_rows):
                 component.require_columns(column_names(rows), source)
+    if question.trains:
+        task.check_split(train_rows, config.task.data, "train")
+    for name, rows in eval_rows.items():
+        task.check_split(rows, benchmarks(config)[name], "test")
     difficulties(train_rows, config.curriculum)
     if config.has_warm_start:
         demonstrated_episodes(task, train_rows[:64], config)
@@ -82,7 +86,7 @@ def _check_lengths(config: Config, task: Task, sources: Sources, train_rows: Seq
             return
         from ablate.train.tiny import build_codec
 
-        codec = build_codec(demonstrated_episodes(task, train_rows, config), config)
+        codec = build_codec(demonstrated_episodes(task, train_rows, config), config, task.words)
     else:
         from ablate.rollout.policy import Policy
 
@@ -93,7 +97,7 @@ def _check_lengths(config: Config, task: Task, sources: Sources, train_rows: Seq
     for source, rows in sources.items():
         for row in rows:
             try:
-                require_room(row, len(codec.prompt_ids(task.prompt(row))), codec.context)
+                require_room(row, len(codec.prompt_ids(task.prompt(row), task.tools)), codec.context)
             except UserError as error:
                 raise UserError(f"{source}: {error}") from None
 

@@ -1,7 +1,7 @@
 """What a task is: data, the protocol of an episode, named reward components, and metrics."""
 
 import random
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,6 +12,7 @@ from ablate.spec.errors import UserError, suggest
 from ablate.spec.plan import Direction
 from ablate.spec.reader import Row, read_rows
 from ablate.spec.schema import validate
+from ablate.store.root import Store
 from ablate.tasks.episode import OUT_OF_TURNS, Episode, Prompt, Reply, StoredTrace, Turn
 
 
@@ -41,6 +42,9 @@ class Task:
     has_cap = False  # whether `score` also gives `cap`, the most that `reward.caps` lets an episode earn
     stop: Sequence[str] = ()  # strings that end a turn, besides the model's own end token
     observation_role: str | None = "user"  # None continues the model's text instead of adding a message
+    ends_when_cut = True  # whether a turn that reaches `max_turn_length` ends the episode
+    tools: Sequence[dict[str, Any]] = ()  # JSON schemas, for the chat template to describe
+    words: Sequence[str] = ()  # text that the tokenizer of a model from scratch keeps as single tokens
 
     def __init__(self, config: Any) -> None:
         self.config = config
@@ -55,6 +59,9 @@ class Task:
         """Return a row of a file in the form that the task reads, or raise `UserError`."""
         return row
 
+    def check_split(self, rows: Sequence[Row], source: str | None, split: str) -> None:
+        """Raise `UserError` if these rows cannot be played for `train` or `test` under this config."""
+
     def row_warnings(self, rows: Sequence[Row]) -> Iterable[str]:
         """What is suspect about rows that can be used nonetheless."""
         return ()
@@ -66,6 +73,9 @@ class Task:
         return ()
 
     # Protocol
+
+    def prepare(self, store: Store, split: str, report: Callable[[str], None]) -> None:
+        """Open what `step` needs, such as an index, before a job plays `train` or `test` rows."""
 
     def prompt(self, row: Row) -> Prompt:
         """Text, or chat messages."""
@@ -99,6 +109,14 @@ class Task:
 
     def tables(self, traces: Iterator[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
         """Further tables for the report, as rows under a title, from one pass over an evaluation."""
+        return {}
+
+    def eval_settings(self) -> dict[str, Any]:
+        """Recorded with each evaluation besides the decoding. The report warns when arms differ in them."""
+        return {}
+
+    def documents(self, traces: Iterator[dict[str, Any]]) -> dict[str, Any]:
+        """JSON files to put beside an evaluation's scores, by name, such as a submission."""
         return {}
 
     def trace(self, episode: Episode) -> dict[str, Any]:
@@ -136,7 +154,7 @@ class Task:
         rows = []
         for number, (place, row) in enumerate(read_rows(Path(source))):
             try:
-                rows.append(self.check_row(row if "id" in row else {**row, "id": number}))
+                rows.append(self.check_row(with_id(row, number)))
                 self.prompt(rows[-1])
             except UserError as error:
                 raise UserError(f"{place}: {error}") from None
@@ -147,7 +165,7 @@ class Task:
         return rows
 
     def begin(self, row: Row, sample: int = 0) -> Episode:
-        return Episode(row, self.prompt(row), sample, state=self.start(row))
+        return Episode(row, self.prompt(row), sample, state=self.start(row), tools=self.tools)
 
     def advance(self, episodes: Sequence[Episode], texts: Sequence[str]) -> None:
         """Give each episode its next turn and the environment's reply."""
@@ -176,6 +194,12 @@ def column(row: Row, name: str, key: str | None = None) -> str:
         return found
     hint = suggest(name, (known for known in row if known != "id"))
     raise UserError(f"no column {name}; set {key}: {hint}" if key else f"no column {name}; {hint}")
+
+
+def with_id(row: Row, number: int) -> Row:
+    """The row under its own id, in any letter case, or else under its number."""
+    own = (value for name, value in row.items() if name.casefold() == "id")
+    return row if "id" in row else {**row, "id": next(own, number)}
 
 
 def find_row(trace: Row, key: str, rows: Mapping[str, Row]) -> Row:

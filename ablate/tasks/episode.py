@@ -1,5 +1,6 @@
 """An episode as text, and as the tokens that were really generated."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,6 +42,7 @@ class Episode:
     turns: list[Turn] = field(default_factory=list)
     ending: str | None = None
     state: Any = None  # the task's own, from `Task.start`
+    tools: Sequence[dict[str, Any]] = ()
 
     prompt_ids: list[int] = field(default_factory=list)
     completion_ids: list[int] = field(default_factory=list)

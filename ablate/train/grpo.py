@@ -43,7 +43,8 @@ def train(
     arguments = grpo_arguments(config, folder, machine, micro_batch)
     if arguments.process_index == 0:
         numerics = {"threads": threads, "processes": arguments.world_size, "micro_batch": micro_batch}
-        record_numerics(folder, machine.describe() | numerics, resume)
+        backend = {"backend": "vllm"} if arguments.use_vllm else {}
+        record_numerics(folder, machine.describe() | backend | numerics, resume)
 
     trainer = build_trainer(config, scorer, start, arguments, machine)
     adapters = getattr(trainer.model, "peft_config", {})

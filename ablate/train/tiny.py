@@ -1,6 +1,7 @@
 """A small Llama from random weights, with a tokenizer made for the task's text."""
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -13,6 +14,7 @@ from ablate.tasks.episode import Episode
 END, PAD = "<|end|>", "<|pad|>"
 ROLES = ("system", "user", "assistant", "tool")
 TEMPLATE = (
+    "{% for tool in tools or [] %}<|tool|>{{ tool.function.name }}{% endfor %}"
     "{% for message in messages %}<|{{ message.role }}|>{{ message.content }}" + END + "{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
@@ -21,7 +23,7 @@ TEMPLATE = (
 _PIECES = r" ?[^\d\s]+(?: [^\p{L}\d\s][^\d\s]*)*| ?\d+|\s"
 
 
-def build_codec(episodes: Iterable[Episode], config: Config) -> Codec:
+def build_codec(episodes: Iterable[Episode], config: Config, words: Sequence[str] = ()) -> Codec:
     """A byte-level BPE, so that it can also spell what it has never seen."""
     scratch = config.model.scratch
     assert scratch is not None
@@ -40,7 +42,8 @@ def build_codec(episodes: Iterable[Episode], config: Config) -> Codec:
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    bpe.train_from_iterator(_texts(episodes), trainer)
+    bpe.train_from_iterator(_between(words, _texts(episodes)), trainer)
+    bpe.add_tokens(list(words))
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=bpe, eos_token=END, pad_token=PAD, chat_template=TEMPLATE
     )
@@ -70,3 +73,11 @@ def _texts(episodes: Iterable[Episode]) -> Iterator[str]:
         yield from [prompt] if isinstance(prompt, str) else (str(message["content"]) for message in prompt)
         for turn in episode.turns:
             yield from (turn.text, turn.observation or "")
+
+
+def _between(words: Sequence[str], texts: Iterable[str]) -> Iterable[str]:
+    """What is left for the BPE to learn once `words` are tokens of their own."""
+    if not words:
+        return texts
+    any_word = re.compile("|".join(map(re.escape, sorted(words, key=len, reverse=True))))
+    return (piece for text in texts for piece in any_word.split(text) if piece)

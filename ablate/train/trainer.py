@@ -22,6 +22,7 @@ from ablate.rewards.order import data_order, difficulties
 from ablate.rewards.weights import total_reward
 from ablate.rollout.backend import NonFiniteOutput
 from ablate.rollout.codec import Codec
+from ablate.rollout.colocated import ColocatedBackend
 from ablate.rollout.in_process import InProcessBackend
 from ablate.rollout.loop import play
 from ablate.spec.config import Config
@@ -81,10 +82,22 @@ class EpisodeTrainer(KeepingTrainer, GRPOTrainer):
         first += accelerator.process_index * share
         rows = [self._rows[number] for number in self._order[first : first + share]]
         sampling = {name: getattr(self.args, name) for name in SAMPLING} | (self.args.generation_kwargs or {})
+        if self.use_vllm:
+            return self._play_in_vllm(rows, sampling)
         batch_size = ROLLOUT_ROWS_PER_MICRO_BATCH * self.args.per_device_train_batch_size
         with unwrap_model_for_generation(self.model_wrapped, accelerator) as model, accelerator.autocast():
             backend = InProcessBackend(model, self._codec, sampling, batch_size)
             return play(self._scorer.task, rows, train.num_generations, backend, self._codec)
+
+    def _play_in_vllm(self, rows: Sequence[Row], sampling: dict[str, Any]) -> list[Episode]:
+        config, step = self._config, self.state.global_step
+        seed = derive_seed("vllm", config.seed, step, self.accelerator.process_index)
+        backend = ColocatedBackend(self.vllm_generation, sampling, seed)
+        with backend.with_current_weights():
+            episodes = play(self._scorer.task, rows, config.train.num_generations, backend, self._codec)
+        self._last_loaded_step = step  # or TRL would send the weights once more
+        self._sampled_logprobs = [backend.logprobs(episode) for episode in episodes]
+        return episodes
 
     def _generate_and_score_completions(self, _placeholders: Any) -> Any:
         step = self.state.global_step
@@ -105,7 +118,7 @@ class EpisodeTrainer(KeepingTrainer, GRPOTrainer):
             "env_mask": [
                 [0] * len(e.model_mask) if drop and e.truncated else e.model_mask for e in self._episodes
             ],
-            "logprobs": None,
+            "logprobs": self._sampled_logprobs if self.use_vllm else None,
         }
 
     def _calculate_rewards(self, *_: Any) -> torch.Tensor:

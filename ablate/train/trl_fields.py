@@ -5,6 +5,7 @@ and whatever a later TRL adds is refused until it has been looked at.
 """
 
 import dataclasses
+import importlib.util
 import typing
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -52,6 +53,10 @@ HONOURED = frozenset(
         *["gradient_checkpointing", "gradient_checkpointing_kwargs"],
         *["torch_compile", "torch_compile_backend", "torch_compile_mode"],
         *["ddp_find_unused_parameters", "ddp_bucket_cap_mb", "ddp_broadcast_buffers", "ddp_timeout"],
+        # vLLM, beside the model on each GPU
+        *["use_vllm", "vllm_gpu_memory_utilization", "vllm_max_model_length", "vllm_enable_sleep_mode"],
+        *["vllm_model_impl", "vllm_importance_sampling_correction", "vllm_importance_sampling_mode"],
+        *["vllm_importance_sampling_clip_max", "vllm_importance_sampling_clip_min"],
         # The log
         *["log_completions", "num_completions_to_print", "log_level"],
     ]
@@ -76,7 +81,8 @@ _REFUSALS = {
     ("report_to", "run_name", "project", "trackio"): "set tracking",
     ("hub_", "push_to"): "nothing leaves the machine; upload final/ yourself",
     ("deepspeed", "fsdp", "ds3_", "accelerator_config", "parallelism"): "set launcher.accelerate",
-    ("use_vllm", "vllm_", "use_transformers", "transformers_cont"): (
+    ("vllm_",): "vLLM runs colocated, with an engine for each process, since episodes end at different turns",
+    ("use_transformers", "transformers_cont"): (
         "rollouts come from ablate's episode loop, which does not use it"
     ),
     ("max_tool_calling",): "set task.max_turns",
@@ -101,6 +107,7 @@ _CONDITIONS: dict[tuple[str, ...], tuple[str, Callable[[Fields], Any]]] = {
         "num_iterations above 1, since a single update never moves far enough to be clipped",
         lambda trl: trl.get("num_iterations", 1) > 1,
     ),
+    ("vllm_",): ("use_vllm=true", lambda trl: trl.get("use_vllm")),
     ("sapo_",): ("loss_type=sapo", lambda trl: trl.get("loss_type") == "sapo"),
     ("vespo_",): ("loss_type=vespo", lambda trl: trl.get("loss_type") == "vespo"),
     ("use_bias_correction_kl",): ("beta above 0", lambda trl: trl.get("beta")),
@@ -146,6 +153,8 @@ def check_fields(trl: Fields, uses_adapter: bool) -> None:
             raise UserError(f"train.trl.generation_kwargs.{name} is refused: set train.trl.{name}")
         if name in _LOOP_OWNED or not hasattr(GenerationConfig(), name):
             raise UserError(f"train.trl.generation_kwargs.{name} is refused: it is no sampling setting")
+    if trl.get("use_vllm"):
+        _check_vllm(trl)
     if trl.get("sync_ref_model") and (uses_adapter or not trl.get("beta")):
         raise UserError("train.trl.sync_ref_model needs train.trl.beta above 0, and a model without LoRA")
     if trl.get("temperature", 1) <= 0 or trl.get("num_iterations", 1) < 1:
@@ -154,6 +163,19 @@ def check_fields(trl: Fields, uses_adapter: bool) -> None:
         GRPOConfig(**{**trl, "tf32": None}, use_cpu=True, bf16=False)
     except (ValueError, TypeError, ImportError) as error:
         raise UserError(f"train.trl ({', '.join(trl)}): {one_line(error)}") from None
+
+
+def _check_vllm(trl: Fields) -> None:
+    if name := next((name for name in ("generation_kwargs", "cache_implementation") if trl.get(name)), None):
+        raise UserError(f"train.trl.{name} is a setting of transformers' generate; drop it or use_vllm")
+    filters = trl.get("top_p", 1) < 1 or trl.get("top_k") or trl.get("min_p")
+    if filters and trl.get("vllm_importance_sampling_correction", True):
+        raise UserError(
+            "top_p, top_k and min_p would bias the importance correction of vLLM's rollouts; "
+            "drop them, or set train.trl.vllm_importance_sampling_correction=false"
+        )
+    if not importlib.util.find_spec("vllm"):
+        raise UserError("train.trl.use_vllm needs vLLM; run `pip install 'ablate-grpo[vllm]'`")
 
 
 def _closest(name: str) -> str:

@@ -47,7 +47,7 @@ def warm_start(config: Config, task: Task, folder: RunFolder) -> None:
     record_numerics(folder, machine.describe() | {"threads": threads, "micro_batch": micro_batch}, resume)
 
     set_seed(settings.seed)
-    model, codec = _untrained(config, episodes, machine)
+    model, codec = _untrained(config, task, episodes, machine)
     examples = Dataset.from_list([_example(episode, task, codec) for episode in episodes])
     arguments = SFTConfig(
         **trainer_arguments(folder, machine),
@@ -79,9 +79,9 @@ def warm_start(config: Config, task: Task, folder: RunFolder) -> None:
         discard(checkpoint.path)
 
 
-def _untrained(config: Config, episodes: list[Episode], machine: Machine) -> tuple[Any, Codec]:
+def _untrained(config: Config, task: Task, episodes: list[Episode], machine: Machine) -> tuple[Any, Codec]:
     if config.model.scratch:
-        codec = tiny.build_codec(episodes, config)
+        codec = tiny.build_codec(episodes, config, task.words)
         return tiny.build_model(config.model.scratch, codec), codec
     policy = Policy.given(config)
     dtype = machine.dtype if config.warm_start.lora_rank else torch.float32

@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM
 from ablate.cli.main import main
 from ablate.evaluate.cell import CellEvaluation, subsample
 from ablate.evaluate.traces import means, question_scores
+from ablate.rollout.in_process import InProcessBackend
 from ablate.spec.config import EvalConfig
 from ablate.store.cells import CellFolder
 from ablate.tasks.prompts import Prompts
@@ -59,15 +60,17 @@ def test_an_interrupted_sampled_evaluation_equals_an_unbroken_one(project):
         CellEvaluation(CellFolder(project.path / name), rows, Scorer(task), settings) for name in "ab"
     )
 
+    backend = InProcessBackend(model, byte_codec(), {"temperature": 1.0}, settings.batch_size)
+
     def interrupt(questions):
         if questions == 4:
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        broken.generate(model, byte_codec(), interrupt)
+        broken.generate(backend, byte_codec(), interrupt)
     for evaluation, expected in ((broken, [6, 7]), (whole, [2, 4, 6, 7])):
         reached = []
-        evaluation.generate(model, byte_codec(), reached.append)
+        evaluation.generate(backend, byte_codec(), reached.append)
         evaluation.finish({}, {}, compress=False)
         assert reached == expected
     assert list(broken.folder.traces()) == list(whole.folder.traces())

@@ -29,7 +29,7 @@ def parameters(launcher: LauncherConfig, study: str, stage: str, after: list[str
         "cpus_per_task": launcher.cpus_per_task,
         "nodes": launcher.nodes if stage == "train" else 1,
         "ntasks_per_node": 1,
-        "gpus_per_node": None if asks_itself else (gpus if stage == "train" else min(gpus, 1)) or None,
+        "gpus_per_node": None if asks_itself else launcher.gpus_of(stage, gpus) or None,
         "array_parallelism": launcher.slots or 10**6,
         "stderr_to_stdout": True,
         "setup": [

@@ -1,0 +1,47 @@
+"""What generates for an evaluation: the checkpoint loaded in this process, or a server that holds it."""
+
+from pathlib import Path
+from typing import Any
+
+from ablate.rollout.backend import Backend
+from ablate.rollout.codec import Codec
+from ablate.rollout.in_process import InProcessBackend
+from ablate.rollout.machine import DTYPES, Machine
+from ablate.rollout.policy import Policy
+from ablate.spec.config import EvalConfig
+from ablate.spec.version import library_versions
+
+
+class Backends:
+    """The backends of one checkpoint, which is loaded at most once."""
+
+    def __init__(self, names: list[str]) -> None:
+        """`names` are what a server may call it besides its folder, such as its name on the hub."""
+        self._names = names
+        self._model: Any = None
+
+    def open(
+        self, policy: Policy, codec: Codec, settings: EvalConfig, machine: Machine
+    ) -> tuple[Backend, dict[str, Any]]:
+        """The backend, and the record of it that is kept with each score."""
+        if settings.server.url:
+            from ablate.rollout.served import ModelServer, ServedBackend
+
+            server = ModelServer(settings.server, [str(policy.adapter or policy.base), *self._names])
+            served = ServedBackend(server, codec, settings)
+            # A server's hardware and precision cannot be seen from here.
+            return served, {"backend": f"server ({served.dialect})", "versions": library_versions()}
+        if self._model is None:
+            self._model = policy.load_model(machine.dtype).to(machine.device)
+        sampling = settings.model_dump(include={"temperature", "top_p", "top_k"})
+        return InProcessBackend(self._model, codec, sampling, settings.batch_size), machine.describe()
+
+
+def whole_model(policy: Policy, scratch: Path) -> Path:
+    """A folder that any server can load. An adapter is merged into its base, in `scratch`."""
+    if policy.adapter is None:
+        return policy.base
+    # In 16 bits, updates as small as GRPO's would be rounded away before the server has a say.
+    policy.load_model(DTYPES["fp32"]).merge_and_unload().save_pretrained(scratch)
+    policy.load_codec().tokenizer.save_pretrained(scratch)
+    return scratch
