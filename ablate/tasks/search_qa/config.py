@@ -1,0 +1,47 @@
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from ablate.retrieval.config import RetrieverChanges, RetrieverConfig
+from ablate.spec.config import StrictTaskConfig
+from ablate.spec.errors import suggest
+from ablate.spec.schema import Count, Role, validate
+from ablate.tasks.search_qa.benchmarks import SPLITS, source_of
+
+
+class SearchQAConfig(StrictTaskConfig):
+    protocol: Literal["tags", "tool_calls"] = "tags"
+    instructions: bool = True
+    template_opens_think: Annotated[bool, Role.SCORING] = False
+    max_observation_chars: Annotated[Count, Field(ge=16)] = 2400
+    # Demonstrations bring their own passages, so arms that differ in retrieval share a start policy.
+    retriever: Annotated[RetrieverConfig, Role.SCORING] = RetrieverConfig()
+    eval_retriever: Annotated[RetrieverChanges, Role.EVAL_ONLY] = RetrieverChanges()
+    held_out: Annotated[Literal["test", "dev"], Role.EVAL_ONLY] = "test"
+    benchmarks: Annotated[list[str], Role.UNHASHED] = []
+    benchmark_folder: Annotated[str | None, Role.UNHASHED] = None
+
+    @field_validator("benchmarks", mode="before")
+    @classmethod
+    def _known(cls, value: Any) -> Any:
+        names = list(SPLITS) if value == "all" else value if isinstance(value, list) else [value]
+        if unknown := next((str(name) for name in names if str(name) not in SPLITS), None):
+            raise ValueError(f"no preset {unknown}; {suggest(unknown, SPLITS)}")
+        return names
+
+    @model_validator(mode="after")
+    def _changes_fit(self) -> Self:
+        self.retriever_for("test")
+        return self
+
+    def retriever_for(self, split: str) -> RetrieverConfig:
+        if split == "train":
+            return self.retriever
+        settings = self.retriever.model_dump() | self.eval_retriever.model_dump(exclude_none=True)
+        return validate(RetrieverConfig, settings, "task.eval_retriever.")
+
+    def split_benchmarks(self) -> tuple[Self, dict[str, str]]:
+        """A folder without names stands for all seven."""
+        names = self.benchmarks or (list(SPLITS) if self.benchmark_folder else [])
+        sources = {name: source_of(name, self.benchmark_folder) for name in names}
+        return self.model_copy(update={"benchmarks": [], "benchmark_folder": None}), sources

@@ -1,0 +1,19 @@
+# @package _global_
+# The tiny policy, with the warm start and the budget that teach it search_qa's built-in world.
+defaults: [tiny, _self_]
+task:
+  max_turn_length: 24
+model:
+  scratch: { layers: 2, width: 64, heads: 4, vocabulary: 320 }
+warm_start:
+  steps: 900
+  max_epochs: null
+  batch_size: 32
+  learning_rate: 3e-3
+  mistakes: 0.35
+train:
+  max_steps: 60
+  learning_rate: 2e-4
+  save_steps: 10
+eval:
+  batch_size: 200

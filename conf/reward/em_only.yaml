@@ -1,0 +1,2 @@
+# search_qa: exact match, whatever the format.
+weights: { em: 1 }
