@@ -12,7 +12,7 @@ from ablate.launch.services import running
 from ablate.rollout.machine import Machine, use_threads
 from ablate.rollout.policy import Policy
 from ablate.spec.config import Config
-from ablate.spec.errors import UserError
+from ablate.spec.errors import ComponentError, UserError
 from ablate.spec.ids import identity, input_key
 from ablate.spec.launcher import LauncherConfig
 from ablate.spec.plan import Run
@@ -109,6 +109,7 @@ class Execution:
 
         clock = ProgressClock(job.folder, 0, sum(len(evaluation.rows) for *_, evaluation in work))
         backends, finished = Backends(self._served_names()), 0
+        errors: list[ComponentError] = []
 
         def on_progress(questions: int) -> None:
             clock.reach(finished + questions)
@@ -119,12 +120,18 @@ class Execution:
             machine, policy = Machine.choose(config.train), self._evaluated_policy(config)
             codec = policy.load_codec()
             backend, environment = backends.open(policy, codec, evaluation.settings, machine)
-            evaluation.generate(backend, codec, on_progress)
+            try:
+                evaluation.generate(backend, codec, on_progress)
+            except ComponentError as error:  # one arm's broken reward must not cost the others their cells
+                errors.append(error)
+                continue
             labels = {"policy": policy_of(job.run, cell.step), "step": cell.step, "dataset": cell.dataset}
             compress = config.eval.compress_intermediate and 0 < cell.step != job.run.steps
             evaluation.finish(environment, labels, compress)
             finished += len(evaluation.rows)
             print(f"{cell.dataset}: {len(evaluation.rows)} questions", flush=True)
+        if errors:
+            raise errors[0]
 
     @contextmanager
     def services(self, gpus: dict[str, str]) -> Iterator[None]:

@@ -44,7 +44,7 @@ class RetrieverConfig(EndpointConfig):
         if self.kind == "dense" and not self.encoder:
             raise ValueError("kind=dense needs an encoder, such as encoder=intfloat/e5-base-v2")
         if self.kind == "dense" and not importlib.util.find_spec("faiss"):
-            raise ValueError("a dense retriever needs FAISS; run `pip install 'ablate-grpo[dense]'`")
+            raise ValueError("a dense retriever needs FAISS; run `pip install faiss-cpu`")
         return self
 
 

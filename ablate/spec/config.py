@@ -142,6 +142,7 @@ class WarmStartConfig(Section):
 
     steps: Whole = 0
     max_epochs: Positive | None = None
+    max_tokens: Count | None = None
     batch_size: Count = 32
     micro_batch: Annotated[Count | None, Role.UNHASHED] = None
     learning_rate: Positive = 2e-5

@@ -1,5 +1,6 @@
 """Hub models and data sets: pinned and fetched while planning, so that jobs need no network."""
 
+from contextlib import nullcontext
 from pathlib import Path
 
 from ablate.spec.errors import UserError, one_line
@@ -69,13 +70,15 @@ def _has_weights(folder: Path) -> bool:
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     try:
-        return Path(
-            snapshot_download(
-                name, revision=revision, allow_patterns=patterns, ignore_patterns=_OTHER_FOLDERS
+        with disable_progress_bars() if patterns == _SMALL_FILES else nullcontext():
+            return Path(
+                snapshot_download(
+                    name, revision=revision, allow_patterns=patterns, ignore_patterns=_OTHER_FOLDERS
+                )
             )
-        )
     except Exception as error:  # the client's own errors, and those of whichever HTTP library it uses
         raise UserError(
             f"{name} is no folder here, and neither the hub nor its cache has it ({type(error).__name__}); "

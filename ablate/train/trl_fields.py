@@ -175,7 +175,7 @@ def _check_vllm(trl: Fields) -> None:
             "drop them, or set train.trl.vllm_importance_sampling_correction=false"
         )
     if not importlib.util.find_spec("vllm"):
-        raise UserError("train.trl.use_vllm needs vLLM; run `pip install 'ablate-grpo[vllm]'`")
+        raise UserError("train.trl.use_vllm needs vLLM; run `pip install 'trl[vllm]'`")
 
 
 def _closest(name: str) -> str:

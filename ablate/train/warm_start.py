@@ -13,7 +13,7 @@ from ablate.rewards.order import data_order
 from ablate.rollout.codec import Codec
 from ablate.rollout.machine import Machine, use_threads
 from ablate.rollout.policy import Policy
-from ablate.spec.config import Config
+from ablate.spec.config import Config, WarmStartConfig
 from ablate.store.files import discard, replacing
 from ablate.store.runs import RunFolder
 from ablate.tasks.base import Task
@@ -35,20 +35,18 @@ class _WarmStartTrainer(KeepingTrainer, SFTTrainer):
 def warm_start(config: Config, task: Task, folder: RunFolder) -> None:
     settings, machine = config.warm_start, Machine.choose(config.train)
     episodes = demonstrated_episodes(task, task.rows(config.task.data, "train"), config)
-    steps = settings.steps
-    if settings.max_epochs:
-        steps = min(steps, math.ceil(settings.max_epochs * len(episodes) / settings.batch_size))
+    threads = config.train.cpu_threads
+    use_threads(threads)
+    set_seed(settings.seed)
+    model, codec = _untrained(config, task, episodes, machine)
+    examples = [_example(episode, task, codec) for episode in episodes]
+    steps = _steps(settings, [len(example["input_ids"]) for example in examples])
     resume = rewind(folder, steps)
 
     default = settings.micro_batch or default_micro_batch(config, settings.batch_size)
     micro_batch = folder.record().micro_batch or default
-    threads = config.train.cpu_threads
-    use_threads(threads)
     record_numerics(folder, machine.describe() | {"threads": threads, "micro_batch": micro_batch}, resume)
 
-    set_seed(settings.seed)
-    model, codec = _untrained(config, task, episodes, machine)
-    examples = Dataset.from_list([_example(episode, task, codec) for episode in episodes])
     arguments = SFTConfig(
         **trainer_arguments(folder, machine),
         seed=settings.seed,
@@ -63,11 +61,11 @@ def warm_start(config: Config, task: Task, folder: RunFolder) -> None:
         max_length=None,
         dataset_kwargs={"skip_prepare_dataset": True},
     )
-    rank = settings.lora_rank
+    rank, order = settings.lora_rank, data_order(len(examples), steps * settings.batch_size, settings.seed)
     trainer = _WarmStartTrainer(
         model,
         arguments,
-        train_dataset=examples.select(data_order(len(examples), steps * settings.batch_size, settings.seed)),
+        train_dataset=Dataset.from_list(examples).select(order),
         processing_class=codec.tokenizer,
         peft_config=rank and LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"),
     )
@@ -77,6 +75,12 @@ def warm_start(config: Config, task: Task, folder: RunFolder) -> None:
         codec.tokenizer.save_pretrained(scratch)
     for checkpoint in folder.checkpoints():
         discard(checkpoint.path)
+
+
+def _steps(settings: WarmStartConfig, lengths: list[int]) -> int:
+    """Few rows would be learned by heart, and long ones would take long."""
+    epochs = min(settings.max_epochs or math.inf, (settings.max_tokens or math.inf) / sum(lengths))
+    return math.ceil(min(settings.steps, epochs * len(lengths) / settings.batch_size))
 
 
 def _untrained(config: Config, task: Task, episodes: list[Episode], machine: Machine) -> tuple[Any, Codec]:

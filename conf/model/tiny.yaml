@@ -6,6 +6,7 @@ model:
 warm_start:
   steps: 700
   max_epochs: 40
+  max_tokens: 1500000
   learning_rate: 3e-3
   mistakes: 0.35
 train:

@@ -8,6 +8,7 @@ model:
 warm_start:
   steps: 900
   max_epochs: null
+  max_tokens: null
   batch_size: 32
   learning_rate: 3e-3
   mistakes: 0.35

@@ -7,7 +7,7 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from ablate.report.health import training_flags
-from ablate.spec.errors import UserError
+from ablate.spec.errors import ComponentError, UserError
 from ablate.train.endings import Diverged
 from ablate.train.trainer import EpisodeTrainer
 from tests.jobs import execute
@@ -130,6 +130,26 @@ def test_a_warm_start_of_a_given_model_is_shared_and_then_trained(project):
     assert (start / "final" / "model.safetensors").read_bytes() != (base / "model.safetensors").read_bytes()
 
 
+@pytest.mark.parametrize(
+    ("limit", "steps"), [("max_epochs=3", 3), ("max_tokens=1", 1), ("max_epochs=99", 20)]
+)
+def test_a_warm_start_ends_at_its_first_limit(project, limit, steps):
+    study = project.plan(*TOY, f"warm_start.{limit}")
+    execute(study, ["warm_start"])
+    assert len(study.store.start(study.plan.runs[0].start).read_metrics()) == steps
+
+
+def test_one_arms_broken_reward_leaves_the_other_its_start_row(project):
+    project.write("broken.py", "def correct(completions): return 1 / 0")
+    study = project.plan(*TOY, "task.rewards=broken.py,rewards.py")
+    with pytest.raises(ComponentError, match="ZeroDivisionError"):
+        execute(study, ["warm_start", "evaluate"])
+    assert [bool(study.cell_folder(run, run.start_cells[0]).summary()) for run in study.plan.runs] == [
+        False,
+        True,
+    ]
+
+
 def test_a_misspelled_lora_target_is_refused(project):
     with pytest.raises(UserError, match=r"no v_porj; did you mean v_proj"):
         project.plan(
@@ -165,6 +185,7 @@ def test_the_optimizer_is_kept_for_the_last_few_checkpoints_until_a_run_is_flagg
     project.write("rewards.py", "def varied(completions): return [0, 1] * 4")
     base = save_model(project.path / "model")
     settings = (*SHORT, f"model={base}", "train.max_steps=4", "train.save_steps=1")
+    settings += ("train.trl.generation_kwargs={sequence_bias:[[[0],20.0]]}",)  # or all would be cut off
     (healthy,) = execute(project.plan(*settings))
     assert [(c.path / "optimizer.pt").exists() for c in healthy.checkpoints()] == [False, False, True, True]
     project.write("flat.py", "def flat(completions): return [1] * 8")
