@@ -117,5 +117,5 @@ def test_what_vllm_cannot_do_here_is_refused(project, override, message):
 
 def test_a_missing_vllm_is_named(project, monkeypatch):
     monkeypatch.setitem(sys.modules, "vllm", None)
-    with pytest.raises(UserError, match=r"pip install 'ablate-grpo\[vllm\]'"):
+    with pytest.raises(UserError, match=r"pip install 'trl\[vllm\]'"):
         project.plan(*RUN)
