@@ -1,6 +1,5 @@
 """Where output goes, and how text that is not ours gets there unharmed."""
 
-import os
 import re
 from pathlib import Path
 
@@ -17,7 +16,7 @@ def make_console() -> Console:
     """In a pipe or a log, lines are plain and as long as they are."""
     console = Console(highlight=False, markup=False, emoji=False)
     if not console.is_terminal:
-        console.width = int(os.environ.get("COLUMNS", 200))
+        console.width = 1000  # COLUMNS would be that of some terminal elsewhere
     return console
 
 

@@ -192,8 +192,9 @@ class Execution:
         return start.at(folder.final if step == self.job.run.steps else folder.checkpoint(step).path)
 
     def _require_whole_checkpoint(self) -> None:
-        checkpoint = self.study.run_folder(self.job.run).checkpoint(self.job.step)
+        folder = self.study.run_folder(self.job.run)
+        checkpoint = folder.checkpoint(self.job.step)
         if checkpoint.path.is_dir() and (damage := checkpoint.damage(weights_only=True)):
             raise UserError(
-                f"{checkpoint.path / damage} is damaged; delete the run's final/ to train it again"
+                f"{checkpoint.path / damage} is damaged; delete {folder.path} to train the run again"
             )

@@ -212,7 +212,7 @@ def _variants(
 
 def _sole_name(changes: list[Change], request: Request, composer: Composer) -> str:
     if request.probe:
-        return "untrained"
+        return "model"
     if request.reward_config:
         return request.reward_config.stem
     return composer.choices(changes).get("reward", composer.default_choice("reward"))

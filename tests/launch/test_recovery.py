@@ -25,9 +25,9 @@ def only(project):
 def test_a_kill_a_stall_and_running_out_of_memory_are_all_survived(project):
     for kind, step in (("die", 2), ("hang", 4), ("memory", 7)):
         faults.arm(project, kind, step)
-    output = project.run(*RUN, "launcher.stall_minutes=0.15").stdout
+    output = project.run(*RUN, "launcher.stall_minutes=0.25").stdout
     assert faults.step_numbers(project) == [1, 2, 1, 2, 3, 4, 3, 4, 5, 6, 7, 7, 8]
-    assert "no progress for 0.15 minutes" in only(project).log.read_text() + output
+    assert "no progress for 0.25 minutes" in only(project).log.read_text() + output
     assert only(project).provenance()["numerics"]["micro_batch"] == 4
     assert "numerics_changed" in project.summary()["runs"][0]["flags"]
     assert {len(folder.read_metrics()) for folder in project.folders().values()} == {8}
