@@ -15,6 +15,8 @@ from ablate.spec.schema import validate
 from ablate.store.root import Store
 from ablate.tasks.episode import OUT_OF_TURNS, Episode, Prompt, Reply, StoredTrace, Turn
 
+Shortcut = Callable[[Row], Sequence[str] | None]  # the turns to play on a row; None where it does not apply
+
 
 class Task:
     """Subclass it, and name the class as `_target_` in a YAML file under `conf/task/`.
@@ -39,6 +41,7 @@ class Task:
 
     components: Sequence[str] = ()  # the scores that rewards weigh
     metrics: Mapping[str, Direction | None] = {}  # further scores, with the better direction; the first leads
+    success: str | None = None  # the score that is 1 for a solved episode, if the table's metric is not it
     has_cap = False  # whether `score` also gives `cap`, the most that `reward.caps` lets an episode earn
     stop: Sequence[str] = ()  # strings that end a turn, besides the model's own end token
     observation_role: str | None = "user"  # None continues the model's text instead of adding a message
@@ -106,6 +109,15 @@ class Task:
     def score_group(self, episodes: Sequence[Episode]) -> list[Scores]:
         """Override this instead of `score` where a score depends on the other episodes of the same row."""
         return [self.score(episode) for episode in episodes]
+
+    def shortcuts(self, rows: Sequence[Row]) -> Mapping[str, Shortcut]:
+        """Ways to dodge the work, by name, for `ablate check` to score beside the policy's own attempts.
+
+        `rows` are the training rows. A shortcut uses only what a policy could know without solving the row:
+
+            return {"guess 7": lambda row: ["7"]}
+        """
+        return {"say nothing": lambda row: [""]}
 
     def tables(self, traces: Iterator[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
         """Further tables for the report, as rows under a title, from one pass over an evaluation."""
