@@ -1,17 +1,19 @@
 """Evaluates one loaded checkpoint on one benchmark."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from transformers import set_seed
 
 from ablate.evaluate.traces import GENERATION_METRICS, make_trace, means, question_scores
+from ablate.rewards.weights import Scores
 from ablate.rollout.backend import Backend
 from ablate.rollout.codec import Codec
 from ablate.rollout.loop import play
 from ablate.spec.config import EvalConfig
+from ablate.spec.errors import UserError, suggest
 from ablate.spec.ids import derive_seed
 from ablate.spec.reader import Row
 from ablate.store.cells import CellFolder, CellSummary
@@ -56,6 +58,8 @@ class CellEvaluation:
             n=len(scores.ids),
             metrics=means(scores),
             tables=task.tables(folder.appended()),
+            references=self._references(directions),
+            charts=task.charts(folder.appended(), self.rows),
             settings=decoding,
             environment=environment,
         )
@@ -63,3 +67,12 @@ class CellEvaluation:
             write_json(folder.path / name, content)
         folder.close_traces(compress)
         folder.finish(summary, scores, labels | decoding | {"seed": self.settings.seed})
+
+    def _references(self, metrics: Collection[str]) -> dict[str, Scores]:
+        references = self.scorer.task.references(self.rows)
+        for name, scores in references.items():
+            if unknown := next((metric for metric in scores if metric not in metrics), None):
+                raise UserError(
+                    f"the reference {name} has {unknown}, which is no metric; {suggest(unknown, metrics)}"
+                )
+        return references

@@ -1,6 +1,6 @@
 """Metrics as the table names them: `em` on one benchmark, else `nq_em` and `avg_em`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -20,11 +20,14 @@ class Metric:
         return -1 if self.direction == "lower" else 1
 
     def of(self, checkpoint: Checkpoint | None) -> float | None:
+        return self.within(checkpoint.scores) if checkpoint else None
+
+    def within(self, scores: Mapping[str, Mapping[str, float]]) -> float | None:
         """The unweighted mean over the benchmarks, and only where all of them have a score."""
-        if checkpoint is None or not self.datasets:
+        if not self.datasets:
             return None
         try:
-            return fmean([checkpoint.scores[dataset][self.base] for dataset in self.datasets])
+            return fmean([scores[dataset][self.base] for dataset in self.datasets])
         except KeyError:
             return None
 

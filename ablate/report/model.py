@@ -12,10 +12,13 @@ from ablate.report.metrics import Metric
 from ablate.report.questions import Questions
 from ablate.report.selection import Selection, View
 from ablate.report.statistics import same, variance
+from ablate.report.supplied import MergedChart, Reference, charts, references
 from ablate.report.units import Units
 from ablate.spec.plan import Arm, Block, Notice
 
 Verdict = Literal["better", "worse", "inconclusive"]
+
+START_POLICY = "start policy"
 
 
 @dataclass(frozen=True)
@@ -155,13 +158,35 @@ class Table:
     def start(self) -> dict[str, float]:
         return self.baseline.start
 
+    @property
+    def policies(self) -> dict[str, list[Checkpoint]]:
+        """The checkpoints that stand for the start policy and for each arm."""
+        arms = {row.name: list(row.counted.values()) for row in self.rows}
+        start = next((results.start for results in self.baseline.runs if results.start), None)
+        return {START_POLICY: [start]} | arms if start else arms
+
+    @cached_property
+    def references(self) -> list[Reference]:
+        arms = {row.name: list(row.counted.values()) for row in self.scored_rows}
+        return references(arms or self.policies, self.metrics.values())
+
+    @cached_property
+    def charts(self) -> list[MergedChart]:
+        return charts(self.policies, self.block.datasets)
+
+    @property
+    def yardsticks(self) -> dict[str, dict[str, float]]:
+        """The rows above the arms, with their scores: the start policy, then the task's references."""
+        start = {START_POLICY: self.start} if self.start else {}
+        return start | {reference.label: reference.scores for reference in self.references}
+
     @cached_property
     def units(self) -> Units:
         return self.units_of(self.metric)
 
     def units_of(self, metric: Metric) -> Units:
         values = [v for row in self.rows if metric.name in row.scores for v in row.scores[metric.name].sample]
-        values += [self.start[metric.name]] if metric.name in self.start else []
+        values += [scores[metric.name] for scores in self.yardsticks.values() if metric.name in scores]
         return Units.fitting(values, may_be_rate=metric.direction is not None)
 
     def score(self, row: Row) -> Scores:

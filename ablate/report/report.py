@@ -1,5 +1,6 @@
 """A study's report: a table for each block, and the same as JSON."""
 
+import json
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
@@ -77,7 +78,9 @@ def _table(table: Table, warnings: list[Notice]) -> dict[str, Any]:
         "select": table.view.select,
         "select_on": table.view.select_on,
         "start": table.start or None,
+        "references": [asdict(reference) for reference in table.references],
         "arms": [_arm(table, row, best) for row in table.rows],
+        "charts": [json.loads(json.dumps(asdict(chart))) for chart in table.charts],  # its points as lists
         "main_effects": [_plain(effect) for effect in table.effects],
         "rank_flips": [asdict(flip) for flip in table.flips],
         "cells": {"scored": cells.scored, **asdict(cells)},

@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 
 from ablate.report.collect import Evaluation
-from ablate.report.model import Table
+from ablate.report.model import START_POLICY, Table
 from ablate.report.questions import Answers
 
 TRACE_FAULTS = (OSError, EOFError, ValueError, TypeError, zlib.error)
-START_POLICY = "start policy"
 MOST_TRACES = 4000
 LONGEST_TEXT = 6000  # characters
 _SHOWN_APART = {"id", "sample", "prompt", "turns", "ending", "components", "metrics"}

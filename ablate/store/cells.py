@@ -8,10 +8,22 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, FiniteFloat, ValidationError
 
 from ablate.spec.version import FORMAT
 from ablate.store.files import json_line, replacing, try_json, whole_lines, write_json, write_text
+
+Point = tuple[FiniteFloat, FiniteFloat]
+
+
+class Chart(BaseModel):
+    """A task's plot of one evaluation. The report draws all arms' in one figure, as means over seeds."""
+
+    title: str
+    x: str  # the axes' labels
+    y: str
+    points: list[Point]  # the policy's own: one point, or a line
+    references: dict[str, list[Point]] = {}  # points or lines that no policy changes, by name
 
 
 class CellSummary(BaseModel):
@@ -21,6 +33,8 @@ class CellSummary(BaseModel):
     n: int | None = None  # questions
     metrics: dict[str, float | None]
     tables: dict[str, list[dict[str, Any]]] = {}  # the task's own, as rows under a title
+    references: dict[str, dict[str, FiniteFloat | None]] = {}  # the metrics of methods that are no model
+    charts: dict[str, Chart] = {}
     settings: dict[str, Any] = {}  # decoding
     environment: dict[str, Any] = {}  # `backend`, `hardware`, `versions`, `precision`
 

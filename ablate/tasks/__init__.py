@@ -1,7 +1,8 @@
 """The Task interface, and a folder for each built-in task. Nothing here imports torch at the top."""
 
 from ablate.spec.config import TaskConfig
+from ablate.store.cells import Chart
 from ablate.tasks.base import Shortcut, Task
 from ablate.tasks.episode import Episode, Prompt, Reply, Turn
 
-__all__ = ["Episode", "Prompt", "Reply", "Shortcut", "Task", "TaskConfig", "Turn"]
+__all__ = ["Chart", "Episode", "Prompt", "Reply", "Shortcut", "Task", "TaskConfig", "Turn"]

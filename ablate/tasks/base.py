@@ -12,6 +12,7 @@ from ablate.spec.errors import UserError, suggest
 from ablate.spec.plan import Direction
 from ablate.spec.reader import Row, read_rows
 from ablate.spec.schema import validate
+from ablate.store.cells import Chart
 from ablate.store.root import Store
 from ablate.tasks.episode import OUT_OF_TURNS, Episode, Prompt, Reply, StoredTrace, Turn
 
@@ -121,6 +122,19 @@ class Task:
 
     def tables(self, traces: Iterator[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
         """Further tables for the report, as rows under a title, from one pass over an evaluation."""
+        return {}
+
+    def references(self, rows: Sequence[Row]) -> dict[str, Scores]:
+        """Rows for the report's table: what methods that are no model score on the evaluated `rows`.
+
+        As in `{"majority": {"accuracy": 0.44}}`, with any of the task's metrics. One that learns from
+        `self.rows(self.config.data, "train")` needs `data` declared in its `Config` without
+        `Role.TRAIN_ONLY`, so that evaluations fetch that file and follow its content.
+        """
+        return {}
+
+    def charts(self, traces: Iterator[dict[str, Any]], rows: Sequence[Row]) -> dict[str, Chart]:
+        """Plots for the report, as data under a file name, from one pass over an evaluation of `rows`."""
         return {}
 
     def eval_settings(self) -> dict[str, Any]:

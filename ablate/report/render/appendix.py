@@ -20,16 +20,13 @@ def appendix_grids(table: Table) -> list[Grid]:
 
 
 def _task_grids(table: Table) -> Iterator[Grid]:
-    policies = {row.name: list(row.counted.values()) for row in table.rows}
-    if start := next((results.start for results in table.baseline.runs if results.start), None):
-        policies = {"start policy": [start]} | policies
     for dataset in table.block.datasets:
-        found = {name: _tables(checkpoints, dataset) for name, checkpoints in policies.items()}
+        found = {name: _tables(checkpoints, dataset) for name, checkpoints in table.policies.items()}
         for title in dict.fromkeys(title for tables in found.values() for title in tables):
             merged = {name: _over_seeds(tables[title]) for name, tables in found.items() if title in tables}
             first = next(iter(merged.values()))
             if len(merged) > 1 and all(rows == first for rows in merged.values()):
-                merged = {"all": first}  # such as reference rows, which no policy changes
+                merged = {"all": first}  # a table of the data, which no policy changes
             columns = list(dict.fromkeys(key for rows in merged.values() for row in rows for key in row))
             lines = [
                 [Entry(name), *(Entry(_text(row.get(column))) for column in columns)]

@@ -11,7 +11,6 @@ from ablate.report.model import Row, Table
 from ablate.report.render.grid import Entry, Grid
 from ablate.report.units import ABSENT, Units, listed, p_value, percent
 
-START = Entry("start policy", style="muted")
 BLANK = Entry("")
 
 
@@ -52,9 +51,11 @@ def caption(table: Table) -> str:
 def main_grid(table: Table) -> Grid:
     metric, units = table.metric, table.units
     header = ["arm", "n", metric.name, f"Δ{units.label}", "95% CI", "p (Holm)", "seeds won", "verdict"]
-    rows = []
-    if metric.name in table.start:
-        rows.append([START, BLANK, Entry(units.score(table.start[metric.name]), style="muted"), *[BLANK] * 5])
+    rows = [
+        [_muted(name), BLANK, _muted(units.score(scores[metric.name])), *[BLANK] * 5]
+        for name, scores in table.yardsticks.items()
+        if metric.name in scores
+    ]
     best = table.best(metric)
     own_steps = len({step for row in table.rows for step in row.steps.values()}) > 1
     for row in table.rows:
@@ -87,6 +88,10 @@ def comparison_grids(table: Table, every_benchmark: bool) -> list[Grid]:
                 table, dataset, {m.base: m for m in shown if m in single and dataset in m.datasets}
             )
     return grids
+
+
+def _muted(text: str) -> Entry:
+    return Entry(text, style="muted")
 
 
 def _remarks(table: Table, row: Row) -> str:
@@ -162,12 +167,12 @@ def _metric_grid(table: Table, title: str, columns: dict[str, Metric]) -> Iterat
     if not present:
         return
     styled = [(metric, table.units_of(metric), table.best(metric)) for metric in present.values()]
-    rows = [[Entry(row.name), *(_score(row, *column) for column in styled)] for row in table.rows]
-    if table.start:
-        starts = (
-            units.score(table.start[m.name]) if m.name in table.start else ABSENT for m, units, _ in styled
-        )
-        rows.insert(0, [START, *(Entry(text, style="muted") for text in starts)])
+    rows = []
+    for name, scores in table.yardsticks.items():
+        texts = [units.score(scores[m.name]) if m.name in scores else ABSENT for m, units, _ in styled]
+        if set(texts) != {ABSENT}:
+            rows.append(list(map(_muted, [name, *texts])))
+    rows += [[Entry(row.name), *(_score(row, *column) for column in styled)] for row in table.rows]
     yield Grid(title, ["arm", *present], rows, "l" + "r" * len(present))
 
 

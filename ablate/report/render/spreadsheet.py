@@ -19,9 +19,9 @@ def table_csv(report: Report) -> str:
         shared: Record = {"block": table.block.label} if table.block.label else {}
         marks: Record = {"quick_test": True} if report.study.plan.quick_test else {}
         arms = [shared | _arm(table, row) | marks for row in table.rows]
-        if table.start:
-            start = {f"{name}_mean": value for name, value in table.start.items()}
-            records.append(dict.fromkeys(arms[0]) | shared | {"arm": "start policy"} | start | marks)
+        for label, scores in table.yardsticks.items():
+            means = {f"{name}_mean": value for name, value in scores.items()}
+            records.append(dict.fromkeys(arms[0]) | shared | {"arm": label} | means | marks)
         records += arms
     return _csv(records)
 
