@@ -6,6 +6,7 @@ defaults:
   - curriculum: none # likewise
   - seeds: one
   - train: default
+  - advantage: group # unless the task presets another
   - eval: default
   - tracking: none
   - _self_

@@ -63,6 +63,11 @@ class Codec:
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(ids, skip_special_tokens=True))
 
+    def chosen_ids(self, episode: Episode) -> list[int]:
+        """The model's own tokens, without the end token that closes the last turn."""
+        ids = [token for token, own in zip(episode.completion_ids, episode.model_mask, strict=True) if own]
+        return ids[:-1] if ids and ids[-1] in self.end_ids(episode.prompt) else ids
+
     def observation_ids(self, episode: Episode, observation: str, role: str | None) -> list[int]:
         """The tokens between the model's latest turn and its next."""
         if role is None or isinstance(episode.prompt, str):

@@ -200,6 +200,27 @@ class CurriculumConfig(Section):
         return self
 
 
+class AdvantageConfig(Section):
+    """How a group's rewards become advantages."""
+
+    kind: Literal["group", "sibling"] = "group"
+    scale: Literal["group", "batch", "none"] = "group"  # whose SD divides the centred rewards
+    alpha: Annotated[Number, Field(ge=0, le=1)] = 0.5  # the group's share, beside the siblings'
+    function: Annotated[str | None, Role.CODE] = None
+    args: dict[str, Any] = {}
+
+    @field_validator("scale", mode="before")
+    @classmethod
+    def _as_trl_spells_it(cls, scale: Any) -> Any:
+        return ("group" if scale else "none") if isinstance(scale, bool) else scale
+
+    @model_validator(mode="after")
+    def _args_have_a_function(self) -> Self:
+        if self.args and not self.function:
+            raise ValueError("`args` are for a function of your own; set advantage.function")
+        return self
+
+
 class TrainConfig(Section):
     max_steps: Count = 100
     epochs: Annotated[Positive | None, Role.UNHASHED] = None  # planning turns it into `max_steps`
@@ -228,6 +249,10 @@ class TrainConfig(Section):
     def updates_per_batch(self) -> int:
         """How many updates are made on one batch of rollouts."""
         return int(self.trl.get("num_iterations", 1))
+
+    @property
+    def scales_each_component(self) -> bool:
+        return self.trl.get("multi_objective_aggregation") == "normalize_then_sum"
 
 
 class EvalConfig(Section):
@@ -275,6 +300,7 @@ class Config(Section):
     warm_start: WarmStartConfig = WarmStartConfig()
     reward: RewardConfig = RewardConfig()
     curriculum: CurriculumConfig = CurriculumConfig()
+    advantage: AdvantageConfig = AdvantageConfig()
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
     launcher: LauncherConfig = LauncherConfig()

@@ -4,7 +4,7 @@ import math
 
 from ablate.evaluate.traces import pass_sizes
 from ablate.rewards.curriculum import schedule
-from ablate.spec.config import Config
+from ablate.spec.config import AdvantageConfig, Config
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.plan import Block, Direction
 from ablate.study.facts import Facts
@@ -58,9 +58,10 @@ def _check_reward(config: Config, facts: Facts) -> None:
             raise UserError(f"the curriculum names {name}, which is no component; {suggest(name, weights)}")
     if config.reward.caps and not facts.has_cap:
         raise UserError("reward.caps=true, but this task has no caps; leave it off")
-    if config.train.trl.get("multi_objective_aggregation") == "normalize_then_sum" and config.reward.caps:
+    if config.train.scales_each_component and (config.reward.caps or config.advantage != AdvantageConfig()):
+        key = "reward.caps" if config.reward.caps else "this advantage"
         raise UserError(
-            "reward.caps limits a total that train.trl.multi_objective_aggregation never forms; drop one"
+            f"{key} needs a total reward, which train.trl.multi_objective_aggregation never forms; drop one"
         )
 
 

@@ -81,7 +81,7 @@ class Composer:
     def amended(self, settings: Tree, changes: Sequence[Change], task: str | None) -> Tree:
         """A resolved config with further overrides. A group's option replaces that group's section."""
         for change in filter(self.is_group, changes):
-            if change.key not in ("reward", "curriculum", "eval"):
+            if change.key not in ("reward", "curriculum", "advantage", "eval"):
                 raise UserError(
                     f"{change}: a study that exists cannot switch its {change.key}; set single keys"
                 )

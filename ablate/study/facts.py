@@ -64,6 +64,7 @@ def _relevant(config: Config) -> dict[str, Any]:
         "model": True,
         "warm_start": True,
         "curriculum": {"order_by", "levels"},
+        "advantage": {"function", "args"},
         "train": {"trl"},
         "eval": {"benchmarks"},
     }

@@ -110,7 +110,7 @@ class Freezer:
         if not (trains or config.has_warm_start):
             return model, evaluation
         task = self._of(trained_part(config.task), config, Role.EVAL_ONLY)
-        return model | task | self._of(config.train, config), evaluation
+        return model | task | self._of(config.advantage, config) | self._of(config.train, config), evaluation
 
     def _of(self, section: ModelT, config: Config, *without: Role) -> dict[str, str]:
         found = {}

@@ -26,7 +26,8 @@ def carry_over(study: Study, before: Plan, freezer: Freezer, reuse: bool) -> lis
         if reuse:
             # The old weights, scored as the new runs are.
             config = now.config | {
-                key: was.config[key] for key in ("model", "warm_start", "reward", "curriculum", "train")
+                key: was.config[key]
+                for key in ("model", "warm_start", "reward", "curriculum", "advantage", "train")
             }
             (kept,), _ = reevaluated([(old, was, config)], freezer)
             plan.runs[number] = kept.model_copy(update={"reused": change})

@@ -39,6 +39,8 @@ def run_identity(config: Config, inputs: Inputs, quick_test: bool) -> dict[str, 
             for name in ("model", "reward", "curriculum", "train")
         },
     }
+    if advantage := identity(config.advantage, inputs):
+        parts["advantage"] = advantage
     if config.has_warm_start:
         parts["warm_start"] = identity(config.warm_start, inputs)
     if config.train.command:

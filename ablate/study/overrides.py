@@ -32,6 +32,7 @@ TRL_ALIASES = {
     "num_generations": "train.num_generations",
     "save_steps": "train.save_steps",
     "per_device_train_batch_size": "train.micro_batch",
+    "scale_rewards": "advantage.scale",
     "max_completion_length": "task.max_completion_length",
     "chat_template_kwargs": "model.chat_template_kwargs",
     "trust_remote_code": "model.trust_remote_code",

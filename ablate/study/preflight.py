@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ablate.evaluate.traces import GENERATION_METRICS
+from ablate.rewards.advantage import own_function
 from ablate.rewards.order import difficulties
 from ablate.rollout.loop import require_room
 from ablate.spec import usercode
@@ -52,6 +53,8 @@ def examine(question: Question, inputs: Inputs) -> Facts:
     for name, rows in eval_rows.items():
         task.check_split(rows, benchmarks(config)[name], "test")
     difficulties(train_rows, config.curriculum)
+    if config.advantage.function and question.trains:
+        own_function(config.advantage)
     if config.has_warm_start:
         demonstrated_episodes(task, train_rows[:64], config)
     if config.train.trl and not config.train.command:

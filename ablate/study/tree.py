@@ -14,7 +14,7 @@ Tree = dict[str, Any]
 OPEN = (
     *("reward.weights.", "train.trl.", "task.components.", "eval.benchmarks."),
     *("model.lora.", "model.chat_template_kwargs.", "launcher.sbatch.", "launcher.cpu_sbatch."),
-    "launcher.services.",
+    *("launcher.services.", "advantage.args."),
 )
 _MISSING = object()
 

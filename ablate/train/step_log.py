@@ -16,6 +16,7 @@ class Scored:
     reward: float | None
     truncated: bool
     length: int  # the model's own tokens
+    tokens: list[int]  # the same, without an end token
 
 
 def batch_record(

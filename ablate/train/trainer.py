@@ -1,6 +1,6 @@
 """TRL's `GRPOTrainer`, fed by the episode loop and the task's components.
 
-Advantages, the loss and the optimizer are TRL's own.
+The loss and the optimizer are TRL's own.
 """
 
 import math
@@ -17,6 +17,7 @@ from transformers import set_seed
 from trl import GRPOConfig, GRPOTrainer
 from trl.models import unwrap_model_for_generation
 
+from ablate.rewards.advantage import advantages
 from ablate.rewards.curriculum import weights_at
 from ablate.rewards.order import data_order, difficulties
 from ablate.rewards.weights import total_reward
@@ -58,20 +59,17 @@ class EpisodeTrainer(KeepingTrainer, GRPOTrainer):
         length = math.ceil(train.max_steps / train.updates_per_batch) * train.prompts_per_step
         ranks = difficulties(rows, config.curriculum)
         self._order = data_order(len(rows), length, config.seed, bool(arguments.shuffle_dataset), ranks)
-        # TRL sums its columns itself. It gets the total as one column, unless it must see each component.
-        self._separately = arguments.multi_objective_aggregation == "normalize_then_sum"
-        columns = sorted(config.reward.weights) if self._separately else ["total"]
         super().__init__(
             model=model,
             args=arguments,
             # The rows of a step follow from its number. TRL's loader only has to count the steps.
             train_dataset=Dataset.from_dict({"prompt": [""] * train.prompts_per_step}),
-            reward_funcs=[_unused] * len(columns),
+            reward_funcs=_unused,
             rollout_func=lambda _prompts, _trainer: self._rollouts(),
             processing_class=codec.tokenizer,
             peft_config=peft_config,
         )
-        self.reward_func_names = columns
+        self.reward_func_names = ["total"]
         self.mask_truncated_completions = False  # TRL takes a turn that ends in a stop string for truncated
 
     def play_batch(self) -> list[Episode]:
@@ -108,7 +106,10 @@ class EpisodeTrainer(KeepingTrainer, GRPOTrainer):
         except NonFiniteOutput as error:
             raise Diverged(f"non-finite logits at step {step + 1}") from error
         shown = [self._codec.decode(e.prompt_ids) if self.log_completions else "" for e in self._episodes]
-        return super()._generate_and_score_completions([{"prompt": prompt} for prompt in shown])
+        batch = super()._generate_and_score_completions([{"prompt": prompt} for prompt in shown])
+        self._logs["advantages"].extend(self._advantages)  # it holds one batch, so TRL's own drop out
+        by_process = batch["advantages"].new_tensor(self._advantages).view(-1, len(shown))
+        return batch | {"advantages": by_process[self.accelerator.process_index]}
 
     def _rollouts(self) -> dict[str, Any]:
         drop = self.args.mask_truncated_completions
@@ -132,19 +133,21 @@ class EpisodeTrainer(KeepingTrainer, GRPOTrainer):
         own = zip(self._episodes, self._scorer.score(self._episodes, group_size, extras), strict=True)
         batch: list[Scored] = gather_object(
             [
-                Scored(s, total_reward(s, weights, config.reward), e.truncated, sum(e.model_mask))
+                Scored(
+                    s,
+                    total_reward(s, weights, config.reward),
+                    e.truncated,
+                    sum(e.model_mask),
+                    self._codec.chosen_ids(e),
+                )
                 for e, s in own
             ]
         )
-        self._batch_record = batch_record(batch, weights, group_size)
-        if self._separately:
-            self.reward_weights = torch.tensor([weights[name] for name in self.reward_func_names])
-            table = [[item.scores[name] for name in self.reward_func_names] for item in batch]
-        else:
-            table = [[item.reward] for item in batch]
-        # TRL leaves a NaN out of its group's mean, and gives it no advantage.
-        numbers = [[math.nan if value is None else value for value in row] for row in table]
-        return torch.tensor(numbers, dtype=torch.float32, device=self.accelerator.device)
+        found = advantages(config, [item.scores for item in batch], weights, [item.tokens for item in batch])
+        self._advantages = found.values  # of all processes
+        self._batch_record = batch_record(batch, weights, group_size) | found.logs
+        totals = [[math.nan if item.reward is None else item.reward] for item in batch]
+        return torch.tensor(totals, dtype=torch.float32, device=self.accelerator.device)
 
     def _note_budget_read(self) -> None:
         if not self._budget_read and self.accelerator.is_main_process:

@@ -24,7 +24,7 @@ HONOURED = frozenset(
         *SAMPLING,
         *["generation_kwargs", "shuffle_dataset", "mask_truncated_completions", "model_init_kwargs"],
         # The objective
-        *["loss_type", "beta", "epsilon", "epsilon_high", "delta", "num_iterations", "scale_rewards"],
+        *["loss_type", "beta", "epsilon", "epsilon_high", "delta", "num_iterations"],
         *["multi_objective_aggregation", "importance_sampling_level", "top_entropy_quantile"],
         *["off_policy_mask_threshold", "use_bias_correction_kl", "router_aux_loss_coef"],
         *["sapo_temperature_neg", "sapo_temperature_pos"],
@@ -91,7 +91,6 @@ _REFUSALS = {
 # TRL finds out that these are wrong only in the first step.
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "loss_type": ("grpo", "dapo", "dr_grpo", "bnpo", "cispo", "sapo", "luspo", "vespo"),
-    "scale_rewards": ("group", "batch", "none", True, False),
     "importance_sampling_level": ("token", "sequence"),
     "multi_objective_aggregation": ("sum_then_normalize", "normalize_then_sum"),
 }
@@ -119,10 +118,6 @@ _CONDITIONS: dict[tuple[str, ...], tuple[str, Callable[[Fields], Any]]] = {
     ("warmup_steps",): (
         "a schedule that warms up, such as lr_scheduler_type=constant_with_warmup",
         lambda trl: trl.get("lr_scheduler_type") != "constant",
-    ),
-    ("scale_rewards",): (
-        "multi_objective_aggregation=sum_then_normalize",
-        lambda trl: trl.get("multi_objective_aggregation") != "normalize_then_sum",
     ),
 }
 

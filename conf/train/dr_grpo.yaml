@@ -1,2 +1,6 @@
+# @package _global_
 # Dr. GRPO: no division by the length, nor by the standard deviation.
-trl: { loss_type: dr_grpo, scale_rewards: none }
+train:
+  trl: { loss_type: dr_grpo }
+advantage:
+  scale: none

@@ -38,6 +38,32 @@ def test_two_processes_train_resume_and_evaluate(project):
     assert not project.processes()
 
 
+PLANTED = """
+from trl import GRPOTrainer
+
+def planted(answer, episodes):
+    return [(truth + 1) * episode.sample**2 for truth, episode in zip(answer, episodes)]
+
+def _recording(trainer, model, inputs, loss=GRPOTrainer._compute_loss):
+    with open(f"advantages-{os.environ.get('WORLD_SIZE', 1)}.txt", "a") as seen:
+        for ids, mask, value in zip(inputs["prompt_ids"], inputs["prompt_mask"], inputs["advantages"]):
+            seen.write(f"{trainer.state.global_step} {ids[mask.bool()].tolist()} {value.item()}\\n")
+    return loss(trainer, model, inputs)
+
+GRPOTrainer._compute_loss = _recording
+"""
+
+
+def test_two_processes_give_the_advantages_that_one_does(project):
+    """The rewards follow from the row alone, and the batch's SD needs the groups of both processes."""
+    project.write("rewards.py", "import os\n" + PLANTED)
+    project.run(*TOY, "advantage=batch", "root=one")
+    project.run(*TOY, "advantage=batch", "root=two", "launcher=accelerate", "launcher.processes=2")
+    one, two = (sorted((project.path / f"advantages-{n}.txt").read_text().splitlines()) for n in (1, 2))
+    assert one == two
+    assert len({line.rpartition(" ")[2] for line in one}) > 8
+
+
 @pytest.mark.parametrize(
     "layout", [(), ("launcher.accelerate=zero3", "launcher.processes=2")], ids=["zero2", "zero3"]
 )

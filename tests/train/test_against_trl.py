@@ -11,6 +11,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from ablate.spec import usercode
 from ablate.spec.errors import UserError
+from ablate.study.overrides import TRL_ALIASES
 from ablate.train import trl_fields
 from ablate.train.trainer import EpisodeTrainer
 from tests.jobs import execute
@@ -119,7 +120,7 @@ def test_loss_and_gradients(project, monkeypatch, fields, chat):
 def test_each_field_is_honoured_or_refused_by_name():
     names = {field.name for field in dataclasses.fields(GRPOConfig)}
     assert names > trl_fields.HONOURED
-    for name in names - trl_fields.HONOURED:
+    for name in names - trl_fields.HONOURED - TRL_ALIASES.keys():
         with pytest.raises(UserError, match=rf"train\.trl\.{name} is refused"):
             trl_fields.check_fields({name: 1}, uses_adapter=False)
 

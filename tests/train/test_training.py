@@ -191,3 +191,10 @@ def test_the_optimizer_is_kept_for_the_last_few_checkpoints_until_a_run_is_flagg
     project.write("flat.py", "def flat(completions): return [1] * 8")
     (flagged,) = execute(project.plan(*settings, "task.rewards=flat.py"))
     assert all(checkpoint.resumable for checkpoint in flagged.checkpoints())
+
+
+def test_sibling_with_alpha_one_trains_exactly_as_group_does(project):
+    settings = ([], ["advantage=sibling", "advantage.alpha=1"], ["advantage=sibling"])
+    (group,), (same,), (blended,) = (execute(project.plan(*TOY, *extra)) for extra in settings)
+    assert weights(group) == weights(same) != weights(blended)
+    assert all(record["sibling_group_count"] > 0 for record in blended.read_metrics())

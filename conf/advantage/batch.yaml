@@ -1,0 +1,2 @@
+# reward − mean within each group, divided by the SD of the whole batch.
+scale: batch

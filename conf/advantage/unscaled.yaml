@@ -1,0 +1,2 @@
+# reward − mean within each group, so that a small difference stays small.
+scale: none
