@@ -3,13 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from ablate.rollout.backend import Backend
+from ablate.rollout.backend import Backend, Ranker
 from ablate.rollout.codec import Codec
-from ablate.rollout.in_process import InProcessBackend
+from ablate.rollout.local import local_backend
 from ablate.rollout.machine import DTYPES, Machine
 from ablate.rollout.policy import Policy
 from ablate.spec.config import EvalConfig
 from ablate.spec.version import library_versions
+from ablate.tasks.base import Task
 
 
 class Backends:
@@ -21,8 +22,8 @@ class Backends:
         self._model: Any = None
 
     def open(
-        self, policy: Policy, codec: Codec, settings: EvalConfig, machine: Machine
-    ) -> tuple[Backend, dict[str, Any]]:
+        self, task: Task, policy: Policy, codec: Codec, settings: EvalConfig, machine: Machine
+    ) -> tuple[Backend | Ranker, dict[str, Any]]:
         """The backend, and the record of it that is kept with each score."""
         if settings.server.url:
             from ablate.rollout.served import ModelServer, ServedBackend
@@ -34,7 +35,8 @@ class Backends:
         if self._model is None:
             self._model = policy.load_model(machine.dtype).to(machine.device)
         sampling = settings.model_dump(include={"temperature", "top_p", "top_k"})
-        return InProcessBackend(self._model, codec, sampling, settings.batch_size), machine.describe()
+        backend = local_backend(task, "test", self._model, codec, sampling, settings.batch_size)
+        return backend, machine.describe()
 
 
 def whole_model(policy: Policy, scratch: Path) -> Path:

@@ -9,7 +9,7 @@ from transformers import set_seed
 
 from ablate.evaluate.traces import GENERATION_METRICS, make_trace, means, question_scores
 from ablate.rewards.weights import Scores
-from ablate.rollout.backend import Backend
+from ablate.rollout.backend import Backend, Ranker
 from ablate.rollout.codec import Codec
 from ablate.rollout.loop import play
 from ablate.spec.config import EvalConfig
@@ -35,7 +35,7 @@ class CellEvaluation:
     scorer: Scorer
     settings: EvalConfig
 
-    def generate(self, backend: Backend, codec: Codec, on_progress: Callable[[int], None]) -> None:
+    def generate(self, backend: Backend | Ranker, codec: Codec, on_progress: Callable[[int], None]) -> None:
         """Append a trace for each question and sample, going on from where an earlier attempt stopped."""
         settings = self.settings
         samples, questions = settings.samples, max(1, settings.batch_size // settings.samples)

@@ -119,7 +119,8 @@ class Execution:
         for cell, config, evaluation in work:
             machine, policy = Machine.choose(config.train), self._evaluated_policy(config)
             codec = policy.load_codec()
-            backend, environment = backends.open(policy, codec, evaluation.settings, machine)
+            task = evaluation.scorer.task
+            backend, environment = backends.open(task, policy, codec, evaluation.settings, machine)
             try:
                 evaluation.generate(backend, codec, on_progress)
             except ComponentError as error:  # one arm's broken reward must not cost the others their cells

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 
 class NonFiniteOutput(ArithmeticError):
@@ -20,4 +20,18 @@ class Backend(Protocol):
         self, requests: Sequence[TurnRequest], end_ids: Collection[int], stop: Sequence[str]
     ) -> list[list[int]]:
         """One turn for each request, up to and including its end token or stop string."""
+        ...
+
+
+@dataclass(frozen=True)
+class Beam:
+    text: str
+    ids: list[int]  # with the end token
+    log_probability: float
+
+
+@runtime_checkable
+class Ranker(Protocol):
+    def rank(self, prompts: Sequence[list[int]], samples: int, end_id: int) -> list[list[Beam]]:
+        """Distinct completions of each prompt, best first: at least `samples`, or all that there are."""
         ...

@@ -39,7 +39,7 @@ class Codec:
 
     def end_ids(self, prompt: Prompt) -> set[int]:
         """The tokens that end a turn. A base model's chat template often has one that it does not declare."""
-        return self._declared_end_ids | {self._closing_id(prompt)}
+        return self._declared_end_ids | {self.closing_id(prompt)}
 
     def prompt_ids(self, prompt: Prompt, tools: Sequence[dict[str, Any]] = ()) -> list[int]:
         if isinstance(prompt, str):
@@ -82,12 +82,12 @@ class Codec:
         """Give a scripted episode the tokens that it would have had, had a model played it."""
         episode.prompt_ids = self.prompt_ids(episode.prompt, episode.tools)
         for turn in episode.turns:
-            closing = [] if turn.text.endswith(tuple(stop)) else [self._closing_id(episode.prompt)]
+            closing = [] if turn.text.endswith(tuple(stop)) else [self.closing_id(episode.prompt)]
             episode.extend(self.encode(turn.text) + closing, by_model=True)
             if turn.observation is not None and turn is not episode.turns[-1]:
                 episode.extend(self.observation_ids(episode, turn.observation, role), by_model=False)
 
-    def _closing_id(self, prompt: Prompt) -> int:
+    def closing_id(self, prompt: Prompt) -> int:
         return int(self.tokenizer.eos_token_id if isinstance(prompt, str) else self._chat_closing_id)
 
     @cached_property

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ablate.rollout.backend import Backend, TurnRequest
+from ablate.rollout.backend import Backend, Ranker, TurnRequest
 from ablate.rollout.codec import Codec
 from ablate.spec.errors import UserError
 from ablate.spec.reader import Row
@@ -10,8 +10,12 @@ from ablate.tasks.base import Task
 from ablate.tasks.episode import OUT_OF_TOKENS, Episode
 
 
-def play(task: Task, rows: Sequence[Row], samples: int, backend: Backend, codec: Codec) -> list[Episode]:
+def play(
+    task: Task, rows: Sequence[Row], samples: int, backend: Backend | Ranker, codec: Codec
+) -> list[Episode]:
     """Play `samples` episodes of each row to their end. The episodes of a row are adjacent."""
+    if isinstance(backend, Ranker):
+        return _play_ranked(task, rows, samples, backend, codec)
     episodes = [task.begin(row, sample) for row in rows for sample in range(samples)]
     end_ids: set[int] = set()
     for episode in episodes:
@@ -31,6 +35,24 @@ def play(task: Task, rows: Sequence[Row], samples: int, backend: Backend, codec:
             episode.truncated = ids[-1] not in end_ids and not any(stop in text for stop in task.stop)
             if episode.ending is None:
                 _prepare_next_turn(task, episode, codec)
+    return episodes
+
+
+def _play_ranked(
+    task: Task, rows: Sequence[Row], samples: int, ranker: Ranker, codec: Codec
+) -> list[Episode]:
+    """A row's episodes are its best beams, in order."""
+    groups = [[task.begin(row, sample) for sample in range(samples)] for row in rows]
+    prompts = [codec.prompt_ids(group[0].prompt, group[0].tools) for group in groups]
+    rankings = ranker.rank(prompts, samples, codec.closing_id(groups[0][0].prompt))
+    for group, prompt_ids, beams in zip(groups, prompts, rankings, strict=True):
+        assert len(beams) >= samples, "planning fits the size of a group to the task's choices"
+        ranking = [beam.text for beam in beams]
+        for episode, beam in zip(group, beams, strict=False):
+            episode.prompt_ids, episode.ranking = prompt_ids, ranking
+            episode.extend(beam.ids, by_model=True)
+    episodes = [episode for group in groups for episode in group]
+    task.advance(episodes, [episode.ranking[episode.sample] for episode in episodes])
     return episodes
 
 

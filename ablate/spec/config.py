@@ -1,6 +1,7 @@
 """The typed schema of a run's config. `docs/config.md` explains each key."""
 
 from itertools import pairwise
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, SerializeAsAny, field_validator, model_validator
@@ -78,6 +79,14 @@ class TaskConfig(Section):
         if not isinstance(components, dict):
             return components
         return {name: {"function": c} if isinstance(c, str) else c for name, c in components.items()}
+
+    def located(self, project: Path) -> Self:
+        """The config with the files that a shorthand, such as a folder, stands for."""
+        return self
+
+    def blocks_by(self, key: str, project: Path) -> list[Any] | None:
+        """The values to sweep when `by` names one of the task's keys, and nothing gives it any."""
+        return None
 
     def split_benchmarks(self) -> tuple[Self, dict[str, str]]:
         """The config without its shorthand for known benchmarks, and their entries of `eval.benchmarks`."""

@@ -8,6 +8,7 @@ from ablate.spec.config import AdvantageConfig, Config
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.plan import Block, Direction
 from ablate.study.facts import Facts
+from ablate.study.ranked import fitted_to_choices
 from ablate.study.serving import check_servers
 from ablate.train.batches import require_even_split
 
@@ -29,6 +30,8 @@ def complete(config: Config, facts: Facts, quick_test: bool, trains: bool) -> Co
     config = with_all_weights(config, facts.components).model_copy(
         update={"train": train, "eval": evaluation}
     )
+    if facts.choices is not None:
+        config = fitted_to_choices(config, facts.choices, trains)
     check_servers(config, trains)
     if trains:
         _check_reward(config, facts)

@@ -30,6 +30,8 @@ ANY_MODEL = "pretrained"
 _KEPT_BY_EVAL_OPTIONS = ("benchmarks", "metric", "batch_size", "server")
 _USES_SEED = re.compile(r"\$\{[^\"]*\bseed\b")
 
+OmegaConf.register_new_resolver("nonzero", bool, replace=True)
+
 
 class Composer:
     """Hydra composes each combination of group options once. Values are applied to copies of that."""
@@ -99,6 +101,13 @@ class Composer:
         return _with_aliases(settings)
 
     def resolve(self, settings: Tree, seed: int | None = None) -> Config:
+        config = self.as_written(settings, seed)
+        task, named = config.task.located(self.project).split_benchmarks()
+        evaluation = config.eval.model_copy(update={"benchmarks": config.eval.benchmarks | named})
+        return config.model_copy(update={"task": task, "eval": evaluation})
+
+    def as_written(self, settings: Tree, seed: int | None = None) -> Config:
+        """Validated, and with the task's shorthands still in it."""
         settings = settings if seed is None else settings | {"seed": seed}
         try:
             resolved: Any = OmegaConf.to_container(OmegaConf.create(settings), resolve=True)
@@ -108,10 +117,7 @@ class Composer:
             raise UserError(f"{unset} has no value; set it")
         variables = {key: resolved.pop(key) for key in list(resolved) if key not in Config.model_fields}
         resolved["variables"] = resolved.get("variables", {}) | variables
-        config = with_task_schema(validate(Config, resolved))
-        task, named = config.task.split_benchmarks()
-        evaluation = config.eval.model_copy(update={"benchmarks": config.eval.benchmarks | named})
-        return config.model_copy(update={"task": task, "eval": evaluation})
+        return with_task_schema(validate(Config, resolved))
 
     def config(self, changes: Sequence[Change]) -> Config:
         return self.resolve(self.settings(changes))

@@ -28,6 +28,7 @@ class Facts(BaseModel):
     directions: dict[str, Direction | None]
     columns: list[str]  # the first is the task's own choice of metric
     has_cap: bool
+    choices: int | None = None  # how many completions the task allows, if beam search ranks them
     train_rows: int
     eval_rows: dict[str, int]
     warnings: list[Notice]

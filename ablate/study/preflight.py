@@ -58,8 +58,7 @@ def examine(question: Question, inputs: Inputs) -> Facts:
     if config.has_warm_start:
         demonstrated_episodes(task, train_rows[:64], config)
     if config.train.trl and not config.train.command:
-        adapted = config.model.lora or (config.model.adapter and not config.has_warm_start)
-        check_fields(config.train.trl, uses_adapter=bool(adapted))
+        check_fields(config.train.trl)
     _check_lengths(config, task, sources, train_rows)
     if config.model.lora and config.model.lora.targets and config.model.name:
         _check_lora_targets(config)
@@ -71,6 +70,7 @@ def examine(question: Question, inputs: Inputs) -> Facts:
         directions=scorer.directions | GENERATION_METRICS,
         columns=list(dict.fromkeys([*leading, *added])),
         has_cap=task.has_cap,
+        choices=len(task.choices.texts) if task.choices else None,
         train_rows=len(train_rows),
         eval_rows={name: len(rows) for name, rows in eval_rows.items()},
         warnings=[
@@ -89,14 +89,21 @@ def _check_lengths(config: Config, task: Task, sources: Sources, train_rows: Seq
             return
         from ablate.train.tiny import build_codec
 
-        codec = build_codec(demonstrated_episodes(task, train_rows, config), config, task.words)
+        words = [*task.words, *task.new_tokens]
+        codec = build_codec(demonstrated_episodes(task, train_rows, config), config, words)
     else:
         from ablate.rollout.policy import Policy
+        from ablate.train.new_tokens import extend_tokenizer
 
         try:
             codec = Policy.given(config).load_codec()
         except (OSError, ValueError) as error:
             raise UserError(f"model.name={config.model.name} cannot be loaded: {one_line(error)}") from None
+        if (missing := extend_tokenizer(codec.tokenizer, task.new_tokens)) and not config.has_warm_start:
+            raise UserError(
+                f"the model lacks {len(missing)} of the task's tokens, such as {missing[0]}, and only a "
+                "warm start adds them; set warm_start.steps above 0, or give a model that has them"
+            )
     for source, rows in sources.items():
         for row in rows:
             try:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -81,6 +82,7 @@ def expand(request: Request, composer: Composer) -> Design:
             raise UserError(f"{axis.key} cannot be swept: it has one value for the whole study")
     launcher = [axis.choices[0] for axis in axes if is_launcher_key(axis.key)]
     axes = [axis for axis in axes if not is_launcher_key(axis.key)]
+    axes = [*axes, *_task_axes(axes, next(iter(arms.values())), composer)]
     size = math.prod(len(axis.choices) for axis in axes) * len(arms) * len(seeds or [0])
     if size > MAX_RUNS:
         raise UserError(f"this sweep has {size:,} runs, and a study holds at most {MAX_RUNS:,}; sweep less")
@@ -185,12 +187,25 @@ def _take_seeds(axes: list[Axis]) -> list[Any] | None:
     return [seed for value in values for seed in (value if isinstance(value, list) else [value])]
 
 
+def _by(axes: list[Axis]) -> list[Any]:
+    by: Any = next((axis.choices[0].value for axis in reversed(axes) if axis.key == "by"), [])
+    return by if isinstance(by, list) else [by]
+
+
+def _task_axes(axes: list[Axis], arm: list[Change], composer: Composer) -> Iterator[Axis]:
+    """Where `by` names a key of the task that has no values, the task may list them: its data sets, say."""
+    changes = [*(axis.choices[0] for axis in axes), *arm]
+    for key in map(str, _by(axes)):
+        if key.startswith("task.") and all(change.key != key for change in changes):
+            task = composer.as_written(composer.settings(changes)).task
+            if values := task.blocks_by(key.removeprefix("task."), composer.project):
+                yield Axis(tuple(Change(key, value) for value in values), swept=values != [None])
+
+
 def _variants(
     axes: list[Axis], arms: dict[str, list[Change]], request: Request, composer: Composer
 ) -> list[Variant]:
-    by: Any = next((axis.choices[0].value for axis in reversed(axes) if axis.key == "by"), [])
-    by = by if isinstance(by, list) else [by]
-    keys = [axis.key for axis in axes]
+    by, keys = _by(axes), [axis.key for axis in axes]
     if unknown := next((key for key in by if key not in keys), None):
         raise UserError(
             f"by={unknown}: that key is not swept; {suggest(str(unknown), (a.key for a in axes if a.swept))}"

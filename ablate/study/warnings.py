@@ -27,6 +27,11 @@ def _of_arm(arm: Frozen, settings: Tree) -> Iterator[Notice]:
     yield from arm.facts.warnings
     if config.train.command:
         return
+    if config.train.num_generations == arm.facts.choices and arm.trains:
+        message = (
+            f"the task allows {arm.facts.choices} completions, so every group is all of them, and no more"
+        )
+        yield Notice(code="few_choices", message=message)
     for message in inert_fields(config.train.trl):
         yield Notice(code="inert_setting", message=message)
     for name in config.variables:

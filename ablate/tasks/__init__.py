@@ -3,6 +3,6 @@
 from ablate.spec.config import TaskConfig
 from ablate.store.cells import Chart
 from ablate.tasks.base import Shortcut, Task
-from ablate.tasks.episode import Episode, Prompt, Reply, Turn
+from ablate.tasks.episode import Choices, Episode, Prompt, Reply, Turn
 
-__all__ = ["Chart", "Episode", "Prompt", "Reply", "Shortcut", "Task", "TaskConfig", "Turn"]
+__all__ = ["Chart", "Choices", "Episode", "Prompt", "Reply", "Shortcut", "Task", "TaskConfig", "Turn"]

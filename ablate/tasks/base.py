@@ -14,7 +14,7 @@ from ablate.spec.reader import Row, read_rows
 from ablate.spec.schema import validate
 from ablate.store.cells import Chart
 from ablate.store.root import Store
-from ablate.tasks.episode import OUT_OF_TURNS, Episode, Prompt, Reply, StoredTrace, Turn
+from ablate.tasks.episode import OUT_OF_TURNS, Choices, Episode, Prompt, Reply, StoredTrace, Turn
 
 Shortcut = Callable[[Row], Sequence[str] | None]  # the turns to play on a row; None where it does not apply
 
@@ -49,6 +49,8 @@ class Task:
     ends_when_cut = True  # whether a turn that reaches `max_turn_length` ends the episode
     tools: Sequence[dict[str, Any]] = ()  # JSON schemas, for the chat template to describe
     words: Sequence[str] = ()  # text that the tokenizer of a model from scratch keeps as single tokens
+    new_tokens: Sequence[str] = ()  # tokens that the warm start adds to a pretrained model, too
+    choices: Choices | None = None  # the only completions allowed, if beam search is to rank them
 
     def __init__(self, config: Any) -> None:
         self.config = config

@@ -34,6 +34,15 @@ class Reply:
     ending: str | None = None
 
 
+@dataclass(frozen=True, eq=False)
+class Choices:
+    """All that a model may answer, for a task of one turn. Beam search then ranks them for each prompt."""
+
+    texts: Sequence[str]
+    eval_beams: int = 50  # a training group has a beam for each episode
+    sampled: bool = False  # whether training draws its beams, and does not take the best
+
+
 @dataclass
 class Episode:
     row: Row
@@ -43,6 +52,7 @@ class Episode:
     ending: str | None = None
     state: Any = None  # the task's own, from `Task.start`
     tools: Sequence[dict[str, Any]] = ()
+    ranking: Sequence[str] = ()  # with `Choices`: the row's beams, best first; its own is number `sample`
 
     prompt_ids: list[int] = field(default_factory=list)
     completion_ids: list[int] = field(default_factory=list)

@@ -24,7 +24,7 @@ from ablate.rewards.weights import total_reward
 from ablate.rollout.backend import NonFiniteOutput
 from ablate.rollout.codec import Codec
 from ablate.rollout.colocated import ColocatedBackend
-from ablate.rollout.in_process import InProcessBackend
+from ablate.rollout.local import local_backend
 from ablate.rollout.loop import play
 from ablate.spec.config import Config
 from ablate.spec.ids import derive_seed
@@ -34,6 +34,7 @@ from ablate.tasks.scorer import Scorer
 from ablate.train.batches import ROLLOUT_ROWS_PER_MICRO_BATCH
 from ablate.train.endings import Diverged
 from ablate.train.keeping import KeepingTrainer
+from ablate.train.reference import SyncedAdapter
 from ablate.train.step_log import Scored, batch_record
 from ablate.train.trl_fields import SAMPLING
 
@@ -59,6 +60,8 @@ class EpisodeTrainer(KeepingTrainer, GRPOTrainer):
         length = math.ceil(train.max_steps / train.updates_per_batch) * train.prompts_per_step
         ranks = difficulties(rows, config.curriculum)
         self._order = data_order(len(rows), length, config.seed, bool(arguments.shuffle_dataset), ranks)
+        syncs_adapter = arguments.sync_ref_model and bool(peft_config or hasattr(model, "peft_config"))
+        arguments.sync_ref_model &= not syncs_adapter  # TRL would refuse it
         super().__init__(
             model=model,
             args=arguments,
@@ -69,6 +72,8 @@ class EpisodeTrainer(KeepingTrainer, GRPOTrainer):
             processing_class=codec.tokenizer,
             peft_config=peft_config,
         )
+        if syncs_adapter:
+            self.add_callback(SyncedAdapter(self.model))
         self.reward_func_names = ["total"]
         self.mask_truncated_completions = False  # TRL takes a turn that ends in a stop string for truncated
 
@@ -84,7 +89,7 @@ class EpisodeTrainer(KeepingTrainer, GRPOTrainer):
             return self._play_in_vllm(rows, sampling)
         batch_size = ROLLOUT_ROWS_PER_MICRO_BATCH * self.args.per_device_train_batch_size
         with unwrap_model_for_generation(self.model_wrapped, accelerator) as model, accelerator.autocast():
-            backend = InProcessBackend(model, self._codec, sampling, batch_size)
+            backend = local_backend(self._scorer.task, "train", model, self._codec, sampling, batch_size)
             return play(self._scorer.task, rows, train.num_generations, backend, self._codec)
 
     def _play_in_vllm(self, rows: Sequence[Row], sampling: dict[str, Any]) -> list[Episode]:

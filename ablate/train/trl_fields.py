@@ -130,7 +130,7 @@ def inert_fields(trl: Fields) -> Iterator[str]:
                 yield f"train.trl.{name} has no effect without {condition}"
 
 
-def check_fields(trl: Fields, uses_adapter: bool) -> None:
+def check_fields(trl: Fields) -> None:
     """Refuse what would fail, or be ignored, once training starts."""
     from transformers import GenerationConfig
     from trl import GRPOConfig
@@ -150,8 +150,8 @@ def check_fields(trl: Fields, uses_adapter: bool) -> None:
             raise UserError(f"train.trl.generation_kwargs.{name} is refused: it is no sampling setting")
     if trl.get("use_vllm"):
         _check_vllm(trl)
-    if trl.get("sync_ref_model") and (uses_adapter or not trl.get("beta")):
-        raise UserError("train.trl.sync_ref_model needs train.trl.beta above 0, and a model without LoRA")
+    if trl.get("sync_ref_model") and not trl.get("beta"):
+        raise UserError("train.trl.sync_ref_model needs train.trl.beta above 0")
     if trl.get("temperature", 1) <= 0 or trl.get("num_iterations", 1) < 1:
         raise UserError("train.trl.temperature and train.trl.num_iterations must be above 0")
     try:  # the machine that plans may have no GPU

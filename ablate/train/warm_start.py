@@ -18,7 +18,7 @@ from ablate.store.files import discard, replacing
 from ablate.store.runs import RunFolder
 from ablate.tasks.base import Task
 from ablate.tasks.episode import Episode
-from ablate.train import tiny
+from ablate.train import new_tokens, tiny
 from ablate.train.batches import default_micro_batch
 from ablate.train.demonstrations import demonstrated_episodes
 from ablate.train.keeping import Keeping, KeepingTrainer, trainer_arguments
@@ -62,12 +62,13 @@ def warm_start(config: Config, task: Task, folder: RunFolder) -> None:
         dataset_kwargs={"skip_prepare_dataset": True},
     )
     rank, order = settings.lora_rank, data_order(len(examples), steps * settings.batch_size, settings.seed)
+    lora = {"target_modules": "all-linear"} | new_tokens.lora_options(model, codec.tokenizer, task.new_tokens)
     trainer = _WarmStartTrainer(
         model,
         arguments,
         train_dataset=Dataset.from_list(examples).select(order),
         processing_class=codec.tokenizer,
-        peft_config=rank and LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"),
+        peft_config=rank and LoraConfig(r=rank, lora_alpha=2 * rank, **lora),
     )
     trainer.run(Keeping(folder, lambda step: step % SAVE_STEPS == 0, keep_optimizer=1), resume)
     with replacing(folder.final) as scratch:
@@ -85,11 +86,13 @@ def _steps(settings: WarmStartConfig, lengths: list[int]) -> int:
 
 def _untrained(config: Config, task: Task, episodes: list[Episode], machine: Machine) -> tuple[Any, Codec]:
     if config.model.scratch:
-        codec = tiny.build_codec(episodes, config, task.words)
+        codec = tiny.build_codec(episodes, config, [*task.words, *task.new_tokens])
         return tiny.build_model(config.model.scratch, codec), codec
     policy = Policy.given(config)
     dtype = machine.dtype if config.warm_start.lora_rank else torch.float32
-    return _merged(policy.load_model(dtype)).requires_grad_(True), policy.load_codec()
+    model, codec = _merged(policy.load_model(dtype)), policy.load_codec()
+    new_tokens.add_tokens(model, codec.tokenizer, task.new_tokens)
+    return model.requires_grad_(True), codec
 
 
 def _merged(model: Any) -> Any:

@@ -122,7 +122,7 @@ def test_each_field_is_honoured_or_refused_by_name():
     assert names > trl_fields.HONOURED
     for name in names - trl_fields.HONOURED - TRL_ALIASES.keys():
         with pytest.raises(UserError, match=rf"train\.trl\.{name} is refused"):
-            trl_fields.check_fields({name: 1}, uses_adapter=False)
+            trl_fields.check_fields({name: 1})
 
 
 @pytest.mark.parametrize(

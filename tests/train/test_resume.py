@@ -64,9 +64,10 @@ def same(first, second):
         [],
         ["model.lora={rank:2,dropout:0.3}", "train.trl.beta=0.1", "train.micro_batch=2"],
         ["train.trl={beta:0.5,sync_ref_model:true,ref_model_sync_steps:2,lr_scheduler_type:cosine}"],
+        ["model.lora.rank=2", "train.trl={beta:0.5,sync_ref_model:true,ref_model_sync_steps:3}"],
         ["train.trl.num_iterations=3", "train.save_steps=1"],
     ],
-    ids=["plain", "lora", "synced reference", "several updates a batch"],
+    ids=["plain", "lora", "synced reference", "synced adapter", "several updates a batch"],
 )
 def test_a_run_stopped_in_its_second_epoch(project, monkeypatch, settings):
     study = project.plan(*RUN, *settings)

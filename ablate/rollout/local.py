@@ -1,0 +1,23 @@
+"""Which backend plays a task with a model that is loaded in this process."""
+
+from typing import Any
+
+from ablate.rollout.backend import Backend, Ranker
+from ablate.rollout.beams import BeamBackend
+from ablate.rollout.codec import Codec
+from ablate.rollout.in_process import InProcessBackend
+from ablate.tasks.base import Task
+
+
+def local_backend(
+    task: Task, split: str, model: Any, codec: Codec, sampling: dict[str, Any], batch_size: int
+) -> Backend | Ranker:
+    """`split` is `train` for groups as training plays them, and `test` for an evaluation."""
+    if task.choices is None:
+        return InProcessBackend(model, codec, sampling, batch_size)
+    if split == "test":
+        return BeamBackend(model, codec, task.choices, batch_size, width=task.choices.eval_beams)
+    temperature = sampling["temperature"] or 1.0
+    return BeamBackend(
+        model, codec, task.choices, batch_size, sampled=task.choices.sampled, temperature=temperature
+    )

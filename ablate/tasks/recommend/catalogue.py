@@ -1,0 +1,96 @@
+"""The items that can be recommended, from MiniOneRec's index and info files."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ablate.spec.errors import UserError
+from ablate.spec.reader import open_text, read_json
+
+_TOKEN = re.compile(r"<[^<>\s]+>")
+_SID = re.compile(rf"(?:{_TOKEN.pattern})+")
+
+
+def levels(sid: str) -> list[str]:
+    return _TOKEN.findall(sid)
+
+
+def checked_sid(value: Any, name: str) -> str:
+    if not (isinstance(value, str) and _SID.fullmatch(value.strip())):
+        shown = json.dumps(value, default=str, ensure_ascii=False)[:60]
+        raise UserError(f"{name} holds {shown}, which is no SID; write one as <a_60><b_159><c_203>")
+    return value.strip()
+
+
+@dataclass
+class Catalogue:
+    source: str  # for messages
+    sid_of: dict[str, str]  # by item id; items may share one
+    titles: dict[str, str] = field(default_factory=dict)  # by SID
+
+    @cached_property
+    def sids(self) -> dict[str, None]:
+        """Each once, in the file's order."""
+        return dict.fromkeys(self.sid_of.values())
+
+    @cached_property
+    def tokens(self) -> list[str]:
+        return sorted({token for sid in self.sids for token in levels(sid)})
+
+    def require(self, item: str, sid: str | None, name: str) -> str:
+        """The SID of an item, which must be `sid` if that is given."""
+        if item not in self.sid_of:
+            raise UserError(
+                f"{name} holds the item {item}, which is missing from {self.source}; "
+                "use the index of this category, or drop the row"
+            )
+        if sid not in (None, self.sid_of[item]):
+            raise UserError(
+                f"the item {item} is {sid} here, and {self.sid_of[item]} in {self.source}; "
+                "use the index that this file was made with"
+            )
+        return self.sid_of[item]
+
+
+def read_catalogue(index: str | None, info: str | None) -> Catalogue:
+    """Either file is enough. With both, the index is the catalogue, and info must agree with it."""
+    catalogue = Catalogue(Path(index or info or "").name, _read_index(Path(index)) if index else {})
+    if info:
+        with open_text(Path(info)) as lines:
+            for number, line in enumerate(lines, 1):
+                try:
+                    _add_line(catalogue, line, indexed=bool(index))
+                except UserError as error:
+                    raise UserError(f"{info}:{number}: {error}") from None
+    if not catalogue.sid_of:
+        raise UserError(f"{index or info} lists no items; check the file")
+    return catalogue
+
+
+def _read_index(path: Path) -> dict[str, str]:
+    index = read_json(path)
+    if not isinstance(index, dict):
+        raise UserError(f'{path}: expected SID tokens by item id, as in {{"0": ["<a_60>", "<b_159>"]}}')
+    for item, tokens in index.items():
+        listed = isinstance(tokens, list) and tokens
+        if not (listed and all(isinstance(token, str) and _TOKEN.fullmatch(token) for token in tokens)):
+            raise UserError(
+                f"{path}: item {item}: {json.dumps(tokens)[:60]} is no SID; "
+                'list its tokens, as in ["<a_60>", "<b_159>", "<c_203>"]'
+            )
+    return {item: "".join(tokens) for item, tokens in index.items()}
+
+
+def _add_line(catalogue: Catalogue, line: str, indexed: bool) -> None:
+    if not line.strip():
+        return
+    if line.count("\t") < 2:
+        raise UserError("expected a SID, a title and an item id; separate the three by tabs")
+    first, *title, last = line.split("\t")
+    sid, item = checked_sid(first, "the first cell"), last.strip()
+    if not indexed:
+        catalogue.sid_of.setdefault(item, sid)
+    catalogue.titles.setdefault(catalogue.require(item, sid, "the last cell"), " ".join(title).strip())

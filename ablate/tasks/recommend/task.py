@@ -1,0 +1,124 @@
+import random
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from ablate.rewards.weights import Scores
+from ablate.spec.errors import UserError
+from ablate.spec.reader import Row
+from ablate.tasks.base import Shortcut, Task, find_row
+from ablate.tasks.episode import Choices, Episode, Prompt, Turn
+from ablate.tasks.recommend.catalogue import read_catalogue
+from ablate.tasks.recommend.config import RecommendConfig
+from ablate.tasks.recommend.data import Shop
+from ablate.tasks.recommend.protocol import write_prompt
+from ablate.tasks.recommend.rows import HISTORY, TARGET, checked_row, predicted_ranking, stated_target
+from ablate.tasks.recommend.scoring import CUTOFFS, ranking_metrics, rewards
+from ablate.tasks.recommend.tables import level_tables
+
+_LEADING_CUTOFF = 10
+
+
+class Recommend(Task):
+    Config = RecommendConfig
+    config: RecommendConfig
+
+    components = ("rule", "ndcg_rule")
+    success = "rule"
+
+    def __init__(self, config: RecommendConfig) -> None:
+        super().__init__(config)
+        self._shop = Shop(config.category, config.items) if config.generated else None
+        self.catalogue = self._shop.catalogue if self._shop else read_catalogue(config.index, config.info)
+        self.new_tokens = self.catalogue.tokens
+        answers = [sid + config.suffix for sid in self.catalogue.sids]
+        self.choices = Choices(answers, config.eval_beams, config.sample_beams)
+        self._cutoffs = [k for k in CUTOFFS if k <= config.eval_beams]
+        leading = max(k for k in self._cutoffs if k <= _LEADING_CUTOFF)
+        names = [f"{kind}@{k}" for kind in ("hr", "ndcg") for k in self._cutoffs]
+        self.metrics = dict.fromkeys([f"ndcg@{leading}", *names], "higher")
+
+    def generate_rows(self, split: str) -> list[Row] | None:
+        if self._shop is None:
+            return None
+        if split == "train":
+            return self._shop.rows(split, self.config.train_size)
+        return self._shop.rows(self.config.held_out, self.config.eval_size)
+
+    def check_row(self, row: Row) -> Row:
+        return checked_row(row, self.catalogue)
+
+    def demonstrations(
+        self, rows: Sequence[Row], mistakes: float, rng: random.Random
+    ) -> Iterable[tuple[Row, list[str]]]:
+        """A mistake is another user's item, so it teaches a bias towards what is popular."""
+        for row in rows:
+            shown = rng.choice(rows) if rng.random() < mistakes else row
+            yield row, [shown[TARGET] + self.config.suffix]
+
+    def prompt(self, row: Row) -> Prompt:
+        config = self.config
+        return write_prompt(row[HISTORY], config.instructions, config.template, config.separator)
+
+    def score(self, episode: Episode) -> Scores:
+        return self.score_group([episode])[0]
+
+    def score_group(self, episodes: Sequence[Episode]) -> list[Scores]:
+        """An evaluation's episode brings its whole ranking. A group is one itself, in its order."""
+        target, first = episodes[0].row[TARGET], episodes[0]
+        if len(episodes) == 1 and first.ranking:
+            ranking, places = self._sids(first.ranking), [first.sample]
+        else:
+            ranking, places = self._sids(episode.text for episode in episodes), list(range(len(episodes)))
+        # A training group says nothing about the ranks below its last beam.
+        known = [k for k in self._cutoffs if len(episodes) == 1 or k <= len(episodes)]
+        metrics = dict.fromkeys(self.metrics) | ranking_metrics(ranking, target, known)
+        return [{**rewards(ranking, place, target), **metrics} for place in places]
+
+    def shortcuts(self, rows: Sequence[Row]) -> Mapping[str, Shortcut]:
+        popular, suffix = _by_popularity(rows)[0], self.config.suffix
+        return {
+            "the most popular item": lambda row: [popular + suffix],
+            "the last item again": lambda row: [row[HISTORY][-1] + suffix],
+        }
+
+    def references(self, rows: Sequence[Row]) -> dict[str, Scores]:
+        if not (self._shop or self.config.data):
+            return {}
+        ranking = _by_popularity(self.rows(self.config.data, "train"))[: self.config.eval_beams]
+        scores = [ranking_metrics(ranking, row[TARGET], self._cutoffs) for row in rows]
+        return {"most popular": {name: fmean(score[name] for score in scores) for name in self.metrics}}
+
+    def tables(self, traces: Iterator[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
+        return level_tables(((trace["ranking"], trace[TARGET]) for trace in traces), self._cutoffs)
+
+    def eval_settings(self) -> dict[str, Any]:
+        return {"beams": self.config.eval_beams}
+
+    def trace(self, episode: Episode) -> dict[str, Any]:
+        target, ranking = episode.row[TARGET], self._sids(episode.ranking)
+        rank = ranking.index(target) + 1 if target in ranking else None
+        title = {"item_title": self.catalogue.titles[target]} if target in self.catalogue.titles else {}
+        return {TARGET: target, **title, "rank": rank, "ranking": ranking}
+
+    def episode_from(self, trace: Row, rows: Mapping[str, Row]) -> Episode:
+        """From a trace of ours, or a row with a ranking and its target, as MiniOneRec's results have."""
+        ranking, target = predicted_ranking(trace) or [""], stated_target(trace)
+        if target is None and self._shop:
+            raise UserError(f"no column {TARGET}; add the target, or give the rows as task.eval_data=FILE")
+        known = rows.get(str(trace["id"]), {}) if target else find_row(trace, "id", rows)
+        # The row brings its other columns to the user's components, if it is the one that was predicted.
+        row = trace | ({TARGET: target} if target not in (None, known.get(TARGET)) else known)
+        place = trace.get("sample", 0) if "turns" in trace else 0
+        if not (isinstance(place, int) and 0 <= place < len(ranking)):
+            raise UserError(f"sample={place} is no place in a ranking of {len(ranking)}; count from 0")
+        turns = [Turn(ranking[place] + self.config.suffix)]
+        return Episode(row, trace.get("prompt") or "", place, turns, ranking=ranking)
+
+    def _sids(self, texts: Iterable[str]) -> list[str]:
+        return [text.removesuffix(self.config.suffix) for text in texts]
+
+
+def _by_popularity(rows: Sequence[Row]) -> list[str]:
+    return [sid for sid, _ in Counter(row[TARGET] for row in rows).most_common()]

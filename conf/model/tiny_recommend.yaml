@@ -1,0 +1,17 @@
+# @package _global_
+# The tiny policy, with the warm start and the budget for recommend. Its vocabulary is bytes and SID tokens.
+defaults: [tiny, _self_]
+model:
+  scratch: { layers: 2, width: 64, heads: 4, vocabulary: 262 }
+warm_start:
+  steps: 1000
+  max_epochs: 8
+  max_tokens: null
+  learning_rate: 3e-3
+  mistakes: 0
+train:
+  max_steps: 100
+  learning_rate: 1e-4
+  save_steps: 25
+eval:
+  batch_size: 32

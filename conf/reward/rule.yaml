@@ -1,0 +1,2 @@
+# recommend: 1 for the target.
+weights: { rule: 1 }
