@@ -30,6 +30,12 @@ ARCHITECTURES = {
     ),
     "gpt2": lambda **kw: transformers.GPT2Config(n_embd=32, n_layer=1, n_head=2, n_positions=256, **kw),
 }
+# Of interest to the fast paths alone.
+_OTHERS = {
+    "qwen3": lambda **kw: transformers.Qwen3Config(**SIZES, head_dim=8, **kw),
+    "mistral": lambda **kw: transformers.MistralConfig(**SIZES, sliding_window=20, **kw),
+    "bloom": lambda **kw: transformers.BloomConfig(hidden_size=32, n_layer=1, n_head=2, **kw),
+}
 
 
 def byte_codec():
@@ -40,7 +46,7 @@ def byte_codec():
     return build_codec([Episode({}, "a")], config)
 
 
-def save_model(path, architecture="llama"):
+def build_model(architecture="llama"):
     tokenizer = byte_codec().tokenizer
     ids = {
         "eos_token_id": tokenizer.eos_token_id,
@@ -48,7 +54,11 @@ def save_model(path, architecture="llama"):
         "bos_token_id": None,
     }
     set_seed(0)
-    config = ARCHITECTURES[architecture](vocab_size=len(tokenizer), initializer_range=0.2, **ids)
-    AutoModelForCausalLM.from_config(config).save_pretrained(path)
-    tokenizer.save_pretrained(path)
+    config = (ARCHITECTURES | _OTHERS)[architecture](vocab_size=len(tokenizer), initializer_range=0.2, **ids)
+    return AutoModelForCausalLM.from_config(config).eval()
+
+
+def save_model(path, architecture="llama"):
+    build_model(architecture).save_pretrained(path)
+    byte_codec().tokenizer.save_pretrained(path)
     return path

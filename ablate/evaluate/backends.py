@@ -34,8 +34,9 @@ class Backends:
             return served, {"backend": f"server ({served.dialect})", "versions": library_versions()}
         if self._model is None:
             self._model = policy.load_model(machine.dtype).to(machine.device)
+            machine.prepare(self._model)
         sampling = settings.model_dump(include={"temperature", "top_p", "top_k"})
-        backend = local_backend(task, "test", self._model, codec, sampling, settings.batch_size)
+        backend = local_backend(task, "test", self._model, codec, sampling, settings.batch_size, machine.fast)
         return backend, machine.describe()
 
 

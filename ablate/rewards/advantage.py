@@ -38,7 +38,8 @@ def advantages(
     rewards = [total_reward(score, weights, config.reward) for score in scores]
     groups = _groups(rewards, size)
     batch_sd = sample_sd([reward for group in groups for reward in group.values()])
-    values, siblings, branches = [0.0] * len(scores), [], 0
+    values, branches = [0.0] * len(scores), 0
+    siblings: list[float] = []
     for group in groups:
         own, paths = list(group.values()), [tokens[place] for place in group]
         if settings.function:

@@ -1,7 +1,7 @@
 """Between an episode's text and its tokens."""
 
-from collections.abc import Iterable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 from ablate.spec.errors import UserError
@@ -36,6 +36,10 @@ class Codec:
         if not tokenizer.chat_template:
             self._template_kwargs["chat_template"] = PLAIN_TEMPLATE
         self._declared_end_ids = {*end_ids, tokenizer.eos_token_id} - {None}
+        self.stop_test = cache(self._stop_test)
+        self._after_turn = lru_cache(maxsize=1024)(
+            self._encode_after_turn
+        )  # a group often gets the same reply
 
     def end_ids(self, prompt: Prompt) -> set[int]:
         """The tokens that end a turn. A base model's chat template often has one that it does not declare."""
@@ -72,11 +76,33 @@ class Codec:
         """The tokens between the model's latest turn and its next."""
         if role is None or isinstance(episode.prompt, str):
             return self.encode(observation)
+        ids, end_ids = self._after_turn(observation, role), self.end_ids(episode.prompt)
+        closed = episode.completion_ids[-1] in end_ids and ids[0] in end_ids
+        return ids[closed:]
+
+    def _encode_after_turn(self, observation: str, role: str) -> list[int]:
         # Some templates rewrite earlier turns, so the whole dialogue is never rendered again.
         dialogue = [*_OPENING, {"role": role, "content": observation}]
-        ids = self.encode(self._render(dialogue, add_generation_prompt=True).partition(_MARK)[2])
-        end_ids = self.end_ids(episode.prompt)
-        return ids[1:] if episode.completion_ids[-1] in end_ids and ids[0] in end_ids else ids
+        return self.encode(self._render(dialogue, add_generation_prompt=True).partition(_MARK)[2])
+
+    def _stop_test(self, stop: tuple[str, ...]) -> Callable[[list[int]], bool]:
+        """A test of whether a turn's latest token has completed one of the strings `stop`."""
+        window = max((len(text.encode()) + 1 for text in stop), default=0)
+        # A token decoded alone may lose a space, or be a part of a character.
+        endings = ("\ufffd", *(text[cut:].lstrip() for text in stop for cut in range(len(text))))
+
+        @cache
+        def may_complete(token: int) -> bool:
+            text = self.decode([token]).lstrip()
+            return text.startswith(endings) or any(whole.lstrip() in text for whole in stop)
+
+        def completed(turn: list[int]) -> bool:
+            if not (stop and may_complete(turn[-1])):
+                return False
+            tail = self.decode(turn[-window:])
+            return any(text in tail for text in stop)
+
+        return completed
 
     def add_tokens(self, episode: Episode, role: str | None, stop: Sequence[str]) -> None:
         """Give a scripted episode the tokens that it would have had, had a model played it."""

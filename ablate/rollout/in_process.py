@@ -23,7 +23,7 @@ class InProcessBackend:
         self, requests: Sequence[TurnRequest], end_ids: Collection[int], stop: Sequence[str]
     ) -> list[list[int]]:
         turns = []
-        with torch.no_grad(), _as_sampler(self._model):
+        with torch.no_grad(), as_sampler(self._model):
             for batch in self._batches(requests):
                 turns += self._generate(batch, end_ids, stop)
         return turns
@@ -74,8 +74,7 @@ class _TurnRecorder(StoppingCriteria):
     ) -> None:
         self.turns: list[list[int]] = [[] for _ in batch]
         self._done = [False] * len(batch)
-        self._batch, self._codec, self._end_ids, self._stop = batch, codec, end_ids, stop
-        self._window = max((len(text.encode()) + 1 for text in stop), default=0)
+        self._batch, self._end_ids, self._reached_stop = batch, end_ids, codec.stop_test(tuple(stop))
 
     def __call__(self, input_ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
         for row, token in enumerate(input_ids[:, -1].tolist()):
@@ -86,10 +85,6 @@ class _TurnRecorder(StoppingCriteria):
                 self._done[row] = spent or token in self._end_ids or self._reached_stop(turn)
         return torch.tensor(self._done, device=input_ids.device)
 
-    def _reached_stop(self, turn: list[int]) -> bool:
-        tail = self._codec.decode(turn[-self._window :]) if self._stop else ""
-        return any(text in tail for text in self._stop)
-
 
 class _RequireNumbers(LogitsProcessor):
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -99,7 +94,7 @@ class _RequireNumbers(LogitsProcessor):
 
 
 @contextmanager
-def _as_sampler(model: Any) -> Iterator[None]:
+def as_sampler(model: Any) -> Iterator[None]:
     """No dropout, and none of the model card's own sampling settings, which the loss knows nothing of."""
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model
     training, own_settings = model.training, inner.generation_config

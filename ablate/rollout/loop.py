@@ -18,8 +18,11 @@ def play(
         return _play_ranked(task, rows, samples, backend, codec)
     episodes = [task.begin(row, sample) for row in rows for sample in range(samples)]
     end_ids: set[int] = set()
-    for episode in episodes:
-        episode.prompt_ids = codec.prompt_ids(episode.prompt, episode.tools)
+    for before, episode in zip([None, *episodes], episodes, strict=False):
+        same = before and (before.prompt, before.tools) == (episode.prompt, episode.tools)
+        episode.prompt_ids = (
+            before.prompt_ids if before and same else codec.prompt_ids(episode.prompt, episode.tools)
+        )
         require_room(episode.row, len(episode.prompt_ids), codec.context)
         end_ids |= codec.end_ids(episode.prompt)
 

@@ -2,12 +2,14 @@
 
 import os
 import platform
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ablate.rollout.fast import onednn
 from ablate.spec.config import TrainConfig
 from ablate.spec.errors import UserError
 from ablate.spec.version import library_versions
@@ -19,16 +21,24 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 class Machine:
     device: str
     precision: str
+    fast: frozenset[str]  # the fast paths that are switched on
 
     @classmethod
-    def choose(cls, train: TrainConfig) -> "Machine":
+    def choose(cls, train: TrainConfig, fast_before: Collection[str] | None = None) -> "Machine":
         """bf16 only on a GPU that has it: a CPU that emulates it is up to ten times slower than in fp32."""
         gpu = train.device != "cpu" and torch.cuda.is_available()
         if train.device == "cuda" and not gpu:
             raise UserError("train.device=cuda, but torch sees no GPU here; install a CUDA build of torch")
-        fast = gpu and torch.cuda.is_bf16_supported(including_emulation=False)
-        automatic = "bf16" if fast else "fp32"
-        return cls("cuda" if gpu else "cpu", automatic if train.precision == "auto" else train.precision)
+        automatic = "bf16" if gpu and torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+        fast = train.fast.chosen(fast_before) - ({"onednn"} if gpu or not onednn.pays_here() else set())
+        return cls(
+            "cuda" if gpu else "cpu", automatic if train.precision == "auto" else train.precision, fast
+        )
+
+    def prepare(self, model: Any) -> None:
+        """Give a loaded model this machine's faster kernels."""
+        if "onednn" in self.fast and model is not None:
+            onednn.use_onednn(model)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -40,6 +50,7 @@ class Machine:
             "versions": library_versions(),
             "backend": "transformers",
             "precision": self.precision,
+            "fast_paths": sorted(self.fast),
         }
 
 

@@ -1,5 +1,6 @@
 """The typed schema of a run's config. `docs/config.md` explains each key."""
 
+from collections.abc import Collection
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -230,6 +231,21 @@ class AdvantageConfig(Section):
         return self
 
 
+class FastConfig(Section):
+    """A switch for each fast path. One that is unset is on, unless a run that resumes began without it."""
+
+    prefix_cache: bool | None = None
+    lean_forward: bool | None = None
+    shared_prompt: bool | None = None
+    labelled_head: bool | None = None
+    onednn: bool | None = None
+
+    def chosen(self, before: Collection[str] | None = None) -> frozenset[str]:
+        return frozenset(
+            name for name, on in self if on or (on is None and (before is None or name in before))
+        )
+
+
 class TrainConfig(Section):
     max_steps: Count = 100
     epochs: Annotated[Positive | None, Role.UNHASHED] = None  # planning turns it into `max_steps`
@@ -244,6 +260,12 @@ class TrainConfig(Section):
     threads: Annotated[Count | None, Role.UNHASHED] = None
     save_steps: Annotated[Count, Role.UNHASHED] = 25
     keep_optimizer: Annotated[Count | None, Role.UNHASHED] = None
+    fast: Annotated[FastConfig, Role.UNHASHED] = FastConfig()
+
+    @field_validator("fast", mode="before")
+    @classmethod
+    def _all_at_once(cls, fast: Any) -> Any:
+        return dict.fromkeys(FastConfig.model_fields, fast) if isinstance(fast, bool) else fast
 
     @property
     def cpu_threads(self) -> int:

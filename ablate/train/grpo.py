@@ -29,8 +29,8 @@ def train(
     hub_base: str | None,
 ) -> None:
     """Train to the last step. `hub_base` is `name@commit` if an adapter's base model is on the hub."""
-    machine, settings = Machine.choose(config.train), config.train
     recorded = (folder.provenance().get("numerics") or {}) if resume else {}
+    machine, settings = Machine.choose(config.train, recorded.get("fast_paths")), config.train
     threads = settings.threads or recorded.get("threads") or settings.cpu_threads
     use_threads(threads)
 
@@ -60,7 +60,7 @@ def train(
         keep_optimizer=settings.keep_optimizer or (None if cheap else KEPT_OPTIMIZERS),
         resumable_every=settings.updates_per_batch,
     )
-    trainer.run(keeping, resume)
+    trainer.run(keeping, resume, machine)
     trainer.accelerator.end_training()
 
 
@@ -101,4 +101,4 @@ def build_trainer(
         target_modules=lora.targets or "all-linear",
     )
     rows = scorer.task.rows(config.task.data, "train")
-    return EpisodeTrainer(model, arguments, config, rows, scorer, start.load_codec(), peft_config)
+    return EpisodeTrainer(model, arguments, config, rows, scorer, start.load_codec(), machine, peft_config)

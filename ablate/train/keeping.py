@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -57,14 +58,14 @@ class KeepingTrainer:
     model: Any
     state: Any
 
-    def run(self: Any, keeping: Keeping, resume: Checkpoint | None) -> Checkpoint:
+    def run(self: Any, keeping: Keeping, resume: Checkpoint | None, machine: Machine) -> Checkpoint:
         """Train to the last step, and return its checkpoint."""
         self._keeping = keeping
         if self.accelerator.is_main_process:
             self._clock = ProgressClock(keeping.folder, resume.step if resume else 0, self.args.max_steps)
         self.remove_callback(PrinterCallback)
         self.add_callback(_SaveSchedule(keeping, self.accelerator))
-        with labelled_positions_only():
+        with labelled_positions_only() if "labelled_head" in machine.fast else nullcontext():
             self.train(resume_from_checkpoint=str(resume.path) if resume else None)
         if self.state.global_step < self.args.max_steps:
             raise Interrupted(f"stopped at step {self.state.global_step}")

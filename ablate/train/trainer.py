@@ -26,6 +26,7 @@ from ablate.rollout.codec import Codec
 from ablate.rollout.colocated import ColocatedBackend
 from ablate.rollout.local import local_backend
 from ablate.rollout.loop import play
+from ablate.rollout.machine import Machine
 from ablate.spec.config import Config
 from ablate.spec.ids import derive_seed
 from ablate.spec.reader import Row
@@ -36,6 +37,7 @@ from ablate.train.endings import Diverged
 from ablate.train.keeping import KeepingTrainer
 from ablate.train.reference import SyncedAdapter
 from ablate.train.step_log import Scored, batch_record
+from ablate.train.tree_loss import TreeLoss
 from ablate.train.trl_fields import SAMPLING
 
 REFERENCE_FILE = "reference.pt"
@@ -43,7 +45,7 @@ REFERENCE_FILE = "reference.pt"
 _REPLACED_LOGS = re.compile(r"reward|rewards/.*/(mean|std)|epoch|completions/.*_length")
 
 
-class EpisodeTrainer(KeepingTrainer, GRPOTrainer):
+class EpisodeTrainer(KeepingTrainer, TreeLoss, GRPOTrainer):
     def __init__(
         self,
         model: Any,
@@ -52,9 +54,11 @@ class EpisodeTrainer(KeepingTrainer, GRPOTrainer):
         rows: Sequence[Row],
         scorer: Scorer,
         codec: Codec,
+        machine: Machine,
         peft_config: Any = None,
     ) -> None:
         self._config, self._rows, self._scorer, self._codec = config, rows, scorer, codec
+        self._fast, self.use_tree = machine.fast, "shared_prompt" in machine.fast
         self._budget_read = False
         train = config.train
         length = math.ceil(train.max_steps / train.updates_per_batch) * train.prompts_per_step
@@ -72,6 +76,8 @@ class EpisodeTrainer(KeepingTrainer, GRPOTrainer):
             processing_class=codec.tokenizer,
             peft_config=peft_config,
         )
+        for prepared in (self.model, self.ref_model):
+            machine.prepare(prepared)
         if syncs_adapter:
             self.add_callback(SyncedAdapter(self.model))
         self.reward_func_names = ["total"]
@@ -89,8 +95,9 @@ class EpisodeTrainer(KeepingTrainer, GRPOTrainer):
             return self._play_in_vllm(rows, sampling)
         batch_size = ROLLOUT_ROWS_PER_MICRO_BATCH * self.args.per_device_train_batch_size
         with unwrap_model_for_generation(self.model_wrapped, accelerator) as model, accelerator.autocast():
-            backend = local_backend(self._scorer.task, "train", model, self._codec, sampling, batch_size)
-            return play(self._scorer.task, rows, train.num_generations, backend, self._codec)
+            task = self._scorer.task
+            backend = local_backend(task, "train", model, self._codec, sampling, batch_size, self._fast)
+            return play(task, rows, train.num_generations, backend, self._codec)
 
     def _play_in_vllm(self, rows: Sequence[Row], sampling: dict[str, Any]) -> list[Episode]:
         config, step = self._config, self.state.global_step
@@ -114,7 +121,8 @@ class EpisodeTrainer(KeepingTrainer, GRPOTrainer):
         batch = super()._generate_and_score_completions([{"prompt": prompt} for prompt in shown])
         self._logs["advantages"].extend(self._advantages)  # it holds one batch, so TRL's own drop out
         by_process = batch["advantages"].new_tensor(self._advantages).view(-1, len(shown))
-        return batch | {"advantages": by_process[self.accelerator.process_index]}
+        self._in_group_order = batch | {"advantages": by_process[self.accelerator.process_index]}
+        return dict(self._in_group_order)
 
     def _rollouts(self) -> dict[str, Any]:
         drop = self.args.mask_truncated_completions

@@ -33,7 +33,8 @@ class _WarmStartTrainer(KeepingTrainer, SFTTrainer):
 
 
 def warm_start(config: Config, task: Task, folder: RunFolder) -> None:
-    settings, machine = config.warm_start, Machine.choose(config.train)
+    recorded = (folder.provenance().get("numerics") or {}) if folder.checkpoints() else {}
+    settings, machine = config.warm_start, Machine.choose(config.train, recorded.get("fast_paths"))
     episodes = demonstrated_episodes(task, task.rows(config.task.data, "train"), config)
     threads = config.train.cpu_threads
     use_threads(threads)
@@ -70,7 +71,8 @@ def warm_start(config: Config, task: Task, folder: RunFolder) -> None:
         processing_class=codec.tokenizer,
         peft_config=rank and LoraConfig(r=rank, lora_alpha=2 * rank, **lora),
     )
-    trainer.run(Keeping(folder, lambda step: step % SAVE_STEPS == 0, keep_optimizer=1), resume)
+    machine.prepare(trainer.model)
+    trainer.run(Keeping(folder, lambda step: step % SAVE_STEPS == 0, keep_optimizer=1), resume, machine)
     with replacing(folder.final) as scratch:
         _merged(trainer.model).save_pretrained(scratch)
         codec.tokenizer.save_pretrained(scratch)

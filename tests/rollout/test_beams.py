@@ -105,7 +105,7 @@ def test_a_group_is_the_best_beams_and_an_evaluation_has_them_all():
     rows = [{"id": number, "prompt": "the same"} for number in range(2)]
 
     def played(split, samples):
-        backend = local_backend(task, split, model, CODEC, {"temperature": 1.0}, batch_size=4)
+        backend = local_backend(task, split, model, CODEC, {"temperature": 1.0}, batch_size=4, fast=())
         return play(task, rows, samples, backend, CODEC)
 
     episodes = played("train", 4)

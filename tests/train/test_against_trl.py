@@ -38,7 +38,8 @@ class Gradients(TrainerCallback):
         self.steps = []
 
     def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
-        self.steps.append(torch.cat([parameter.grad.flatten() for parameter in model.parameters()]))
+        trained = [parameter for parameter in model.parameters() if parameter.grad is not None]
+        self.steps.append(torch.cat([parameter.grad.flatten() for parameter in trained]))
 
 
 @pytest.mark.parametrize(

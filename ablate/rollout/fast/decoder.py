@@ -1,0 +1,162 @@
+"""Generation that computes each token once.
+
+A prompt is computed once for all its samples, and so is an opening that all prompts share. The cache is kept
+from one turn to the next, and a row that has finished leaves the batch.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ablate.rollout.backend import NonFiniteOutput, TurnRequest
+from ablate.rollout.codec import Codec
+from ablate.rollout.fast.cache import RowCache
+from ablate.rollout.fast.forward import Forward
+
+PREFILL_TOKENS = 4096  # in one pass, which bounds its activations and its mask
+PADDING_TOKENS = 256  # more padding than this costs more than another pass
+SHARED_OPENING = 16  # a shorter one is not worth a pass of its own
+SPARE_COLUMNS = 24
+
+Choose = Callable[[Tensor], list[int]]
+
+
+class Decoder:
+    def __init__(self, forward: Forward, codec: Codec, choose: Choose, device: torch.device) -> None:
+        self._forward, self._codec, self._choose, self._device = forward, codec, choose, device
+        self._cache = RowCache(device)
+        self._held: list[list[int]] = []  # each row's tokens; the cache has all but the last
+
+    def generate(
+        self, batch: Sequence[TurnRequest], end_ids: Collection[int], stop: Sequence[str]
+    ) -> list[list[int]]:
+        self._load([request.ids for request in batch])
+        turns: list[list[int]] = [[] for _ in batch]
+        held, stopped = self._held, self._codec.stop_test(tuple(stop))
+        owners, active = list(range(len(batch))), len(batch)  # the unfinished rows come first
+        while active:
+            lengths = [len(tokens) for tokens in held[:active]]
+            last, positions = self._tensor([[row[-1] for row in held[:active]], lengths]).unsqueeze(-1)
+            positions = positions - 1
+            mask = self._cache.aim(0, positions, max(lengths))
+            finished = []
+            for row, token in enumerate(
+                self._choose(self._forward(last, positions, mask, self._cache, True))
+            ):
+                turn = turns[owners[row]]
+                turn.append(token)
+                held[row].append(token)
+                if token in end_ids or len(turn) >= batch[owners[row]].max_tokens or stopped(turn):
+                    finished.append(row)
+            active -= len(finished)
+            gaps = [row for row in finished if row < active]
+            fillers = [row for row in range(active, active + len(finished)) if row not in finished]
+            for gap, filler in zip(gaps, fillers, strict=True):
+                for column in (owners, held):
+                    column[gap], column[filler] = column[filler], column[gap]  # type: ignore[call-overload]
+            if gaps:
+                self._cache.move(gaps + fillers, fillers + gaps)
+        return turns
+
+    def _load(self, rows: list[list[int]]) -> None:
+        """Make the cache hold all but the last token of each of `rows`."""
+        distinct = [list(row) for row in dict.fromkeys(map(tuple, rows))]
+        known = [self._continued(row) for row in distinct]
+        if not any(length for _, length in known):
+            self._cache = RowCache(self._device)
+            opening = distinct[0][
+                : min(shared_length(min(distinct), max(distinct)), *(len(row) - 1 for row in distinct))
+            ]
+            if len(distinct) > 1 and len(opening) >= SHARED_OPENING:
+                self._cache.select([0], len(opening) + 1)
+                self._prefill(0, [opening], [0])
+                known = [(0, len(opening))] * len(distinct)
+
+        by_work = sorted(zip(distinct, known, strict=True), key=lambda item: item[1][1] - len(item[0]))
+        columns = max(map(len, distinct)) + SPARE_COLUMNS
+        self._cache.select([source for _, (source, _) in by_work], columns)
+        starts = [start for _, (_, start) in by_work]
+        missing = [row[start:-1] for row, (_, start) in by_work]
+        for first, end in _alike(list(map(len, missing))):
+            self._prefill(first, missing[first:end], starts[first:end])
+        places = {tuple(row): place for place, (row, _) in enumerate(by_work)}
+        self._cache.select([places[tuple(row)] for row in rows], columns)
+        self._held = [list(row) for row in rows]
+
+    def _continued(self, row: list[int]) -> tuple[int, int]:
+        """The cache's row whose turn `row` goes on from, and how many tokens that spares.
+
+        Other overlaps go unused, so that a batch's numbers do not depend on which batch came before it.
+        """
+        for place, tokens in enumerate(self._held):
+            size = len(tokens)
+            if size <= len(row) and row[size - 1] == tokens[-1] and row[:size] == tokens:
+                return place, size - 1
+        return 0, 0
+
+    def _prefill(self, first_row: int, rows: list[list[int]], starts: list[int]) -> None:
+        width = max(map(len, rows))
+        ids = self._tensor([row + [0] * (width - len(row)) for row in rows])
+        ends = [start + len(row) for start, row in zip(starts, rows, strict=True)]
+        begin, end = self._tensor([starts, ends]).unsqueeze(-1)
+        # Padding all lands on the column after a row's end, which its next token overwrites.
+        positions = torch.minimum(begin + torch.arange(width, device=self._device), end)
+        for part, places in zip(
+            ids.split(PREFILL_TOKENS, 1), positions.split(PREFILL_TOKENS, 1), strict=True
+        ):
+            mask = self._cache.aim(first_row, places, int(places.max()) + 1)
+            self._forward(part, places, mask, self._cache, False)
+
+    def _tensor(self, rows: list[list[int]]) -> Tensor:
+        return torch.tensor(rows, device=self._device)
+
+
+def shared_length(one: Sequence[int], other: Sequence[int]) -> int:
+    """How many tokens two rows begin with alike."""
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((place for place, (own, theirs) in pairs if own != theirs), min(len(one), len(other)))
+
+
+def _alike(lengths: list[int]) -> Iterator[tuple[int, int]]:
+    """Ranges of falling `lengths` that one pass can hold with little padding."""
+    first = 0
+    while first < len(lengths) and (width := lengths[first]):
+        end, padding = first + 1, 0
+        while end < len(lengths) and (end + 1 - first) * width <= PREFILL_TOKENS:
+            if (padding := padding + width - lengths[end]) > PADDING_TOKENS:
+                break
+            end += 1
+        yield first, end
+        first = end
+
+
+def chooser(sampling: dict[str, Any]) -> Choose:
+    """Greedy at temperature 0. Otherwise one uniform number picks each row's token."""
+    temperature, filters = sampling["temperature"], _filters(sampling)
+
+    def choose(logits: Tensor) -> list[int]:
+        if not temperature:
+            witness, tokens = logits.max(dim=-1)
+        else:
+            logits = logits.float() if temperature == 1 else logits.float() / temperature
+            for keep in filters:
+                logits = keep(None, logits)
+            below = logits.softmax(dim=-1).cumsum(dim=-1, dtype=torch.float64)
+            witness = below[:, -1:]
+            tokens = torch.searchsorted(below, torch.rand_like(witness) * witness, right=True)[:, 0]
+        if not witness.sum(dtype=torch.float64).isfinite():
+            raise NonFiniteOutput("the model's logits are not finite")
+        chosen: list[int] = tokens.tolist()
+        return chosen
+
+    return choose
+
+
+def _filters(sampling: dict[str, Any]) -> list[Any]:
+    """In the order in which `generate` applies them."""
+    from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+    kinds = (("top_k", TopKLogitsWarper, 0), ("top_p", TopPLogitsWarper, 1), ("min_p", MinPLogitsWarper, 0))
+    return [kind(sampling[name]) for name, kind, idle in kinds if sampling.get(name) not in (None, idle)]

@@ -1,0 +1,69 @@
+"""Which models the fast paths can serve. Known obstacles are named, and a probe finds the others."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from ablate.spec.errors import one_line
+
+# Two short rows with the same opening. Any vocabulary has these ids.
+PROBE_ROWS = ([71, 72, 73, 74, 75, 76, 77], [71, 72, 73, 97, 98, 99, 100])
+# The mean gap between log-probabilities that rounding explains. A wrong mask or position gives more.
+_EXACT, _ROUNDED = 1e-3, 0.1
+
+_verdicts: WeakKeyDictionary[Any, dict[str, bool]] = WeakKeyDictionary()
+
+
+def reach(model: Any) -> float:
+    """The longest row in which every token attends to all before it. A given mask knows no window."""
+    config = model.config.get_text_config()
+    windowed = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+    return (getattr(config, "sliding_window", None) if windowed else None) or math.inf
+
+
+def serves(model: Any, switch: str, fast: Callable[[], Any], plain: Callable[[], Any]) -> bool:
+    """Whether `fast` gives the log-probabilities of `plain`. It is tried once, and a refusal is logged."""
+    verdicts = _verdicts.setdefault(model, {})
+    if switch not in verdicts:
+        reason = _obstacle(model.config.get_text_config()) or _disagreement(model, fast, plain)
+        verdicts[switch] = reason is None
+        if reason:
+            print(f"Taking the plain path instead of train.fast.{switch}: {reason}.", flush=True)
+    return verdicts[switch]
+
+
+def _obstacle(config: Any) -> str | None:
+    if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        return f"the model has {', '.join(sorted(other))} layers"
+    if config._attn_implementation != "sdpa":
+        return f"it needs sdpa attention, and the model uses {config._attn_implementation}"
+    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
+        return "the model's positions depend on a row's length"
+    return None
+
+
+def _disagreement(model: Any, fast: Callable[[], Any], plain: Callable[[], Any]) -> str | None:
+    training = model.training
+    model.eval()
+    try:
+        with torch.no_grad():
+            expected = plain().float()
+            try:
+                gap = float((fast().float() - expected).abs().mean())
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # an architecture can refuse a given mask or cache in any way
+                return f"the model does not take it ({one_line(error)})"
+    finally:
+        model.train(training)
+    exact = (
+        model.device.type == "cpu" and model.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    )
+    return (
+        None
+        if gap < (_EXACT if exact else _ROUNDED)
+        else f"log-probabilities differ by {gap:.2g} on two rows"
+    )
