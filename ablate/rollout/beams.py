@@ -10,6 +10,7 @@ import torch
 from ablate.rollout.backend import Beam, NonFiniteOutput
 from ablate.rollout.branching import Branches
 from ablate.rollout.codec import Codec
+from ablate.rollout.modes import without_dropout
 from ablate.rollout.prefix_tree import UNFINISHED, PrefixTree
 from ablate.spec.errors import UserError
 from ablate.tasks.episode import Choices
@@ -43,15 +44,11 @@ class BeamBackend:
                 f"{context}; shorten the prompt, or choose a model with a longer context"
             )
         tree, size = tree.to(self._model.device), max(1, self._batch_size // samples)
-        ranked, training = [], self._model.training
-        self._model.eval()
-        try:
-            with torch.no_grad():
-                for first in range(0, len(prompts), size):
-                    branches = Branches(self._model, prompts[first : first + size], end_id)
-                    ranked += self._search(branches, tree, max(samples, self._width))
-        finally:
-            self._model.train(training)
+        ranked = []
+        with torch.no_grad(), without_dropout(self._model):
+            for first in range(0, len(prompts), size):
+                branches = Branches(self._model, prompts[first : first + size], end_id)
+                ranked += self._search(branches, tree, max(samples, self._width))
         texts = self._choices.texts
         return [[Beam(texts[number], sequences[number], score) for number, score in row] for row in ranked]
 

@@ -9,6 +9,7 @@ from transformers import GenerationConfig, LogitsProcessor, StoppingCriteria
 
 from ablate.rollout.backend import NonFiniteOutput, TurnRequest
 from ablate.rollout.codec import Codec
+from ablate.rollout.modes import without_dropout
 
 
 class InProcessBackend:
@@ -23,7 +24,7 @@ class InProcessBackend:
         self, requests: Sequence[TurnRequest], end_ids: Collection[int], stop: Sequence[str]
     ) -> list[list[int]]:
         turns = []
-        with torch.no_grad(), as_sampler(self._model):
+        with torch.no_grad(), without_dropout(self._model), _own_settings_aside(self._model):
             for batch in self._batches(requests):
                 turns += self._generate(batch, end_ids, stop)
         return turns
@@ -94,14 +95,12 @@ class _RequireNumbers(LogitsProcessor):
 
 
 @contextmanager
-def as_sampler(model: Any) -> Iterator[None]:
-    """No dropout, and none of the model card's own sampling settings, which the loss knows nothing of."""
+def _own_settings_aside(model: Any) -> Iterator[None]:
+    """None of the model card's own sampling settings, which the loss knows nothing of."""
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model
-    training, own_settings = model.training, inner.generation_config
-    model.eval()
+    own_settings = inner.generation_config
     inner.generation_config = GenerationConfig()
     try:
         yield
     finally:
         inner.generation_config = own_settings
-        model.train(training)

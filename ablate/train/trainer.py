@@ -6,6 +6,7 @@ The loss and the optimizer are TRL's own.
 import math
 import re
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -94,7 +95,13 @@ class EpisodeTrainer(KeepingTrainer, TreeLoss, GRPOTrainer):
         if self.use_vllm:
             return self._play_in_vllm(rows, sampling)
         batch_size = ROLLOUT_ROWS_PER_MICRO_BATCH * self.args.per_device_train_batch_size
-        with unwrap_model_for_generation(self.model_wrapped, accelerator) as model, accelerator.autocast():
+        wrapped = self.model_wrapped is not self.model
+        bare = (
+            unwrap_model_for_generation(self.model_wrapped, accelerator)
+            if wrapped
+            else nullcontext(self.model)
+        )
+        with bare as model, accelerator.autocast():
             task = self._scorer.task
             backend = local_backend(task, "train", model, self._codec, sampling, batch_size, self._fast)
             return play(task, rows, train.num_generations, backend, self._codec)

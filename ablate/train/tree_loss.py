@@ -24,8 +24,9 @@ class TreeLoss:
         inputs = super()._prepare_inputs(placeholders)  # type: ignore[misc]
         batch, self._in_group_order = self._in_group_order, None
         parts = self.args.steps_per_generation
-        # These two settings are computed within a micro-batch, so they would see a difference.
-        if batch is None or parts == 1 or self.loss_type == "bnpo" or self.top_entropy_quantile < 1:
+        # These are computed within a micro-batch, so the gradient would depend on what it holds.
+        uses_entropy = self.top_entropy_quantile < 1 or self.args.entropy_coef or self.use_adaptive_entropy
+        if batch is None or parts == 1 or uses_entropy or self.loss_type == "bnpo":
             return inputs
         regrouped = split_tensor_dict(batch, parts)
         if not all(self._tree(*_joined(part), part["completion_ids"].shape[1]) for part in regrouped):

@@ -21,7 +21,8 @@ class Talk(Task):
         return [{"role": "user", "content": f"Work out {row['question']} with care" + "!" * row["answer"]}]
 
     def step(self, episode):
-        return Reply("Go on." * (episode.sample % 2)) if len(episode.turns) <= episode.sample else Reply(ending="done")
+        last = len(episode.turns) > episode.sample
+        return Reply(ending="done") if last else Reply("Go on." * (episode.sample % 2))
 
     def score(self, episode):
         return {"varied": sum(episode.completion_ids) % 7}
@@ -86,6 +87,8 @@ def test_a_shared_prompt_and_the_labelled_head_change_no_gradient(train, archite
     assert all(gradient.norm() > 0.01 for gradient in plain)
     torch.testing.assert_close(fast, plain, atol=2e-5, rtol=1e-3)
     for ours, theirs in zip(fast_records, plain_records, strict=True):
+        # TRL logs the entropy as a mean of the micro-batches' means.
+        assert ours.pop("entropy") == pytest.approx(theirs.pop("entropy"), rel=1e-2)
         assert ours | {"step_time": 0} == pytest.approx(theirs | {"step_time": 0}, abs=1e-4, rel=1e-3)
 
 

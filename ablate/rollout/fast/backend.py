@@ -12,7 +12,8 @@ from ablate.rollout.fast.cache import RowCache
 from ablate.rollout.fast.decoder import Decoder, chooser
 from ablate.rollout.fast.forward import LEAN_MODEL_TYPES, Forward, LeanForward, OwnForward
 from ablate.rollout.fast.support import PROBE_ROWS, reach, serves
-from ablate.rollout.in_process import InProcessBackend, as_sampler
+from ablate.rollout.in_process import InProcessBackend
+from ablate.rollout.modes import without_dropout
 
 _OWN_SETTINGS = ("temperature", "top_k", "top_p", "min_p")
 
@@ -51,7 +52,7 @@ class _CachingBackend:
         turns: dict[int, list[int]] = {}
         # Autocast keeps its cast weights only outside inference mode.
         no_graph = torch.no_grad if torch.is_autocast_enabled(self._device_type) else torch.inference_mode
-        with no_graph(), as_sampler(self._model):
+        with no_graph(), without_dropout(self._model):
             for first in range(0, len(requests), self._batch_size):
                 numbers = by_length[first : first + self._batch_size]
                 batch = [requests[number] for number in numbers]

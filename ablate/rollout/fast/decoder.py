@@ -54,8 +54,7 @@ class Decoder:
             gaps = [row for row in finished if row < active]
             fillers = [row for row in range(active, active + len(finished)) if row not in finished]
             for gap, filler in zip(gaps, fillers, strict=True):
-                for column in (owners, held):
-                    column[gap], column[filler] = column[filler], column[gap]  # type: ignore[call-overload]
+                owners[gap], held[gap], held[filler] = owners[filler], held[filler], held[gap]
             if gaps:
                 self._cache.move(gaps + fillers, fillers + gaps)
         return turns

@@ -115,7 +115,7 @@ def _projection(module: Any) -> Step:
     if isinstance(module, nn.Linear):
         bare = type(module) is nn.Linear and "forward" not in vars(module)
         return partial(functional.linear, weight=module.weight, bias=module.bias) if bare else module.forward
-    adapters = getattr(module, "active_adapters", ())
+    adapters: list[str] = getattr(module, "active_adapters", [])
     if type(module).__module__ != "peft.tuners.lora.layer" or len(adapters) != 1:
         return module  # type: ignore[no-any-return]
     (name,) = adapters

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from ablate.rollout.modes import without_dropout
 from ablate.spec.errors import one_line
 
 # Two short rows with the same opening. Any vocabulary has these ids.
@@ -46,19 +47,14 @@ def _obstacle(config: Any) -> str | None:
 
 
 def _disagreement(model: Any, fast: Callable[[], Any], plain: Callable[[], Any]) -> str | None:
-    training = model.training
-    model.eval()
-    try:
-        with torch.no_grad():
-            expected = plain().float()
-            try:
-                gap = float((fast().float() - expected).abs().mean())
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:  # an architecture can refuse a given mask or cache in any way
-                return f"the model does not take it ({one_line(error)})"
-    finally:
-        model.train(training)
+    with torch.no_grad(), without_dropout(model):
+        expected = plain().float()
+        try:
+            gap = float((fast().float() - expected).abs().mean())
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # an architecture can refuse a given mask or cache in any way
+            return f"the model does not take it ({one_line(error)})"
     exact = (
         model.device.type == "cpu" and model.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     )
