@@ -27,6 +27,7 @@ def caveats(study: Study, table: Table) -> list[Notice]:
         _runs(table),
         _cells(study, table),
         _logs(study, table),
+        _trajectories(study, table),
         _selection(table),
         _question_sets(table),
         _conditions(table),
@@ -81,6 +82,23 @@ def _logs(study: Study, table: Table) -> Warnings:
     lines = ((r, path.read_bytes().splitlines()) for r, path in finished if path.is_file())
     if damaged := [r.run.path for r, found in lines if sum(map(bool, found)) > len(r.training)]:
         yield "unreadable", f"Unreadable, and left out: lines of metrics.jsonl in {listed(damaged)}."
+
+
+def _trajectories(study: Study, table: Table) -> Warnings:
+    """Asking for them changes no id, so steps that were trained before are not trained again."""
+    lacking = []
+    for results in table.runs if not study.plan.standalone else ():
+        run, train = results.run, study.plan.setup_of(results.run).config.get("train", {})
+        if train.get("keep_trajectories") and results.state == "done":
+            batches = range(1, (run.steps or 0) + 1, train["trl"].get("num_iterations", 1))
+            if absent := set(batches) - set(results.trajectories.steps()):
+                lacking.append(f"{run.label} ({len(absent)} of {len(batches)} batches)")
+    if lacking:
+        yield (
+            "trajectories_not_kept",
+            f"Trained without keeping the trajectories: {listed(lacking, most=3)}. "
+            "To get them, run the command under another root.",
+        )
 
 
 def _selection(table: Table) -> Warnings:

@@ -11,6 +11,7 @@ from typing import Any
 from ablate.spec.plan import Cell, Run, State
 from ablate.store.cells import CellFolder, CellSummary
 from ablate.store.study import Study
+from ablate.store.trajectories import Trajectories
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class RunResults:
     gaps: list[Gap]
     training: list[dict[str, Any]]
     provenance: dict[str, Any]
+    trajectories: Trajectories
 
     @property
     def history(self) -> list[Checkpoint]:
@@ -73,6 +75,7 @@ def collect_run(study: Study, run: Run) -> RunResults:
         gaps=start_gaps + gaps,
         training=[r for r in folder.read_metrics() if isinstance(r, dict) and is_number(r.get("step"))],
         provenance=folder.provenance(),
+        trajectories=folder.trajectories,
     )
 
 

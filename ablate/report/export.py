@@ -18,7 +18,10 @@ Traces = Literal["compared", "all", "none"]
 
 
 def export(study: Study, out: Path, traces: Traces = "compared") -> Study:
-    """`compared` keeps the traces of the start policy and of the checkpoints in the default table."""
+    """`compared` keeps the traces of the start policy and of the checkpoints in the default table.
+
+    Only `all` takes the training trajectories along.
+    """
     check_destination(out, study.path)
     report = Report.of(study, View())
     anonymize = Anonymizer([str(study.store.root), study.plan.project or "", str(Path.home())])
@@ -29,6 +32,9 @@ def export(study: Study, out: Path, traces: Traces = "compared") -> Study:
             for results in table.runs:
                 run = copies[results.run.path]
                 _copy_run(results, copy, run, anonymize)
+                if traces == "all":
+                    kept = results.trajectories
+                    copy.run_folder(run).trajectories.share_from(kept, max(kept.steps(), default=0))
                 compared = {c.step for c in (results.start, table.selection.chosen.get(results)) if c}
                 for old, new in zip(
                     results.run.start_cells + results.run.cells, run.start_cells + run.cells, strict=True

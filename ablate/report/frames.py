@@ -86,14 +86,8 @@ class Results:
         dataset: str | None = None,
     ) -> Iterator[dict[str, Any]]:
         """The same traces one at a time, for a study too large for memory."""
-        plan = self.study.plan
-        datasets = [name for block in plan.blocks for name in block.datasets]
-        for noun, name, known in (("arm", arm, [a.name for a in plan.arms]), ("dataset", dataset, datasets)):
-            if name is not None and name not in known:
-                raise UserError(f"no {noun} {name}; {suggest(name, known)}")
-        for results in self._runs:
-            if arm not in (None, results.run.arm) or seed not in (None, results.run.seed):
-                continue
+        _require_known("dataset", dataset, [name for b in self.study.plan.blocks for name in b.datasets])
+        for results in self._picked(arm, seed):
             wanted = (
                 results.checkpoints[-1:] if step is None else [c for c in results.history if c.step == step]
             )
@@ -112,9 +106,44 @@ class Results:
                             f"{folder.traces_file} is damaged; its later traces are missing", stacklevel=2
                         )
 
+    def trajectories(
+        self, *, arm: str | None = None, seed: int | None = None, step: int | None = None
+    ) -> pd.DataFrame:
+        """A row for each training episode that `train.keep_trajectories` kept, at every step or at one.
+
+        The columns are those of `traces()`, with `group`, `reward` and `advantage`.
+        """
+        rows = [_flat(trace) for trace in self.iter_trajectories(arm=arm, seed=seed, step=step)]
+        columns = [*_RUN, "step", "id", "group", "sample", "reward", "advantage"]
+        return pd.DataFrame(rows) if rows else pd.DataFrame(columns=columns)
+
+    def iter_trajectories(
+        self, *, arm: str | None = None, seed: int | None = None, step: int | None = None
+    ) -> Iterator[dict[str, Any]]:
+        picked = self._picked(arm, seed)
+        if not any(results.trajectories.steps() for results in self._runs):
+            raise UserError("the study has no training trajectories; train with train.keep_trajectories=true")
+        for results in picked:
+            kept = results.trajectories
+            for number in (number for number in kept.steps() if step in (None, number)):
+                where = dict(zip([*_RUN, "step"], [*_key(results), number], strict=True))
+                try:
+                    yield from (where | trace | where for trace in kept.read(number))
+                except TRACE_FAULTS:
+                    warnings.warn(f"{kept.file(number)} is damaged; episodes are missing", stacklevel=2)
+
+    def _picked(self, arm: str | None, seed: int | None) -> list[RunResults]:
+        _require_known("arm", arm, [known.name for known in self.study.plan.arms])
+        return [r for r in self._runs if arm in (None, r.run.arm) and seed in (None, r.run.seed)]
+
     @cached_property
     def _runs(self) -> list[RunResults]:
         return [collect_run(self.study, run) for run in self.study.plan.runs]
+
+
+def _require_known(noun: str, name: str | None, known: list[str]) -> None:
+    if name is not None and name not in known:
+        raise UserError(f"no {noun} {name}; {suggest(name, known)}")
 
 
 def _key(results: RunResults) -> tuple[str, str, int]:

@@ -64,13 +64,13 @@ def disagreements(table: Table, budget: int) -> Disagreements:
             if wanted and not _fill(wanted, name, evaluation, table.metric.base):
                 found.unreadable.append(f"{name}, seed {panel.seed}, {panel.dataset}")
     for question in questions.values():
-        if (size := _size_in_page(question)) <= budget:
+        if (size := size_in_page(question)) <= budget:
             budget -= size
             found.questions.append(question)
     return found
 
 
-def _size_in_page(question: dict[str, Any]) -> int:
+def size_in_page(question: dict[str, Any]) -> int:
     text = json.dumps(question)
     return len(text) + 5 * sum(map(text.count, "<>&'"))  # a script element holds these as six bytes each
 
@@ -116,21 +116,21 @@ def _fill(wanted: dict[str, dict[str, Any]], name: str, evaluation: Evaluation, 
             distance = abs(((trace.get("metrics") or {}).get(metric) or 0) - question["scores"][name])
             if distance < nearest.get(question["id"], np.inf):
                 nearest[question["id"]] = distance
-                prompt = _prompt(trace.get("prompt"))
+                prompt = shown_prompt(trace.get("prompt"))
                 shared = question.setdefault("prompt", prompt) == prompt
-                question["traces"][name] = _shown(trace) | ({} if shared else {"prompt": prompt})
+                question["traces"][name] = shown_trace(trace) | ({} if shared else {"prompt": prompt})
     except (*TRACE_FAULTS, KeyError, AttributeError):
         return False
     return True
 
 
-def _prompt(prompt: Any) -> list[tuple[str, str]]:
+def shown_prompt(prompt: Any) -> list[tuple[str, str]]:
     if isinstance(prompt, list):
         return [(str(message.get("role", "")), _clipped(message.get("content"))) for message in prompt]
     return [("prompt", _clipped(prompt))]
 
 
-def _shown(trace: dict[str, Any]) -> dict[str, Any]:
+def shown_trace(trace: dict[str, Any]) -> dict[str, Any]:
     turns = [
         (role, _clipped(turn[key]))
         for turn in trace.get("turns") or []

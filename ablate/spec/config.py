@@ -260,6 +260,7 @@ class TrainConfig(Section):
     threads: Annotated[Count | None, Role.UNHASHED] = None
     save_steps: Annotated[Count, Role.UNHASHED] = 25
     keep_optimizer: Annotated[Count | None, Role.UNHASHED] = None
+    keep_trajectories: Annotated[bool, Role.UNHASHED] = False
     fast: Annotated[FastConfig, Role.UNHASHED] = FastConfig()
 
     @field_validator("fast", mode="before")

@@ -11,6 +11,7 @@ from ablate.spec.plan import State
 from ablate.store.checkpoints import Checkpoint
 from ablate.store.files import json_line, try_json, whole_lines, write_json, write_text
 from ablate.store.jobs import JobFolder
+from ablate.store.trajectories import Trajectories
 
 
 class RunFolder(JobFolder):
@@ -19,6 +20,7 @@ class RunFolder(JobFolder):
         self.config = path / "config.json"
         self.metrics = path / "metrics.jsonl"
         self.final = path / "final"  # appears last, and at once
+        self.trajectories = Trajectories(path / "trajectories")
         self.staging = path / ".staging"
         self.script_output = path / "output"  # where a `train.command` writes
         self._provenance = path / "provenance.json"

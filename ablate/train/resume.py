@@ -21,6 +21,7 @@ def rewind(folder: RunFolder, last_step: int) -> Checkpoint | None:
     folder.write_metrics(
         [record for record in folder.read_metrics() if found and record["step"] <= found.step]
     )
+    folder.trajectories.drop_after(found.step if found else 0)
     return found
 
 
@@ -32,6 +33,7 @@ def latest_whole(folder: RunFolder, at_most: int) -> Checkpoint | None:
 def inherit(folder: RunFolder, source: RunFolder, step: int) -> None:
     """Give `folder` the history of `source` up to `step`. The files are shared, and `source` is untouched."""
     folder.write_metrics([record for record in source.read_metrics() if record["step"] <= step])
+    folder.trajectories.share_from(source.trajectories, step)
     made = source.provenance()
     changes = [change for change in made.get("numerics_changed", []) if change["step"] < step]
     folder.add_provenance(numerics=made.get("numerics"), numerics_changed=changes, continues=source.path.name)

@@ -38,6 +38,7 @@ from ablate.train.endings import Diverged
 from ablate.train.keeping import KeepingTrainer
 from ablate.train.reference import SyncedAdapter
 from ablate.train.step_log import Scored, batch_record
+from ablate.train.trajectories import keep_batch
 from ablate.train.tree_loss import TreeLoss
 from ablate.train.trl_fields import SAMPLING
 
@@ -166,6 +167,9 @@ class EpisodeTrainer(KeepingTrainer, TreeLoss, GRPOTrainer):
         found = advantages(config, [item.scores for item in batch], weights, [item.tokens for item in batch])
         self._advantages = found.values  # of all processes
         self._batch_record = batch_record(batch, weights, group_size) | found.logs
+        if config.train.keep_trajectories:
+            kept = self._keeping.folder.trajectories
+            keep_batch(self, kept, self._scorer, self._episodes, batch, found.values)
         totals = [[math.nan if item.reward is None else item.reward] for item in batch]
         return torch.tensor(totals, dtype=torch.float32, device=self.accelerator.device)
 

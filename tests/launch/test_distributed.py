@@ -3,6 +3,7 @@ import socket
 
 import pytest
 
+import ablate
 from tests.launch import faults
 from tests.project import TOY, metrics, weights
 
@@ -57,11 +58,15 @@ GRPOTrainer._compute_loss = _recording
 def test_two_processes_give_the_advantages_that_one_does(project):
     """The rewards follow from the row alone, and the batch's SD needs the groups of both processes."""
     project.write("rewards.py", "import os\n" + PLANTED)
-    project.run(*TOY, "advantage=batch", "root=one")
-    project.run(*TOY, "advantage=batch", "root=two", "launcher=accelerate", "launcher.processes=2")
+    run = (*TOY, "advantage=batch", "train.keep_trajectories=true")
+    project.run(*run, "root=one")
+    project.run(*run, "root=two", "launcher=accelerate", "launcher.processes=2")
     one, two = (sorted((project.path / f"advantages-{n}.txt").read_text().splitlines()) for n in (1, 2))
     assert one == two
     assert len({line.rpartition(" ")[2] for line in one}) > 8
+    columns = ["step", "group", "id", "sample", "components.planted", "advantage"]
+    kept = [ablate.load("study", project.path / root).trajectories()[columns] for root in ("one", "two")]
+    assert kept[0].equals(kept[1]) and len(kept[0]) == 32
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,13 @@
 """`report.html` in a real browser."""
 
+import json
 import shutil
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from ablate.report.publish import publish
+from ablate.report.rollouts import sample_rollouts
 from tests.report.studies import answers
 
 ATTACK = "</script><img src=x onerror='document.title=1'><script>document.title=1</script>"
@@ -57,6 +59,42 @@ def test_the_browser_sets_two_arms_side_by_side_where_they_disagree(build, open_
     page.select_option("[name=right]", index=2)
     expect(page.locator(".side pre.model").last).to_have_text(f"{ATTACK} scoring 1")
     assert page.title() == "demo"
+
+
+def keep_trajectories(build, steps, text):
+    for run in build.study.plan.runs:
+        for step in range(1, steps + 1):
+            episodes = [
+                {"id": f"q{group}", "group": group, "prompt": "Go.", "reward": reward, "advantage": gain}
+                | {"turns": [{"text": f"{run.arm} {step} {text}"}], "components": {"em": reward}}
+                for group, scored in enumerate([[(1, 0), (None, 0)], [(1, 0.5), (0, -0.5)]])
+                for reward, gain in scored
+            ]
+            build.study.run_folder(run).trajectories.write(step, episodes)
+
+
+def test_training_trajectories_are_browsed_by_run_and_step(build, open_page):
+    keep_trajectories(build.arm("a", [0.5]).arm("b", [0.6]), 3, ATTACK)
+    publish(build.study, figures=False)
+    page = open_page(build.study)
+    expect(page.locator("output")).to_have_text("1 of 6")
+    expect(page.locator(".rollouts")).not_to_contain_text("holds a sample")
+    page.select_option("[name=step]", "2")
+    page.select_option("[name=run]", "b/seed42")
+    expect(page.locator(".side pre.model")).to_have_text([f"b 2 {ATTACK}"] * 2)
+    expect(page.locator(".side h3")).to_have_text(["reward 1 · advantage 0.5", "reward 0 · advantage -0.5"])
+    page.get_by_label("Next group").click()
+    expect(page.locator(".side.level h3").last).to_have_text("reward none · advantage 0")
+    assert page.title() == "demo"
+
+
+def test_a_sample_of_trajectories_fits_its_budget_and_spans_every_run(build):
+    keep_trajectories(build.arm("a", [0.5]).arm("b", [0.6]), 40, "x" * 1000)
+    found = sample_rollouts(build.report().tables[0].runs, budget=30_000)
+    assert found.sampled and 20_000 < len(json.dumps(found.groups)) < 30_100
+    for run in ("a/seed42", "b/seed42"):
+        steps = [group["step"] for group in found.groups if group["run"] == run]
+        assert (steps[0], steps[-1]) == (1, 40) and len(set(steps)) > 3
 
 
 @pytest.mark.slow

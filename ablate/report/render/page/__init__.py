@@ -14,6 +14,7 @@ from ablate.report.render.grid import printable
 from ablate.report.render.layout import caption, comparison_grids, main_grid
 from ablate.report.render.plot import Plot
 from ablate.report.report import Report
+from ablate.report.rollouts import sample_rollouts
 from ablate.report.traces import disagreements
 
 LARGEST = 9_500_000  # bytes
@@ -44,7 +45,11 @@ def page(report: Report, plots: dict[Table, list[Plot]]) -> str:
     # Traces get the room that the rest leaves.
     room = min(TRACE_BUDGET, LARGEST - len(template.render(context).encode(errors="replace")))
     for section, table in zip(sections, report.tables, strict=True):
-        found = disagreements(table, room // len(sections))
+        share = room // len(sections)
+        rollouts = sample_rollouts(table.runs, share // 2)
+        if rollouts.groups or rollouts.unreadable:
+            section["rollouts"], share = asdict(rollouts), share // 2
+        found = disagreements(table, share)
         if found.policies:
             section["browser"] = asdict(found) | {"metric": table.metric.base, "sign": table.metric.sign}
     return template.render(context)
@@ -72,4 +77,5 @@ def _section(report: Report, table: Table, plots: list[Plot]) -> dict[str, Any]:
         "grids": comparison_grids(table, every_benchmark=True),
         "appendix": appendix_grids(table),
         "browser": None,
+        "rollouts": None,
     }
