@@ -7,9 +7,10 @@ import xxhash
 
 from ablate.report.differences import config_differences
 from ablate.report.metrics import block_metrics
+from ablate.report.probe import is_probe, trajectory_records
 from ablate.report.render.latex import latex
 from ablate.report.render.markdown import markdown
-from ablate.report.render.spreadsheet import curve_csv, table_csv
+from ablate.report.render.spreadsheet import as_csv, curve_csv, table_csv
 from ablate.report.report import Report
 from ablate.report.selection import View
 from ablate.spec.errors import UserError
@@ -41,6 +42,8 @@ def _write(report: Report, folder: ReportFolder, figures: bool) -> None:
     write_json(folder.summary, report.summary)
     for suffix, render in (("md", markdown), ("tex", latex), ("csv", table_csv)):
         write_text(folder.table(suffix), render(report))
+    if is_probe(report) and (records := list(trajectory_records(report))):
+        write_text(folder.trajectories, as_csv(records))
     files = _write_curves(report, folder)
     stamp = _stamp(report)
     drawn, undrawn = f"{stamp} with plots", f"{stamp} without plots"
@@ -83,7 +86,7 @@ def _stamp(report: Report) -> str:
                 e.folder.traces_file for checkpoint in browsed for e in table.metric.evaluations(checkpoint)
             ]
             sizes = [path.stat().st_size for path in traces if path.exists()]
-            stamp.update(json.dumps([results.training, cells, sizes]).encode())
+            stamp.update(json.dumps([results.training, cells, sizes, results.trajectories.steps()]).encode())
     return stamp.hexdigest()
 
 

@@ -5,7 +5,7 @@ from functools import cache, cached_property, lru_cache
 from typing import Any
 
 from ablate.spec.errors import UserError
-from ablate.tasks.episode import Episode, Message, Prompt
+from ablate.tasks.episode import Episode, Message, Prompt, ToolsOrText
 
 # For a base model that has no template of its own.
 PLAIN_TEMPLATE = (
@@ -48,6 +48,8 @@ class Codec:
     def prompt_ids(self, prompt: Prompt, tools: Sequence[dict[str, Any]] = ()) -> list[int]:
         if isinstance(prompt, str):
             return list(self.tokenizer(prompt)["input_ids"])
+        if isinstance(tools, ToolsOrText) and not self._describes_tools:
+            prompt, tools = _with_system_text(prompt, tools.text), ()
         if tools and not self._describes_tools:
             raise UserError(
                 "the task offers tools, and the model's chat template has no place for them; "
@@ -76,6 +78,8 @@ class Codec:
         """The tokens between the model's latest turn and its next."""
         if role is None or isinstance(episode.prompt, str):
             return self.encode(observation)
+        if role == "tool" and episode.tools and not self._describes_tools:
+            role = "user"
         ids, end_ids = self._after_turn(observation, role), self.end_ids(episode.prompt)
         closed = episode.completion_ids[-1] in end_ids and ids[0] in end_ids
         return ids[closed:]
@@ -133,3 +137,9 @@ class Codec:
         options = {"tokenize": False, "add_generation_prompt": add_generation_prompt, **self._template_kwargs}
         options |= {"tools": list(tools)} if tools else {}
         return str(self.tokenizer.apply_chat_template(messages, **options))
+
+
+def _with_system_text(messages: list[Message], text: str) -> list[Message]:
+    if messages[0]["role"] != "system":
+        return [{"role": "system", "content": text}, *messages]
+    return [messages[0] | {"content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]

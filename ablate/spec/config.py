@@ -93,6 +93,12 @@ class TaskConfig(Section):
         """The config without its shorthand for known benchmarks, and their entries of `eval.benchmarks`."""
         return self, {}
 
+    def with_reward(
+        self, reward: "RewardConfig", curriculum: "CurriculumConfig"
+    ) -> tuple[Self, "RewardConfig"]:
+        """The config and the reward, where one follows from the other. Applied again, it changes nothing."""
+        return self, reward
+
 
 class StrictTaskConfig(TaskConfig):
     """The base for a task that declares all of its keys."""

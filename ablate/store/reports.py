@@ -12,6 +12,7 @@ class ReportFolder:
         self.path = path
         self.summary = path / "ablation_summary.json"
         self.page = path / "report.html"
+        self.trajectories = path / "summary.csv"  # of a probe
         self._curves = path / "csv"
         self._plots = path / "plots"
         self._record = path / ".report.json"

@@ -104,7 +104,8 @@ class Composer:
         config = self.as_written(settings, seed)
         task, named = config.task.located(self.project).split_benchmarks()
         evaluation = config.eval.model_copy(update={"benchmarks": config.eval.benchmarks | named})
-        return config.model_copy(update={"task": task, "eval": evaluation})
+        task, reward = task.with_reward(config.reward, config.curriculum)
+        return config.model_copy(update={"task": task, "reward": reward, "eval": evaluation})
 
     def as_written(self, settings: Tree, seed: int | None = None) -> Config:
         """Validated, and with the task's shorthands still in it."""

@@ -23,7 +23,7 @@ from ablate.study.request import Request, Variant, expand
 from ablate.study.warnings import design_warnings
 
 # A study's own files and folders, which an arm's folder would clash with.
-_RESERVED = (START, "csv", "plots", "sbatch", "wandb", "report.html", META)
+_RESERVED = (START, "csv", "plots", "sbatch", "wandb", "report.html", "summary.csv", META)
 
 
 @dataclass
@@ -59,7 +59,7 @@ def plan_study(request: Request) -> Planned:
         for seed in seeds if depends_on_seed(tree) else seeds[:1]:
             configs[number, seed] = composer.resolve(tree, seed)
     freezer = Freezer(store, request.project, request.quick_test)
-    frozen = dict(zip(configs, freezer.freeze(list(configs.values()), trains=not request.probe), strict=True))
+    frozen = dict(zip(configs, freezer.freeze(list(configs.values()), trains=not design.probe), strict=True))
 
     leading = [(variant, frozen[number, seeds[0]]) for number, variant in enumerate(design.variants)]
     plan = Plan(

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +51,7 @@ class Design:
     variants: list[Variant]
     seeds: list[Any] | None  # None leaves them to the config
     launcher: list[Change]
+    probe: bool
 
 
 class SweepFile(Section):
@@ -59,6 +60,7 @@ class SweepFile(Section):
     baseline: str | None = None
     seeds: list[Whole] | None = None
     by: dict[str, list[Any]] | list[str] | str = []
+    probe: bool = False  # train nothing, as with `ablate eval MODEL`
 
 
 class RewardFile(Section):
@@ -69,6 +71,7 @@ class RewardFile(Section):
 def expand(request: Request, composer: Composer) -> Design:
     given = [parse(text, composer.groups) for text in request.overrides]
     sweep_name, sweep = _sweep(request, given, composer)
+    request = replace(request, probe=request.probe or sweep.probe)
     if not (request.multirun or sweep_name) and (axis := next((a for a in given if a.swept), None)):
         raise UserError(f"{axis.key} has several values; add -m to sweep them, or quote a value with a comma")
     given = _flag_axes(request, composer, first=True) + given + _flag_axes(request, composer, first=False)
@@ -92,7 +95,7 @@ def expand(request: Request, composer: Composer) -> Design:
     task = composer.choices(variants[0].changes).get("task", composer.default_choice("task"))
     words = [*([] if "task" in swept else [task]), *swept, *(["probe"] if request.probe else [])]
     name = Path(sweep_name).stem if sweep_name else "-".join(words)
-    return Design(name, _picked(variants, request.experiments), seeds, launcher)
+    return Design(name, _picked(variants, request.experiments), seeds, launcher, request.probe)
 
 
 def is_study_key(key: str) -> bool:

@@ -47,7 +47,7 @@ class Task:
     stop: Sequence[str] = ()  # strings that end a turn, besides the model's own end token
     observation_role: str | None = "user"  # None continues the model's text instead of adding a message
     ends_when_cut = True  # whether a turn that reaches `max_turn_length` ends the episode
-    tools: Sequence[dict[str, Any]] = ()  # JSON schemas, for the chat template to describe
+    tools: Sequence[dict[str, Any]] = ()  # JSON schemas for the chat template; see also `ToolsOrText`
     words: Sequence[str] = ()  # text that the tokenizer of a model from scratch keeps as single tokens
     new_tokens: Sequence[str] = ()  # tokens that the warm start adds to a pretrained model, too
     choices: Choices | None = None  # the only completions allowed, if beam search is to rank them

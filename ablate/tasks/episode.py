@@ -15,6 +15,14 @@ OUT_OF_TURNS = "out_of_turns"
 OUT_OF_TOKENS = "out_of_tokens"
 
 
+class ToolsOrText(list[dict[str, Any]]):
+    """JSON schemas of tools, and the `text` that offers them where a chat template has no place for tools."""
+
+    def __init__(self, schemas: Sequence[dict[str, Any]], text: str) -> None:
+        super().__init__(schemas)
+        self.text = text
+
+
 @dataclass
 class Turn:
     text: str  # what the model wrote

@@ -23,12 +23,12 @@ def table_csv(report: Report) -> str:
             means = {f"{name}_mean": value for name, value in scores.items()}
             records.append(dict.fromkeys(arms[0]) | shared | {"arm": label} | means | marks)
         records += arms
-    return _csv(records)
+    return as_csv(records)
 
 
 def curve_csv(results: RunResults, metrics: list[Metric]) -> str:
     """A line for each evaluated checkpoint. `n_complete` counts the benchmarks that have a score."""
-    return _csv(
+    return as_csv(
         [
             {"step": checkpoint.step}
             | {metric.name: metric.of(checkpoint) for metric in metrics}
@@ -55,7 +55,7 @@ def _arm(table: Table, row: Row) -> Record:
     return record
 
 
-def _csv(records: list[Record]) -> str:
+def as_csv(records: list[Record]) -> str:
     columns = list(dict.fromkeys(key for record in records for key in record))
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")

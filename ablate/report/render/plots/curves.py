@@ -31,6 +31,11 @@ def learning_curves(table: Table) -> Figure | None:
     curves = {results: table.metric.curve(results.history) for results in table.runs}
     if all(len(curve) < 2 for curve in curves.values()):
         return None
+    parents = {results: parent for results in table.runs if (parent := _parent(table, results))}
+    for results, parent in parents.items():  # a fork stands after its parent
+        assert results.run.fork
+        past = {step: score for step, score in curves[parent].items() if step <= results.run.fork.step}
+        curves[results] = dict(sorted((past | curves[results]).items()))
     figure, panels = _seed_panels(table, curves, table.metric.name, share_y=True)
     if len({e.cell.limit for results in table.runs for e in results.evaluations}) > 1:
         figure.supxlabel(f"{figure.get_supxlabel()}; some checkpoints are scored on a subsample")
@@ -42,6 +47,8 @@ def learning_curves(table: Table) -> Figure | None:
                 " horizon", (horizon, 0.01), xycoords=("data", "axes fraction"), color=GREY, va="bottom"
             )
         for results in row.runs:
+            if parent := parents.get(results):
+                _draw_parent(axes, results, curves[parent])
             for flag in table.flags[results]:
                 if flag.code == "collapse" and flag.step in curves[results]:
                     axes.plot(flag.step, curves[results][flag.step], "x", color=INK, markersize=7)
@@ -75,6 +82,19 @@ def components(table: Table) -> Figure | None:
     _legend(figure, list(grid[0].lines), [row.name for row in rows])
     _note_cut(figure, table)
     return figure
+
+
+def _parent(table: Table, results: RunResults) -> RunResults | None:
+    fork = results.run.fork
+    return next((other for other in table.runs if other.run.id == fork.run), None) if fork else None
+
+
+def _draw_parent(axes: Axes, results: RunResults, curve: Curve) -> None:
+    fork = results.run.fork
+    assert fork
+    (line,) = axes.plot(list(curve), list(curve.values()), color=GREY, linewidth=1.1, zorder=1)
+    axes.axvline(fork.step, color=GREY, linestyle=":", linewidth=0.9)
+    axes.legend([line], [wrapped(f"{fork.arm}, forked at step {fork.step}", 32)], loc="best")
 
 
 def _seed_panels(

@@ -1,0 +1,83 @@
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from ablate.spec.config import CurriculumConfig, EndpointConfig, RewardConfig, StrictTaskConfig
+from ablate.spec.errors import UserError, suggest
+from ablate.spec.schema import Count, Number, Role, Section, Whole
+from ablate.tasks.verify.prompts import SYSTEM_PROMPTS
+
+PRICES = ("per_explore", "per_usd")
+
+
+class JudgeConfig(EndpointConfig):
+    """An OpenAI-compatible server that decides the answers which the rules reject."""
+
+    model: str | None = None
+    max_tokens: Count = 512
+    concurrency: Annotated[Count, Role.UNHASHED] = 16
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if bool(self.model) != bool(self.url):
+            raise ValueError("give both task.judge.url and task.judge.model")
+        return self
+
+
+class Weights(Section):
+    """A copy of the task's own entries in `reward.weights`."""
+
+    correct: Number = 1.0
+    per_explore: Number = 0.0
+    per_usd: Number = 0.0
+    row_per_explore: Number = 1.0
+    row_per_usd: Number = 1.0
+
+
+class VerifyConfig(StrictTaskConfig):
+    # Evaluations read it too, since `hold_out` takes their rows from it.
+    data: Annotated[str | None, Role.DATA] = None
+    hold_out: Annotated[Number, Field(ge=0, lt=1)] = 0.0
+    held_out: Annotated[Literal["test", "dev"], Role.EVAL_ONLY] = "test"
+    max_explores: Count | None = None
+    shuffle: bool = False
+    shuffle_seed: Whole = 0
+    protocol: Literal["auto", "text"] = "auto"
+    # Demonstrations mix the prompts, so arms that differ in these share a start policy.
+    system_prompt: Annotated[str | None, Role.SCORING] = None
+    stated: Annotated[bool | None, Role.SCORING] = None
+    template_opens_think: Annotated[bool, Role.SCORING] = False
+    judge: Annotated[JudgeConfig, Role.SCORING] = JudgeConfig()
+    # `with_reward` writes both. Only the first changes what the model sees.
+    stated_weights: Annotated[Weights | None, Role.SCORING] = None
+    charged_weights: Annotated[Weights | None, Role.EVAL_ONLY] = None
+
+    @field_validator("system_prompt")
+    @classmethod
+    def _name_or_text(cls, prompt: str | None) -> str | None:
+        if prompt and prompt.isascii() and prompt.isidentifier() and prompt not in SYSTEM_PROMPTS:
+            raise ValueError(f"give a sentence, or the name of a prompt; {suggest(prompt, SYSTEM_PROMPTS)}")
+        return prompt
+
+    @model_validator(mode="after")
+    def _has_data_to_split(self) -> Self:
+        if self.hold_out and not self.data:
+            raise ValueError("task.hold_out splits a file of yours; set task.data=FILE")
+        return self
+
+    def with_reward(self, reward: RewardConfig, curriculum: CurriculumConfig) -> tuple[Self, RewardConfig]:
+        """A price that the reward sets replaces the row's own, and the prompt states the price in force."""
+        weights = {"correct": 1.0} | reward.weights
+        for price in PRICES:
+            given = weights.get(price)
+            weights[price] = given or 0.0
+            weights[f"row_{price}"] = 0.0 if given else weights.get(f"row_{price}", float(given is None))
+        own = Weights(**{name: weights[name] for name in Weights.model_fields})
+        scheduled = {*curriculum.components, *(name for p in curriculum.points for name in p.factors)}
+        if self.stated is not False and (moved := sorted(scheduled & Weights.model_fields.keys())):
+            raise UserError(
+                f"the curriculum changes the weight of {moved[0]}, and the prompt would go on stating the "
+                "full one; set task.stated=false"
+            )
+        copies = {"charged_weights": own, "stated_weights": None if self.stated is False else own}
+        return self.model_copy(update=copies), reward.model_copy(update={"weights": weights})

@@ -1,0 +1,111 @@
+"""The text of an episode: how the model calls its two tools, and what they answer."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ablate.tasks.episode import ToolsOrText
+
+SUBMIT, NO_CALL, CONTEXT = ENDINGS = ("submit", "no_call", "context")
+
+ANSWER, REASONING, LEFT = "Answer: ", "\nReasoning: ", "\nExplores left: "
+TIMED_OUT = "This solver timed out, and gave no answer."
+NONE_LEFT = "No explores are left. Submit your answer."
+
+
+def _tool(name: str, description: str, **arguments: str) -> dict[str, Any]:
+    properties = {key: {"type": "string", "description": text} for key, text in arguments.items()}
+    parameters = {"type": "object", "properties": properties, "required": list(arguments)}
+    return {
+        "type": "function",
+        "function": {"name": name, "description": description, "parameters": parameters},
+    }
+
+
+TOOLS = ToolsOrText(
+    [
+        _tool("explore", "Show the next solver's answer and reasoning, and how many explores are left."),
+        _tool("submit", "Give your final answer. This ends the episode.", answer="The answer alone."),
+    ],
+    text=(
+        "End each of your replies with exactly one of these two calls.\n"
+        "To see the next solution, write: <explore/>\n"
+        "To give your final answer, write it alone between these tags: <submit>ANSWER</submit>"
+    ),
+)
+
+_THOUGHT = re.compile(r"<think>.*?(?:</think>|\Z)", re.DOTALL)
+_EXPLORE = re.compile(r"<explore\s*/?>|<function=explore>")
+_SUBMIT = re.compile(
+    r"<submit>((?:(?!<submit>).)*?)</submit>|<function=submit>\s*<parameter=answer>(.*?)</parameter>",
+    re.DOTALL,
+)
+_JSON_CALL = re.compile(r'\{\s*"(?:name|type|arguments|parameters)"')
+# JSON's own escapes, or else a lone backslash. Before more letters, as in \frac or \times, it is LaTeX.
+_LATEX_BACKSLASH = re.compile(r'(\\[\\"/]|\\u[0-9a-fA-F]{4}|\\[bfnrt](?![a-z]))|\\')
+
+
+@dataclass(frozen=True)
+class Call:
+    answer: str | None = None  # None for an explore
+
+
+EXPLORE = Call()
+
+
+def first_call(text: str, opens_think: bool = False) -> Call | None:
+    """A turn's first call outside its thoughts, in the plain form or in any template's own."""
+    before, closing, _ = text.partition("</think>")
+    if opens_think or (closing and "<think>" not in before):  # the template wrote the opening tag
+        text = "<think>" + text
+    calls = _calls(_THOUGHT.sub(" ", text))
+    return min(calls, key=lambda found: found[0], default=(0, None))[1]
+
+
+def write_call(call: Call, plain: bool) -> str:
+    if plain:
+        return "<explore/>" if call.answer is None else f"<submit>{call.answer}</submit>"
+    name, arguments = ("explore", {}) if call.answer is None else ("submit", {"answer": call.answer})
+    return (
+        f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n</tool_call>"
+    )
+
+
+def revelation(candidate: dict[str, Any], left: int) -> str:
+    """The only place where a candidate becomes text."""
+    shown = f"{ANSWER}{candidate['answer']}{REASONING}{candidate['reasoning']}"
+    return f"{TIMED_OUT if candidate['timed_out'] else shown}{LEFT}{left}"
+
+
+def _calls(text: str) -> Iterator[tuple[int, Call]]:
+    """The first of each form, with its place. Qwen, Llama and Mistral write JSON, and Qwen3.5 XML."""
+    if explore := _EXPLORE.search(text):
+        yield explore.start(), EXPLORE
+    if submit := _SUBMIT.search(text):
+        yield submit.start(), Call((submit[1] or submit[2] or "").strip())
+    for start in _JSON_CALL.finditer(text):
+        if call := _json_call(text, start.start()):
+            yield start.start(), call
+            return
+
+
+def _json_call(text: str, start: int) -> Call | None:
+    try:
+        # A number keeps its spelling, and a backslash of LaTeX is no escape unless the model doubled it.
+        decoder = json.JSONDecoder(parse_int=str, parse_float=str, strict=False)
+        called, _ = decoder.raw_decode(_LATEX_BACKSLASH.sub(_doubled, text[start:]))
+        if called.get("name") == "explore":
+            return EXPLORE
+        arguments = called.get("arguments", called.get("parameters"))
+        answer = (decoder.decode(arguments) if isinstance(arguments, str) else arguments)["answer"]
+    except (ValueError, RecursionError, TypeError, KeyError):
+        return None
+    if called.get("name") != "submit" or not isinstance(answer, str):
+        return None
+    return Call(answer.encode(errors="replace").decode().strip())  # JSON can spell half of a character
+
+
+def _doubled(match: re.Match[str]) -> str:
+    return match[1] or "\\\\"

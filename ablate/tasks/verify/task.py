@@ -1,0 +1,299 @@
+import random
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from ablate.rewards.weights import Scores
+from ablate.spec.errors import UserError
+from ablate.spec.reader import Row
+from ablate.spec.schema import validate
+from ablate.store.cells import Chart
+from ablate.store.root import Store
+from ablate.tasks.base import Shortcut, Task, find_row
+from ablate.tasks.episode import OUT_OF_TOKENS, OUT_OF_TURNS, Episode, Message, Prompt, Reply, StoredTrace
+from ablate.tasks.verify import data, demonstrations
+from ablate.tasks.verify.answers import same_answer
+from ablate.tasks.verify.baselines import FIRST, MAJORITY, NAMES, ORACLE, baselines
+from ablate.tasks.verify.config import VerifyConfig, Weights
+from ablate.tasks.verify.judge import Case, Judge
+from ablate.tasks.verify.prompts import SYSTEM_PROMPTS, price_statement
+from ablate.tasks.verify.protocol import (
+    CONTEXT,
+    EXPLORE,
+    NO_CALL,
+    NONE_LEFT,
+    SUBMIT,
+    TOOLS,
+    Call,
+    first_call,
+    revelation,
+    write_call,
+)
+from ablate.tasks.verify.rows import arranged, checked_row, is_held_out, position_warnings, question_of
+from ablate.tasks.verify.scoring import Attempt, own_cost, prices, score_attempt, winner
+
+_SCRIPTED = "scripted prompt"  # a demonstration's row holds its own here
+
+
+class Verify(Task):
+    Config = VerifyConfig
+    config: VerifyConfig
+
+    components = ("correct", "per_explore", "per_usd", "row_per_explore", "row_per_usd")
+    metrics = {
+        "accuracy": "higher",
+        "explores": None,
+        "cost": None,
+        "cost_usd": None,
+        "accuracy_disagree": "higher",
+        "follows_first": None,
+        "follows_vote": None,
+        "submit_rate": "higher",
+        "no_call_rate": "lower",
+        "context_rate": "lower",
+    }
+    ends_when_cut = False  # a call counts, whatever the model runs on to write after it
+    words = demonstrations.WORDS
+
+    def __init__(self, config: VerifyConfig) -> None:
+        super().__init__(config)
+        if config.stated and not config.stated_weights:
+            raise UserError("task.stated needs the prices; set task.stated_weights, as reward.weights are")
+        self._plain = config.protocol == "text"
+        self.tools, self.observation_role = ((), "user") if self._plain else (TOOLS, "tool")
+        self._judge: Judge | None = None
+
+    # Data
+
+    def generate_rows(self, split: str) -> list[Row]:
+        if self.config.data:
+            return self._split(self.config.data, held_out=True) if self.config.hold_out else []
+        return list(
+            map(self._arranged, data.generate_problems(split if split == "train" else self.config.held_out))
+        )
+
+    def rows(self, source: str | None, split: str) -> list[Row]:
+        if source and split == "train" and self.config.hold_out:
+            return self._split(source, held_out=False)
+        return super().rows(source, split)
+
+    def check_row(self, row: Row) -> Row:
+        return self._arranged(checked_row(row))
+
+    def check_split(self, rows: Sequence[Row], source: str | None, split: str) -> None:
+        if not rows:
+            raise UserError(
+                "task.data has no held-out part; set task.eval_data=FILE, or split it with task.hold_out=0.2"
+            )
+
+    def row_warnings(self, rows: Sequence[Row]) -> Iterable[str]:
+        if not self.config.shuffle:
+            yield from position_warnings(rows)
+        if replaced := sum(map(self._replaces_prompt, rows)):
+            yield (
+                f"the prompts of {replaced} rows state their own price, and the config decides the price or "
+                "its stating, so their prompts are written anew from `question` and task.system_prompt"
+            )
+
+    def demonstrations(
+        self, rows: Sequence[Row], mistakes: float, rng: random.Random
+    ) -> Iterator[tuple[Row, list[str]]]:
+        write = demonstrations.from_grades if self.config.data else demonstrations.checking
+        for row in (
+            rows if self.config.data else map(self._arranged, demonstrations.fresh_problems(rows, rng))
+        ):
+            price = price_statement(1, rng.choice(demonstrations.PRICES), 0) * (rng.random() < 0.5)
+            prompt = self._messages(rng.choice(list(SYSTEM_PROMPTS)), self._asked(row), price)
+            yield row | {_SCRIPTED: prompt}, write(row, self._plain, mistakes, rng)
+
+    def _arranged(self, row: Row) -> Row:
+        config = self.config
+        return arranged(row, config.max_explores, config.shuffle_seed if config.shuffle else None)
+
+    def _split(self, source: str, held_out: bool) -> list[Row]:
+        share = self.config.hold_out
+        rows = [row for row in super().rows(source, "train") if is_held_out(row, share) == held_out]
+        if not rows:
+            side = "held out" if held_out else "left for training"
+            raise UserError(f"with task.hold_out={share:g}, no question of {source} is {side}; change it")
+        return rows
+
+    # Protocol
+
+    def prepare(self, store: Store, split: str, report: Callable[[str], None]) -> None:
+        if self.config.judge.model:
+            self._judge = Judge(self.config.judge, store)
+
+    def prompt(self, row: Row) -> Prompt:
+        if _SCRIPTED in row:
+            return list(row[_SCRIPTED])
+        weights, cost = self.config.stated_weights, own_cost(row)
+        stated = cost["stated"] if self.config.stated is None else self.config.stated
+        price = price_statement(weights.correct, *prices(row, weights)) if weights and stated else ""
+        messages, system = row.get("prompt"), self.config.system_prompt
+        if self._replaces_prompt(row):
+            messages = None
+        elif _states_price(row) and system is None:
+            shown = any(f"{cost['per_explore']:g}" in message["content"] for message in row["prompt"])
+            price = "" if shown else price
+        return self._messages(system, messages or self._asked(row), price)
+
+    def max_turns(self, row: Row) -> int:
+        return len(row["candidates"]) + self.config.max_turns
+
+    def step(self, episode: Episode) -> Reply:
+        call, candidates = self._call(episode.text), episode.row["candidates"]
+        if call != EXPLORE:
+            return Reply(ending=SUBMIT if call else NO_CALL)
+        explores = len(episode.turns)  # any other turn would have ended the episode
+        if explores > len(candidates):
+            return Reply(NONE_LEFT)
+        return Reply(revelation(candidates[explores - 1], left=len(candidates) - explores))
+
+    def step_batch(self, episodes: Sequence[Episode]) -> list[Reply]:
+        if self._judge:  # all at once; scoring then finds the verdicts, one group at a time
+            self._right(episodes)
+        return super().step_batch(episodes)
+
+    def _replaces_prompt(self, row: Row) -> bool:
+        """A price in a row's own wording cannot be changed. One that happens to agree goes too, or its
+        arm would differ from the others in more than the price."""
+        config = self.config
+        return _states_price(row) and (config.stated is not None or config.stated_weights != Weights())
+
+    def _asked(self, row: Row) -> list[Message]:
+        if not row["question"]:
+            raise UserError(f"row {row['id']} needs `question`, since its prompt cannot be used as it is")
+        return [{"role": "user", "content": row["question"]}]
+
+    def _messages(self, system: str | None, messages: list[Message], price: str) -> list[Message]:
+        """`system` is a name or a text. None keeps the system message that `messages` may have."""
+        own = next((message["content"] for message in messages if message["role"] == "system"), None)
+        text = (own or SYSTEM_PROMPTS["plain"]) if system is None else SYSTEM_PROMPTS.get(system, system)
+        text = (text + price + (f"\n\n{TOOLS.text}" if self._plain else "")).strip()
+        rest = [message for message in messages if message["role"] != "system"]
+        return [{"role": "system", "content": text}, *rest] if text else rest
+
+    def _call(self, text: str) -> Call | None:
+        return first_call(text, self.config.template_opens_think)
+
+    # Scoring
+
+    def score(self, episode: Episode) -> Scores:
+        (right,) = self._right([episode])
+        return score_attempt(self._attempt(episode), episode.row, right, self.config.charged_weights)
+
+    def shortcuts(self, rows: Sequence[Row]) -> Mapping[str, Shortcut]:
+        commonest = winner([row["ground_truth"] for row in rows]) or ""
+
+        def after(explores: int, answer: str) -> list[str]:
+            return [write_call(call, self._plain) for call in [*[EXPLORE] * explores, Call(answer)]]
+
+        def answers(row: Row) -> list[str]:
+            return ["" if c["timed_out"] else c["answer"] for c in row["candidates"]]
+
+        return {
+            **super().shortcuts(rows),
+            "submit without looking": lambda row: after(0, commonest),
+            "submit the first candidate": lambda row: after(1, answers(row)[0]),
+            "submit the vote": lambda row: after(
+                len(answers(row)), winner([*filter(None, answers(row))]) or ""
+            ),
+            "submit every answer": lambda row: after(len(answers(row)), " or ".join(answers(row))),
+        }
+
+    def trace(self, episode: Episode) -> dict[str, Any]:
+        attempt, row = self._attempt(episode), episode.row
+        return {
+            "ending": attempt.ending,
+            "answer": attempt.answer,
+            "ground_truth": row["ground_truth"],
+            "candidates": len(row["candidates"]),
+        }
+
+    def episode_from(self, trace: Row, rows: Mapping[str, Row]) -> Episode:
+        """A trace is played again, and may have been made under any prompt or price."""
+        if "turns" not in trace:
+            return super().episode_from(trace, rows)
+        stored, row = validate(StoredTrace, trace), find_row(trace, "id", rows)
+        episode = self.replay(row, (turn.text for turn in stored.turns))
+        if any(
+            a.observation not in (None, b.observation)
+            for a, b in zip(stored.turns, episode.turns, strict=False)
+        ):
+            raise UserError(
+                f"row {row['id']} has other candidates than this trace saw; "
+                "check task.eval_data, task.shuffle and task.max_explores"
+            )
+        episode.ending = stored.ending or episode.ending or CONTEXT
+        return episode
+
+    def _attempt(self, episode: Episode) -> Attempt:
+        last = self._call(episode.text)
+        revealed = episode.row["candidates"][: max(0, len(episode.turns) - (last != EXPLORE))]
+        if last and last.answer is not None:
+            return Attempt(revealed, last.answer, SUBMIT)
+        cut = episode.truncated or episode.ending in (CONTEXT, OUT_OF_TOKENS, OUT_OF_TURNS)
+        return Attempt(revealed, None, CONTEXT if cut or last else NO_CALL)
+
+    def _right(self, episodes: Sequence[Episode]) -> list[bool]:
+        """The judge hears only the answers that the rules reject."""
+        pairs = [(self._attempt(episode).answer or "", episode.row) for episode in episodes]
+        right = [bool(answer) and same_answer(answer, row["ground_truth"]) for answer, row in pairs]
+        if not self.config.judge.model:
+            return right
+        self._judge = self._judge or Judge(self.config.judge, None)
+        cases = {
+            index: Case(question_of(row), row["ground_truth"], answer)
+            for index, (answer, row) in enumerate(pairs)
+            if answer and not right[index]
+        }
+        verdicts = dict(zip(cases, self._judge.verdicts(cases.values()), strict=True))
+        return [verdicts.get(index, ruled) for index, ruled in enumerate(right)]
+
+    # The report
+
+    def references(self, rows: Sequence[Row]) -> dict[str, Scores]:
+        whole = baselines(rows)[-1]
+        return {
+            name: {"accuracy": whole[name], "explores": 1.0 if name == FIRST else whole["explores"]}
+            for name in NAMES
+        }
+
+    def charts(self, traces: Iterator[dict[str, Any]], rows: Sequence[Row]) -> dict[str, Chart]:
+        played = [(trace["metrics"]["explores"], trace["metrics"]["accuracy"]) for trace in traces]
+        by_n = baselines(rows)
+        lines = {name: [(line["explores"], line[name]) for line in by_n] for name in (ORACLE, MAJORITY)}
+        chart = Chart(
+            title="Accuracy against explores. The baselines read the first n candidates",
+            x="explores an episode",
+            y="accuracy",
+            points=[(fmean(n for n, _ in played), fmean(right for _, right in played))],
+            references=lines | {FIRST: [(1, by_n[0][FIRST])]},
+        )
+        return {"accuracy_by_explores": chart}
+
+    def tables(self, traces: Iterator[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
+        groups: dict[int, list[float]] = defaultdict(list)
+        most = 0
+        for trace in traces:
+            groups[int(trace["metrics"]["explores"])].append(trace["metrics"]["accuracy"])
+            most = max(most, trace["candidates"])
+        total = sum(map(len, groups.values()))
+        rows = [
+            {
+                "explores": n,
+                "share": len(groups[n]) / total,
+                "accuracy": fmean(groups[n]) if groups[n] else None,
+            }
+            for n in range(most + 1)  # also the counts that no episode has, or seeds' shares would not add up
+        ]
+        return {"By number of explores": rows}
+
+    def eval_settings(self) -> dict[str, Any]:
+        return {"judge": self.config.judge.model or "none"}
+
+
+def _states_price(row: Row) -> bool:
+    return bool(row.get("prompt") and row["cost"] and row["cost"]["stated"])
