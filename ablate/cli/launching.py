@@ -22,6 +22,10 @@ def announce(console: Console, planned: Planned) -> None:
     say(console, f"{plan.name}: {size}, {done} of {count(len(plan.runs), 'run')} done", "bold")
     for notice in plan.warnings:
         say(console, f"warning: {notice.message}", "yellow")
+    warned = {notice.message for notice in plan.warnings}
+    for finding in (finding for finding in planned.findings if finding.message not in warned):
+        style = "yellow" if finding.severity == "warning" else "dim"
+        say(console, f"{finding.severity}: {finding.message}", style)
     for note in planned.notes:
         say(console, note, "yellow")
 

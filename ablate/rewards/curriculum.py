@@ -1,6 +1,7 @@
 """How the weights change with the number of finished updates."""
 
 from collections.abc import Mapping
+from itertools import pairwise
 
 from ablate.spec.config import CurriculumConfig, CurriculumPoint
 
@@ -28,3 +29,9 @@ def weights_at(weights: Mapping[str, float], curriculum: CurriculumConfig, finis
         return held + travelled * (after.factors.get(name, 1.0) - held)
 
     return {name: weight * factor(name) for name, weight in weights.items()}
+
+
+def phases(curriculum: CurriculumConfig, max_steps: int) -> list[range]:
+    """The run's stretches from one point of the schedule to the next, in finished updates."""
+    starts = [point.step for point in schedule(curriculum) if point.step < max_steps]
+    return [range(start, end) for start, end in pairwise([*starts, max_steps])]

@@ -20,6 +20,15 @@ class Notice(BaseModel):
     message: str
 
 
+class Finding(BaseModel):
+    """A flaw in a design, or a fact about it, known before training."""
+
+    code: str
+    severity: Literal["info", "warning"] = "warning"
+    arms: list[str]
+    message: str
+
+
 class Cell(BaseModel):
     """One checkpoint on one benchmark. Step 0 is the start policy."""
 

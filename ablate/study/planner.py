@@ -8,7 +8,7 @@ from pathlib import Path
 from ablate.spec.config import Config
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.launcher import LauncherConfig
-from ablate.spec.plan import Arm, Block, Plan, Run, escape, run_path
+from ablate.spec.plan import Arm, Block, Finding, Notice, Plan, Run, escape, run_path
 from ablate.spec.version import library_versions
 from ablate.store.root import Store
 from ablate.store.study import META, START, Study
@@ -19,8 +19,9 @@ from ablate.study.history import carry_over
 from ablate.study.launchers import compose_launcher
 from ablate.study.moving import relocated
 from ablate.study.overrides import Change
+from ablate.study.power import size_advice
 from ablate.study.request import Request, Variant, expand
-from ablate.study.warnings import design_warnings
+from ablate.study.warnings import Member, design_warnings
 
 # A study's own files and folders, which an arm's folder would clash with.
 _RESERVED = (START, "csv", "plots", "sbatch", "wandb", "report.html", "summary.csv", META)
@@ -33,6 +34,8 @@ class Planned:
     before: Plan | None = None  # what the study's folder held
     notes: list[str] = field(default_factory=list)  # on finished runs that it replaces or leaves out
     train: list[str] | None = None  # the ids of the only runs to train; None for all
+    arms: list[Member] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)  # on the design; the plan keeps its warnings
 
 
 def plan_study(request: Request) -> Planned:
@@ -62,6 +65,9 @@ def plan_study(request: Request) -> Planned:
     frozen = dict(zip(configs, freezer.freeze(list(configs.values()), trains=not design.probe), strict=True))
 
     leading = [(variant, frozen[number, seeds[0]]) for number, variant in enumerate(design.variants)]
+    members = [Member(*arm, tree) for arm, tree in zip(leading, settings, strict=True)]
+    blocks = _blocks(leading, first.baseline, picked=bool(request.experiments))
+    findings = design_warnings(members, blocks, request.project)
     plan = Plan(
         name=name,
         command=request.command,
@@ -71,7 +77,7 @@ def plan_study(request: Request) -> Planned:
         dry_run=request.dry_run,
         quick_test=request.quick_test,
         seeds=seeds,
-        blocks=_blocks(leading, first.baseline, picked=bool(request.experiments)),
+        blocks=blocks,
         arms=[_arm(variant, own) for variant, own in leading],
         runs=[
             _run(
@@ -83,16 +89,16 @@ def plan_study(request: Request) -> Planned:
             for number, (variant, own) in enumerate(leading)
             for seed in seeds
         ],
-        warnings=design_warnings([own for _, own in leading], settings),
+        warnings=[Notice(code=f.code, message=f.message) for f in findings if f.severity == "warning"],
     )
     path = store.root / escape(name)
     study = Study(path, plan)
     before = relocated(Study.open(path).plan, study) if (path / META).exists() else None
     if before and before.standalone:
         raise UserError(f"{path} holds an imported study; choose another with name=")
-    return Planned(
-        study, launcher, before, carry_over(study, before, freezer, request.reuse) if before else []
-    )
+    notes = carry_over(study, before, freezer, request.reuse) if before else []
+    findings += size_advice(plan, members)
+    return Planned(study, launcher, before, notes, arms=members, findings=findings)
 
 
 def require_free_name(arm: str, block: str) -> None:

@@ -4,11 +4,12 @@ import json
 import os
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from ablate.evaluate.traces import GENERATION_METRICS
+from ablate.report.units import listed
 from ablate.rewards.advantage import own_function
 from ablate.rewards.order import difficulties
 from ablate.rollout.loop import require_room
@@ -21,6 +22,7 @@ from ablate.store.files import write_json
 from ablate.store.inputs import Inputs
 from ablate.store.root import Store
 from ablate.study.facts import Facts, Question
+from ablate.study.overlap import leaked_rows
 from ablate.tasks.base import Task
 from ablate.tasks.loading import benchmarks, build_task, with_task_schema
 from ablate.tasks.scorer import Scorer, column_names
@@ -52,7 +54,7 @@ def examine(question: Question, inputs: Inputs) -> Facts:
         task.check_split(train_rows, config.task.data, "train")
     for name, rows in eval_rows.items():
         task.check_split(rows, benchmarks(config)[name], "test")
-    difficulties(train_rows, config.curriculum)
+    ranks = difficulties(train_rows, config.curriculum)
     if config.advantage.function and question.trains:
         own_function(config.advantage)
     if config.has_warm_start:
@@ -77,8 +79,33 @@ def examine(question: Question, inputs: Inputs) -> Facts:
             Notice(code="suspect_rows", message=f"{Path(source).name}: {warning}")
             for source, rows in sources.items()
             for warning in task.row_warnings(rows)
-        ],
+        ]
+        + [*_leaks(config, task, train_rows, eval_rows), *_flat_order(config, ranks)],
     )
+
+
+def _leaks(config: Config, task: Task, train_rows: Sequence[Row], eval_rows: Sources) -> Iterator[Notice]:
+    for name, rows in eval_rows.items():
+        if leaked := [row["id"] for row in leaked_rows(task, train_rows, rows)]:
+            held_out, trained = (
+                benchmarks(config)[name] or "the held-out data",
+                config.task.data or "training",
+            )
+            verb, ids = ("occurs", "id") if len(leaked) == 1 else ("occur", "ids")
+            yield Notice(
+                code="train_eval_overlap",
+                message=f"{len(leaked):,} of the {len(rows):,} rows of {Path(held_out).name} also {verb} in "
+                f"{Path(trained).name} ({ids} {listed(leaked, most=3)}), so recall counts as skill; "
+                "keep each row on one side only",
+            )
+
+
+def _flat_order(config: Config, ranks: list[float] | None) -> Iterator[Notice]:
+    if ranks and min(ranks) == max(ranks):
+        message = (
+            f"curriculum.order_by={config.curriculum.order_by} is the same in every row, so it orders nothing"
+        )
+        yield Notice(code="inert_curriculum", message=f"{message}; name a field that varies")
 
 
 def _check_lengths(config: Config, task: Task, sources: Sources, train_rows: Sequence[Row]) -> None:

@@ -79,7 +79,8 @@ def test_the_sweep_of_shapes(project, shared_data):
 
 
 def test_a_benchmark_without_answers_is_pointed_out(project):
-    (warning,) = project.plan(*OWN, "task.eval_data=blind.jsonl").plan.warnings
+    warnings = project.plan(*OWN, "task.eval_data=blind.jsonl").plan.warnings
+    (warning,) = (notice for notice in warnings if notice.code == "suspect_rows")
     assert warning.message.startswith("blind.jsonl: 1 of 1 questions have no golden_answers")
 
 

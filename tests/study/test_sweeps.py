@@ -76,7 +76,7 @@ def test_adding_deleting_and_interpolating(project):
     )
     config = only(study)
     assert (config.train.learning_rate, config.reward.weights["tool"], config.train.max_steps) == (0.01, 0, 7)
-    assert not study.plan.warnings
+    assert [notice.code for notice in study.plan.warnings] == ["long_curriculum"]  # and no unused_key
 
 
 def test_a_config_may_read_the_seed(project):

@@ -1,0 +1,56 @@
+"""How small a gap a study of this size could show."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import NormalDist
+
+from ablate.report.units import counted
+from ablate.spec.plan import Block, Finding, Plan
+from ablate.study.warnings import Member
+
+ENOUGH_SEEDS = 3
+ALPHA, POWER = 0.05, 0.8  # as in the report, whose module would import SciPy
+DISAGREEMENT = 0.1  # the share of questions that one of two arms is taken to solve without the other
+
+
+def size_advice(plan: Plan, arms: Sequence[Member]) -> Iterator[Finding]:
+    """The finished table says these things from its data, so they are not kept in the plan."""
+    if plan.quick_test or not arms[0].frozen.trains:
+        return
+    if (seeds := len(plan.seeds)) < ENOUGH_SEEDS:
+        effect = (
+            "allows no interval and no verdict" if seeds == 1 else "give intervals too wide to decide much"
+        )
+        message = f"{counted(seeds, 'seed')} {effect}; add seeds=three"
+        yield Finding(code="few_seeds", arms=[arm.label for arm in arms], message=message)
+    for block in plan.blocks:
+        members = [arm for arm in arms if arm.variant.block == block.label]
+        if len(members) > 1:
+            baseline = next(arm for arm in members if arm.variant.name == block.baseline)
+            sizes = _questions(block, baseline.frozen.facts.eval_rows, baseline.config.eval.limit)
+            gap = smallest_gap(sizes, tests=len(members) - 1)
+            where = f" in {block.label}" if block.label else ""
+            message = (
+                f"with {counted(sum(sizes), 'question')}{where}, a gap in a rate must be about "
+                f"{100 * gap:.{1 if gap < 0.02 else 0}f} pp to show, before seed noise; "
+                "for a smaller one, evaluate on more questions"
+            )
+            yield Finding(
+                code="smallest_gap", severity="info", arms=[a.label for a in members], message=message
+            )
+
+
+def smallest_gap(sizes: Sequence[int], tests: int) -> float:
+    """Between two rates on the same questions, averaged over benchmarks of these sizes, as one of `tests`.
+
+    A question's difference has the variance d − gap², where d, the share in dispute, is at least the gap.
+    """
+    questions = len(sizes) ** 2 / sum(1 / size for size in sizes)
+    z = NormalDist().inv_cdf(1 - ALPHA / tests / 2) + NormalDist().inv_cdf(POWER)
+    least = z**2 / (questions + z**2)
+    return max(least, math.sqrt(DISAGREEMENT * least))
+
+
+def _questions(block: Block, rows: Mapping[str, int], limit: int | None) -> list[int]:
+    named = [name for name in block.datasets if block.metric in (f"{name}_{m}" for m in block.directions)]
+    return [min(rows[name], limit or rows[name]) for name in named or block.datasets]
