@@ -11,6 +11,7 @@ from ablate.report.health import flags_of
 from ablate.report.metrics import Metric, block_metrics, planned_metric
 from ablate.report.model import Row, Scores, Table
 from ablate.report.questions import Questions
+from ablate.report.rescore import gaming, rescore
 from ablate.report.selection import View, select
 from ablate.report.verdicts import compare_with_baseline, rank_flips
 from ablate.spec.errors import UserError, suggest
@@ -49,7 +50,8 @@ def compare(study: Study, block: Block, results: list[RunResults], view: View) -
     table.effects = main_effects(table)
     table.flips = rank_flips(table)
     table.warnings = caveats(study, table)
-    table.findings = findings(table)
+    table.rescoring = rescore(table) if view.rescore else None
+    table.findings = [*findings(table), *gaming(table)]
     return table
 
 

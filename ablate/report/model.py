@@ -126,6 +126,16 @@ class Coverage:
         return self.planned - len(self.missing)
 
 
+@dataclass(frozen=True)
+class Rescoring:
+    scores: dict[str, dict[str, Scores]]  # by policy, then by the arm whose reward it is
+    same: dict[str, str]  # for each arm, the first with the same reward
+
+    def units(self, reward: str) -> Units:
+        values = [found[reward].mean for found in self.scores.values() if reward in found]
+        return Units.fitting(values, may_be_rate=False)
+
+
 @dataclass(eq=False)
 class Table:
     """The comparison of one block's arms."""
@@ -145,6 +155,7 @@ class Table:
     flips: list[RankFlip] = field(default_factory=list)
     warnings: list[Notice] = field(default_factory=list)
     findings: list[str] = field(default_factory=list)
+    rescoring: Rescoring | None = None
 
     @property
     def runs(self) -> list[RunResults]:

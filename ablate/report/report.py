@@ -8,7 +8,7 @@ from typing import Any
 from ablate.report.collect import collect_run
 from ablate.report.compare import compare
 from ablate.report.health import entry_of
-from ablate.report.model import Row, Table
+from ablate.report.model import Rescoring, Row, Table
 from ablate.report.selection import View
 from ablate.spec.plan import Notice
 from ablate.spec.version import FORMAT
@@ -87,6 +87,14 @@ def _table(table: Table, warnings: list[Notice]) -> dict[str, Any]:
         "runs": [entry_of(results, flags) for results, flags in table.flags.items()],
         "warnings": [notice.model_dump() for notice in warnings],
         "findings": table.findings,
+        **({"rescored": _rescored(table.rescoring)} if table.rescoring else {}),
+    }
+
+
+def _rescored(rescoring: Rescoring) -> dict[str, Any]:
+    return {
+        policy: {reward: {"mean": s.mean, "sd": s.sd} for reward, s in scores.items()}
+        for policy, scores in rescoring.scores.items()
     }
 
 

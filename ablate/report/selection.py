@@ -17,6 +17,7 @@ class View:
     horizon: int | None = None
     select: Literal["last", "best"] = "last"
     select_on: str | None = None
+    rescore: bool = False
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ def main(words: list[str]) -> int:
     parser.add_argument("--horizon", type=int, metavar="STEP", help="take no checkpoint after this step")
     parser.add_argument("--select", choices=["last", "best"], help="which checkpoint stands for a run (last)")
     parser.add_argument("--select_on", metavar="DATASET", help="pick the best checkpoint on this benchmark")
+    parser.add_argument("--rescore", action="store_true", help="score every arm under every arm's reward")
     parser.add_argument("--out", type=Path, metavar="DIR", help="write the files here, not into the study")
     parser.add_argument("--no_plots", action="store_true", help="draw no plots, which is much quicker")
     parser.add_json()
@@ -31,7 +32,12 @@ def main(words: list[str]) -> int:
 
     arguments.select = arguments.select or ("best" if arguments.select_on else "last")
     view = View(
-        arguments.metric, arguments.baseline, arguments.horizon, arguments.select, arguments.select_on
+        arguments.metric,
+        arguments.baseline,
+        arguments.horizon,
+        arguments.select,
+        arguments.select_on,
+        arguments.rescore,
     )
     report = publish(study, figures=not arguments.no_plots, view=view, out=arguments.out)
     if arguments.json:

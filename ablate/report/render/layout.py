@@ -7,8 +7,9 @@ from dataclasses import replace
 from ablate.report.effects import grid_rows
 from ablate.report.findings import remedy
 from ablate.report.metrics import Metric
-from ablate.report.model import Row, Table
+from ablate.report.model import START_POLICY, Row, Table
 from ablate.report.render.grid import Entry, Grid
+from ablate.report.statistics import same
 from ablate.report.units import ABSENT, Units, listed, p_value, percent
 
 BLANK = Entry("")
@@ -70,7 +71,7 @@ def main_grid(table: Table) -> Grid:
 
 def comparison_grids(table: Table, every_benchmark: bool) -> list[Grid]:
     """What follows the main grid. Without `every_benchmark`, only the main metric is broken down."""
-    grids = [*_seed_grid(table), *_sweep_grids(table)]
+    grids = [*_seed_grid(table), *_sweep_grids(table), *_rescored_grid(table)]
     metrics = list(table.metrics.values())
     shown = [m for m in metrics if m.base in table.block.columns]
     others = [m for m in shown if m.datasets == table.metric.datasets and m != table.metric]
@@ -174,6 +175,27 @@ def _metric_grid(table: Table, title: str, columns: dict[str, Metric]) -> Iterat
             rows.append(list(map(_muted, [name, *texts])))
     rows += [[Entry(row.name), *(_score(row, *column) for column in styled)] for row in table.rows]
     yield Grid(title, ["arm", *present], rows, "l" + "r" * len(present))
+
+
+def _rescored_grid(table: Table) -> Iterator[Grid]:
+    if not (rescoring := table.rescoring) or not rescoring.scores:
+        return
+    columns: dict[str, list[Entry]] = {}
+    for reward in dict.fromkeys(rescoring.same.values()):
+        means = {policy: found[reward].mean for policy, found in rescoring.scores.items() if reward in found}
+        top, units = max(means.values(), default=0.0), rescoring.units(reward)
+        styles = {policy: "best" for policy, mean in means.items() if same(mean, top)} | {
+            START_POLICY: "muted"
+        }
+        name = ", ".join(arm for arm, first in rescoring.same.items() if first == reward)
+        columns[name] = [
+            Entry(units.score(means[p]) if p in means else ABSENT, style=styles.get(p, ""))
+            for p in rescoring.scores
+        ]
+    names = [_muted(policy) if policy == START_POLICY else Entry(policy) for policy in rescoring.scores]
+    rows = [list(row) for row in zip(names, *columns.values(), strict=True)]
+    title = "Mean reward of each policy (rows) under each arm's reward (columns); compare within a column"
+    yield Grid(title, ["policy", *columns], rows, "l" + "r" * len(columns))
 
 
 def _sweep_grids(table: Table) -> Iterator[Grid]:
