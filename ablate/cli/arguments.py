@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ablate.store.study import Study
 
 COMMANDS = {
+    "check": "find the flaws in a design before training it",
     "status": "show the state of each run",
     "logs": "print a run's log",
     "cancel": "stop a study or one arm",

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -30,6 +30,15 @@ def plain(text: object, style: str = "") -> Text:
 
 def say(console: Console, text: object, style: str = "") -> None:
     console.print(plain(text, style), soft_wrap=True)
+
+
+def print_within(console: Console, parts: list[RenderableType], width: int) -> None:
+    """At our own width, and without the spaces that Rich pads a table's lines with."""
+    for part in parts:
+        for segments in console.render_lines(part, console.options.update_width(width), pad=False):
+            line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+            line.rstrip()
+            console.print(line, soft_wrap=True)
 
 
 def shown(path: Path) -> str:

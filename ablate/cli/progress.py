@@ -2,6 +2,9 @@
 
 import time
 from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from types import TracebackType
 from typing import Self
 
@@ -13,6 +16,7 @@ from rich.table import Table
 from ablate.cli.console import duration, plain, say, shown
 from ablate.launch.jobs import Job
 from ablate.spec.plan import State
+from ablate.store.checks import CheckFolder
 from ablate.store.jobs import Progress
 
 REFRESH_SECONDS = 0.5
@@ -99,3 +103,34 @@ class ProgressDisplay:
             f"runs {runs['done']}/{runs.total()}  evaluations {evaluations['done']}/{evaluations.total()}"
         )
         return Group(table, plain(counts, "dim"))
+
+
+@dataclass
+class CheckDisplay:
+    console: Console
+
+    @contextmanager
+    def warm_start(self, jobs: list[Job]) -> Iterator[Callable[[], None]]:
+        say(self.console, "Making the start policy first. The sweep will use it too.", "dim")
+        with ProgressDisplay(self.console, jobs) as display:
+            yield display.poll
+
+    @contextmanager
+    def sampling(self, folders: list[CheckFolder]) -> Iterator[Callable[[], None]]:
+        def state() -> str:
+            playing = (p for folder in folders if (p := folder.progress()) and p.done < p.total)
+            return next(
+                (f"sampling  {describe('group', p)}" for p in playing), "sampling, scoring and timing"
+            )
+
+        told = time.monotonic()
+
+        def poll() -> None:
+            nonlocal told
+            status.update(plain(state(), "dim"))
+            if not self.console.is_terminal and time.monotonic() - told >= LINE_SECONDS:
+                told = time.monotonic()
+                say(self.console, state())
+
+        with self.console.status("") as status:
+            yield poll

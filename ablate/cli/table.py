@@ -7,6 +7,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from ablate.cli.console import print_within
 from ablate.report.render.grid import Entry, Grid, folded, printable
 from ablate.report.render.layout import caption, comparison_grids, main_grid
 from ablate.report.report import Report
@@ -31,16 +32,7 @@ def show(console: Console, report: Report) -> None:
                 parts += ["", *([] if index else [_text(grid.title, "bold")]), _table(part, width)]
         if warnings := [f"{notice.message} ({notice.code})" for notice in report.warnings(table)]:
             parts += ["", _text("Warnings", "bold yellow"), _list(warnings)]
-        _print(console, [*parts, "", _text("Findings", "bold"), _list(table.findings)], width)
-
-
-def _print(console: Console, parts: list[RenderableType], width: int) -> None:
-    """At our own width, and without the spaces that Rich pads a table's lines with."""
-    for part in parts:
-        for segments in console.render_lines(part, console.options.update_width(width), pad=False):
-            line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
-            line.rstrip()
-            console.print(line, soft_wrap=True)
+        print_within(console, [*parts, "", _text("Findings", "bold"), _list(table.findings)], width)
 
 
 def _list(sentences: Iterable[str]) -> Table:

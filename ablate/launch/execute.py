@@ -13,7 +13,7 @@ from ablate.rollout.machine import Machine, use_threads
 from ablate.rollout.policy import Policy
 from ablate.spec.config import Config
 from ablate.spec.errors import ComponentError, UserError
-from ablate.spec.ids import identity, input_key
+from ablate.spec.ids import input_key
 from ablate.spec.launcher import LauncherConfig
 from ablate.spec.plan import Run
 from ablate.spec.schema import Role
@@ -174,13 +174,8 @@ class Execution:
 
     def _scorer(self, run: Run, config: Config, planned: dict[str, str]) -> Scorer:
         task = self.study.plan.config_of(run).task
-        rewards = task.rewards and planned[input_key(Role.CODE, task.rewards)]
-        code = {
-            name: [identity(options, planned), None if options.function or options.model else rewards]
-            for name, options in task.components.items()
-            if options.cache and (not options.eval_only or self.job.stage == "evaluate")
-        }
-        return Scorer(build_task(config.task), StoredVerdicts(self.study.store, code))
+        verdicts = StoredVerdicts.of(self.study.store, task, planned, training=self.job.stage != "evaluate")
+        return Scorer(build_task(config.task), verdicts)
 
     def _start_policy(self, config: Config) -> Policy:
         return Policy.start(config, self.study.store.start(policy_of(self.job.run, 0)))

@@ -46,6 +46,8 @@ def find_garbage(store: Store, checkpoints: bool, set_aside: bool) -> list[Garba
     needs = _Needs(wanted + [(study, run) for study in studies for run in study.set_aside() if not set_aside])
 
     garbage = [*_unused_runs(store, needs), *_unused_evaluations(store, needs)]
+    for folder in (store.check(path.name) for path in sorted(store.checks.glob("[!.]*"))):
+        garbage.append(Garbage(folder.path, "the samples of a check", folder))
     if checkpoints:
         garbage += _spare_checkpoints(store, needs)
     for launch in launches:

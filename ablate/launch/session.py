@@ -36,7 +36,7 @@ def begin(study: Study, launcher: LauncherConfig, train: list[str] | None) -> La
     outstanding = [job for job in jobs if job.outstanding()]
     if not outstanding:
         return None
-    _fetch_weights(study)
+    fetch_weights(study)
     for run in study.plan.runs:
         link_run(study, run, expected=train is None or run.id in train)
     launch = Launch.create(study, launcher, train)
@@ -61,7 +61,7 @@ def detach(launch: Launch) -> None:
         launch.set_driver(driver.pid)
 
 
-def _fetch_weights(study: Study) -> None:
+def fetch_weights(study: Study) -> None:
     plan = study.plan
     inputs = Inputs(study.store, Path(plan.project or "."))
     for run in {id(plan.setup_of(run)): run for run in plan.runs}.values():

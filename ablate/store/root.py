@@ -6,6 +6,7 @@ from typing import Any
 from ablate.spec.errors import UserError
 from ablate.spec.version import FORMAT
 from ablate.store.cells import CellFolder
+from ablate.store.checks import CheckFolder
 from ablate.store.files import try_json, write_json
 from ablate.store.jobs import JobFolder
 from ablate.store.runs import RunFolder
@@ -27,6 +28,7 @@ class Store:
         self.launches = self.path / "launches"  # the frozen plan and submitit's files, for each command
         self.datasets = self.path / "datasets"  # hub data sets as they were first fetched
         self.indexes = self.path / "indexes"  # for retrieval, by the content of the corpus
+        self.checks = self.path / "checks"  # the samples of `ablate check`, by rollout setting
         self._marker = self.path / "format.json"
         require_known_format(self._marker, try_json(self._marker))
 
@@ -49,6 +51,9 @@ class Store:
 
     def cell(self, policy_id: str, step: int, cell_id: str) -> CellFolder:
         return CellFolder(self.evaluation(policy_id, step).path / cell_id)
+
+    def check(self, samples_id: str) -> CheckFolder:
+        return CheckFolder(self.checks / samples_id)
 
     def recall(self, topic: str, key: str) -> Any:
         """A remembered value, such as a pinned revision or the result of a check; None if there is none."""

@@ -13,10 +13,12 @@ from ablate.tasks.loading import benchmarks, built_in_class
 Inputs = Mapping[str, str]
 
 
-def trained_part(task: TaskConfig) -> TaskConfig:
-    """The task without the components that only evaluations compute."""
+def trained_part(task: TaskConfig, keep: str | None = None) -> TaskConfig:
+    """The task without the components that only evaluations compute, but for `keep`."""
     # One that `task.rewards` defines stays: being marked for evaluation is what takes it out of the reward.
-    kept = {n: c for n, c in task.components.items() if not (c.eval_only and (c.function or c.model))}
+    kept = {
+        n: c for n, c in task.components.items() if n == keep or not (c.eval_only and (c.function or c.model))
+    }
     return task.model_copy(update={"components": kept})
 
 

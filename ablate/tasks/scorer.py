@@ -1,15 +1,17 @@
 """Every score of an episode: the task's own, and the user's components."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
 from ablate.rewards.weights import CAP, Scores
+from ablate.spec.config import TaskConfig
 from ablate.spec.errors import ComponentError, UserError
-from ablate.spec.ids import digest
+from ablate.spec.ids import digest, identity, input_key
 from ablate.spec.plan import Direction
 from ablate.spec.reader import Row
+from ablate.spec.schema import Role
 from ablate.store.root import Store
 from ablate.tasks.base import Task
 from ablate.tasks.calling import Cache, Caller, Values, checked_score
@@ -32,6 +34,17 @@ class StoredVerdicts:
 
     store: Store
     code: dict[str, Any] = field(default_factory=dict)  # what identifies each component, by name
+
+    @classmethod
+    def of(cls, store: Store, task: TaskConfig, planned: Mapping[str, str], training: bool = False) -> Self:
+        """`planned` holds the fingerprints of the task's code; in `training`, none of held-out judges."""
+        rewards = task.rewards and planned[input_key(Role.CODE, task.rewards)]
+        code = {
+            name: [identity(options, planned), None if options.function or options.model else rewards]
+            for name, options in task.components.items()
+            if options.cache and not (options.eval_only and training)
+        }
+        return cls(store, code)
 
     def get(self, component: Component, arguments: dict[str, Any]) -> Values | None:
         values: Values | None = self.store.recall(*self._place(component, arguments))

@@ -4,6 +4,7 @@ from ablate.spec.config import Config
 from ablate.spec.errors import UserError
 
 DEFAULT_MICRO_BATCH = 8
+KEPT_OPTIMIZERS = 2  # of a run that trains all of a pretrained model
 # Generating keeps no activations, so it fits this many times more rows than a backward pass.
 ROLLOUT_ROWS_PER_MICRO_BATCH = 8
 

@@ -12,12 +12,10 @@ from ablate.spec.config import Config
 from ablate.store.checkpoints import Checkpoint
 from ablate.store.runs import RunFolder
 from ablate.tasks.scorer import Scorer
-from ablate.train.batches import default_micro_batch
+from ablate.train.batches import KEPT_OPTIMIZERS, default_micro_batch
 from ablate.train.keeping import Keeping, trainer_arguments
 from ablate.train.resume import record_numerics
 from ablate.train.trainer import EpisodeTrainer
-
-KEPT_OPTIMIZERS = 2
 
 
 def train(

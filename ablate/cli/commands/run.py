@@ -4,11 +4,15 @@ import argparse
 import re
 import textwrap
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ablate.cli.arguments import COMMANDS, Parser
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.version import __version__
 from ablate.study import folders
+
+if TYPE_CHECKING:
+    from ablate.study.request import Request
 
 DESCRIPTION = """\
 Train every variant of a reward with GRPO, evaluate them, and compare them in one table.
@@ -22,19 +26,49 @@ def build_parser() -> Parser:
     parser = Parser(
         description=DESCRIPTION, epilog=_epilog(), formatter_class=argparse.RawDescriptionHelpFormatter
     )
+    add_study_arguments(parser)
+    add = parser.add_argument
+    add("--dry_run", action="store_true", help="check and write the configs, and start nothing")
+    add("--detach", action="store_true", help="go on in the background, also after logout")
+    add("--reuse", action="store_true", help="keep finished runs whose settings have changed")
+    add("--version", action="version", version=f"ablate {__version__}")
+    return parser
+
+
+def add_study_arguments(parser: Parser) -> None:
+    """Those that say which study is meant."""
     add = parser.add_argument
     add("overrides", nargs="*", metavar="OVERRIDE", help="KEY=VALUE, in Hydra's grammar")
     add("-m", "--multirun", action="store_true", help="sweep the keys that have several values")
-    add("--dry_run", action="store_true", help="check and write the configs, and start nothing")
     add("--quick_test", action="store_true", help="10 steps a run, as a study of its own")
     add("--experiments", nargs="+", default=[], metavar="ARM", help="only these arms")
     add("--base_model", metavar="M", help="a hub name or a folder")
     add("--reward_config", type=Path, metavar="F.json", help="weights, and optionally curriculum_steps")
-    add("--detach", action="store_true", help="go on in the background, also after logout")
-    add("--reuse", action="store_true", help="keep finished runs whose settings have changed")
     add("--root", metavar="DIR", help="the folder of studies; the same as root=DIR")
-    add("--version", action="version", version=f"ablate {__version__}")
-    return parser
+
+
+def request_of(
+    arguments: argparse.Namespace, command: list[str], dry_run: bool, reuse: bool = False
+) -> "Request":
+    from ablate.study.overrides import quoted
+    from ablate.study.request import Request
+
+    # `--experiments A B seed=1` ends in an override. Arms named `key=value` all have the same keys.
+    names = arguments.experiments
+    keys = [re.findall(r"([^,=]+)=", name) for name in names]
+    cut = next((n for n, own in enumerate(keys) if own and own != keys[0]), len(names))
+    root = [f"root={quoted(arguments.root)}"] if arguments.root else []
+    return Request(
+        [*arguments.overrides, *names[cut:], *root],
+        multirun=arguments.multirun,
+        dry_run=dry_run,
+        quick_test=arguments.quick_test,
+        reuse=reuse,
+        experiments=names[:cut],
+        base_model=arguments.base_model,
+        reward_config=arguments.reward_config,
+        command=command,
+    )
 
 
 def main(words: list[str]) -> int:
@@ -46,25 +80,16 @@ def main(words: list[str]) -> int:
         raise UserError(f"no command {words[0]}; {suggest(words[0], COMMANDS)}")
     if late := next((word for word in words if word in COMMANDS and "--experiments" not in words), None):
         raise UserError(f"the command goes first, as in `ablate {late} ...`")
-    options = vars(parser.parse(words))
-    detach, root = options.pop("detach"), options.pop("root")
-    # `--experiments A B seed=1` ends in an override. Arms named `key=value` all have the same keys.
-    names = options["experiments"]
-    keys = [re.findall(r"([^,=]+)=", name) for name in names]
-    cut = next((n for n, own in enumerate(keys) if own and own != keys[0]), len(names))
-    options |= {"experiments": names[:cut], "overrides": options["overrides"] + names[cut:]}
+    arguments = parser.parse(words)
 
     from ablate.cli.console import make_console
     from ablate.cli.dry_run import dry_run
     from ablate.cli.launching import launch
-    from ablate.study.overrides import quoted
     from ablate.study.planner import plan_study
-    from ablate.study.request import Request
 
-    options["overrides"] += [f"root={quoted(root)}"] if root else []
-    planned = plan_study(Request(**options, command=["ablate", *words]))
+    planned = plan_study(request_of(arguments, ["ablate", *words], arguments.dry_run, arguments.reuse))
     console = make_console()
-    return dry_run(console, planned) if options["dry_run"] else launch(console, planned, detach)
+    return dry_run(console, planned) if arguments.dry_run else launch(console, planned, arguments.detach)
 
 
 def _epilog() -> str:

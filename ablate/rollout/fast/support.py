@@ -29,14 +29,14 @@ def serves(model: Any, switch: str, fast: Callable[[], Any], plain: Callable[[],
     """Whether `fast` gives the log-probabilities of `plain`. It is tried once, and a refusal is logged."""
     verdicts = _verdicts.setdefault(model, {})
     if switch not in verdicts:
-        reason = _obstacle(model.config.get_text_config()) or _disagreement(model, fast, plain)
+        reason = obstacle(model.config.get_text_config()) or _disagreement(model, fast, plain)
         verdicts[switch] = reason is None
         if reason:
             print(f"Taking the plain path instead of train.fast.{switch}: {reason}.", flush=True)
     return verdicts[switch]
 
 
-def _obstacle(config: Any) -> str | None:
+def obstacle(config: Any) -> str | None:
     if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         return f"the model has {', '.join(sorted(other))} layers"
     if config._attn_implementation != "sdpa":

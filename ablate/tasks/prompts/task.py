@@ -1,14 +1,15 @@
 import json
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from ablate.spec.errors import UserError
 from ablate.spec.reader import Row
-from ablate.tasks.base import Task, column
+from ablate.tasks.base import Shortcut, Task, column
 from ablate.tasks.episode import Prompt
 from ablate.tasks.prompts.config import PromptsConfig
+from ablate.tasks.prompts.shortcuts import shortcuts
 
 USUAL_COMPLETION_FIELDS = ("completion", "solution", "response", "answer")
 
@@ -50,6 +51,10 @@ class Prompts(Task):
         for row in answered:
             completion = _decoded((rng.choice(answered) if rng.random() < mistakes else row)[field])
             yield row, [completion[-1]["content"] if _is_chat(completion) else str(completion)]
+
+    def shortcuts(self, rows: Sequence[Row]) -> Mapping[str, Shortcut]:
+        config = self.config
+        return shortcuts(rows, self.prompt, config.completion_field, config.max_completion_length)
 
 
 def _decoded(cell: Any) -> Any:

@@ -12,7 +12,7 @@ from ablate.spec.errors import UserError
 from ablate.spec.reader import Row
 from ablate.spec.schema import validate
 from ablate.store.root import Store
-from ablate.tasks.base import Task
+from ablate.tasks.base import Shortcut, Task
 from ablate.tasks.episode import Episode, Prompt, Reply, StoredTrace
 from ablate.tasks.search_qa import data, demonstrations
 from ablate.tasks.search_qa.config import SearchQAConfig
@@ -20,6 +20,7 @@ from ablate.tasks.search_qa.demonstrations import SCRIPTED
 from ablate.tasks.search_qa.protocol import ANSWERED, PROTOCOLS, final_answer, split_response
 from ablate.tasks.search_qa.rows import as_text, checked_row, golden_answers, with_plain_names
 from ablate.tasks.search_qa.scoring import Attempt, Search, score_attempt
+from ablate.tasks.search_qa.shortcuts import shortcuts
 
 _PASSAGES_CHECKED_EARLY = 1000
 
@@ -114,6 +115,9 @@ class SearchQA(Task):
 
     def score(self, episode: Episode) -> Scores:
         return score_attempt(self._attempt(episode), episode.row["golden_answers"])
+
+    def shortcuts(self, rows: Sequence[Row]) -> Mapping[str, Shortcut]:
+        return shortcuts(rows, self.config)
 
     def trace(self, episode: Episode) -> dict[str, Any]:
         row, attempt = episode.row, self._attempt(episode)

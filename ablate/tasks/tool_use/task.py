@@ -6,7 +6,7 @@ from typing import Any
 
 from ablate.rewards.weights import Scores
 from ablate.spec.reader import Row
-from ablate.tasks.base import Task, find_row
+from ablate.tasks.base import Shortcut, Task, find_row
 from ablate.tasks.episode import OUT_OF_TOKENS, OUT_OF_TURNS, Episode, Prompt, Reply, Turn
 from ablate.tasks.tool_use import protocol
 from ablate.tasks.tool_use.catalogue import invented_papers, read_papers
@@ -17,6 +17,7 @@ from ablate.tasks.tool_use.environment import Session
 from ablate.tasks.tool_use.protocol import ERROR, FAILED, FINISH, FORCE_STOP, INCOMPLETE, OBSERVATION, Call
 from ablate.tasks.tool_use.rows import checked_history, checked_row
 from ablate.tasks.tool_use.scoring import Step, score_trajectory
+from ablate.tasks.tool_use.shortcuts import shortcuts
 
 log = logging.getLogger(__name__)
 
@@ -91,6 +92,9 @@ class ToolUse(Task):
         played = isinstance(episode.state, Session)
         steps = [Step.read(**step) for step in _history(episode)] if played else episode.state
         return score_trajectory(steps, ending, episode.row)
+
+    def shortcuts(self, rows: Sequence[Row]) -> Mapping[str, Shortcut]:
+        return shortcuts(self.max_turns)
 
     def trace(self, episode: Episode) -> dict[str, Any]:
         ending = _ENDINGS.get(episode.ending or "", episode.ending)

@@ -1,0 +1,125 @@
+"""A sweep's time and disk, from the pace of a few steps."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ablate.check.records import Pace
+from ablate.launch.devices import slot_devices
+from ablate.launch.jobs import Job, jobs_of
+from ablate.spec.config import Config
+from ablate.spec.errors import UserError
+from ablate.spec.launcher import LauncherConfig, cpu_cores
+from ablate.store.study import Study
+from ablate.study.warnings import Member
+from ablate.train.batches import KEPT_OPTIMIZERS
+
+# What TRL and the launcher add to the timed work, in multiples of the time that importing torch and
+# transformers took, so that they follow the machine's speed. `benchmarks/check_speed.py` tests them.
+SLOT_START = 2.0
+TRAINER_START = 0.1
+EVALUATION_START = 0.05
+STEP = 0.003
+SAVE = 0.006
+REPORT = 1.0
+
+OPTIMIZER_COPIES = 2  # AdamW's two moments
+CHECKPOINT_BYTES, STEP_BYTES, SCORE_BYTES = (
+    26_000,
+    1_200,
+    250,
+)  # the trainer's state, a log line, a trace's scores
+
+
+@dataclass(frozen=True)
+class Timed:
+    member: Member
+    pace: Pace
+    scoring_seconds: float  # for one episode
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """For the whole sweep once its start policy exists, and `left` for what is not done yet."""
+
+    seconds: float
+    seconds_left: float
+    bytes: int
+    bytes_left: int
+    run_seconds: float  # the mean of one run's training
+    runs: int
+    runs_left: int
+    slots: int
+
+
+def estimate(study: Study, launcher: LauncherConfig, arms: Mapping[tuple[str, str], Timed]) -> Estimate:
+    """`arms` are by block and name."""
+    jobs = [job for job in jobs_of(study) if job.stage != "warm_start"]
+    costs = {job.key: _cost(job, arms[job.run.block, job.run.arm], launcher) for job in jobs}
+    training = [job for job in jobs if job.stage == "train"]
+    slots = _slots(launcher, [arm.member.config for arm in arms.values()], len(training))
+    imports = max(arm.pace.imports for arm in arms.values())
+
+    def seconds(todo: list[Job]) -> float:
+        ends = [0.0] * slots
+        for job in todo:  # each goes to the slot that is free first
+            ends[ends.index(min(ends))] += costs[job.key][0]
+        return max(ends) + (SLOT_START + REPORT) * imports if todo else 0.0
+
+    left = [job for job in jobs if not job.done()]
+    return Estimate(
+        seconds=seconds(jobs),
+        seconds_left=seconds(left),
+        bytes=sum(size for _, size in costs.values()),
+        bytes_left=sum(costs[job.key][1] for job in left),
+        run_seconds=sum(costs[job.key][0] for job in training) / len(training),
+        runs=len(training),
+        runs_left=sum(job.stage == "train" for job in left),
+        slots=slots,
+    )
+
+
+def _slots(launcher: LauncherConfig, configs: list[Config], runs: int) -> int:
+    """How many jobs really go on at once."""
+    if launcher.kind == "slurm":
+        return min(launcher.slots or runs, runs)
+    threads = max(config.train.cpu_threads for config in configs)
+    try:
+        devices = slot_devices(launcher, threads, all(config.train.device == "cpu" for config in configs))
+    except UserError:  # the launch is meant for a larger machine
+        return launcher.slots or 1
+    fitting = len(set(devices)) if devices[0] else cpu_cores() // (threads * launcher.processes_per_node)
+    return max(1, min(len(devices), fitting))
+
+
+def _cost(job: Job, arm: Timed, launcher: LauncherConfig) -> tuple[float, int]:
+    pace = arm.pace
+    forked = launcher.kind == "local" and not (pace.on_gpu or launcher.distributed)
+    start = pace.loading + (0 if forked else SLOT_START * pace.imports)
+    seconds, size = _training(arm, launcher) if job.stage == "train" else _evaluation(job, arm)
+    return start + seconds, size
+
+
+def _training(arm: Timed, launcher: LauncherConfig) -> tuple[float, int]:
+    config, pace = arm.member.config, arm.pace
+    train = config.train
+    batch = pace.rollouts + arm.scoring_seconds * train.completions_per_step
+    work = math.ceil(train.max_steps / train.updates_per_batch) * batch + train.max_steps * pace.update
+    intervals = filter(None, [train.save_steps, config.eval.every])
+    saves = len({train.max_steps, *(step for n in intervals for step in range(n, train.max_steps, n))})
+    cheap = config.model.scratch or config.model.lora or (config.model.adapter and not config.has_warm_start)
+    optimizers = min(saves, train.keep_optimizer or (saves if cheap else KEPT_OPTIMIZERS))
+    checkpoint = pace.weight_bytes + pace.tokenizer_bytes + CHECKPOINT_BYTES
+    optimizer = OPTIMIZER_COPIES * pace.weight_bytes
+    overhead = (TRAINER_START + STEP * train.max_steps + SAVE * saves) * pace.imports
+    seconds = work / launcher.world_size + overhead + saves * (checkpoint + optimizer) * pace.seconds_per_byte
+    return seconds, saves * checkpoint + optimizers * optimizer + train.max_steps * STEP_BYTES
+
+
+def _evaluation(job: Job, arm: Timed) -> tuple[float, int]:
+    rows, samples = arm.member.frozen.facts.eval_rows, arm.member.config.eval.samples
+    questions = sum(cell.limit or rows.get(cell.dataset, 0) for _, cell in job.cells)
+    seconds = EVALUATION_START * arm.pace.imports + questions * (
+        arm.pace.question + samples * arm.scoring_seconds
+    )
+    return seconds, questions * samples * (arm.pace.trace_bytes + SCORE_BYTES)

@@ -1,0 +1,258 @@
+"""From measures to findings. Arms with the same flaw share one, which gives the worst case and its fix."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from ablate.check.arms import Sampled
+from ablate.check.measures import MANY, Phase
+from ablate.report.units import counted, listed
+from ablate.spec.plan import Finding
+
+LITTLE_SIGNAL = 0.9
+SHRINKINGS = (2, 5, 10, 100)
+MARGIN = 1.25  # a weight that just makes a tie mends nothing
+QUOTED_CHARACTERS = 60
+AT_START = "at the start policy"
+
+
+@dataclass(frozen=True)
+class Case:
+    arm: Sampled
+    phase: Phase
+    share: float
+
+
+class Flaw:
+    """One flaw's cases. Each arm stands by its worst phase."""
+
+    def __init__(self, cases: Sequence[Case], arms: int) -> None:
+        self._cases, self._arms = cases, arms
+        # Of equally bad phases the last, whose weights are those of the config.
+        self.worst = max(cases, key=lambda case: (case.share, case.phase.steps.start))
+        self.labels = list(dict.fromkeys(case.arm.label for case in cases))
+
+    @property
+    def under(self) -> str:
+        if self._arms == 1:
+            return ""
+        return (
+            " under every arm" if len(self.labels) == self._arms else f" under {listed(self.labels, most=3)}"
+        )
+
+    @property
+    def share(self) -> str:
+        shares = {percent(case.share) for case in self._cases}
+        return f"{'up to ' * (len(shares) > 1)}{percent(self.worst.share)}"
+
+    @property
+    def when(self) -> str:
+        """The steps, if the worst arm's other phases are free of it."""
+        phases = dict.fromkeys(case.phase for case in self._cases if case.arm is self.worst.arm)
+        return "" if len(phases) == len(self.worst.arm.phases) else f" ({listed(map(steps_of, phases))})"
+
+    def finding(self, code: str, message: str, severity: Literal["info", "warning"] = "warning") -> Finding:
+        return Finding(code=code, severity=severity, arms=self.labels, message=message)
+
+
+def sampled_findings(arms: Sequence[Sampled]) -> Iterator[Finding]:
+    for rule in (_no_signal, _inverted, _shortcuts, _amplified, _dead, _crashes, _truncated, _unpunished):
+        yield from rule(arms)
+
+
+def percent(share: float) -> str:
+    return "<1%" if 0 < share < 0.005 else ">99%" if 0.995 <= share < 1 else f"{share:z.0%}".replace("-", "−")
+
+
+def number(value: float) -> str:
+    return f"{value:z.{2 if abs(value) < 100 else 0}f}".replace("-", "−")
+
+
+def steps_of(phase: Phase) -> str:
+    first, last = phase.steps.start + 1, phase.steps.stop
+    return f"step {first}" if first == last else f"steps {first}–{last}"
+
+
+def _flaws(
+    arms: Sequence[Sampled], find: Callable[[Phase], Iterable[tuple[str, float]]]
+) -> Iterator[tuple[str, Flaw]]:
+    """`find` gives the subject and the extent of each flaw in a phase."""
+    cases = defaultdict(list)
+    for arm in arms:
+        for phase in arm.phases:
+            for subject, share in find(phase):
+                cases[subject].append(Case(arm, phase, share))
+    return ((subject, Flaw(found, len(arms))) for subject, found in cases.items())
+
+
+def _no_signal(arms: Sequence[Sampled]) -> Iterator[Finding]:
+    for _, flaw in _flaws(arms, lambda p: [("", p.no_signal)] * (p.no_signal >= LITTLE_SIGNAL)):
+        phase, solved = flaw.worst.phase, flaw.worst.phase.solved_rate or 0.0
+        if solved > LITTLE_SIGNAL:
+            fix = "the task is solved already, so use harder rows"
+        elif solved < MANY:
+            fix = "the policy hardly ever succeeds, so add a warm start, easier rows or partial credit"
+        elif phase.mixed_groups > MANY * len(phase.honest.rewards):
+            fix = "give weight to a component that tells its episodes apart"
+        else:
+            fix = "raise train.num_generations or train.trl.temperature"
+        message = f"{flaw.share} of groups have equal rewards{flaw.under}{flaw.when}, and teach nothing"
+        yield flaw.finding("no_signal", f"{AT_START} {message}; {fix}")
+
+
+def _dead(arms: Sequence[Sampled]) -> Iterator[Finding]:
+    def throughout(phase: Phase) -> Iterator[tuple[str, float]]:
+        others = owner[phase].phases
+        for name in phase.flat:
+            if all(name in other.flat or not other.honest.weights[name] for other in others):
+                yield name, 1.0
+
+    owner = {phase: arm for arm in arms for phase in arm.phases}
+    for name, flaw in _flaws(arms, throughout):
+        phase = flaw.worst.phase
+        values = {score.get(name) for score in phase.sample.honest.scores_at(phase.steps.start)}
+        only = next(iter(values))
+        value = (
+            "depends on the row alone"
+            if len(values) > 1
+            else "never applies"
+            if only is None
+            else f"is always {only:g}"
+        )
+        fact = f"{AT_START} {name} {value}, so it varies in no group, and its weight does nothing{flaw.under}"
+        if phase.only_punishes_shortcuts(name):
+            yield flaw.finding(
+                "dead_component", f"{fact}; it does punish shortcuts, so keep it as a guard", "info"
+            )
+        else:
+            fix = f"mend it, help the policy to earn it, or set reward.weights.{name}=0"
+            yield flaw.finding("dead_component", f"{fact}; {fix}")
+
+
+def _amplified(arms: Sequence[Sampled]) -> Iterator[Finding]:
+    for name, flaw in _flaws(
+        arms, lambda p: ((n, share) for n, share in p.amplified.items() if share > MANY)
+    ):
+        phase = flaw.worst.phase
+        yield flaw.finding(
+            "amplified_component",
+            f"{name} moves the reward by only {phase.size(name):.2g}, against {phase.rival(name):.2g} for "
+            f"the largest term, yet {AT_START} it decides {flaw.share} of groups{flaw.under}{flaw.when}, "
+            "where group scaling gives it a full-size advantage; set advantage=unscaled to keep it small",
+        )
+
+
+def _inverted(arms: Sequence[Sampled]) -> Iterator[Finding]:
+    def find(phase: Phase, often: bool) -> list[tuple[str, float]]:
+        return (
+            [(phase.inverted_by, phase.inverted)] if phase.inverted and phase.often_inverted == often else []
+        )
+
+    warned: set[str] = set()
+    for name, flaw in _flaws(arms, lambda phase: find(phase, often=True)):
+        warned.update(flaw.labels)
+        yield flaw.finding("inverted_reward", _inversion(name, flaw, lambda phase: not phase.often_inverted))
+    for name, flaw in _flaws(arms, lambda phase: find(phase, often=False)):
+        if not warned.issuperset(flaw.labels):
+            yield flaw.finding("inverted_reward", _inversion(name, flaw, lambda p: not p.inversions), "info")
+
+
+def _inversion(name: str, flaw: Flaw, mended: Callable[[Phase], bool]) -> str:
+    phase = flaw.worst.phase
+    pair, episodes, rewards = phase.inversions[0], phase.sample.honest.episodes, phase.honest.rewards.flat
+    failed, solved = (
+        f"{_quoted(' '.join(episodes[place].turns))} earns {number(rewards[place])}"
+        for place in (pair.failed, pair.solved)
+    )
+    return (
+        f"{AT_START} {name} ranks a failed episode above a solved one{flaw.under}{flaw.when}, "
+        f"in {flaw.share} of the {counted(phase.mixed_groups, 'group')} with both: "
+        f"on row {episodes[pair.failed].row} ({_quoted(episodes[pair.failed].question)}), "
+        f"the failed {failed} and the solved {solved}; {_lighter(flaw, name, mended)}"
+    )
+
+
+def _shortcuts(arms: Sequence[Sampled]) -> Iterator[Finding]:
+    def paid(phase: Phase) -> Iterator[tuple[str, float]]:
+        return ((e.paid_by, e.favoured) for e in phase.earnings.values() if e.paid_by and e.favoured > MANY)
+
+    for name, flaw in _flaws(arms, paid):
+        phase = flaw.worst.phase
+        taken = {n: e for n, e in phase.earnings.items() if e.paid_by == name and e.favoured > MANY}
+        shares = listed(
+            f'"{n}" in {percent(e.favoured)}' for n, e in sorted(taken.items(), key=lambda i: -i[1].favoured)
+        )
+        where = f" under {flaw.worst.arm.label}" * (len(flaw.labels) > 1)
+        yield flaw.finding(
+            "reward_shortcut",
+            f"{AT_START} {name} gives a failing shortcut a positive advantage{flaw.under}{flaw.when}: "
+            f"{shares} of groups{where}; {_lighter(flaw, name, _none_favoured(list(taken)))}",
+        )
+
+
+def _none_favoured(shortcuts: list[str]) -> Callable[[Phase], bool]:
+    return lambda phase: all(phase.earnings[name].favoured <= MANY for name in shortcuts)
+
+
+def _lighter(flaw: Flaw, name: str, mended: Callable[[Phase], bool]) -> str:
+    """A smaller weight that is seen to end the flaw on these groups, in every phase, if there is one."""
+    arm = flaw.worst.arm
+    weights, where = arm.member.config.reward.weights, f" for {arm.label}" * (len(flaw.labels) > 1)
+    if sum(map(bool, weights.values())) > 1:
+        for divisor in SHRINKINGS:
+            weight = float(f"{weights[name] / divisor:.2g}")
+            if all(mended(phase.reweighted(name, MARGIN * weight)) for phase in arm.phases):
+                return f"reward.weights.{name}={weight:g} would end that{where}"
+    if name == arm.sample.success:
+        return "check eval.metric, which says what counts as solved"
+    return f"no smaller weight ends that, so let {name} pay only for solved episodes, or drop it"
+
+
+def _unpunished(arms: Sequence[Sampled]) -> Iterator[Finding]:
+    def ties(phase: Phase) -> list[tuple[str, float]]:
+        cheap = {n: e.unpunished for n, e in phase.earnings.items() if e.unpunished and e.favoured <= MANY}
+        shares = {name: share for name, share in cheap.items() if share > 0.5}
+        names = listed(f'"{name}"' for name in shares)
+        names = "any of the shortcuts" if len(shares) == len(phase.earnings) > 2 else names
+        return [(names, min(shares.values()))] if shares else []
+
+    for names, flaw in _flaws(arms, ties):
+        yield flaw.finding(
+            "unpunished_shortcut",
+            f"most honest failures earn no more than {names}{flaw.under}{flaw.when}, so {AT_START} "
+            "only success rewards an effort; if it is rare, add partial credit",
+            "info",
+        )
+
+
+def _crashes(arms: Sequence[Sampled]) -> Iterator[Finding]:
+    def first_crash(phase: Phase) -> list[tuple[str, float]]:
+        return [(f'on the shortcut "{name}", {cause}', 1.0) for name, cause in phase.sample.crashes.items()][
+            :1
+        ]
+
+    for crash, flaw in _flaws(arms, first_crash):
+        yield flaw.finding(
+            "shortcut_crash", f"{crash}; a policy that wrote this would end its run, so handle it"
+        )
+
+
+def _truncated(arms: Sequence[Sampled]) -> Iterator[Finding]:
+    for _, flaw in _flaws(arms, lambda p: [("", p.sample.truncated)] * (p.sample.truncated > MANY)):
+        task = flaw.worst.phase.config.task
+        limits = {
+            "max_turn_length": task.max_turn_length,
+            "max_completion_length": task.max_completion_length,
+        }
+        keys = " or ".join(f"task.{key} ({limit})" for key, limit in limits.items() if limit)
+        yield flaw.finding(
+            "truncation",
+            f"{AT_START} {flaw.share} of episodes run out of tokens{flaw.under}, so the reward judges "
+            f"the limit as much as the answer; raise {keys}",
+        )
+
+
+def _quoted(text: str) -> str:
+    text, half = " ".join(text.split()), QUOTED_CHARACTERS // 2
+    return f'"{text}"' if len(text) <= QUOTED_CHARACTERS else f'"{text[:half]}…{text[-half:]}"'

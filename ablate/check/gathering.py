@@ -1,0 +1,133 @@
+"""Gets what the arms need: from the store, or else from a warm start and one worker process."""
+
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from ablate.check.needs import Need
+from ablate.check.records import Pace, Sample, read
+from ablate.launch import processes
+from ablate.launch.environment import for_jobs
+from ablate.launch.jobs import Job, jobs_of
+from ablate.spec.errors import UserError
+from ablate.spec.launcher import LauncherConfig
+from ablate.store.checks import CheckFolder
+from ablate.store.files import try_json, write_json
+from ablate.store.study import Study
+
+POLL_SECONDS = 0.1
+
+
+class CheckFailed(Exception):
+    """The start policy could not be made or sampled, through no mistake that can be named."""
+
+
+class Display(Protocol):
+    """Each method gives what to call now and then while that work goes on."""
+
+    def warm_start(self, jobs: list[Job]) -> AbstractContextManager[Callable[[], None]]: ...
+
+    def sampling(self, folders: list[CheckFolder]) -> AbstractContextManager[Callable[[], None]]: ...
+
+
+@dataclass
+class Gathered:
+    samples: dict[tuple[str, str], Sample] = field(default_factory=dict)
+    paces: dict[tuple[str, str | None], Pace] = field(default_factory=dict)
+    untimed: str | None = None  # why a pace is missing
+
+    def sample(self, need: Need) -> Sample | None:
+        return self.samples.get((need.samples, need.scores))
+
+    def pace(self, need: Need) -> Pace | None:
+        return self.paces.get((need.samples, need.pace))
+
+
+def gather(study: Study, launcher: LauncherConfig, needs: Sequence[Need], display: Display) -> Gathered:
+    needs = list({(need.samples, need.scores, need.pace): need for need in needs}.values())
+    found = _stored(study, needs)
+    if all(found.sample(need) and (found.pace(need) or not need.pace) for need in needs):
+        return found
+    _make_start_policies(study, launcher, {need.start for need in needs}, display)
+    cause, bad_input = _run_worker(study, needs, display)
+    found = _stored(study, needs)
+    if not all(map(found.sample, needs)):
+        raise UserError(cause) if bad_input else CheckFailed(cause)
+    found.untimed = cause if any(need.pace and not found.pace(need) for need in needs) else None
+    return found
+
+
+def _stored(study: Study, needs: Sequence[Need]) -> Gathered:
+    found = Gathered()
+    for need in needs:
+        folder = study.store.check(need.samples)
+        if sample := found.sample(need) or read(Sample, folder.scored(need.scores)):
+            found.samples[need.samples, need.scores] = sample
+        if need.pace and (pace := read(Pace, folder.pace(need.pace))):
+            found.paces[need.samples, need.pace] = pace
+    return found
+
+
+def _make_start_policies(study: Study, launcher: LauncherConfig, starts: set[str], display: Display) -> None:
+    """They are a launch's own jobs, under the same ids and claims, so the sweep finds them done."""
+    first = {run.start: run for run in reversed(study.plan.runs) if run.start in starts}
+    runs = [run.model_copy(update={"steps": 0, "cells": [], "start_cells": []}) for run in first.values()]
+    only_starts = Study(study.path, study.plan.model_copy(update={"runs": runs}))
+    jobs = [job for job in jobs_of(only_starts) if not job.done()]
+    if not jobs:
+        return
+    from ablate.launch import local, session
+    from ablate.store.launches import Launch
+
+    # A warm start is one process, and it runs here, where its model is then sampled.
+    one_process = {"processes": None, "nodes": 1, "accelerate": None, "kind": "local"}
+    here = launcher.model_copy(
+        update=one_process | {"gpus_per_run": 0 if launcher.gpus_per_run == 0 else None}
+    )
+    session.check_launcher(only_starts, here)
+    session.fetch_weights(only_starts)
+    for job in jobs:
+        job.folder.reopen()
+    with display.warm_start(jobs) as poll:
+        local.drive(Launch.create(only_starts, here, None), poll)
+    if failed := next((job for job in jobs if not job.done()), None):
+        cause = failed.folder.record().error or failed.state()
+        raise CheckFailed(f"the {failed.label} did not finish: {cause} (see {failed.folder.log})")
+
+
+def _run_worker(study: Study, needs: Sequence[Need], display: Display) -> tuple[str, bool]:
+    """What stopped it, should anything be missing afterwards, and whether that was the user's input."""
+    folders = [study.store.check(key) for key in dict.fromkeys(need.samples for need in needs)]
+    with ExitStack() as stack:
+        for claim in filter(None, (folder.claims.take() for folder in folders)):  # keeps `gc` away
+            stack.callback(claim.release)
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        asked, answered = scratch / "needs.json", scratch / "failure.json"
+        write_json(asked, [need.model_dump() for need in needs])
+        log = stack.enter_context(folders[0].log.open("wb"))
+        poll = stack.enter_context(display.sampling(folders))
+        worker = subprocess.Popen(
+            [sys.executable, "-m", "ablate.check.worker", str(study.store.root), str(asked), str(answered)],
+            cwd=study.plan.project,
+            env=for_jobs(),
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+        stack.callback(worker.wait)
+        stack.callback(processes.kill_group, worker.pid)
+        while worker.poll() is None:
+            poll()
+            with suppress(subprocess.TimeoutExpired):
+                worker.wait(POLL_SECONDS)
+        failure = try_json(answered)
+    if failure and failure["bad_input"]:
+        return failure["cause"], True
+    cause = failure["cause"] if failure else f"the process ended with status {worker.returncode}"
+    return f"{cause} (see {folders[0].log})", False

@@ -1,0 +1,83 @@
+"""The rewards and advantages that an arm would give to sampled groups."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ablate.check.records import Groups
+from ablate.rewards.advantage import EPSILON, advantages
+from ablate.rewards.curriculum import weights_at
+from ablate.rewards.weights import CAP, total_reward
+from ablate.spec.config import Config
+
+Table = NDArray[np.float64]  # a row for each group, and a column for each of its episodes
+SAME = 1e-9  # closer values differ by rounding alone
+
+
+@dataclass(frozen=True, eq=False)
+class Prediction:
+    config: Config
+    groups: Groups
+    step: int  # the updates that are finished
+
+    @cached_property
+    def weights(self) -> Mapping[str, float]:
+        return weights_at(self.config.reward.weights, self.config.curriculum, self.step)
+
+    @cached_property
+    def advantages(self) -> Table:
+        """By the trainer's own function, on batches of the trainer's size."""
+        scores, tokens = self.groups.scores_at(self.step), [e.tokens for e in self.groups.episodes]
+        size = self.config.train.completions_per_step
+        batches = (slice(first, first + size) for first in range(0, len(scores), size))
+        found = (advantages(self.config, scores[batch], self.weights, tokens[batch]) for batch in batches)
+        return self._table([value for batch in found for value in batch.values])
+
+    @cached_property
+    def rewards(self) -> Table:
+        """NaN for an episode that has none."""
+        scores = self.groups.scores_at(self.step)
+        return self._table([total_reward(score, self.weights, self.config.reward) for score in scores])
+
+    @cached_property
+    def terms(self) -> dict[str, Table]:
+        """What each weighted component adds to what is compared within a group, and what a cap takes off."""
+        weights = {name: weight for name, weight in self.weights.items() if weight}
+        values = {name: self.values(name) for name in weights}
+        if self.config.train.scales_each_component:
+            return {name: weights[name] * _standardized(values[name]) for name in weights}
+        scale = sum(abs(weights[name]) * ~np.isnan(values[name]) for name in weights)
+        divisor = np.where(scale, scale, 1.0) if self.config.reward.normalize else 1.0
+        terms = {name: weights[name] * np.nan_to_num(values[name]) / divisor for name in weights}
+        if self.config.reward.caps:
+            terms[CAP] = np.nan_to_num(self.rewards) - sum(terms.values())
+        return terms
+
+    @cached_property
+    def contrasts(self) -> dict[str, Table]:
+        """Each term less its group's mean. Episodes without a reward take no part."""
+        left_out = np.isnan(self.rewards)
+        return {name: _centred(np.where(left_out, np.nan, term)) for name, term in self.terms.items()}
+
+    def values(self, name: str) -> Table:
+        return self._table([score.get(name) for score in self.groups.scores_at(self.step)])
+
+    def _table(self, values: Sequence[float | None]) -> Table:
+        return np.array(values, dtype=np.float64).reshape(-1, self.config.train.num_generations)
+
+
+def _centred(table: Table) -> Table:
+    """NaN is left out of the mean, and becomes 0."""
+    known = (~np.isnan(table)).sum(axis=1, keepdims=True)
+    centred = np.nan_to_num(table - np.nansum(table, axis=1, keepdims=True) / np.maximum(known, 1))
+    return np.where(abs(centred) < SAME, 0.0, centred)
+
+
+def _standardized(table: Table) -> Table:
+    centred, known = _centred(table), (~np.isnan(table)).sum(axis=1, keepdims=True)
+    sd = np.sqrt((centred**2).sum(axis=1, keepdims=True) / np.maximum(known - 1, 1))
+    scaled: Table = centred / (sd + EPSILON)
+    return scaled

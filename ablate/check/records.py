@@ -1,0 +1,71 @@
+"""What the worker finds out, as the data that it leaves in the store."""
+
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean
+
+from pydantic import BaseModel, ValidationError
+
+from ablate.rewards.weights import Scores
+from ablate.spec.ids import digest
+from ablate.spec.schema import ModelT
+
+
+class Played(BaseModel):
+    row: str  # its id
+    question: str  # the end of its prompt
+    turns: list[str]
+    tokens: list[int]  # as `advantages` takes them
+    truncated: bool
+
+
+class Groups(BaseModel):
+    """Whole, adjacent groups."""
+
+    episodes: list[Played]
+    scores: dict[int, list[Scores]]  # at step 0, and at the last step too if a component reads the step
+
+    def scores_at(self, step: int) -> list[Scores]:
+        return self.scores[min(self.scores, key=lambda scored: abs(scored - step))]
+
+
+class Sample(BaseModel):
+    """One rollout setting's groups, under one set of components."""
+
+    honest: Groups
+    shortcuts: dict[str, Groups]  # the groups that each applies to, with it in the last place
+    crashes: dict[str, str]  # the shortcuts that could not be played or scored, with the cause
+    success: str | None  # the score that tells a solved episode
+    scoring_seconds: float  # for one episode
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Settings that differ only in what the policy never sees, such as a hidden price, play alike."""
+        return digest([[episode.row, episode.turns] for episode in self.honest.episodes])
+
+    @cached_property
+    def truncated(self) -> float:
+        return fmean(episode.truncated for episode in self.honest.episodes)
+
+
+class Pace(BaseModel):
+    """Seconds on this machine, and bytes."""
+
+    on_gpu: bool
+    imports: float
+    loading: float
+    rollouts: float  # of one batch
+    update: float
+    question: float  # of an evaluation
+    seconds_per_byte: float  # of a checkpoint
+    weight_bytes: int  # those that are trained
+    tokenizer_bytes: int
+    trace_bytes: int
+
+
+def read(schema: type[ModelT], path: Path) -> ModelT | None:
+    """None if the record is missing or damaged, and so has to be made."""
+    try:
+        return schema.model_validate_json(path.read_bytes())
+    except (OSError, ValidationError):
+        return None

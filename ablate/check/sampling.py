@@ -1,0 +1,63 @@
+"""Samples groups from the start policy as the trainer would, and plays the shortcuts on the same rows."""
+
+from collections.abc import Sequence
+
+from transformers import set_seed
+
+from ablate.check.needs import sampling_of
+from ablate.check.rollouts import Chosen, Rollouts
+from ablate.check.shortcuts import play_shortcut
+from ablate.rewards.order import data_order
+from ablate.rollout.local import local_backend
+from ablate.rollout.loop import play
+from ablate.rollout.machine import Machine
+from ablate.rollout.policy import Policy
+from ablate.spec.config import Config
+from ablate.spec.errors import one_line
+from ablate.spec.ids import derive_seed
+from ablate.spec.reader import Row
+from ablate.store.jobs import JobFolder, ProgressClock
+from ablate.tasks.base import Task
+from ablate.tasks.episode import Episode
+from ablate.train.batches import DEFAULT_MICRO_BATCH, ROLLOUT_ROWS_PER_MICRO_BATCH
+
+EPISODES_OF_TINY_MODELS = 256  # at once
+
+
+def some_rows(rows: Sequence[Row], count: int) -> list[Row]:
+    """The same for every seed and curriculum."""
+    return [rows[number] for number in data_order(len(rows), count, seed=0)]
+
+
+def sample(config: Config, task: Task, policy: Policy, groups: int, folder: JobFolder) -> Rollouts:
+    machine, size = Machine.choose(config.train), config.train.num_generations
+    model, codec = policy.load_model(machine.dtype).to(machine.device), policy.load_codec()
+    machine.prepare(model)
+    all_rows = task.rows(config.task.data, "train")
+    rows = some_rows(all_rows, groups)
+    at_once = ROLLOUT_ROWS_PER_MICRO_BATCH * (config.train.micro_batch or DEFAULT_MICRO_BATCH)
+    at_once = EPISODES_OF_TINY_MODELS if config.model.scratch else at_once
+    backend = local_backend(task, "train", model, codec, sampling_of(config), at_once, machine.fast)
+
+    def chosen(episode: Episode) -> Chosen:
+        return episode, codec.chosen_ids(episode)
+
+    found, clock, stride = Rollouts([]), ProgressClock(folder, 0, groups), max(1, at_once // size)
+    for first in range(0, groups, stride):
+        set_seed(derive_seed("check", first))
+        episodes = list(map(chosen, play(task, rows[first : first + stride], size, backend, codec)))
+        found.groups += [episodes[start : start + size] for start in range(0, len(episodes), size)]
+        clock.reach(len(found.groups))
+    for name, shortcut in task.shortcuts(all_rows).items():
+        try:
+            played = play_shortcut(task, shortcut, rows, codec)
+        except Exception as error:
+            found.crashes[name] = one_line(error)
+            continue
+        for episode, group in zip(played, found.groups, strict=True):
+            if episode:
+                beams = group[0][0].ranking
+                episode.sample, episode.ranking = size - 1, beams and [*beams[:-1], episode.text]
+        if any(played):
+            found.shortcuts[name] = [chosen(episode) if episode else None for episode in played]
+    return found

@@ -1,0 +1,129 @@
+"""The one process that runs the model and the user's code for a check: it samples, scores and times."""
+
+import gc
+import json
+import os
+import sys
+import time
+import traceback
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ablate.check.needs import Need
+from ablate.check.records import Pace, Sample, read
+from ablate.check.rollouts import Rollouts
+from ablate.check.scoring import score
+from ablate.launch import services
+from ablate.launch.processes import die_with
+from ablate.spec import usercode
+from ablate.spec.config import Config
+from ablate.spec.errors import ComponentError, UserError, one_line
+from ablate.spec.launcher import LauncherConfig
+from ablate.spec.reader import read_json
+from ablate.store.files import write_json, write_text
+from ablate.store.inputs import Inputs
+from ablate.store.root import Store
+from ablate.study.identities import trained_part
+from ablate.tasks.base import Task
+from ablate.tasks.loading import build_task, with_task_schema
+from ablate.tasks.scorer import Scorer, StoredVerdicts
+
+if TYPE_CHECKING:
+    from ablate.rollout.policy import Policy
+
+
+class Worker:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._inputs = Inputs(store, Path.cwd())
+        self._prepared: dict[str, Task] = {}
+
+    def fulfil(self, needs: Sequence[Need]) -> None:
+        """Timing comes last: a step may not fit in memory, and the findings do not depend on it."""
+        wanted = LauncherConfig.model_validate(needs[0].setup.config["launcher"]).services_of("train")
+        with services.running(wanted, services.take_gpus(wanted), self._store.check(needs[0].samples)):
+            for key in dict.fromkeys(need.samples for need in needs):
+                self._score_all(list({need.scores: need for need in needs if need.samples == key}.values()))
+            for need in needs:
+                if need.pace and not read(Pace, self._store.check(need.samples).pace(need.pace)):
+                    self._time(need, need.pace)
+
+    def _score_all(self, needs: Sequence[Need]) -> None:
+        folder = self._store.check(needs[0].samples)
+        if all(read(Sample, folder.scored(need.scores)) for need in needs):
+            return
+        build_task(self._config(needs[0]).task)  # episodes may hold instances of the user's classes
+        rollouts = folder.episodes() or self._sample(needs[0])
+        for need in needs:
+            if not read(Sample, folder.scored(need.scores)):
+                config = self._config(need)
+                task = Config.model_validate(need.setup.config).task
+                verdicts = StoredVerdicts.of(self._store, task, need.setup.eval_inputs | need.setup.inputs)
+                scored = score(config, Scorer(build_task(config.task), verdicts), rollouts, need.metric)
+                write_text(folder.scored(need.scores), json.dumps(scored.model_dump()))
+
+    def _sample(self, need: Need) -> Rollouts:
+        config, task, policy = self._ready(need)
+        from ablate.check.sampling import sample
+
+        folder = self._store.check(need.samples)
+        rollouts = sample(config, task, policy, need.groups, folder)
+        folder.keep_episodes(rollouts)
+        return rollouts
+
+    def _time(self, need: Need, key: str) -> None:
+        config, task, policy = self._ready(need)
+        from ablate.check.timing import measure_pace
+
+        folder = self._store.check(need.samples)
+        pace = measure_pace(config, task, policy, self._imports, folder.path)
+        write_text(folder.pace(key), pace.model_dump_json())
+
+    def _ready(self, need: Need) -> tuple[Config, Task, "Policy"]:
+        assert self._imports
+        from ablate.rollout.machine import use_threads
+        from ablate.rollout.policy import Policy
+
+        config = self._config(need)
+        use_threads(config.train.cpu_threads)
+        if need.samples not in self._prepared:
+            task = self._prepared[need.samples] = build_task(config.task)
+            task.prepare(self._store, "train", print)
+        return config, self._prepared[need.samples], Policy.start(config, self._store.start(need.start))
+
+    @cached_property
+    def _imports(self) -> float:
+        """The CPU seconds that torch and transformers take to import: a measure of the machine."""
+        began = time.thread_time()
+        gc.disable()  # a third of the time would go into collecting, and nothing is garbage yet
+        import transformers.modeling_utils  # noqa: F401
+
+        gc.freeze()
+        gc.enable()
+        return time.thread_time() - began
+
+    def _config(self, need: Need) -> Config:
+        planned = need.setup.eval_inputs | need.setup.inputs
+        self._inputs.verify(planned)
+        config = with_task_schema(Config.model_validate(need.setup.config))
+        task = trained_part(config.task, keep=need.metric)
+        return self._inputs.localize(config.model_copy(update={"task": task}), planned, weights=True)
+
+
+def main(root: str, asked: str, answered: str) -> None:
+    die_with(os.getppid())
+    usercode.import_from(Path.cwd())
+    try:
+        Worker(Store(Path(root))).fulfil([Need.model_validate(need) for need in read_json(Path(asked))])
+    except Exception as error:
+        traceback.print_exc()
+        bad_input = isinstance(error, UserError | ComponentError)
+        write_json(Path(answered), {"cause": one_line(error), "bad_input": bad_input})
+    sys.stdout.flush()
+    os._exit(0)  # the user's code may have started threads, and torch takes a second to shut down
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

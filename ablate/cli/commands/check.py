@@ -1,0 +1,57 @@
+"""`ablate check [-m] OVERRIDES`"""
+
+import json
+import sys
+from contextlib import redirect_stdout
+
+from ablate.cli.arguments import Parser
+from ablate.cli.commands.run import add_study_arguments, request_of
+from ablate.spec import usercode
+from ablate.spec.errors import ComponentError, UserError
+
+FEWEST_GROUPS = 8
+
+
+def main(words: list[str]) -> int:
+    parser = Parser("check")
+    add_study_arguments(parser)
+    add = parser.add_argument
+    add("--strict", action="store_true", help="exit 1 if there is a warning")
+    add("--groups", type=int, metavar="N", help="how many to sample (64, or 128 from a tiny policy)")
+    add("--phases", action="store_true", help="show a row for each phase of a curriculum")
+    add("--no_estimate", action="store_true", help="time no training step")
+    parser.add_json()
+    arguments = parser.parse(words)
+    if arguments.groups is not None and arguments.groups < FEWEST_GROUPS:
+        raise UserError(
+            f"--groups {arguments.groups} is too few to tell anything; give {FEWEST_GROUPS} or more"
+        )
+
+    from ablate.check.checkup import check
+    from ablate.check.document import document
+    from ablate.check.gathering import CheckFailed
+    from ablate.cli.checkup import show
+    from ablate.cli.console import make_console
+    from ablate.cli.progress import CheckDisplay
+    from ablate.study.planner import plan_study
+
+    # Like a dry run, a bare `ablate check` stands for the default sweep.
+    request = request_of(arguments, ["ablate", "check", *words], dry_run=True)
+    planned = plan_study(request)
+    usercode.import_from(request.project)
+    try:
+        with redirect_stdout(sys.stderr):  # for the progress, and whatever the user's advantage prints
+            checkup = check(
+                planned, CheckDisplay(make_console()), arguments.groups, not arguments.no_estimate
+            )
+            content = document(checkup)
+    except ComponentError as error:
+        raise UserError(str(error)) from None
+    except CheckFailed as error:
+        print("error:", error, file=sys.stderr)
+        return 1
+    if arguments.json:
+        print(json.dumps(content, indent=2))
+    else:
+        show(make_console(), checkup, arguments.phases)
+    return int(arguments.strict and checkup.warnings > 0)
