@@ -23,6 +23,7 @@ from ablate.store.inputs import Inputs
 from ablate.store.root import Store
 from ablate.study.facts import Facts, Question
 from ablate.study.overlap import leaked_rows
+from ablate.study.ranked import check_ranked_fields
 from ablate.tasks.base import Task
 from ablate.tasks.loading import benchmarks, build_task, with_task_schema
 from ablate.tasks.scorer import Scorer, column_names
@@ -60,6 +61,8 @@ def examine(question: Question, inputs: Inputs) -> Facts:
     if config.has_warm_start:
         demonstrated_episodes(task, train_rows[:64], config)
     if config.train.trl and not config.train.command:
+        if task.choices:
+            check_ranked_fields(config.train.trl)
         check_fields(config.train.trl)
     _check_lengths(config, task, sources, train_rows)
     if config.model.lora and config.model.lora.targets and config.model.name:

@@ -43,6 +43,13 @@ def lora_options(model: Any, tokenizer: Any, tokens: Sequence[str]) -> dict[str,
     return {"trainable_token_indices": dict.fromkeys(_vocabulary_layers(model), ids)}
 
 
+def expose_bias(model: Any) -> None:
+    """TRL reads the output layer's weight and bias, and PEFT's wrapper for such rows hides the bias."""
+    head = model.get_output_embeddings()
+    if not hasattr(head, "bias"):
+        vars(head)["bias"] = head.original_module.bias
+
+
 def _vocabulary_layers(model: Any) -> dict[str, Any]:
     """The embedding by its name, and the output layer unless that has the same weights."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()

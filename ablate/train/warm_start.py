@@ -71,6 +71,7 @@ def warm_start(config: Config, task: Task, folder: RunFolder) -> None:
         processing_class=codec.tokenizer,
         peft_config=rank and LoraConfig(r=rank, lora_alpha=2 * rank, **lora),
     )
+    new_tokens.expose_bias(trainer.model)
     machine.prepare(trainer.model)
     trainer.run(Keeping(folder, lambda step: step % SAVE_STEPS == 0, keep_optimizer=1), resume, machine)
     with replacing(folder.final) as scratch:

@@ -4,14 +4,15 @@ defaults: [tiny, _self_]
 model:
   scratch: { layers: 2, width: 64, heads: 4, vocabulary: 262 }
 warm_start:
-  steps: 1000
-  max_epochs: 8
+  steps: 3000
+  max_epochs: 14
   max_tokens: null
   learning_rate: 3e-3
   mistakes: 0
 train:
-  max_steps: 100
+  max_steps: 60
+  prompts_per_step: 32
   learning_rate: 1e-4
-  save_steps: 25
+  save_steps: 20
 eval:
   batch_size: 32
