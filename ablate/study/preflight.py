@@ -94,11 +94,13 @@ def _leaks(config: Config, task: Task, train_rows: Sequence[Row], eval_rows: Sou
                 benchmarks(config)[name] or "the held-out data",
                 config.task.data or "training",
             )
+            parts = 2 if Path(held_out).name == Path(trained).name else 1  # as train/x.csv and test/x.csv
+            held_out, trained = ("/".join(Path(file).parts[-parts:]) for file in (held_out, trained))
             verb, ids = ("occurs", "id") if len(leaked) == 1 else ("occur", "ids")
             yield Notice(
                 code="train_eval_overlap",
-                message=f"{len(leaked):,} of the {len(rows):,} rows of {Path(held_out).name} also {verb} in "
-                f"{Path(trained).name} ({ids} {listed(leaked, most=3)}), so recall counts as skill; "
+                message=f"{len(leaked):,} of the {len(rows):,} rows of {held_out} also {verb} in "
+                f"{trained} ({ids} {listed(leaked, most=3)}), so recall counts as skill; "
                 "keep each row on one side only",
             )
 

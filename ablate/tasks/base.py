@@ -72,6 +72,10 @@ class Task:
         """What is suspect about rows that can be used nonetheless."""
         return ()
 
+    def sameness(self, row: Row) -> Any:
+        """What a held-out row must share with a training row to have leaked, if its prompt is not enough."""
+        return None
+
     def demonstrations(
         self, rows: Sequence[Row], mistakes: float, rng: random.Random
     ) -> Iterable[tuple[Row, list[str]]]:

@@ -51,6 +51,17 @@ def test_the_sweep_has_a_block_for_each_data_set(project, shop):
     assert [run.id for run in by_name.plan.runs] == [run.id for run in by_file.plan.runs]
 
 
+def test_only_the_same_users_row_has_leaked(project):
+    def leaks():
+        return [w.message for w in project.plan(*SMALL).plan.warnings if w.code == "train_eval_overlap"]
+
+    (message,) = leaks()
+    assert "12 of the 12 rows of test/Toys_5_2016.csv also occur in train/Toys_5_2016.csv" in message
+    held_out = project.path / "shop/test/Toys_5_2016.csv"
+    held_out.write_text(held_out.read_text().replace("\nA", "\nB"))
+    assert not leaks()
+
+
 def test_what_each_setting_makes_anew(project):
     def ids(*overrides):
         (run,) = project.plan(*SMALL, *overrides).plan.runs

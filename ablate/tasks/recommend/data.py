@@ -7,7 +7,7 @@ companion of the last item, stays on its shelf, or returns to a home department.
 import random
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import accumulate, islice
+from itertools import accumulate, count, islice
 
 from ablate.spec.reader import Row
 from ablate.tasks.recommend.catalogue import Catalogue, levels
@@ -39,13 +39,13 @@ class Shop:
         partner = dict(zip(shelves, rng.sample(shelves, len(shelves)), strict=True))
         self._companions = [self._pick(partner[self._prefix(item, 2)], rng) for item in range(items)]
 
-    def rows(self, split: str, count: int) -> list[Row]:
+    def rows(self, split: str, users: int) -> list[Row]:
         """Each split has users of its own, with a row for each."""
-        return list(islice(self._users(split), count))
+        return list(islice(self._users(split), users))
 
     def _users(self, split: str) -> Iterator[Row]:
         rng = random.Random(f"users {self._name} {split}")
-        while True:
+        for user in count():
             chosen = [self._pick((), rng)]
             home = self._prefix(chosen[0], 1)
             for move in rng.choices(list(_MOVES), list(_MOVES.values()), k=rng.randint(1, _LONGEST_HISTORY)):
@@ -54,7 +54,7 @@ class Shop:
                     self._pick(places[move], rng) if move in places else self._companions[chosen[-1]]
                 )
             *history, target = (self._sids[item] for item in chosen)
-            yield {HISTORY: history, TARGET: target}
+            yield {"user_id": f"{split}-{user}", HISTORY: history, TARGET: target}
 
     def _prefix(self, item: int, depth: int) -> tuple[str, ...]:
         return tuple(levels(self._sids[item])[:depth])

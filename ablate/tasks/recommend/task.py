@@ -49,6 +49,10 @@ class Recommend(Task):
     def check_row(self, row: Row) -> Row:
         return checked_row(row, self.catalogue)
 
+    def sameness(self, row: Row) -> Any:
+        """Users with the same short history are no leak: that is what recommending learns from."""
+        return [row.get("user_id"), row[HISTORY], row[TARGET]]
+
     def demonstrations(
         self, rows: Sequence[Row], mistakes: float, rng: random.Random
     ) -> Iterable[tuple[Row, list[str]]]:
