@@ -37,7 +37,7 @@ def check(planned: Planned, display: Display, groups: int | None = None, timed: 
     needs = {
         arm: need_of(arm.frozen, _episode_metric(blocks[arm.variant.block]), groups, timed)
         for arm in planned.arms
-        if not arm.config.train.command
+        if arm.frozen.trains and not arm.config.train.command
     }
     found = gather(planned.study, planned.launcher, list(needs.values()), display)
     sampled = defaultdict(list)
@@ -83,9 +83,14 @@ def _limits(
 
     yield from info(
         "not_sampled",
-        [arm for arm in planned.arms if arm not in needs],
+        [arm for arm in planned.arms if arm.frozen.trains and arm not in needs],
         "your own train.command decides the rewards of {arms}, so only the configs are checked there; "
         "leave it out to check the task's components",
+    )
+    yield from info(
+        "not_sampled",
+        [arm for arm in planned.arms if not arm.frozen.trains],
+        "a probe trains nothing, so only its configs are checked",
     )
     yield from info(
         "no_success_score",

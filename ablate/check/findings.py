@@ -9,6 +9,7 @@ from ablate.check.arms import Sampled
 from ablate.check.measures import MANY, Phase
 from ablate.report.units import counted, listed
 from ablate.spec.plan import Finding
+from ablate.study.warnings import named
 
 LITTLE_SIGNAL = 0.9
 SHRINKINGS = (2, 5, 10, 100)
@@ -27,7 +28,7 @@ class Case:
 class Flaw:
     """One flaw's cases. Each arm stands by its worst phase."""
 
-    def __init__(self, cases: Sequence[Case], arms: int) -> None:
+    def __init__(self, cases: Sequence[Case], arms: Sequence[Sampled]) -> None:
         self._cases, self._arms = cases, arms
         # Of equally bad phases the last, whose weights are those of the config.
         self.worst = max(cases, key=lambda case: (case.share, case.phase.steps.start))
@@ -35,11 +36,10 @@ class Flaw:
 
     @property
     def under(self) -> str:
-        if self._arms == 1:
-            return ""
-        return (
-            " under every arm" if len(self.labels) == self._arms else f" under {listed(self.labels, most=3)}"
-        )
+        if len(self.labels) == len(self._arms):
+            return " under every arm" * (len(self._arms) > 1)
+        some = dict.fromkeys(case.arm.member for case in self._cases)
+        return f" under {named(some, [arm.member for arm in self._arms], most=3)}"
 
     @property
     def share(self) -> str:
@@ -83,7 +83,7 @@ def _flaws(
         for phase in arm.phases:
             for subject, share in find(phase):
                 cases[subject].append(Case(arm, phase, share))
-    return ((subject, Flaw(found, len(arms))) for subject, found in cases.items())
+    return ((subject, Flaw(found, arms)) for subject, found in cases.items())
 
 
 def _no_signal(arms: Sequence[Sampled]) -> Iterator[Finding]:
@@ -104,7 +104,7 @@ def _no_signal(arms: Sequence[Sampled]) -> Iterator[Finding]:
 def _dead(arms: Sequence[Sampled]) -> Iterator[Finding]:
     def throughout(phase: Phase) -> Iterator[tuple[str, float]]:
         others = owner[phase].phases
-        for name in phase.flat:
+        for name in (name for name in phase.flat if name not in owner[phase].idle):
             if all(name in other.flat or not other.honest.weights[name] for other in others):
                 yield name, 1.0
 
@@ -175,19 +175,27 @@ def _inversion(name: str, flaw: Flaw, mended: Callable[[Phase], bool]) -> str:
 
 def _shortcuts(arms: Sequence[Sampled]) -> Iterator[Finding]:
     def paid(phase: Phase) -> Iterator[tuple[str, float]]:
-        return ((e.paid_by, e.favoured) for e in phase.earnings.values() if e.paid_by and e.favoured > MANY)
+        return ((e.paid_by or "", e.favoured) for e in phase.earnings.values() if e.favoured > MANY)
 
     for name, flaw in _flaws(arms, paid):
         phase = flaw.worst.phase
-        taken = {n: e for n, e in phase.earnings.items() if e.paid_by == name and e.favoured > MANY}
-        shares = listed(
-            f'"{n}" in {percent(e.favoured)}' for n, e in sorted(taken.items(), key=lambda i: -i[1].favoured)
-        )
+        taken = [(n, e) for n, e in phase.earnings.items() if (e.paid_by or "") == name and e.favoured > MANY]
+        taken.sort(key=lambda shortcut: -shortcut[1].favoured)
+        shares = listed(f'"{shortcut}" in {percent(earnings.favoured)}' for shortcut, earnings in taken)
         where = f" under {flaw.worst.arm.label}" * (len(flaw.labels) > 1)
+        if name:
+            payer, fix = name, _lighter(flaw, name, _none_favoured([shortcut for shortcut, _ in taken]))
+        elif phase.config.advantage.function:
+            payer, fix = "advantage.function", "the reward does not, so look at that function"
+        else:
+            payer, fix = (
+                "advantage=sibling",
+                "it credits a near miss by its opening, and advantage=group does not",
+            )
         yield flaw.finding(
             "reward_shortcut",
-            f"{AT_START} {name} gives a failing shortcut a positive advantage{flaw.under}{flaw.when}: "
-            f"{shares} of groups{where}; {_lighter(flaw, name, _none_favoured(list(taken)))}",
+            f"{AT_START} {payer} gives a failing shortcut a positive advantage{flaw.under}{flaw.when}: "
+            f"{shares} of groups{where}; {fix}",
         )
 
 
@@ -206,22 +214,21 @@ def _lighter(flaw: Flaw, name: str, mended: Callable[[Phase], bool]) -> str:
                 return f"reward.weights.{name}={weight:g} would end that{where}"
     if name == arm.sample.success:
         return "check eval.metric, which says what counts as solved"
-    return f"no smaller weight ends that, so let {name} pay only for solved episodes, or drop it"
+    return f"no smaller weight ends that, so count {name} only in solved episodes, or drop it"
 
 
 def _unpunished(arms: Sequence[Sampled]) -> Iterator[Finding]:
-    def ties(phase: Phase) -> list[tuple[str, float]]:
-        cheap = {n: e.unpunished for n, e in phase.earnings.items() if e.unpunished and e.favoured <= MANY}
-        shares = {name: share for name, share in cheap.items() if share > 0.5}
-        names = listed(f'"{name}"' for name in shares)
-        names = "any of the shortcuts" if len(shares) == len(phase.earnings) > 2 else names
-        return [(names, min(shares.values()))] if shares else []
+    def free(phase: Phase) -> list[str]:
+        """Unless a shortcut is even favoured, which says more."""
+        earnings = phase.earnings
+        favoured = any(own.favoured > MANY for own in earnings.values())
+        return [name for name, own in earnings.items() if (own.unpunished or 0) > 0.5 and not favoured]
 
-    for names, flaw in _flaws(arms, ties):
+    for _, flaw in _flaws(arms, lambda phase: [("", 1.0)] * bool(free(phase))):
         yield flaw.finding(
             "unpunished_shortcut",
-            f"most honest failures earn no more than {names}{flaw.under}{flaw.when}, so {AT_START} "
-            "only success rewards an effort; if it is rare, add partial credit",
+            f'{AT_START} "{free(flaw.worst.phase)[0]}" earns as much as most honest failures{flaw.under}'
+            f"{flaw.when}, so only success rewards an effort; if that is rare, add partial credit",
             "info",
         )
 

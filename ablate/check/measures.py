@@ -35,7 +35,7 @@ class Earnings:
     reward: float | None  # the median
     favoured: float  # the share of all groups in which its advantage is positive
     unpunished: float | None  # the share of failed attempts beside it that earn no more than it does
-    paid_by: str | None  # the component that lifts it most where it is favoured
+    paid_by: str | None  # the component that lifts it most; None if the rewards do not favour it
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +62,7 @@ class Phase:
     @cached_property
     def no_signal(self) -> float:
         """The share of groups whose rewards are all equal."""
-        return float(np.mean(~_varies(self._total)))
+        return float(np.mean(~_varies(self.honest.total)))
 
     @cached_property
     def shares(self) -> dict[str, float]:
@@ -70,7 +70,7 @@ class Phase:
 
         Groups count by the size of their advantages. The shares sum to 1; a term that opposes is negative.
         """
-        total, live = self._total, _varies(self._total)
+        total, live = self.honest.total, _varies(self.honest.total)
         mass = abs(self.honest.advantages[live]).sum(axis=1)
         if not mass.any():
             return dict.fromkeys(self.honest.contrasts, 0.0)
@@ -98,9 +98,9 @@ class Phase:
         varies = {name: _varies(self._own(self.honest, name)) for name in self._components}
         small = [name for name in varies if varies[name].any() and self.size(name) < SMALL * self.rival(name)]
         quiet = ~np.any(
-            [np.zeros(len(self._total), bool), *(varies[n] for n in varies if n not in small)], axis=0
+            [np.zeros(len(self.honest.total), bool), *(varies[n] for n in varies if n not in small)], axis=0
         )
-        quiet &= _varies(self._total) & ~self._mixed
+        quiet &= _varies(self.honest.total) & ~self._mixed
         return {name: float(np.mean(varies[name] & quiet)) for name in small if name != self.sample.success}
 
     def size(self, name: str) -> float:
@@ -179,12 +179,13 @@ class Phase:
         fails, rewards = failed[:, -1], scripted.rewards
         favoured = fails & (scripted.advantages[:, -1] > SAME)
         lifts = {name: scripted.contrasts[name][favoured, -1].sum() for name in self._components}
+        by_reward = 2 * (scripted.total[favoured, -1] > SAME).sum() > favoured.sum()
         no_better = (rewards[:, :-1] <= rewards[:, -1:] + SAME)[failed[:, :-1] & fails[:, None]]
         return Earnings(
             reward=_median(rewards[fails, -1]),
-            favoured=float(favoured.sum() / len(self._total)),
+            favoured=float(favoured.sum() / len(self.honest.total)),
             unpunished=_mean(no_better.astype(float)),
-            paid_by=max(lifts, key=lifts.__getitem__) if favoured.any() else None,
+            paid_by=max(lifts, key=lifts.__getitem__) if by_reward else None,
         )
 
     def _outcomes(self, prediction: Prediction) -> tuple[Mask, Mask]:
@@ -211,10 +212,6 @@ class Phase:
     @property
     def _components(self) -> list[str]:
         return [name for name in self.honest.terms if name != CAP]
-
-    @cached_property
-    def _total(self) -> Table:
-        return sum(self.honest.contrasts.values(), np.zeros_like(self.honest.rewards))
 
 
 def phases_of(config: Config, sample: Sample, directions: Mapping[str, Direction | None]) -> list[Phase]:

@@ -62,6 +62,11 @@ class Prediction:
         left_out = np.isnan(self.rewards)
         return {name: _centred(np.where(left_out, np.nan, term)) for name, term in self.terms.items()}
 
+    @cached_property
+    def total(self) -> Table:
+        """Each episode's reward less its group's mean, or what stands for that if components are scaled."""
+        return sum(self.contrasts.values(), np.zeros_like(self.rewards))
+
     def values(self, name: str) -> Table:
         return self._table([score.get(name) for score in self.groups.scores_at(self.step)])
 

@@ -36,6 +36,7 @@ class Sample(BaseModel):
     shortcuts: dict[str, Groups]  # the groups that each applies to, with it in the last place
     crashes: dict[str, str]  # the shortcuts that could not be played or scored, with the cause
     success: str | None  # the score that tells a solved episode
+    added: list[str] = []  # the components that are the user's, and not the task's
     scoring_seconds: float  # for one episode
 
     @cached_property

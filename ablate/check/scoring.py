@@ -53,7 +53,12 @@ def score(config: Config, scorer: Scorer, rollouts: Rollouts, metric: str) -> Sa
     candidates = (scorer.task.success, metric, *scorer.task.metrics)
     success = next((name for name in candidates if name in first_scores[0]), None)
     return Sample(
-        honest=honest, shortcuts=shortcuts, crashes=crashes, success=success, scoring_seconds=seconds
+        honest=honest,
+        shortcuts=shortcuts,
+        crashes=crashes,
+        success=success,
+        added=[c.name for c in scorer.added],
+        scoring_seconds=seconds,
     )
 
 

@@ -93,7 +93,7 @@ def _tables(block: Similarity, every_phase: bool, width: int) -> Iterator[Text]:
         )
     sections = [
         list(_signal(phases)),
-        list(_shares(phases)),
+        list(_shares(phases, set.intersection(*(arm.idle for arm in arms)))),
         matrix,
         list(_rewards(phases)),
         list(_shortcuts(phases)),
@@ -112,10 +112,10 @@ def _signal(phases: Sequence[Phase]) -> Iterator[_Column]:
         yield _Column("groups", "inverted", [_share(p.inverted, p.often_inverted) for p in phases])
 
 
-def _shares(phases: Sequence[Phase]) -> Iterator[_Column]:
+def _shares(phases: Sequence[Phase], idle: set[str]) -> Iterator[_Column]:
     known = (name for phase in phases for name in (*phase.config.reward.weights, *phase.shares))
     for name in dict.fromkeys(known):
-        if any(name in phase.shares for phase in phases):
+        if name not in idle and any(name in phase.shares for phase in phases):
             cells = [
                 _text("dead", FLAW)
                 if name in p.flat
@@ -136,7 +136,9 @@ def _matrix(block: Similarity, places: Sequence[int]) -> Iterator[_Column]:
         return _text(text, FLAW if cosine >= NEAR_DUPLICATE else "")
 
     for column in range(len(block.arms) - 1 if len(block.arms) <= MOST_IN_MATRIX else 0):
-        yield _Column("cosine of advantages", str(column + 1), [cell(row, column) for row in places], gap=1)
+        if not all(map(math.isnan, block.cosines[column + 1 :, column])):
+            cells = [cell(row, column) for row in places]
+            yield _Column("cosine of advantages", str(column + 1), cells, gap=1)
 
 
 def _rewards(phases: Sequence[Phase]) -> Iterator[_Column]:

@@ -1,10 +1,11 @@
 """How small a gap a study of this size could show."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import NormalDist
 
-from ablate.report.units import counted
+from ablate.report.units import counted, listed
 from ablate.spec.plan import Block, Finding, Plan
 from ablate.study.warnings import Member
 
@@ -23,21 +24,24 @@ def size_advice(plan: Plan, arms: Sequence[Member]) -> Iterator[Finding]:
         )
         message = f"{counted(seeds, 'seed')} {effect}; add seeds=three"
         yield Finding(code="few_seeds", arms=[arm.label for arm in arms], message=message)
+    alike: dict[tuple[int, float], dict[str, list[str]]] = defaultdict(dict)
     for block in plan.blocks:
-        members = [arm for arm in arms if arm.variant.block == block.label]
+        members = {arm.variant.name: arm for arm in arms if arm.variant.block == block.label}
         if len(members) > 1:
-            baseline = next(arm for arm in members if arm.variant.name == block.baseline)
+            baseline = members[block.baseline]
             sizes = _questions(block, baseline.frozen.facts.eval_rows, baseline.config.eval.limit)
             gap = smallest_gap(sizes, tests=len(members) - 1)
-            where = f" in {block.label}" if block.label else ""
-            message = (
-                f"with {counted(sum(sizes), 'question')}{where}, a gap in a rate must be about "
-                f"{100 * gap:.{1 if gap < 0.02 else 0}f} pp to show, before seed noise; "
-                "for a smaller one, evaluate on more questions"
-            )
-            yield Finding(
-                code="smallest_gap", severity="info", arms=[a.label for a in members], message=message
-            )
+            alike[sum(sizes), gap][block.label] = [arm.label for arm in members.values()]
+    for (questions, gap), blocks in alike.items():
+        where = f" in {listed(blocks)}" * (len(blocks) < len(plan.blocks))
+        yield Finding(
+            code="smallest_gap",
+            severity="info",
+            arms=[label for labels in blocks.values() for label in labels],
+            message=f"with {counted(questions, 'question')}{where}, a gap in a rate must be about "
+            f"{100 * gap:.{1 if gap < 0.02 else 0}f} pp to show, before seed noise; "
+            "for a smaller one, evaluate on more questions",
+        )
 
 
 def smallest_gap(sizes: Sequence[int], tests: int) -> float:

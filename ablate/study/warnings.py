@@ -3,7 +3,7 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -46,8 +46,7 @@ class Member:
 
 def design_warnings(arms: Sequence[Member], blocks: Sequence[Block], project: Path) -> list[Finding]:
     """Each says what to change. An `info` is about what was clearly swept on purpose."""
-    shared = [(arm.label, *warning) for arm in arms for warning in _of_arm(arm)]
-    findings = [*_merged(shared), *_idle_curriculum_keys(arms), *_unread_swept_keys(arms, project)]
+    findings = [*_of_arms(arms), *_idle_curriculum_keys(arms), *_unread_swept_keys(arms, project)]
     for block in blocks:
         members = [arm for arm in arms if arm.variant.block == block.label]
         baseline = next(arm for arm in members if arm.variant.name == block.baseline)
@@ -57,12 +56,26 @@ def design_warnings(arms: Sequence[Member], blocks: Sequence[Block], project: Pa
     return findings
 
 
-def _merged(warnings: Iterable[tuple[str, str, str]]) -> Iterator[Finding]:
-    labels: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
-    for label, code, message in warnings:
-        labels[code, message][label] = None
-    for (code, message), arms in labels.items():
-        yield Finding(code=code, arms=list(arms), message=message.replace(ARMS, listed(arms)))
+def named(some: Collection[Member], among: Sequence[Member], most: int = 6) -> str:
+    """An arm that is meant in every block goes by its bare name."""
+    left_out = {arm.variant.name for arm in among if arm not in some}
+    return listed(
+        dict.fromkeys(a.label if a.variant.name in left_out else a.variant.name for a in some), most
+    )
+
+
+def _of_arms(arms: Sequence[Member]) -> Iterator[Finding]:
+    """Arms with the same warning share it. One about the data says which blocks have that data."""
+    warned: dict[tuple[str, str], dict[Member, None]] = defaultdict(dict)
+    for arm in arms:
+        for warning in _of_arm(arm):
+            warned[warning][arm] = None
+    every_block = {arm.variant.block for arm in arms}
+    for (code, message), some in warned.items():
+        blocks = dict.fromkeys(arm.variant.block for arm in some)
+        where = f"in {listed(blocks)}, " * (ARMS not in message and len(blocks) < len(every_block))
+        message = where + message.replace(ARMS, named(some, arms))
+        yield Finding(code=code, arms=[arm.label for arm in some], message=message)
 
 
 def _of_arm(arm: Member) -> Iterator[tuple[str, str]]:

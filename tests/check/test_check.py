@@ -139,6 +139,7 @@ def test_components_that_read_the_step_crash_or_only_judge(project, checked):
     assert '"empty tags", the component fragile failed' in warnings["shortcut_crash"].message
 
 
+@pytest.mark.slow
 def test_a_users_model_and_a_task_whose_state_cannot_be_kept(project, checked, samplings):
     source = """
         import threading
@@ -266,3 +267,29 @@ def test_the_command_from_an_empty_root(project):
         "error: the component broken returned nan"
     )
     assert not project.processes()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("task", "overrides", "shortcut"),
+    [
+        ("recommend", ["task.train_size=64", "advantage=group,sibling"], "the most popular item"),
+        ("verify", ["task.max_turn_length=12", "advantage=group,unscaled"], "submit without looking"),
+    ],
+)
+def test_other_tasks(checked, task, overrides, shortcut):
+    checkup = checked(
+        f"task={task}", "warm_start.steps=2", "eval.batch_size=4", *overrides, groups=8, timed=True
+    )
+    first, second = checkup.blocks[""].arms
+    assert first.sample is second.sample and shortcut in first.phases[0].earnings
+    assert checkup.estimate.runs == 2 and "shortcut_crash" not in warnings_of(checkup)
+    assert "row_per_usd" not in str(checkup.findings)
+    if task == "recommend":  # a group is sixteen distinct beams
+        assert len({episode.turns[0] for episode in first.sample.honest.episodes[:16]}) == 16
+
+
+def test_a_probe_is_not_sampled(project, checked, samplings):
+    project.write("sweeps/look.yaml", "probe: true")
+    checkup = checked(*TOY, "sweep=look")
+    assert ([finding.code for finding in checkup.findings], samplings) == (["not_sampled"], [])

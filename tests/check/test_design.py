@@ -193,3 +193,14 @@ def test_no_work_is_done_for_each_seed(planned, monkeypatch):
         planned(*TOY, "reward.weights.brevity=0,1,2", f"seed={seeds}")
         counts.append(len(calls) - sum(counts))
     assert counts[0] == counts[1] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["search_shapes", "sibling", "explore_cost", "prompt_probe"])
+def test_the_other_shipped_sweeps_are_sound(found, name):
+    assert found(base=[f"sweep={name}"]).keys() <= {"smallest_gap"}
+
+
+def test_a_warning_about_one_blocks_data_names_the_block(found):
+    (finding,) = found("task.eval_data=train.jsonl,test.jsonl", "by=task.eval_data")["train_eval_overlap"]
+    assert finding.message.startswith("in task.eval_data=train.jsonl, 8 of the 8 rows")
