@@ -53,9 +53,8 @@ def main() -> None:
         estimate, used = json.loads(output)["estimate"], stored_bytes(store)
     print(f"first check  {first:.1f} s, {first / sweep:.1%} of the sweep")
     print(f"cached check {cached:.1f} s, {cached / sweep:.1%}")
-    print(
-        f"time: {estimate['seconds']:.0f} s estimated, {sweep:.0f} s taken ({estimate['seconds'] / sweep:.2f})"
-    )
+    seconds = estimate["seconds"]
+    print(f"time: {seconds:.0f} s estimated, {sweep:.0f} s taken ({seconds / sweep:.2f})")
     print(f"disk: {estimate['bytes'] / 1e6:.0f} MB estimated, {used / 1e6:.0f} MB used")
 
 
