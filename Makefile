@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint requirements.lock
 PYTEST := $(BIN)/pytest --numprocesses 2
 
-.PHONY: install quick-test test test-slow lint lock
+.PHONY: install quick-test test test-slow lint bench lock
 
 install: .venv/.installed
 
@@ -22,6 +22,9 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: .venv/.installed-dev
+	$(BIN)/python -m benchmarks.sweep
 
 lock:
 	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > requirements.lock

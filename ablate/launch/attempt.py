@@ -26,7 +26,8 @@ from ablate.train.endings import Killed
 
 def attempt(launch_path: Path, key: str, supervisor: int) -> NoReturn:
     """The entry point of the supervisor's child."""
-    os.setsid()
+    with suppress(PermissionError):  # a spare has its own session already
+        os.setsid()
     die_with(supervisor)
     # Only the supervisor answers signals: it asks for a checkpoint first.
     for number in (signal.SIGTERM, signal.SIGUSR2, signal.SIGCONT):
@@ -88,7 +89,7 @@ def _find(launch_path: Path, key: str) -> tuple[Launch, Job]:
 
 def _report(job: Job, work: Callable[[], None], final: bool) -> NoReturn:
     """Do `work` in the project's folder, and leave word of how it went. No thread can hold up the exit."""
-    outcome = Outcome(kind="done") if final else None
+    outcome, began = Outcome(kind="done") if final else None, time.monotonic()
     try:
         project = Path(job.study.plan.project or ".")
         os.chdir(project)
@@ -101,6 +102,7 @@ def _report(job: Job, work: Callable[[], None], final: bool) -> NoReturn:
             print(outcome.cause if outcome.kind == "interrupted" else traceback.format_exc(), flush=True)
     with suppress(OSError):
         if outcome:
+            outcome.seconds = time.monotonic() - began
             outcome.write(job.folder)
         sys.stdout.flush()
     os._exit(0 if outcome is None or outcome.kind in ("done", "interrupted") else 1)

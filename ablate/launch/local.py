@@ -4,7 +4,7 @@ import os
 import signal
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import submitit
@@ -57,14 +57,14 @@ def drive(launch: Launch, on_poll: Callable[[], None]) -> None:
             for number in range(min(len(devices), len(jobs))):
                 if number not in slots:
                     with _slot_environment():
-                        slots[number] = executor.submit(run_slot, launch.path, devices[number])
+                        slots[number] = executor.submit(run_slot, launch.path, devices[number], len(devices))
             on_poll()
             time.sleep(POLL_SECONDS)
     finally:
         _shut_down(launch, list(slots.values()))
 
 
-def run_slot(launch_path: Path, devices: str) -> None:
+def run_slot(launch_path: Path, devices: str, slots: int) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = devices  # submitit has overwritten it
     launch, controller = Launch(launch_path), os.getppid()
     terminated: list[int] = []
@@ -76,15 +76,22 @@ def run_slot(launch_path: Path, devices: str) -> None:
 
     supervisor = Supervisor(launch, stopping)
     jobs = jobs_of(launch.study, launch.order.train)
-    while not stopping() and (jobs := [job for job in jobs if job.outstanding()]):
-        free = (
-            job
-            for job in jobs
-            if job.wanted and job.readiness() == "ready" and not job.folder.claims.holder()
-        )
-        if not any(supervisor.work_on(job) for job in free):
-            supervisor.get_ready()
-            time.sleep(POLL_SECONDS)
+    with closing(supervisor.workers):
+        while not stopping() and (jobs := [job for job in jobs if job.outstanding()]):
+            free = (
+                job
+                for job in in_turn(jobs, slots)
+                if job.wanted and job.readiness() == "ready" and not job.folder.claims.holder()
+            )
+            if not any(supervisor.work_on(job, more_to_come=len(jobs) > 1) for job in free):
+                supervisor.workers.get_ready()
+                time.sleep(POLL_SECONDS)
+
+
+def in_turn(jobs: list[Job], slots: int) -> list[Job]:
+    """Towards the end all training goes first, so that evaluations are left to fill the idle slots."""
+    ending = slots > 1 and sum(job.stage != "evaluate" for job in jobs) <= 3 * slots
+    return sorted(jobs, key=lambda job: job.stage == "evaluate") if ending else jobs
 
 
 @contextmanager

@@ -20,6 +20,7 @@ _FULL_BYTES = 1 << 16
 class Outcome(BaseModel):
     kind: Literal["done", "interrupted", "killed", "out_of_memory", "disk_full", "diverged", "failed"]
     cause: str = ""
+    seconds: float = 0.0  # of the work itself
 
     @classmethod
     def of(cls, error: BaseException, folder: JobFolder) -> "Outcome":

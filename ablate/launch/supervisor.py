@@ -1,19 +1,14 @@
 """Sees one job through: claims it, watches each attempt, and decides whether there is another."""
 
-import importlib
-import multiprocessing
-import os
 import signal
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.metadata import version
 
 from ablate.launch import processes, tracking
-from ablate.launch.attempt import attempt
 from ablate.launch.jobs import Job
 from ablate.launch.outcome import Outcome
+from ablate.launch.workers import Workers
 from ablate.store.claims import HEARTBEAT_SECONDS, Claim
 from ablate.store.files import SCRATCH_SUFFIX, remove
 from ablate.store.jobs import modified
@@ -33,7 +28,10 @@ class Supervisor:
     stopping: Callable[[], bool]  # once true, the job saves what it has and ends
     slurm_job: str | None = None
 
-    def work_on(self, job: Job) -> bool:
+    def __post_init__(self) -> None:
+        self.workers = Workers(self.launch.path, self.launch.order.launcher.worker)
+
+    def work_on(self, job: Job, more_to_come: bool) -> bool:
         """Execute `job` until it ends or a stop is asked for. False if it was not there to be taken."""
         claim = job.folder.claims.take(self.slurm_job)
         if claim is None:
@@ -42,7 +40,7 @@ class Supervisor:
             # Looked at under the claim, since another command may have just finished or failed it.
             if self._is_due(job):
                 with tracking.following(job):
-                    while self._is_due(job) and (outcome := self._attempt(job, claim)):
+                    while self._is_due(job) and (outcome := self._attempt(job, claim, more_to_come)):
                         self._settle(job, outcome)
             if job.done():
                 _show_in_study(job)
@@ -53,11 +51,7 @@ class Supervisor:
     def _is_due(self, job: Job) -> bool:
         return not (job.done() or job.folder.ended() or self.stopping())
 
-    def get_ready(self) -> None:
-        """Use idle time for the imports that the next job would wait for."""
-        _context()
-
-    def _attempt(self, job: Job, claim: Claim) -> Outcome | None:
+    def _attempt(self, job: Job, claim: Claim, more_to_come: bool) -> Outcome | None:
         """None if the job was cancelled, or is now someone else's."""
         folder = job.folder
         for leftover in (folder.outcome, folder.stop_request, *folder.path.glob(f"**/.*{SCRATCH_SUFFIX}")):
@@ -66,8 +60,7 @@ class Supervisor:
         folder.hold_reserve()
         record = folder.record()
         folder.update(state="running", error=None, retrying=record.error, attempts=record.attempts + 1)
-        child = _context().Process(target=attempt, args=(self.launch.path, job.key, os.getpid()))
-        child.start()
+        child = self.workers.start(job.key, more_to_come)
         assert child.pid
         family = set()
         try:
@@ -99,7 +92,7 @@ class Supervisor:
     def _settle(self, job: Job, outcome: Outcome) -> None:
         folder, record = job.folder, job.folder.record()
         if outcome.kind == "done" and job.done():
-            folder.update(state="done", crashes=0)
+            folder.update(state="done", crashes=0, seconds=outcome.seconds, ended=time.time())
         elif outcome.kind == "interrupted" or (outcome.kind == "killed" and self.stopping()):
             folder.update(state="pending")
         elif outcome.kind == "killed":
@@ -149,15 +142,6 @@ class _StallWatch:
     def _read_stamp(self) -> float:
         """A user's script reports no steps, so whatever it prints counts."""
         return modified(self._folder.log) if self._scripted else self._folder.progress_stamp()
-
-
-def _context() -> "multiprocessing.context.ForkContext | multiprocessing.context.SpawnContext":
-    """Forking saves each job the imports, but is not safe once they may have touched CUDA."""
-    on_cpu = os.environ.get("CUDA_VISIBLE_DEVICES") == "" or version("torch").endswith("+cpu")
-    if sys.platform == "linux" and on_cpu and not os.environ.get("ABLATE_NO_FORK"):
-        importlib.import_module("ablate.launch.execute")
-        return multiprocessing.get_context("fork")
-    return multiprocessing.get_context("spawn")
 
 
 def _death(exit_code: int | None) -> str:

@@ -48,6 +48,7 @@ class LauncherConfig(Section):
     processes: Count | None = None
     nodes: Count = 1
     accelerate: str | None = None
+    worker: Literal["auto", "spare", "fresh"] = "auto"  # how an attempt's process comes by its imports
     retries: Whole = 3
     stall_minutes: Positive | None = 60.0
     services: dict[Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]*$")], ServiceConfig] = {}

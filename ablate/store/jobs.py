@@ -21,6 +21,8 @@ class JobRecord(BaseModel):
     crashes: int = 0  # since the last command, or since the job last got further
     reached: int = 0  # how far it had got at its latest crash
     attempts: int = 0
+    seconds: float = 0.0  # that its last attempt took, once it is done
+    ended: float | None = None  # when that was, as a Unix time
     micro_batch: int | None = None  # forced on it by running out of memory
 
 

@@ -46,7 +46,7 @@ def test_kills_are_retried_a_bounded_number_of_times_and_exceptions_never(projec
 
 def test_attempts_are_spawned_as_they_are_on_a_gpu(project):
     faults.arm(project, "die", step=4)
-    project.run(*RUN, env={"ABLATE_NO_FORK": "1"})
+    project.run(*RUN, "launcher.worker=spare")
     assert faults.step_numbers(project) == [1, 2, 3, 4, 3, 4, 5, 6, 7, 8]
     wait_until(lambda: not project.processes(), seconds=10)
 

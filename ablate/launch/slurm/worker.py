@@ -1,7 +1,7 @@
 """What a SLURM allocation executes."""
 
 import signal
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import submitit
@@ -23,9 +23,10 @@ def run_jobs(launch_path: Path, keys: list[str]) -> None:
     supervisor = Supervisor(launch, lambda: bool(received), slurm_job)
     jobs = [job for job in jobs_of(launch.study) if job.key in keys]
     before = sum(job.reached() for job in jobs)
-    for job in jobs:
-        if not received and job.outstanding() and job.readiness() == "ready":
-            supervisor.work_on(job)
+    with closing(supervisor.workers):
+        for job in jobs:
+            if not received and job.outstanding() and job.readiness() == "ready":
+                supervisor.work_on(job, more_to_come=job is not jobs[-1])
 
     # SIGUSR2 warns of the time limit. After SIGTERM, whether the job comes back is SLURM's decision.
     unfinished = any(job.outstanding() for job in jobs)

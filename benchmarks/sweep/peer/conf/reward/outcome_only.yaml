@@ -1,0 +1,2 @@
+name: outcome_only
+weights: { outcome: 3 }
