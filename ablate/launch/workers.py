@@ -16,8 +16,6 @@ from pathlib import Path
 from ablate.launch.attempt import attempt
 from ablate.launch.processes import die_with
 
-# What a job would otherwise import on its way, each time.
-_IMPORTED_LATE = ("transformers.models.llama.modeling_llama", "transformers.models.auto.tokenization_auto")
 
 
 class Workers:
@@ -69,8 +67,14 @@ class Workers:
 def import_libraries() -> None:
     """All that they create lives as long as the process, so the collector need never look at it."""
     gc.disable()
-    for name in ("ablate.launch.execute", *_IMPORTED_LATE):
-        importlib.import_module(name)
+    importlib.import_module("ablate.launch.execute")
+    from accelerate.utils import extract_model_from_parallel
+    from torch.nn import Identity
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+    # What each job would otherwise do on its way: import DeepSpeed, and compile a thousand patterns.
+    extract_model_from_parallel(Identity())
+    get_checkpoint_conversion_mapping("llama")
     gc.freeze()
     gc.enable()
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-LARGE = 256 * 256  # weights; in a smaller layer the call costs more than it saves
+LARGE = 100_000  # weights; in a smaller layer the call costs more than it saves
 
 
 def pays_here() -> bool:
