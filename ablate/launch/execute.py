@@ -9,6 +9,7 @@ from ablate.evaluate.backends import Backends, whole_model
 from ablate.evaluate.cell import CellEvaluation, subsample
 from ablate.launch.jobs import Job
 from ablate.launch.services import running
+from ablate.report.health.runs import keep_log_flags
 from ablate.rollout.machine import Machine, use_threads
 from ablate.rollout.policy import Policy
 from ablate.spec.config import Config
@@ -82,6 +83,7 @@ class Execution:
 
     def finish_training(self) -> None:
         folder, run = self.job.run_folder, self.job.run
+        keep_log_flags(folder)
         folder.checkpoint(run.steps or 0).export_weights(folder.final)
         register_family(self.study, run)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from ablate.spec.plan import Cell, Run, State
 from ablate.store.cells import CellFolder, CellSummary
+from ablate.store.runs import RunFolder
 from ablate.store.study import Study
 from ablate.store.trajectories import Trajectories
 
@@ -50,8 +51,12 @@ class RunResults:
     checkpoints: list[Checkpoint]  # oldest first
     evaluations: list[Evaluation]
     gaps: list[Gap]
-    training: list[dict[str, Any]]
+    folder: RunFolder
     provenance: dict[str, Any]
+
+    @cached_property
+    def training(self) -> list[dict[str, Any]]:
+        return [r for r in self.folder.read_metrics() if isinstance(r, dict) and is_number(r.get("step"))]
     trajectories: Trajectories
 
     @property
@@ -73,7 +78,7 @@ def collect_run(study: Study, run: Run) -> RunResults:
         checkpoints=_checkpoints(own),
         evaluations=start + own,
         gaps=start_gaps + gaps,
-        training=[r for r in folder.read_metrics() if isinstance(r, dict) and is_number(r.get("step"))],
+        folder=folder,
         provenance=folder.provenance(),
         trajectories=folder.trajectories,
     )
