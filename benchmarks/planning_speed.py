@@ -57,9 +57,7 @@ def finish_like(real: Study, study: Study) -> None:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        print(
-            f"dry run of 1,000 in a new root, which checks the task: {dry_run(folder, 100, 'first'):.2f} s"
-        )
+        print(f"dry run of 1,000 in a new root, which checks the task: {dry_run(folder, 100, 'first'):.2f} s")
         small, large = (
             median(dry_run(folder, seeds, f"s{seeds}-{n}") for n in range(3)) for seeds in (100, 1000)
         )

@@ -25,7 +25,11 @@ def listing(*columns: str) -> Table:
 
 
 def plain(text: object, style: str = "") -> Text:
-    return Text(_CONTROL.sub("", str(text)), style=style)
+    return Text(printable(text), style=style)
+
+
+def printable(text: object) -> str:
+    return _CONTROL.sub("", str(text))
 
 
 def say(console: Console, text: object, style: str = "") -> None:

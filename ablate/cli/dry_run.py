@@ -3,8 +3,8 @@
 from rich.console import Console
 from rich.table import Table
 
+from ablate.cli.announcing import announce
 from ablate.cli.console import listing, plain, say, shown
-from ablate.cli.launching import announce
 from ablate.launch.slurm.submission import write_scripts
 from ablate.spec.schema import flatten
 from ablate.store.study import Study

@@ -4,7 +4,8 @@ import shlex
 
 from rich.console import Console
 
-from ablate.cli.console import count, say, shown
+from ablate.cli.announcing import announce
+from ablate.cli.console import say, shown
 from ablate.cli.progress import ProgressDisplay
 from ablate.cli.table import show
 from ablate.launch import session
@@ -13,21 +14,6 @@ from ablate.launch.wrap_up import wrap_up
 from ablate.store.study import Study
 from ablate.study.planner import Planned
 from ablate.study.saving import save
-
-
-def announce(console: Console, planned: Planned) -> None:
-    study = planned.study
-    plan, done = study.plan, sum(study.state(run)[0] == "done" for run in study.plan.runs)
-    size = f"{count(len(plan.arms), 'arm')} × {count(len(plan.seeds), 'seed')}"
-    say(console, f"{plan.name}: {size}, {done} of {count(len(plan.runs), 'run')} done", "bold")
-    for notice in plan.warnings:
-        say(console, f"warning: {notice.message}", "yellow")
-    warned = {notice.message for notice in plan.warnings}
-    for finding in (finding for finding in planned.findings if finding.message not in warned):
-        style = "yellow" if finding.severity == "warning" else "dim"
-        say(console, f"{finding.severity}: {finding.message}", style)
-    for note in planned.notes:
-        say(console, note, "yellow")
 
 
 def launch(console: Console, planned: Planned, detach: bool) -> int:

@@ -5,6 +5,7 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from itertools import dropwhile, islice
 from pathlib import Path
 
 import submitit
@@ -20,6 +21,7 @@ from ablate.store.launches import Launch
 from ablate.store.study import Study
 
 POLL_SECONDS = 0.2
+POLL_SECONDS_PER_JOB = 0.005  # watching thousands of jobs must not take a core from them
 GRACE_SECONDS = 15  # after Ctrl-C, for running steps to end in a checkpoint
 NO_TIME_LIMIT_MINUTES = 10**7
 
@@ -59,7 +61,7 @@ def drive(launch: Launch, on_poll: Callable[[], None]) -> None:
                     with _slot_environment():
                         slots[number] = executor.submit(run_slot, launch.path, devices[number], len(devices))
             on_poll()
-            time.sleep(POLL_SECONDS)
+            time.sleep(POLL_SECONDS + len(jobs) * POLL_SECONDS_PER_JOB)
     finally:
         _shut_down(launch, list(slots.values()))
 
@@ -77,11 +79,11 @@ def run_slot(launch_path: Path, devices: str, slots: int) -> None:
     supervisor = Supervisor(launch, stopping)
     jobs = jobs_of(launch.study, launch.order.train)
     with closing(supervisor.workers):
-        while not stopping() and (jobs := [job for job in jobs if job.outstanding()]):
+        while not stopping() and (jobs := list(dropwhile(lambda job: not job.outstanding(), jobs))):
             free = (
                 job
                 for job in in_turn(jobs, slots)
-                if job.wanted and job.readiness() == "ready" and not job.folder.claims.holder()
+                if job.wanted and job.state() == "pending" and job.readiness() == "ready"
             )
             if not any(supervisor.work_on(job, more_to_come=len(jobs) > 1) for job in free):
                 supervisor.workers.get_ready()
@@ -90,7 +92,8 @@ def run_slot(launch_path: Path, devices: str, slots: int) -> None:
 
 def in_turn(jobs: list[Job], slots: int) -> list[Job]:
     """Towards the end all training goes first, so that evaluations are left to fill the idle slots."""
-    ending = slots > 1 and sum(job.stage != "evaluate" for job in jobs) <= 3 * slots
+    training = (job for job in jobs if job.stage != "evaluate" and job.outstanding())
+    ending = slots > 1 and not any(islice(training, 3 * slots, None))
     return sorted(jobs, key=lambda job: job.stage == "evaluate") if ending else jobs
 
 

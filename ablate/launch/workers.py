@@ -17,7 +17,6 @@ from ablate.launch.attempt import attempt
 from ablate.launch.processes import die_with
 
 
-
 class Workers:
     """`fork` copies this process. That is unsafe where the imports may have touched CUDA, so there a `spare`
     process does them while the job before is still at work. `fresh` starts from nothing."""

@@ -57,6 +57,7 @@ class RunResults:
     @cached_property
     def training(self) -> list[dict[str, Any]]:
         return [r for r in self.folder.read_metrics() if isinstance(r, dict) and is_number(r.get("step"))]
+
     trajectories: Trajectories
 
     @property

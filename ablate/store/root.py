@@ -1,5 +1,6 @@
 """`<root>/.store`: every result, by id, shared by the studies beside it."""
 
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,10 @@ class Store:
         self.checks = self.path / "checks"  # the samples of `ablate check`, by rollout setting
         self._marker = self.path / "format.json"
         require_known_format(self._marker, try_json(self._marker))
+        # A folder holds nothing but paths, and building those is most of what `status` would do.
+        self.run = cache(self._run)
+        self.start = cache(self._start)
+        self.cell = cache(self._cell)
 
     def create(self) -> None:
         try:
@@ -39,18 +44,21 @@ class Store:
         except OSError as error:
             raise UserError(f"root={self.root}: {error.strerror}; choose a folder you can write to") from None
 
-    def run(self, run_id: str) -> RunFolder:
+    def _run(self, run_id: str) -> RunFolder:
         return RunFolder(self.runs / run_id)
 
-    def start(self, start_id: str) -> RunFolder:
+    def _start(self, start_id: str) -> RunFolder:
         return RunFolder(self.starts / start_id)
 
     def evaluation(self, policy_id: str, step: int) -> JobFolder:
         """The job that loads one checkpoint, for all of its cells."""
-        return JobFolder(self.evals / policy_id / f"step_{step}", "eval.log")
+        return JobFolder(self._step(policy_id, step), "eval.log")
 
-    def cell(self, policy_id: str, step: int, cell_id: str) -> CellFolder:
-        return CellFolder(self.evaluation(policy_id, step).path / cell_id)
+    def _cell(self, policy_id: str, step: int, cell_id: str) -> CellFolder:
+        return CellFolder(self._step(policy_id, step) / cell_id)
+
+    def _step(self, policy_id: str, step: int) -> Path:
+        return self.evals.joinpath(policy_id, f"step_{step}")
 
     def check(self, samples_id: str) -> CheckFolder:
         return CheckFolder(self.checks / samples_id)

@@ -4,13 +4,18 @@ from statistics import fmean
 
 from ablate.spec.plan import Plan, Run, escape
 from ablate.spec.version import FORMAT
-from ablate.store.files import json_line, link, remove, replacing, try_json, write_json
+from ablate.store.files import json_line, json_text, link, remove, replacing, try_json, write_json, write_text
 from ablate.store.study import START, Study
 
 
 def write_configs(study: Study) -> None:
+    """An arm's config is laid out once, since its runs differ in one line."""
+    texts: dict[int, str] = {}
     for run in study.plan.runs:
-        write_json(study.path / run.path / "config.json", study.plan.settings_of(run))
+        if (key := id(study.plan.setup_of(run))) not in texts:
+            texts[key] = json_text(study.plan.settings_of(run) | {"seed": None})
+        text = texts[key].replace('\n  "seed": null', f'\n  "seed": {run.seed}')
+        write_text(study.path / run.path / "config.json", text)
 
 
 def link_run(study: Study, run: Run, expected: bool = False) -> None:

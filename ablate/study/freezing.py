@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,13 @@ from ablate.store.inputs import Inputs
 from ablate.store.root import Store
 from ablate.study.checks import complete
 from ablate.study.facts import Facts, gather_facts
-from ablate.study.identities import plan_cells, run_identity, start_identity, trained_part
+from ablate.study.identities import (
+    evaluation_identity,
+    plan_cells,
+    run_identity,
+    start_identity,
+    trained_part,
+)
 
 
 @dataclass
@@ -44,11 +51,17 @@ class Frozen:
         known = (self.config, self.setup.eval_inputs, self.facts)
         if not run.steps:
             seed = run.seed if self.config.eval.temperature else None
-            return run.model_copy(update={"cells": plan_cells(*known, run.start, [0], 0, seed)})
+            shared = evaluation_identity(self.config, self.setup.eval_inputs, seed)
+            return run.model_copy(update={"cells": plan_cells(*known, shared, run.start, [0], 0)})
         every, forked_at = self.config.eval.every or run.steps, run.fork.step if run.fork else 0
         steps = [*(step for step in range(every, run.steps, every) if step > forked_at), run.steps]
-        cells = plan_cells(*known, run.id, steps, run.steps)
-        return run.model_copy(update={"cells": cells, "start_cells": plan_cells(*known, run.start, [0], 0)})
+        cells = plan_cells(*known, self.evaluation, run.id, steps, run.steps)
+        start_cells = plan_cells(*known, self.evaluation, run.start, [0], 0)
+        return run.model_copy(update={"cells": cells, "start_cells": start_cells})
+
+    @cached_property
+    def evaluation(self) -> list[Any]:
+        return evaluation_identity(self.config, self.setup.eval_inputs)
 
 
 class Freezer:

@@ -50,21 +50,19 @@ def run_identity(config: Config, inputs: Inputs, quick_test: bool) -> dict[str, 
     return parts | ({"quick_test": True} if quick_test else {})
 
 
-def plan_cells(
-    config: Config,
-    inputs: Inputs,
-    facts: Facts,
-    policy: str,
-    steps: list[int],
-    last: int,
-    seed: int | None = None,
-) -> list[Cell]:
-    """A cell for each step and benchmark. `seed` is given where it decides the samples, as in a probe."""
-    shared = [
+def evaluation_identity(config: Config, inputs: Inputs, seed: int | None = None) -> list[Any]:
+    """What all of a config's cells share. `seed` is given where it decides the samples, as in a probe."""
+    return [
         _task(config.task, inputs, Role.TRAIN_ONLY),
         identity(config.eval if seed is None else config.eval.model_copy(update={"seed": seed}), inputs),
         config.train.precision,
     ]
+
+
+def plan_cells(
+    config: Config, inputs: Inputs, facts: Facts, shared: list[Any], policy: str, steps: list[int], last: int
+) -> list[Cell]:
+    """A cell for each step and benchmark, under the `evaluation_identity` that is `shared`."""
     cells = []
     for step in steps:
         limits = [config.eval.limit, config.eval.intermediate_limit if 0 < step < last else None]

@@ -100,4 +100,7 @@ def _divided(weights: Mapping[str, float], scale: float) -> Weights:
 
 
 def _evaluation(arm: Frozen) -> list[str]:
-    return [cell.id for cell in plan_cells(arm.config, arm.setup.eval_inputs, arm.facts, "", [0], 0)]
+    return [
+        cell.id
+        for cell in plan_cells(arm.config, arm.setup.eval_inputs, arm.facts, arm.evaluation, "", [0], 0)
+    ]

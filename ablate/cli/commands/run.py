@@ -83,13 +83,17 @@ def main(words: list[str]) -> int:
     arguments = parser.parse(words)
 
     from ablate.cli.console import make_console
-    from ablate.cli.dry_run import dry_run
-    from ablate.cli.launching import launch
     from ablate.study.planner import plan_study
 
     planned = plan_study(request_of(arguments, ["ablate", *words], arguments.dry_run, arguments.reuse))
     console = make_console()
-    return dry_run(console, planned) if arguments.dry_run else launch(console, planned, arguments.detach)
+    if arguments.dry_run:
+        from ablate.cli.dry_run import dry_run
+
+        return dry_run(console, planned)
+    from ablate.cli.launching import launch
+
+    return launch(console, planned, arguments.detach)
 
 
 def _epilog() -> str:

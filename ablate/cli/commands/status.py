@@ -3,14 +3,18 @@
 import json
 import time
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
+from rich.segment import Segment, Segments
+from rich.style import Style
 
 from ablate.cli.arguments import Parser, open_study
-from ablate.cli.console import STATE_STYLES, listing, make_console, plain
+from ablate.cli.console import STATE_STYLES, make_console, plain, printable
 from ablate.cli.progress import describe
 from ablate.launch.slurm import queue
 from ablate.report.health import run_entry, run_flags
@@ -32,17 +36,18 @@ def main(words: list[str]) -> int:
     parser.add_root()
     parser.add_json()
     arguments = parser.parse(words)
-    paths = [open_study(arguments).path] if arguments.study else study_paths(arguments.root)
-    if not paths:
+    studies = (
+        [open_study(arguments)] if arguments.study else list(map(Study.open, study_paths(arguments.root)))
+    )
+    if not studies:
         raise UserError(f"no studies under {arguments.root}; give a study's folder, or --root")
-    studies = [Study.open(path) for path in paths]
     console = make_console()
     if arguments.watch and not arguments.json:
         _watch(console, studies)
     elif arguments.json:
         print(json.dumps({"runs": [entry for study in studies for entry in _entries(study)]}, indent=2))
     else:
-        console.print(Group(*map(_view, studies)))
+        console.print(Group(*map(_view, studies)), crop=False)
     return 0
 
 
@@ -82,7 +87,7 @@ def _view(study: Study) -> RenderableType:
         queue.release_ended(study)
         if not study.plan.standalone:
             waiting = {key: e.slurm_job for _, e in queue.active_submissions(study.store) for key in e.jobs}
-    table = listing("run", "id", "state", "progress", "notes")
+    lines = [("run", "id", "state", "progress", "notes")]
     states: Counter[str] = Counter()
     for run in study.plan.runs:
         state, error = study.state(run)
@@ -94,10 +99,24 @@ def _view(study: Study) -> RenderableType:
         ]
         if slurm_job := waiting.get(f"train-{run.id}") if state in ("pending", "running") else None:
             notes.append(f"SLURM job {slurm_job}")
-        cells = (run.label, run.id), (_progress(study, run, state), "; ".join(filter(None, notes)))
-        table.add_row(*map(plain, cells[0]), plain(state, STATE_STYLES.get(state, "")), *map(plain, cells[1]))
+        lines.append((run.label, run.id, state, _progress(study, run, state), "; ".join(filter(None, notes))))
     counts = ", ".join(f"{number} {state}" for state, number in states.items())
-    return Group(plain(f"{study.plan.name}{' (dry run)' * study.plan.dry_run}: {counts}", "bold"), table)
+    return Group(
+        plain(f"{study.plan.name}{' (dry run)' * study.plan.dry_run}: {counts}", "bold"), _aligned(lines)
+    )
+
+
+def _aligned(lines: Sequence[Sequence[str]]) -> RenderableType:
+    """A Rich table would take half a second for a thousand rows."""
+    widths, segments = [max(map(cell_len, column)) + 3 for column in zip(*lines, strict=True)], []
+    for number, (run, run_id, state, progress, notes) in enumerate(lines):
+        padded = [set_cell_size(*pair) for pair in zip((run, run_id, state, progress), widths, strict=False)]
+        parts = (padded[0] + padded[1], padded[2], (padded[3] + notes).rstrip() + "\n")
+        styles = ("", STATE_STYLES.get(state, ""), "") if number else ("bold",) * 3
+        segments += [
+            Segment(printable(part), Style.parse(style)) for part, style in zip(parts, styles, strict=True)
+        ]
+    return Segments(segments)
 
 
 def _progress(study: Study, run: Run, state: str) -> str:
