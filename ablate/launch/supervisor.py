@@ -4,6 +4,7 @@ import signal
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from multiprocessing.process import BaseProcess
 
 from ablate.launch import processes, tracking
 from ablate.launch.jobs import Job
@@ -67,7 +68,7 @@ class Supervisor:
             claim.include(child.pid)
             stall = _StallWatch(job, self.launch.order.launcher.stall_minutes)
             renewed = time.monotonic()
-            while child.join(POLL_SECONDS) or child.exitcode is None:
+            while not _has_ended(child):
                 if folder.cancel_request.exists():
                     return None
                 if self.stopping():
@@ -142,6 +143,11 @@ class _StallWatch:
     def _read_stamp(self) -> float:
         """A user's script reports no steps, so whatever it prints counts."""
         return modified(self._folder.log) if self._scripted else self._folder.progress_stamp()
+
+
+def _has_ended(child: BaseProcess) -> bool:
+    child.join(POLL_SECONDS)
+    return child.exitcode is not None
 
 
 def _death(exit_code: int | None) -> str:

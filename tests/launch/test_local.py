@@ -8,6 +8,8 @@ from collections import defaultdict
 import pytest
 
 from ablate.launch.devices import slot_devices
+from ablate.launch.jobs import jobs_of
+from ablate.launch.local import in_turn
 from ablate.spec.errors import UserError
 from ablate.spec.launcher import LauncherConfig
 from tests.launch import faults
@@ -178,3 +180,12 @@ def test_detach_cancel_and_carry_on(project):
     assert [run["state"] for run in project.summary()["runs"]] == ["cancelled", "done"]
     project.run(*sweep)
     assert faults.step_numbers(project) == [1, 2, 3, 1, 2, 3, 4, 3, 4]
+
+
+def test_towards_the_end_training_goes_before_evaluations(project):
+    def stages(seeds):
+        jobs = jobs_of(project.plan(*TOY, f"seed=range(0,{seeds})"))
+        return [job.stage for job in in_turn(jobs, slots=2)]
+
+    assert stages(3)[:4] == ["warm_start", "train", "train", "train"]
+    assert stages(9)[:4] == ["warm_start", "train", "evaluate", "evaluate"]

@@ -6,7 +6,7 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from ablate.report.health import training_flags
+from ablate.report.health import run_flags, training_flags
 from ablate.spec.errors import ComponentError, UserError
 from ablate.train.endings import Diverged
 from ablate.train.trainer import EpisodeTrainer
@@ -198,3 +198,15 @@ def test_sibling_with_alpha_one_trains_exactly_as_group_does(project):
     (group,), (same,), (blended,) = (execute(project.plan(*TOY, *extra)) for extra in settings)
     assert weights(group) == weights(same) != weights(blended)
     assert all(record["sibling_group_count"] > 0 for record in blended.read_metrics())
+
+
+def test_a_finished_log_is_judged_once_and_again_if_it_changes(project, monkeypatch):
+    project.write("rewards.py", "def flat(completions): return [1] * 8")
+    study = project.plan(*TOY)
+    (folder,), (run,) = execute(study), study.plan.runs
+    records = folder.read_metrics()
+    with monkeypatch.context() as patch:
+        patch.delattr(type(folder), "read_metrics")
+        assert "no_signal" in [flag.code for flag in run_flags(study, run)]
+    folder.write_metrics([record | {"frac_reward_zero_std": 0.25, "reward_std": 1} for record in records])
+    assert "no_signal" not in [flag.code for flag in run_flags(study, run)]
