@@ -6,12 +6,16 @@ from ablate.launch.cancel import cancel_runs
 from ablate.store.lookup import find_runs
 
 
-def main(words: list[str]) -> int:
+def build_parser() -> Parser:
     parser = Parser("cancel")
     parser.add_argument("target", metavar="STUDY", help="a study, STUDY/ARM, STUDY/ARM/seedN or a run's id")
     parser.add_argument("--arm", help="only this arm of the study")
     parser.add_root()
-    arguments = parser.parse(words)
+    return parser
+
+
+def main(words: list[str]) -> int:
+    arguments = build_parser().parse(words)
     study, runs = find_runs("/".join(filter(None, [arguments.target, arguments.arm])), arguments.root)
     cancelled = cancel_runs(study, runs)
     message = (

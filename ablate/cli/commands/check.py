@@ -12,7 +12,7 @@ from ablate.spec.errors import ComponentError, UserError
 FEWEST_GROUPS = 8
 
 
-def main(words: list[str]) -> int:
+def build_parser() -> Parser:
     parser = Parser("check")
     add_study_arguments(parser)
     add = parser.add_argument
@@ -21,7 +21,11 @@ def main(words: list[str]) -> int:
     add("--phases", action="store_true", help="show a row for each phase of a curriculum")
     add("--no_estimate", action="store_true", help="time no training step")
     parser.add_json()
-    arguments = parser.parse(words)
+    return parser
+
+
+def main(words: list[str]) -> int:
+    arguments = build_parser().parse(words)
     if arguments.groups is not None and arguments.groups < FEWEST_GROUPS:
         raise UserError(
             f"--groups {arguments.groups} is too few to tell anything; give {FEWEST_GROUPS} or more"

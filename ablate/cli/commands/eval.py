@@ -14,7 +14,7 @@ from ablate.study.planner import plan_study
 from ablate.study.request import Request
 
 
-def main(words: list[str]) -> int:
+def build_parser() -> Parser:
     parser = Parser("eval")
     parser.add_argument(
         "study", metavar="STUDY|MODEL", help="a study; or a model's folder, hub name or preset"
@@ -28,7 +28,11 @@ def main(words: list[str]) -> int:
     )
     parser.add_argument("--detach", action="store_true", help="go on in the background, also after logout")
     parser.add_root()
-    arguments = parser.parse(words)
+    return parser
+
+
+def main(words: list[str]) -> int:
+    arguments = build_parser().parse(words)
 
     request = Request(
         multirun=True, probe=True, dry_run=arguments.dry_run, command=["ablate", "eval", *words]

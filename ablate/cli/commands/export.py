@@ -5,7 +5,7 @@ from pathlib import Path
 from ablate.cli.arguments import Parser, open_study
 
 
-def main(words: list[str]) -> int:
+def build_parser() -> Parser:
     parser = Parser("export")
     parser.add_study()
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the copy's folder")
@@ -16,7 +16,11 @@ def main(words: list[str]) -> int:
         help="whose traces to keep (compared: those of the start policy and the table's checkpoints)",
     )
     parser.add_argument("--no_plots", action="store_true", help="draw no plots, which is much quicker")
-    arguments = parser.parse(words)
+    return parser
+
+
+def main(words: list[str]) -> int:
+    arguments = build_parser().parse(words)
     study = open_study(arguments)
 
     from rich.filesize import decimal

@@ -8,7 +8,7 @@ from ablate.store.lookup import find_runs
 from ablate.study.fork import plan_fork
 
 
-def main(words: list[str]) -> int:
+def build_parser() -> Parser:
     parser = Parser("fork")
     parser.add_argument(
         "run", metavar="RUN", help="an id, STUDY/ARM/seedN, or STUDY/ARM for all of its seeds"
@@ -21,7 +21,11 @@ def main(words: list[str]) -> int:
     )
     parser.add_argument("--detach", action="store_true", help="go on in the background, also after logout")
     parser.add_root()
-    arguments = parser.parse(words)
+    return parser
+
+
+def main(words: list[str]) -> int:
+    arguments = build_parser().parse(words)
     study, runs = find_runs(arguments.run, arguments.root)
     planned = plan_fork(study, runs, arguments.step, arguments.overrides, arguments.name, arguments.dry_run)
     console = make_console()

@@ -9,7 +9,7 @@ from ablate.spec.errors import UserError
 from ablate.store.root import Store
 
 
-def main(words: list[str]) -> int:
+def build_parser() -> Parser:
     parser = Parser("gc")
     parser.add_argument("--delete", "--yes", action="store_true", help="really delete what is listed")
     parser.add_argument(
@@ -19,7 +19,11 @@ def main(words: list[str]) -> int:
         "--set_aside", action="store_true", help="also what a study's latest command left out"
     )
     parser.add_root()
-    arguments = parser.parse(words)
+    return parser
+
+
+def main(words: list[str]) -> int:
+    arguments = build_parser().parse(words)
     store = Store(arguments.root)
     if not store.path.is_dir():
         raise UserError(f"{arguments.root} holds no runs; give their root with --root")

@@ -18,7 +18,7 @@ SOURCE is a file, or a folder that holds any of:
 """
 
 
-def main(words: list[str]) -> int:
+def build_parser() -> Parser:
     parser = Parser("import", epilog=LAYOUTS, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("source", type=Path, metavar="SOURCE", help="it is never changed")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the new study's folder")
@@ -28,7 +28,11 @@ def main(words: list[str]) -> int:
     parser.add_argument("--metric", help="the metric that reports compare on (the first)")
     parser.add_argument("--baseline", metavar="ARM", help="the arm that reports compare with (the first)")
     parser.add_argument("--lower_is_better", nargs="+", default=[], metavar="METRIC")
-    arguments = parser.parse(words)
+    return parser
+
+
+def main(words: list[str]) -> int:
+    arguments = build_parser().parse(words)
 
     from ablate.report.importers.assemble import Choices, import_results
     from ablate.report.publish import publish

@@ -14,13 +14,17 @@ from ablate.store.study import Study, policy_of
 FOLLOW_SECONDS = 0.5
 
 
-def main(words: list[str]) -> int:
+def build_parser() -> Parser:
     parser = Parser("logs")
     parser.add_argument("run", metavar="RUN", help="an id, STUDY/ARM/seedN, STUDY/ARM or STUDY")
     parser.add_argument("-n", "--lines", type=int, metavar="N", help="only the last N lines of each log")
     parser.add_argument("-f", "--follow", action="store_true", help="keep printing until the runs end")
     parser.add_root()
-    arguments = parser.parse(words)
+    return parser
+
+
+def main(words: list[str]) -> int:
+    arguments = build_parser().parse(words)
     study, runs = find_runs(arguments.run, arguments.root)
     printed: dict[Path, int] = {}
     latest = None

@@ -8,7 +8,7 @@ from ablate.cli.arguments import Parser, open_study
 from ablate.spec.errors import UserError
 
 
-def main(words: list[str]) -> int:
+def build_parser() -> Parser:
     parser = Parser("report")
     parser.add_study()
     parser.add_argument("--metric", help="the metric to compare on, such as em, avg_em or nq_em")
@@ -20,7 +20,11 @@ def main(words: list[str]) -> int:
     parser.add_argument("--out", type=Path, metavar="DIR", help="write the files here, not into the study")
     parser.add_argument("--no_plots", action="store_true", help="draw no plots, which is much quicker")
     parser.add_json()
-    arguments = parser.parse(words)
+    return parser
+
+
+def main(words: list[str]) -> int:
+    arguments = build_parser().parse(words)
     if arguments.horizon is not None and arguments.horizon < 0:
         raise UserError(f"--horizon {arguments.horizon}: give a step, which is 0 or more")
     if arguments.select_on and arguments.select == "last":

@@ -16,7 +16,7 @@ from ablate.store.inputs import Inputs
 from ablate.store.root import Store
 
 
-def main(words: list[str]) -> int:
+def build_parser() -> Parser:
     limits = f"A request holds at most {MAX_QUERIES} queries and {MAX_BODY_BYTES >> 20} MiB."
     parser = Parser("retriever", epilog=limits)
     parser.add_argument(
@@ -26,7 +26,11 @@ def main(words: list[str]) -> int:
     parser.add_argument("--port", type=int, default=8000, help="0 picks a free one")
     parser.add_argument("--index_only", action="store_true", help="build the index under the root, and exit")
     parser.add_root()
-    arguments = parser.parse(words)
+    return parser
+
+
+def main(words: list[str]) -> int:
+    arguments = build_parser().parse(words)
 
     os.environ.update(SETTINGS)  # our own lines of progress are enough
     config, store = _config(arguments.settings), Store(arguments.root)

@@ -10,7 +10,7 @@ from ablate.cli.console import listing, make_console, plain
 from ablate.study.scoring import score_predictions
 
 
-def main(words: list[str]) -> int:
+def build_parser() -> Parser:
     parser = Parser("score")
     parser.add_argument("file", type=Path, metavar="FILE", help="traces, or rows with predictions")
     parser.add_argument(
@@ -18,7 +18,11 @@ def main(words: list[str]) -> int:
     )
     parser.add_argument("--task", help="the task whose scoring to use")
     parser.add_json()
-    arguments = parser.parse(words)
+    return parser
+
+
+def main(words: list[str]) -> int:
+    arguments = build_parser().parse(words)
     overrides = [f"task={arguments.task}"] * bool(arguments.task) + arguments.overrides
     with redirect_stdout(sys.stderr):  # the user's components may print
         result = score_predictions(arguments.file, overrides, Path.cwd())

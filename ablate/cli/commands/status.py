@@ -27,7 +27,7 @@ WATCH_SECONDS = 2
 WATCH_SECONDS_ON_SLURM = 10
 
 
-def main(words: list[str]) -> int:
+def build_parser() -> Parser:
     parser = Parser("status")
     parser.add_argument(
         "study", nargs="?", metavar="STUDY", help="a folder or a name; all studies if left out"
@@ -35,7 +35,11 @@ def main(words: list[str]) -> int:
     parser.add_argument("--watch", action="store_true", help="keep looking until nothing is at work")
     parser.add_root()
     parser.add_json()
-    arguments = parser.parse(words)
+    return parser
+
+
+def main(words: list[str]) -> int:
+    arguments = build_parser().parse(words)
     studies = (
         [open_study(arguments)] if arguments.study else list(map(Study.open, study_paths(arguments.root)))
     )
