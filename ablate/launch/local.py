@@ -71,6 +71,7 @@ def run_slot(launch_path: Path, devices: str, slots: int) -> None:
     launch, controller = Launch(launch_path), os.getppid()
     terminated: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: terminated.append(number))
+    signal.signal(signal.SIGINT, lambda *_: None)  # multiprocessing unblocks it when it first spawns
 
     def stopping() -> bool:
         orphaned = os.getppid() != controller or not launch.driver_alive()

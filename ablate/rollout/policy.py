@@ -44,8 +44,12 @@ class Policy:
         if self.adapter is None:
             return model
         from peft import PeftModel
+        from transformers.integrations import is_deepspeed_zero3_enabled
 
-        return PeftModel.from_pretrained(model, str(self.adapter), is_trainable=trainable)
+        in_fp32 = not is_deepspeed_zero3_enabled()  # ZeRO-3 cannot gather weights of mixed precisions
+        return PeftModel.from_pretrained(
+            model, str(self.adapter), is_trainable=trainable, autocast_adapter_dtype=in_fp32
+        )
 
     def load_codec(self) -> Codec:
         folders = (self.adapter, self.base)

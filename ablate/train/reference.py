@@ -1,11 +1,15 @@
-"""A reference model that follows a LoRA policy, which TRL offers only for whole models."""
+"""What TRL lacks for a synced reference model: a place in checkpoints, and following a LoRA policy."""
 
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import TrainerCallback
+from transformers.integrations import is_deepspeed_zero3_enabled
 from trl.trainer.callbacks import SyncRefModelCallback
 
+FILE = "reference.pt"
 REFERENCE = "ref"  # the adapter that TRL scores the KL with, and that checkpoints hold beside the policy
 
 
@@ -31,3 +35,30 @@ class SyncedAdapter(TrainerCallback):
     def _weights(self, adapter: str) -> Any:
         named = self._model.named_parameters()
         return torch.nn.ParameterList(weight for name, weight in named if adapter in name.split("."))
+
+
+def save_reference(model: Any, checkpoint: Path, writes: bool) -> None:
+    """Every process calls this, since each may hold a shard, and one of them `writes`."""
+    weights = {}
+    for name, weight in model.named_parameters():
+        with _whole(weight):
+            weights |= {name: weight.detach().to("cpu", copy=True)} if writes else {}
+    if writes:
+        torch.save(weights, checkpoint / FILE)
+
+
+def load_reference(model: Any, checkpoint: Path) -> None:
+    """A fork that only now begins to sync has nothing to load."""
+    if (checkpoint / FILE).exists():
+        weights = torch.load(checkpoint / FILE, weights_only=True, mmap=True)
+        for name, weight in model.named_parameters():
+            with _whole(weight, modifier_rank=0):
+                weight.data.copy_(weights[name])
+
+
+def _whole(weight: Any, modifier_rank: int | None = None) -> AbstractContextManager[Any]:
+    if not is_deepspeed_zero3_enabled():
+        return nullcontext()
+    from deepspeed import zero
+
+    return zero.GatheredParameters([weight], modifier_rank=modifier_rank)  # type: ignore[no-any-return]

@@ -36,13 +36,12 @@ from ablate.tasks.scorer import Scorer
 from ablate.train.batches import ROLLOUT_ROWS_PER_MICRO_BATCH
 from ablate.train.endings import Diverged
 from ablate.train.keeping import KeepingTrainer
-from ablate.train.reference import SyncedAdapter
+from ablate.train.reference import SyncedAdapter, load_reference, save_reference
 from ablate.train.step_log import Scored, batch_record
 from ablate.train.trajectories import keep_batch
 from ablate.train.tree_loss import TreeLoss
 from ablate.train.trl_fields import SAMPLING
 
-REFERENCE_FILE = "reference.pt"
 # TRL's figures about its reward columns and end tokens, which `batch_record` gives in the task's terms.
 _REPLACED_LOGS = re.compile(r"reward|rewards/.*/(mean|std)|epoch|completions/.*_length")
 
@@ -84,6 +83,18 @@ class EpisodeTrainer(KeepingTrainer, TreeLoss, GRPOTrainer):
             self.add_callback(SyncedAdapter(self.model))
         self.reward_func_names = ["total"]
         self.mask_truncated_completions = False  # TRL takes a turn that ends in a stop string for truncated
+        if not self.is_deepspeed_enabled:  # its shards cannot be used yet
+            self._probe_fast_paths()
+
+    def _probe_fast_paths(self) -> None:
+        """On the start policy, so that all arms and every resume come to the same verdicts."""
+        if self.use_tree:
+            self._tree_is_right()
+        if not self.use_vllm:
+            with self.accelerator.autocast():
+                local_backend(
+                    self._scorer.task, "train", self.model, self._codec, {"temperature": 1}, 1, self._fast
+                )
 
     def play_batch(self) -> list[Episode]:
         """This process's share of the step's episodes."""
@@ -185,8 +196,8 @@ class EpisodeTrainer(KeepingTrainer, TreeLoss, GRPOTrainer):
         }
 
     def save_extras(self, staged: Path) -> None:
-        if self.args.sync_ref_model and self.accelerator.is_main_process:
-            torch.save(self.ref_model.state_dict(), staged / REFERENCE_FILE)
+        if self.args.sync_ref_model:
+            save_reference(self.ref_model, staged, self.accelerator.is_main_process)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """Take the moments from the checkpoint, and the rates from the config, which a fork may change."""
@@ -202,8 +213,12 @@ class EpisodeTrainer(KeepingTrainer, TreeLoss, GRPOTrainer):
             ):
                 group.update(settings, lr=settings["initial_lr"] * rate(scheduler.last_epoch))
             scheduler._last_lr = [group["lr"] for group in self.optimizer.param_groups]
-        if self.args.sync_ref_model and (reference := Path(checkpoint) / REFERENCE_FILE).exists():
-            self.ref_model.load_state_dict(torch.load(reference, map_location="cpu"))
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        """The last thing that a resume loads, with or without DeepSpeed."""
+        super()._load_rng_state(checkpoint)
+        if checkpoint and self.args.sync_ref_model:
+            load_reference(self.ref_model, Path(checkpoint))
 
 
 @dataclass

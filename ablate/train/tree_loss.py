@@ -36,6 +36,9 @@ class TreeLoss:
 
     def _compute_loss(self: Any, model: Any, inputs: dict[str, Any]) -> Any:
         self._in_loss = inputs["completion_mask"] * inputs["tool_mask"]
+        # A tree gives 0 for the environment's tokens. Beside their real figures, a ratio could overflow.
+        earlier = ("old_per_token_logps", "ref_per_token_logps") if self.use_tree else ()
+        inputs = inputs | {name: inputs[name] * self._in_loss for name in earlier if name in inputs}
         try:
             return super()._compute_loss(model, inputs)  # type: ignore[misc]
         finally:
@@ -51,7 +54,7 @@ class TreeLoss:
         **options: Any,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         plain = super()._get_per_token_logps_and_entropies  # type: ignore[misc]
-        if options.get("compute_aux_loss") or options.get("sampling_mask") is not None:
+        if not self.use_tree or options.get("compute_aux_loss") or options.get("sampling_mask") is not None:
             return plain(model, ids, mask, width, batch_size, **options)  # type: ignore[no-any-return]
         wanted = mask[:, -width:] if self._in_loss is None else self._in_loss
         found = []
@@ -62,7 +65,8 @@ class TreeLoss:
                 with self.accelerator.autocast():
                     found.append(tree.log_probs(model, marks))
             else:
-                found.append(plain(model, rows, real, width, **options)[:2])
+                log_probs, entropies, _ = plain(model, rows, real, width, **options)
+                found.append((log_probs * marks, entropies))
         log_probs, entropies = zip(*found, strict=True)
         return torch.cat(log_probs), torch.cat(entropies) if options.get("compute_entropy") else None, None
 
@@ -72,8 +76,9 @@ class TreeLoss:
         return Tree.of(ids, mask, width, self.model.config.get_text_config().hidden_size)
 
     def _tree_is_right(self: Any) -> bool:
-        ids = torch.tensor(PROBE_ROWS, device=self.accelerator.device)
+        ids = torch.tensor([*PROBE_ROWS, PROBE_ROWS[0]], device=self.accelerator.device)
         mask, width = torch.ones_like(ids), _PROBE_COMPLETION
+        mask[-1, 0] = 0  # TRL counts padding as positions, which a model with absolute ones notices
         plain = super()._get_per_token_logps_and_entropies  # type: ignore[misc]
 
         def by_tree() -> Tensor:

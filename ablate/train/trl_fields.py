@@ -148,6 +148,11 @@ def check_fields(trl: Fields) -> None:
             raise UserError(f"train.trl.generation_kwargs.{name} is refused: set train.trl.{name}")
         if name in _LOOP_OWNED or not hasattr(GenerationConfig(), name):
             raise UserError(f"train.trl.generation_kwargs.{name} is refused: it is no sampling setting")
+    for field in ("activation_checkpointing_kwargs", "gradient_checkpointing_kwargs"):
+        if name := next(
+            (name for name in ("every_n_layers", "offload") if name in (trl.get(field) or {})), ""
+        ):
+            raise UserError(f"train.trl.{field}.{name} is refused: TRL drops it after the first rollout")
     if trl.get("use_vllm"):
         _check_vllm(trl)
     if trl.get("sync_ref_model") and not trl.get("beta"):

@@ -39,7 +39,7 @@ def against_peer(workload: Workload, trials: int, overrides: list[str]) -> dict[
     peer, ablate = summary(theirs), summary(ours)
     speedup = peer["wall_s"]["median"] / ablate["wall_s"]["median"]
     print(f"  {speedup:.2f} times as fast; {ablate['outside_jobs']['median']:.1%} of slot time outside jobs")
-    peer |= {"launcher": launcher, "launchers_tried_s": {name: t["wall_s"] for name, t in tried.items()}}
+    peer |= {"launcher": launcher, "first_trials": tried}
     return {"speedup": speedup, "ablate": ablate, "peer": peer}
 
 

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import hf_hub_download
+
 from ablate.launch.devices import visible_gpus
 from ablate.launch.jobs import jobs_of
 from ablate.launch.local import slots_for
@@ -70,7 +72,7 @@ class Workload:
         """Hydra's basic launcher takes the runs in turn on all cores. submitit's starts them all at once."""
         study = Study.open(self.template / "bench")
         start = study.store.start(study.plan.runs[0].start or "").final
-        words = [f"model={start if start.exists() else SMOLLM}", *self.peers, f"hydra/launcher={launcher}"]
+        words = [f"model={start if start.exists() else _smollm()}", *self.peers, f"hydra/launcher={launcher}"]
         if launcher == "basic":
             words.append(f"threads={cpu_cores()}")
         else:
@@ -105,6 +107,11 @@ def workloads(folder: Path) -> dict[str, Workload]:
         "tiny": Workload("tiny", headline, headline, folder / "tiny"),
         "lora": Workload("lora", essays, ["variety=0,1", f"data={data}"], data),
     }
+
+
+def _smollm() -> str:
+    """Its folder, so that the peer asks the hub nothing either."""
+    return str(Path(hf_hub_download(SMOLLM, "config.json")).parent)
 
 
 def _ablate(*overrides: str) -> list[str]:

@@ -75,6 +75,7 @@ def test_two_processes_give_the_advantages_that_one_does(project):
 def test_deepspeed_trains_resumes_and_evaluates(project, require, layout):
     require(importlib.util.find_spec("deepspeed"), "DeepSpeed is not installed")
     run = (*TOY, "launcher=deepspeed", "launcher.slots=1", *layout)
+    run += ("train.trl={beta:0.1,sync_ref_model:true,ref_model_sync_steps:1}",)
     project.run(*run, "root=unbroken")
     faults.arm(project, "die", step=4)
     project.run(*run)

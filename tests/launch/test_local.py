@@ -145,11 +145,11 @@ def test_edits_while_runs_are_queued(project):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupt_leaves_no_process_and_loses_no_step(project, stop):
+@pytest.mark.parametrize(("stop", "worker"), [(signal.SIGINT, "spare"), (signal.SIGTERM, "auto")])
+def test_an_interrupt_leaves_no_process_and_loses_no_step(project, stop, worker):
     slow = faults.arm(project, "slow", once=False)
     run = (*TOY, "train.max_steps=60", "train.save_steps=1000")
-    command = project.start(*run, start_new_session=True)
+    command = project.start(*run, f"launcher.worker={worker}", start_new_session=True)
     wait_until(lambda: 3 in faults.step_numbers(project))
     (os.killpg if stop == signal.SIGINT else os.kill)(command.pid, stop)  # Ctrl-C reaches the whole group
     output, errors = command.communicate()

@@ -92,10 +92,18 @@ def test_a_shared_prompt_and_the_labelled_head_change_no_gradient(train, archite
         assert ours | {"step_time": 0} == pytest.approx(theirs | {"step_time": 0}, abs=1e-4, rel=1e-3)
 
 
-def test_linear_attention_takes_the_plain_path_and_says_so(train, capsys):
-    *_, trees = train("fast", "qwen3_5", "train.max_steps=1", "train.prompts_per_step=1")
+def test_an_unlikely_reply_of_the_environment_overflows_no_ratio(train):
+    gradients, _, trees = train("fast", "llama", "train.trl={num_iterations:2,temperature:0.02}")
+    assert trees and all(gradient.isfinite().all() for gradient in gradients)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "reason"), [("qwen3_5", "the model has linear"), ("gpt2", "log-prob")]
+)
+def test_a_model_that_a_tree_would_change_takes_the_plain_path(train, capsys, architecture, reason):
+    *_, trees = train("fast", architecture, "train.max_steps=1", "train.prompts_per_step=1")
     assert not trees
-    assert capsys.readouterr().out.count("instead of train.fast.shared_prompt: the model has linear") == 1
+    assert capsys.readouterr().out.count(f"instead of train.fast.shared_prompt: {reason}") == 1
 
 
 def layout(prompts, completion, model_width=64):

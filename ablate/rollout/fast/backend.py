@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ablate.rollout.backend import Backend, TurnRequest
 from ablate.rollout.codec import Codec
@@ -16,6 +17,8 @@ from ablate.rollout.in_process import InProcessBackend
 from ablate.rollout.modes import without_dropout
 
 _OWN_SETTINGS = ("temperature", "top_k", "top_p", "min_p")
+# cuDNN's attention makes a plan for each new shape, and here nearly every token brings one.
+_ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def sampling_backend(
@@ -52,7 +55,7 @@ class _CachingBackend:
         turns: dict[int, list[int]] = {}
         # Autocast keeps its cast weights only outside inference mode.
         no_graph = torch.no_grad if torch.is_autocast_enabled(self._device_type) else torch.inference_mode
-        with no_graph(), without_dropout(self._model):
+        with no_graph(), without_dropout(self._model), sdpa_kernel(_ANY_SHAPE):
             for first in range(0, len(requests), self._batch_size):
                 numbers = by_length[first : first + self._batch_size]
                 batch = [requests[number] for number in numbers]

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+GROWTH = 128  # the most columns that are added before they are needed
+
 
 class RowCache:
     """A token's column is its position, so rows need no padding between turns, and can be copied whole.
@@ -36,7 +38,7 @@ class RowCache:
     def aim(self, first_row: int, positions: Tensor, length: int) -> Tensor:
         """Say where the next pass's tokens go, all below `length`, and get that pass's attention mask."""
         if length > self._columns:
-            self.select(range(self._rows), length + length // 2)
+            self.select(range(self._rows), length + min(length // 2, GROWTH))
         self._window = (slice(first_row, first_row + len(positions)), slice(None), slice(length))
         self._place = positions[:, None, :, None]
         return torch.arange(length, device=self._device) <= self._place

@@ -13,7 +13,7 @@ from ablate.spec.errors import one_line
 # Two short rows with the same opening. Any vocabulary has these ids.
 PROBE_ROWS = ([71, 72, 73, 74, 75, 76, 77], [71, 72, 73, 97, 98, 99, 100])
 # The mean gap between log-probabilities that rounding explains. A wrong mask or position gives more.
-_EXACT, _ROUNDED = 1e-3, 0.1
+_EXACT, _ROUNDED = 1e-3, 0.25  # SmolLM2 in bf16 shows 0.05, and 1.5 between two contexts
 
 _verdicts: WeakKeyDictionary[Any, dict[str, bool]] = WeakKeyDictionary()
 

@@ -35,8 +35,9 @@ def main(config: DictConfig) -> None:
         report_to="none",
         **config.grpo,
     )
+    halved = config.lora and torch.cuda.is_available()  # as ablate holds a frozen base
     trainer = GRPOTrainer(
-        AutoModelForCausalLM.from_pretrained(config.model, dtype=torch.float32),
+        AutoModelForCausalLM.from_pretrained(config.model, dtype=torch.bfloat16 if halved else torch.float32),
         args=arguments,
         train_dataset=Dataset.from_list(workload.prompts),
         processing_class=tokenizer,

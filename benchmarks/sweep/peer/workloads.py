@@ -46,7 +46,7 @@ class Tools:
     def reward(self, scores: list[dict[str, Any]], trainer_state: Any, **_: Any) -> list[float]:
         weights, held = dict(self.config.reward.weights), self.config.curriculum
         if trainer_state.global_step < held.steps:
-            weights |= {name: weights[name] / held.divisor for name in held.components}
+            weights |= {name: weights[name] / held.divisor for name in held.components if name in weights}
         terms = [
             [(w, score[name]) for name, w in weights.items() if score[name] is not None] for score in scores
         ]
