@@ -1,4 +1,4 @@
-"""Congruences such as 7x + 3 = 25 (mod 31): hard for a tiny policy to solve, and easy to check.
+"""Congruences such as 7x + 3 = 11 (mod 17): hard for a tiny policy to solve, and easy to check.
 
 Each candidate substitutes its answer and shows the result, which is the target only if the answer is right.
 Wrong ones tend to share a slip of sign, so the majority is often wrong.
@@ -11,9 +11,9 @@ from itertools import product
 
 from ablate.spec.reader import Row
 
-MODULUS = 31
+MODULUS = 17
 CANDIDATES = 4
-SIZES = {"test": 400, "dev": 400, "train": 4000}
+SIZES = {"test": 400, "dev": 400, "train": 3200}
 SKILL = {"easy": 0.5, "medium": 0.3, "hard": 0.1}  # the chance that a candidate is right
 SHARED_SLIP = 0.6  # of the wrong ones
 

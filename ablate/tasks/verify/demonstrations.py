@@ -14,7 +14,7 @@ from ablate.tasks.verify.prompts import PRICE_MIDDLE, PRICE_OPENING, SYSTEM_PROM
 from ablate.tasks.verify.protocol import ANSWER, EXPLORE, LEFT, NONE_LEFT, REASONING, TOOLS, Call, write_call
 
 PRICES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5)
-FRESH_COPIES = 3
+FRESH_COPIES = 4
 GOT, NEED, FITS, FAILS = "<think>Got ", ", need ", ". It fits.</think>", ". It fails.</think>"
 # How likely a failed candidate is submitted, as a multiple of `warm_start.mistakes`, by its place.
 _SETTLING = (1.0, 1.6, 1.0)
