@@ -16,7 +16,7 @@ from ablate.train.batches import KEPT_OPTIMIZERS
 
 # What TRL and the launcher add to the timed work, in multiples of the time that importing torch and
 # transformers took, so that they follow the machine's speed. `benchmarks/check_speed.py` tests them.
-SLOT_START = 2.0
+SLOT_START = 1.6
 TRAINER_START = 0.1
 EVALUATION_START = 0.05
 STEP = 0.003
@@ -94,10 +94,12 @@ def _slots(launcher: LauncherConfig, configs: list[Config], runs: int) -> int:
 
 def _cost(job: Job, arm: Timed, launcher: LauncherConfig) -> tuple[float, int]:
     pace = arm.pace
-    forked = launcher.kind == "local" and not (pace.on_gpu or launcher.distributed)
-    start = pace.loading + (0 if forked else SLOT_START * pace.imports)
     seconds, size = _training(arm, launcher) if job.stage == "train" else _evaluation(job, arm)
-    return start + seconds, size
+    seconds, imports = seconds + pace.loading, SLOT_START * pace.imports
+    if launcher.kind == "slurm" or launcher.distributed or launcher.worker == "fresh":
+        return seconds + imports, size
+    # A spare process does its imports during the job before, and a forked one does none.
+    return max(seconds, imports) if pace.on_gpu or launcher.worker == "spare" else seconds, size
 
 
 def _training(arm: Timed, launcher: LauncherConfig) -> tuple[float, int]:

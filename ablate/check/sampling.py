@@ -1,8 +1,10 @@
 """Samples groups from the start policy as the trainer would, and plays the shortcuts on the same rows."""
 
+import random
 from collections.abc import Sequence
 
-from transformers import set_seed
+import numpy as np
+import torch
 
 from ablate.check.needs import sampling_of
 from ablate.check.rollouts import Chosen, Rollouts
@@ -44,7 +46,7 @@ def sample(config: Config, task: Task, policy: Policy, groups: int, folder: JobF
 
     found, clock, stride = Rollouts([]), ProgressClock(folder, 0, groups), max(1, at_once // size)
     for first in range(0, groups, stride):
-        set_seed(derive_seed("check", first))
+        _seed(derive_seed("check", first))
         episodes = list(map(chosen, play(task, rows[first : first + stride], size, backend, codec)))
         found.groups += [episodes[start : start + size] for start in range(0, len(episodes), size)]
         clock.reach(len(found.groups))
@@ -61,3 +63,10 @@ def sample(config: Config, task: Task, policy: Policy, groups: int, folder: JobF
         if any(played):
             found.shortcuts[name] = [chosen(episode) if episode else None for episode in played]
     return found
+
+
+def _seed(seed: int) -> None:
+    """As transformers' `set_seed`, whose module imports PEFT."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from statistics import median
+from statistics import fmean
 from typing import Any, TypeVar
 
 import torch
@@ -70,8 +70,8 @@ def measure_pace(config: Config, task: Task, policy: Policy, imports: float, fol
         on_gpu=machine.device == "cuda",
         imports=imports,
         loading=loading,
-        rollouts=median(playing for playing, _ in steps),
-        update=median(updating for _, updating in steps),
+        rollouts=fmean(playing for playing, _ in steps),
+        update=fmean(updating for _, updating in steps),
         question=answering / questions,
         seconds_per_byte=_writing(folder, min(3 * weight_bytes, MOST_BYTES_WRITTEN)),
         weight_bytes=weight_bytes,
@@ -92,7 +92,7 @@ def _trainable(config: Config, policy: Policy, machine: Machine) -> Any:
     lora, trl = config.model.lora, config.train.trl
     model = policy.load_model(machine.dtype if lora or policy.adapter else torch.float32, trainable=True)
     if trl.get("activation_checkpointing", trl.get("gradient_checkpointing", not config.model.scratch)):
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.activation_checkpointing_enable()
     if lora:
         from peft import LoraConfig, get_peft_model
 

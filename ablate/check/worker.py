@@ -11,6 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ablate.check import RARELY
 from ablate.check.needs import Need
 from ablate.check.records import Pace, Sample, read
 from ablate.check.rollouts import Rollouts
@@ -97,11 +98,10 @@ class Worker:
     def _imports(self) -> float:
         """The CPU seconds that torch and transformers take to import: a measure of the machine."""
         began = time.thread_time()
-        gc.disable()  # a third of the time would go into collecting, and nothing is garbage yet
         import transformers.modeling_utils  # noqa: F401
 
-        gc.freeze()
-        gc.enable()
+        import ablate.rollout.policy  # noqa: F401
+
         return time.thread_time() - began
 
     def _config(self, need: Need) -> Config:
@@ -113,6 +113,7 @@ class Worker:
 
 
 def main(root: str, asked: str, answered: str) -> None:
+    gc.set_threshold(RARELY)
     die_with(os.getppid())
     usercode.import_from(Path.cwd())
     try:

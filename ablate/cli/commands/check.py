@@ -1,9 +1,11 @@
 """`ablate check [-m] OVERRIDES`"""
 
+import gc
 import json
 import sys
 from contextlib import redirect_stdout
 
+from ablate.check import RARELY
 from ablate.cli.arguments import Parser
 from ablate.cli.commands.run import add_study_arguments, request_of
 from ablate.spec import usercode
@@ -31,6 +33,7 @@ def main(words: list[str]) -> int:
             f"--groups {arguments.groups} is too few to tell anything; give {FEWEST_GROUPS} or more"
         )
 
+    gc.set_threshold(RARELY)
     from ablate.check.checkup import check
     from ablate.check.document import document
     from ablate.check.gathering import CheckFailed
