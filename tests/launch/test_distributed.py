@@ -42,7 +42,7 @@ def test_two_processes_train_resume_and_evaluate(project):
 PLANTED = """
 from trl import GRPOTrainer
 
-def planted(answer, episodes):
+def planted(completions, answer, episodes):
     return [(truth + 1) * episode.sample**2 for truth, episode in zip(answer, episodes)]
 
 def _recording(trainer, model, inputs, loss=GRPOTrainer._compute_loss):
