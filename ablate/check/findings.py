@@ -126,7 +126,9 @@ def _dead(arms: Sequence[Sampled]) -> Iterator[Finding]:
                 "dead_component", f"{fact}; it does punish shortcuts, so keep it as a guard", "info"
             )
         else:
-            fix = f"mend it, help the policy to earn it, or set reward.weights.{name}=0"
+            alone = sum(map(bool, phase.config.reward.weights.values())) == 1
+            last = "add a component that varies" if alone else f"set reward.weights.{name}=0"
+            fix = f"mend it, help the policy to earn it, or {last}"
             yield flaw.finding("dead_component", f"{fact}; {fix}")
 
 
@@ -214,6 +216,8 @@ def _lighter(flaw: Flaw, name: str, mended: Callable[[Phase], bool]) -> str:
                 return f"reward.weights.{name}={weight:g} would end that{where}"
     if name == arm.sample.success:
         return "check eval.metric, which says what counts as solved"
+    if sum(map(bool, weights.values())) == 1:
+        return f"it is the whole reward, so give less partial credit in {name}, or add a term for success"
     return f"no smaller weight ends that, so count {name} only in solved episodes, or drop it"
 
 
