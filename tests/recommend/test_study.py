@@ -124,6 +124,7 @@ def test_a_whole_study(project, monkeypatch):
     assert all(again[name] == metrics[name] for name in again.keys() - {"reward"})
 
 
+@pytest.mark.slow
 def test_with_alpha_1_sibling_trains_as_group_does(project):
     sampled = (*SMALL, "task.sample_beams=true", "train.num_generations=6")
     (group,) = execute(project.plan(*sampled))
@@ -138,6 +139,7 @@ def test_a_synced_reference_follows_the_policy(project, lora):
     assert [record["kl"] > 1e-8 for record in folder.read_metrics()] == [False, True, False, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["qwen2", "gpt2"])  # the second ties its embeddings
 def test_tokens_are_added_under_lora_and_the_result_loads_anywhere(project, architecture):
     model = save_model(project.path / "model", architecture)
