@@ -47,6 +47,12 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("study", metavar="STUDY", help="a study's folder, or its name under the root")
         self.add_root()
 
+    def add_launch_flags(self) -> None:
+        self.add_argument(
+            "--dry_run", action="store_true", help="check and write the configs, and start nothing"
+        )
+        self.add_argument("--detach", action="store_true", help="go on in the background, also after logout")
+
     def add_json(self) -> None:
         self.add_argument("--json", action="store_true", help="print one JSON document and nothing else")
 

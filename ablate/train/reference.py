@@ -39,7 +39,7 @@ class SyncedAdapter(TrainerCallback):
 
 def save_reference(model: Any, checkpoint: Path, writes: bool) -> None:
     """Every process calls this, since each may hold a shard, and one of them `writes`."""
-    weights = {}
+    weights: dict[str, Any] = {}
     for name, weight in model.named_parameters():
         with _whole(weight):
             weights |= {name: weight.detach().to("cpu", copy=True)} if writes else {}

@@ -23,10 +23,7 @@ def build_parser() -> Parser:
     parser.add_argument(
         "-m", "--multirun", action="store_true", help="implied: a model's overrides may sweep"
     )
-    parser.add_argument(
-        "--dry_run", action="store_true", help="check and write the configs, and start nothing"
-    )
-    parser.add_argument("--detach", action="store_true", help="go on in the background, also after logout")
+    parser.add_launch_flags()
     parser.add_root()
     return parser
 

@@ -16,10 +16,7 @@ def build_parser() -> Parser:
     parser.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="what changes from that step on")
     parser.add_argument("--step", type=int, required=True, metavar="N", help="the checkpoint to go on from")
     parser.add_argument("--name", help="the new arm's name")
-    parser.add_argument(
-        "--dry_run", action="store_true", help="check and write the configs, and start nothing"
-    )
-    parser.add_argument("--detach", action="store_true", help="go on in the background, also after logout")
+    parser.add_launch_flags()
     parser.add_root()
     return parser
 

@@ -28,8 +28,7 @@ def build_parser() -> Parser:
     )
     add_study_arguments(parser)
     add = parser.add_argument
-    add("--dry_run", action="store_true", help="check and write the configs, and start nothing")
-    add("--detach", action="store_true", help="go on in the background, also after logout")
+    parser.add_launch_flags()
     add("--reuse", action="store_true", help="keep finished runs whose settings have changed")
     add("--version", action="version", version=f"ablate {__version__}")
     return parser
