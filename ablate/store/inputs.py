@@ -46,7 +46,7 @@ class Inputs:
                 return (
                     reference
                     if ":" in reference
-                    else f"{reference}:{'train' if key == 'task.data' else 'test'}"
+                    else f"{reference}:{'train' if key.startswith('task.data') else 'test'}"
                 )
         path = self._existing(reference, key)
         if role is Role.DATA and path.is_dir():

@@ -2,12 +2,14 @@ import json
 import random
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from operator import itemgetter
 from typing import Any
 
 from ablate.spec.errors import UserError
 from ablate.spec.reader import Row
 from ablate.tasks.base import Shortcut, Task, column
 from ablate.tasks.episode import Prompt
+from ablate.tasks.hold_out import NO_HELD_OUT_PART, one_side
 from ablate.tasks.prompts.config import PromptsConfig
 from ablate.tasks.prompts.shortcuts import shortcuts
 
@@ -21,6 +23,15 @@ class Prompts(Task):
     def __init__(self, config: PromptsConfig) -> None:
         super().__init__(config)
         self.stop = config.stop
+
+    def rows(self, source: str | None, split: str) -> list[Row]:
+        share, field, training = self.config.hold_out, self.config.prompt_field, split == "train"
+        whole = source if training else None if source else self.config.data_to_split
+        if share and whole:
+            return one_side(super().rows(whole, split), itemgetter(field), share, whole, not training)
+        if self.config.data and not (source or training):
+            raise UserError(NO_HELD_OUT_PART)
+        return super().rows(source, split)
 
     def check_row(self, row: Row) -> Row:
         name = column(row, self.config.prompt_field, "task.prompt_field")

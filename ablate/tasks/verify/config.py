@@ -1,10 +1,11 @@
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import field_validator, model_validator
 
 from ablate.spec.config import CurriculumConfig, EndpointConfig, RewardConfig, StrictTaskConfig
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.schema import Count, Number, Role, Section, Whole
+from ablate.tasks.hold_out import NOTHING_TO_SPLIT, Share
 from ablate.tasks.verify.prompts import SYSTEM_PROMPTS
 
 PRICES = ("per_explore", "per_usd")
@@ -37,7 +38,7 @@ class Weights(Section):
 class VerifyConfig(StrictTaskConfig):
     # Evaluations read it too, since `hold_out` takes their rows from it.
     data: Annotated[str | None, Role.DATA] = None
-    hold_out: Annotated[Number, Field(ge=0, lt=1)] = 0.0
+    hold_out: Share = 0.0
     held_out: Annotated[Literal["test", "dev"], Role.EVAL_ONLY] = "test"
     max_explores: Count | None = None
     shuffle: bool = False
@@ -62,7 +63,7 @@ class VerifyConfig(StrictTaskConfig):
     @model_validator(mode="after")
     def _has_data_to_split(self) -> Self:
         if self.hold_out and not self.data:
-            raise ValueError("task.hold_out splits a file of yours; set task.data=FILE")
+            raise ValueError(NOTHING_TO_SPLIT)
         return self
 
     def with_reward(self, reward: RewardConfig, curriculum: CurriculumConfig) -> tuple[Self, RewardConfig]:

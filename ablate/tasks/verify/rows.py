@@ -110,11 +110,6 @@ def question_of(row: Row) -> str:
     return " ".join((row["question"] or next(asked)).split())
 
 
-def is_held_out(row: Row, share: float) -> bool:
-    """Decided by the question, so that its copies with other orders or prices fall on one side."""
-    return derive_seed("hold out", question_of(row)) < share * 2**32
-
-
 def arranged(row: Row, max_explores: int | None, shuffle_seed: int | None) -> Row:
     """The row with `candidates`: those that explores can reach, in the order in which they come."""
     candidates = list(row["cached_candidates"])

@@ -12,6 +12,7 @@ from ablate.store.cells import Chart
 from ablate.store.root import Store
 from ablate.tasks.base import Shortcut, Task, find_row
 from ablate.tasks.episode import OUT_OF_TOKENS, OUT_OF_TURNS, Episode, Message, Prompt, Reply, StoredTrace
+from ablate.tasks.hold_out import NO_HELD_OUT_PART, one_side
 from ablate.tasks.verify import data, demonstrations
 from ablate.tasks.verify.answers import same_answer
 from ablate.tasks.verify.baselines import FIRST, MAJORITY, NAMES, ORACLE, baselines
@@ -30,7 +31,7 @@ from ablate.tasks.verify.protocol import (
     revelation,
     write_call,
 )
-from ablate.tasks.verify.rows import arranged, checked_row, is_held_out, position_warnings, question_of
+from ablate.tasks.verify.rows import arranged, checked_row, position_warnings, question_of
 from ablate.tasks.verify.scoring import Attempt, own_cost, prices, score_attempt, winner
 
 _SCRIPTED = "scripted prompt"  # a demonstration's row holds its own here
@@ -83,9 +84,7 @@ class Verify(Task):
 
     def check_split(self, rows: Sequence[Row], source: str | None, split: str) -> None:
         if not rows:
-            raise UserError(
-                "task.data has no held-out part; set task.eval_data=FILE, or split it with task.hold_out=0.2"
-            )
+            raise UserError(NO_HELD_OUT_PART)
 
     def row_warnings(self, rows: Sequence[Row]) -> Iterable[str]:
         if not self.config.shuffle:
@@ -112,12 +111,7 @@ class Verify(Task):
         return arranged(row, config.max_explores, config.shuffle_seed if config.shuffle else None)
 
     def _split(self, source: str, held_out: bool) -> list[Row]:
-        share = self.config.hold_out
-        rows = [row for row in super().rows(source, "train") if is_held_out(row, share) == held_out]
-        if not rows:
-            side = "held out" if held_out else "left for training"
-            raise UserError(f"with task.hold_out={share:g}, no question of {source} is {side}; change it")
-        return rows
+        return one_side(super().rows(source, "train"), question_of, self.config.hold_out, source, held_out)
 
     # Protocol
 
