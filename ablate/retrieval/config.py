@@ -1,4 +1,3 @@
-import importlib.util
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -6,6 +5,7 @@ from pydantic import Field, model_validator
 from ablate.retrieval.base import MAX_TOP_K
 from ablate.spec.address import Address
 from ablate.spec.config import EndpointConfig
+from ablate.spec.libraries import require_extra
 from ablate.spec.schema import Count, Role, Section
 
 Kind = Literal["bm25", "dense", "remote", "unrelated"]
@@ -43,8 +43,8 @@ class RetrieverConfig(EndpointConfig):
             raise ValueError("kind=remote needs a url, such as url=http://127.0.0.1:8000")
         if self.kind == "dense" and not self.encoder:
             raise ValueError("kind=dense needs an encoder, such as encoder=intfloat/e5-base-v2")
-        if self.kind == "dense" and not importlib.util.find_spec("faiss"):
-            raise ValueError("a dense retriever needs FAISS; run `pip install faiss-cpu`")
+        if self.kind == "dense":
+            require_extra("dense", "a dense retriever")
         return self
 
 

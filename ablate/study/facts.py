@@ -16,6 +16,7 @@ from ablate.launch.environment import for_jobs
 from ablate.spec.config import Config
 from ablate.spec.errors import UserError
 from ablate.spec.ids import digest
+from ablate.spec.libraries import require_supported_versions
 from ablate.spec.plan import Direction, Notice
 from ablate.spec.version import library_versions
 from ablate.store.files import try_json, write_json
@@ -43,6 +44,7 @@ class Question(BaseModel):
 def gather_facts(
     questions: Sequence[tuple[Config, dict[str, str], bool]], store: Store, project: Path
 ) -> list[Facts]:
+    require_supported_versions()
     versions = library_versions()
     keys = [digest([_relevant(config), inputs, trains, versions]) for config, inputs, trains in questions]
     known = {key: store.recall("facts", key) for key in set(keys)}

@@ -1,6 +1,5 @@
 """Launcher profiles, and the spellings of Hydra's submitit plugin."""
 
-import importlib.util
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any
 
 from ablate.spec.errors import UserError
 from ablate.spec.launcher import LauncherConfig
+from ablate.spec.libraries import require_extra
 from ablate.spec.reader import read_yaml
 from ablate.spec.schema import validate
 from ablate.study import folders, tree
@@ -79,8 +79,8 @@ def compose_launcher(
     if launcher.accelerate is None:
         return launcher
     path = folders.find("launchers/accelerate", "launcher.accelerate", launcher.accelerate, project)
-    if read_yaml(path).get("distributed_type") == "DEEPSPEED" and not importlib.util.find_spec("deepspeed"):
-        raise UserError(f"launcher.accelerate={path.stem} needs DeepSpeed; run `pip install deepspeed`")
+    if read_yaml(path).get("distributed_type") == "DEEPSPEED":
+        require_extra("deepspeed", f"launcher.accelerate={path.stem}")
     return launcher.model_copy(update={"accelerate": str(path)})
 
 

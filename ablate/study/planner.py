@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from importlib.metadata import distributions
 from pathlib import Path
 
 from ablate.spec.config import Config
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.launcher import LauncherConfig
+from ablate.spec.libraries import require_extra
 from ablate.spec.plan import Arm, Block, Finding, Notice, Plan, Run, escape, run_path
 from ablate.spec.version import library_versions
 from ablate.store.root import Store
@@ -48,8 +48,8 @@ def plan_study(request: Request) -> Planned:
     ]
     settings = [composer.settings([*variant.changes, *shared]) for variant in design.variants]
     first = composer.resolve(settings[0])
-    if first.tracking.backend == "wandb" and not any(distributions(name="wandb")):
-        raise UserError("tracking=wandb needs the W&B client; run `pip install wandb`")
+    if first.tracking.backend == "wandb":
+        require_extra("wandb", "tracking=wandb")
     seeds = list(dict.fromkeys(first.seeds))
     name = (first.name or design.name) + "-quick" * request.quick_test
     store = Store(request.project / Path(first.root).expanduser())

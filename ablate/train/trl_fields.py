@@ -5,7 +5,6 @@ and whatever a later TRL adds is refused until it has been looked at.
 """
 
 import dataclasses
-import importlib.util
 import typing
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from ablate.spec.errors import UserError, one_line, suggest
+from ablate.spec.libraries import require_extra
 
 Fields = Mapping[str, Any]
 
@@ -174,8 +174,7 @@ def _check_vllm(trl: Fields) -> None:
             "top_p, top_k and min_p would bias the importance correction of vLLM's rollouts; "
             "drop them, or set train.trl.vllm_importance_sampling_correction=false"
         )
-    if not importlib.util.find_spec("vllm"):
-        raise UserError("train.trl.use_vllm needs vLLM; run `pip install 'trl[vllm]'`")
+    require_extra("vllm", "train.trl.use_vllm")
 
 
 def _closest(name: str) -> str:

@@ -77,7 +77,7 @@ class Engine:
 @pytest.fixture
 def project(project, monkeypatch):
     module = ModuleType("vllm")
-    module.SamplingParams, module.__spec__ = Bag, ModuleSpec("vllm", None)
+    module.SamplingParams, module.__spec__ = Bag, ModuleSpec("vllm", None, origin="a stand-in")
     monkeypatch.setitem(sys.modules, "vllm", module)
     monkeypatch.setattr(vllm_generation, "LLM", Engine, raising=False)
     monkeypatch.setattr(vllm_generation, "is_vllm_available", lambda **_: True)
@@ -117,5 +117,5 @@ def test_what_vllm_cannot_do_here_is_refused(project, override, message):
 
 def test_a_missing_vllm_is_named(project, monkeypatch):
     monkeypatch.setitem(sys.modules, "vllm", None)
-    with pytest.raises(UserError, match=r"pip install 'trl\[vllm\]'"):
+    with pytest.raises(UserError, match="needs the extra vllm; run `pip install 'vllm~="):
         project.plan(*RUN)
