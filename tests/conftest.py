@@ -31,8 +31,8 @@ def shared_data(require):
 
 @pytest.fixture
 def project(tmp_path):
-    """A user's working directory with a toy task in it."""
-    created = Project(tmp_path / "my project")
+    """A user's working directory with a toy task in it. Its name makes every test one of odd paths."""
+    created = Project(tmp_path / "my project, λ=1 实验")
     yield created
     created.kill_leftovers()
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -56,10 +57,14 @@ def wait_until(condition, seconds=240, what="the condition"):
 
 
 class Project:
-    def __init__(self, path):
+    def __init__(self, path, toy=True):
         self.path = path
         self.root = path / "artifacts"
         self.env = {"ABLATE_TEST_PROJECT": str(path)}  # marks every process that the test started
+        if toy:
+            self._write_toy()
+
+    def _write_toy(self):
         self.write_rows(
             "train.jsonl", [{"question": f"{a}+{b}=", "answer": a + b} for a in (1, 2) for b in range(4)]
         )
@@ -129,9 +134,21 @@ class Project:
             with suppress(psutil.Error):
                 process.kill()
 
+    def logs(self):
+        return [log.read_bytes().decode() for log in self._log_files()]
+
+    def _log_files(self):
+        return [*self.root.glob(".store/**/*.log"), *self.root.glob(".store/launches/**/*.out")]
+
     def _log_tails(self):
-        logs = [*self.root.glob(".store/**/*.log"), *self.root.glob(".store/launches/**/*.out")]
+        logs = self._log_files()
         return "\n".join(f"--- {log}\n{log.read_text(errors='replace')[-1500:]}" for log in logs[:8])
+
+
+def assert_plain(*texts):
+    """No colours, no cursor movement, and no line that is written over."""
+    for text in texts:
+        assert not re.search(r"[\x00-\x08\x0b-\x1f]", text), repr(text)
 
 
 def weights(folder):

@@ -1,7 +1,9 @@
 """What the commands' argument parsers share."""
 
 import argparse
+import importlib
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from ablate.spec.errors import UserError
@@ -10,6 +12,7 @@ if TYPE_CHECKING:
     from ablate.store.study import Study
 
 COMMANDS = {
+    "init": "write a small project that runs as it is: data, rewards, a sweep and a SLURM profile",
     "check": "find the flaws in a design before training it",
     "status": "show the state of each run",
     "logs": "print a run's log",
@@ -22,7 +25,13 @@ COMMANDS = {
     "import": "make a study from results produced elsewhere",
     "export": "write a light copy of a study to share",
     "retriever": "index a corpus, and serve searches of it over HTTP",
+    "completion": "print the script that makes the Tab key complete this command",
 }
+
+
+def command_module(command: str) -> ModuleType:
+    """It has `build_parser` and `main`. Each imports only what it needs, so that commands start quickly."""
+    return importlib.import_module(f"ablate.cli.commands.{command.replace('import', 'import_')}")
 
 
 class Parser(argparse.ArgumentParser):

@@ -36,10 +36,11 @@ def say(console: Console, text: object, style: str = "") -> None:
     console.print(plain(text, style), soft_wrap=True)
 
 
-def print_within(console: Console, parts: list[RenderableType], width: int) -> None:
-    """At our own width, and without the spaces that Rich pads a table's lines with."""
+def print_within(console: Console, parts: list[RenderableType], width: int | None = None) -> None:
+    """At our own width or the console's, and without the spaces that Rich pads a table's lines with."""
+    options = console.options.update_width(width or console.width)
     for part in parts:
-        for segments in console.render_lines(part, console.options.update_width(width), pad=False):
+        for segments in console.render_lines(part, options, pad=False):
             line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
             line.rstrip()
             console.print(line, soft_wrap=True)

@@ -4,7 +4,7 @@ from rich.console import Console
 from rich.table import Table
 
 from ablate.cli.announcing import announce
-from ablate.cli.console import listing, plain, say, shown
+from ablate.cli.console import listing, plain, print_within, say, shown
 from ablate.launch.slurm.submission import write_scripts
 from ablate.spec.schema import flatten
 from ablate.store.study import Study
@@ -18,7 +18,7 @@ _NO_DIFFERENCE = ("reward.default_weight", "launcher.", "seed")
 def dry_run(console: Console, planned: Planned) -> int:
     announce(console, planned)
     study = save(planned)
-    console.print(_arms_table(study))
+    print_within(console, [_arms_table(study)])
     if planned.launcher.kind == "slurm":
         say(console, f"sbatch scripts: {shown(write_scripts(study, planned.launcher)[0].parent)}")
     say(console, f"Nothing was started. Each run's config.json is under {shown(study.path)}", "dim")

@@ -1,14 +1,13 @@
 """The `ablate` command: picks the subcommand, and turns its end into an exit status."""
 
 import errno
-import importlib
 import io
 import os
 import signal
 import sys
 from collections.abc import Sequence
 
-from ablate.cli.arguments import COMMANDS
+from ablate.cli.arguments import COMMANDS, command_module
 from ablate.spec.errors import UserError
 
 FAILED = 1
@@ -17,15 +16,17 @@ INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if "_ARGCOMPLETE" in os.environ:  # the Tab key was pressed
+        from ablate.cli.completers import complete
+
+        complete()
     words = list(sys.argv[1:] if argv is None else argv)
     command = words.pop(0) if words and words[0] in COMMANDS else "run"
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a batch job's locale may have no ±
     try:
-        # Each command imports only what it needs, so that looking at a study stays quick.
-        module = importlib.import_module(f"ablate.cli.commands.{command.replace('import', 'import_')}")
-        status: int = module.main(words)
+        status: int = command_module(command).main(words)
     except UserError as error:
         print("error:", *str(error).splitlines(), file=sys.stderr)
         return BAD_INPUT

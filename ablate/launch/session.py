@@ -1,5 +1,6 @@
 """From a planned study to its table, on whichever launcher. Run as a module, it is a detached launch."""
 
+import re
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from ablate.launch import local
 from ablate.launch.jobs import jobs_of
 from ablate.launch.slurm import queue, submission, watch
 from ablate.launch.wrap_up import wrap_up
+from ablate.spec.errors import UserError
 from ablate.spec.launcher import LauncherConfig
 from ablate.store.inputs import Inputs
 from ablate.store.launches import Launch
@@ -20,6 +22,12 @@ from ablate.tasks.loading import with_task_schema
 
 def check_launcher(study: Study, launcher: LauncherConfig) -> None:
     """Refuse what this machine cannot do, before anything is written."""
+    # submitit and SLURM read the path of a job's log as a pattern, and would write somewhere else.
+    pattern = r"[%\\]" if launcher.kind == "slurm" else "%[jtaA]"
+    if found := re.search(pattern, str(study.store.root)):
+        raise UserError(
+            f"jobs cannot keep logs under {study.store.root}, which has {found[0]} in it; give another root="
+        )
     if launcher.kind == "slurm":
         queue.require_slurm()
     else:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from ablate.spec.reader import read_yaml
 from ablate.spec.schema import flatten, validate
 from ablate.study import folders, tree
 from ablate.study.overrides import TRL_ALIASES, Change
+from ablate.study.quoting import quoted
 from ablate.study.tree import Tree
 from ablate.tasks.loading import built_in_class, with_task_schema
 
@@ -150,7 +152,7 @@ class Composer:
                 other = ", or give a hub name as OWNER/NAME, or a folder" if change.key == "model" else ""
                 hint = suggest(str(change.value), options)
                 raise UserError(f"{change}: no such option; {hint}{'' if hint.endswith('?') else other}")
-        key = tuple(sorted(map(str, picked)))
+        key = tuple(sorted(map(_for_hydra, picked)))
         if key not in self._composed:
             try:
                 config = self._loader.load_configuration(
@@ -163,6 +165,12 @@ class Composer:
             content.pop("hydra", None)
             self._composed[key] = content
         return self._composed[key]
+
+
+def _for_hydra(choice: Change) -> str:
+    """An option is a file's name, which may hold anything."""
+    is_plain = choice.value is None or (choice.value_text.isascii() and choice.value_text.isidentifier())
+    return str(choice if is_plain else replace(choice, value=quoted(choice.value_text)))
 
 
 def depends_on_seed(settings: Tree) -> bool:

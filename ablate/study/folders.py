@@ -7,11 +7,13 @@ from ablate.spec.errors import UserError, suggest
 _PACKAGE = Path(__file__).resolve().parents[1]
 
 
+def shipped(name: str) -> Path:
+    """Inside the package in a wheel, and beside it in a checkout."""
+    return _PACKAGE / name if (_PACKAGE / name).is_dir() else _PACKAGE.parent / name
+
+
 def search_path(name: str, project: Path) -> list[Path]:
-    shipped = (
-        _PACKAGE / name if (_PACKAGE / name).is_dir() else _PACKAGE.parent / name
-    )  # a wheel, or a checkout
-    return [folder for folder in dict.fromkeys([project / name, shipped]) if folder.is_dir()]
+    return [folder for folder in dict.fromkeys([project / name, shipped(name)]) if folder.is_dir()]
 
 
 def options(name: str, project: Path) -> dict[str, Path]:
@@ -29,6 +31,11 @@ def groups(project: Path) -> dict[str, list[str]]:
         path.name for folder in search_path("conf", project) for path in folder.iterdir() if path.is_dir()
     }
     return {name: found for name in sorted(names) if (found := list(options(f"conf/{name}", project)))}
+
+
+def choices(project: Path) -> dict[str, list[str]]:
+    """All that `KEY=OPTION` can choose: the config groups, sweeps and launchers."""
+    return groups(project) | {key: list(options(f"{key}s", project)) for key in ("sweep", "launcher")}
 
 
 def find(folder: str, key: str, choice: str, project: Path) -> Path:

@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
 from typing import Any, Literal
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -12,6 +13,7 @@ from hydra.core.override_parser.types import Glob, Override, OverrideType
 from hydra.errors import HydraException
 
 from ablate.spec.errors import UserError
+from ablate.study.quoting import quoted, with_quotes
 
 MAX_RUNS = 100_000
 
@@ -80,8 +82,8 @@ def canonical_key(key: str) -> str:
     return key
 
 
-def parse(text: str, groups: Mapping[str, list[str]]) -> Axis:
-    override = _parse(text)
+def parse(text: str, groups: Mapping[str, list[str]], project: Path = Path()) -> Axis:
+    override = _parse(with_quotes(text, groups, project))
     key = override.key_or_group + (f"@{override.package}" if override.package else "")
     first = Change(canonical_key(key), None, _ACTIONS[override.type])
     if not override.is_sweep_override():
@@ -102,11 +104,6 @@ def single_changes(texts: list[str], groups: Mapping[str, list[str]]) -> list[Ch
     if swept := next((axis for axis in axes if axis.swept), None):
         raise UserError(f"{swept.key} has several values, and this command takes one; run it once for each")
     return [axis.choices[0] for axis in axes]
-
-
-def quoted(text: str) -> str:
-    """`text` as one value of an override, whatever it holds."""
-    return "'" + text.replace("'", "\\'") + "'"
 
 
 def from_file(entries: Any, groups: Mapping[str, list[str]]) -> list[Axis]:

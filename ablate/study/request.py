@@ -69,7 +69,7 @@ class RewardFile(Section):
 
 
 def expand(request: Request, composer: Composer) -> Design:
-    given = [parse(text, composer.groups) for text in request.overrides]
+    given = [parse(text, composer.groups, composer.project) for text in request.overrides]
     sweep_name, sweep = _sweep(request, given, composer)
     request = replace(request, probe=request.probe or sweep.probe)
     if not (request.multirun or sweep_name) and (axis := next((a for a in given if a.swept), None)):

@@ -12,7 +12,7 @@ import pytest
 
 from ablate.store.launches import Launch
 from tests.launch import faults
-from tests.project import TOY, wait_until
+from tests.project import TOY, assert_plain, wait_until
 
 SANDBOX = Path(__file__).with_name("slurm-sandbox")
 ON_SLURM = (*TOY, "launcher=slurm")
@@ -161,6 +161,22 @@ def test_one_run_on_two_nodes_resumes_after_a_kill(project, start_cluster):
     assert {seen["node"] for seen in faults.steps(project)} == {"localhost", "second"}
     assert (folder.record().attempts, folder.provenance()["numerics"]["processes"]) == (2, 2)
     assert [record["step"] for record in folder.read_metrics()] == [1, 2, 3, 4]
+
+
+@pytest.mark.slow
+def test_the_project_of_init_runs_under_odd_paths_and_its_logs_are_plain(project, start_cluster):
+    start_cluster()
+    (project.path / "rewards.py").unlink()  # the toy's
+    project.run("init")
+    (project.path / "data.csv").rename(project.path / "данные, v=2.csv")
+    project.root = project.path / """Zoë's "runs" #1, a=b"""
+    name = "étude 1, λ=0.5"
+    odd = (f"root={project.root.name}", f"name={name}", "task.data=данные, v=2.csv")
+    brief = ("--experiments", "correct_only", "seed=1", "warm_start.steps=5", "train.max_steps=2")
+    done = project.run("sweep=mine", "launcher=cluster", *odd, *brief)
+    assert [run["state"] for run in project.json("status", name, odd[0])["runs"]] == ["done"]
+    assert len(list(project.root.glob(".store/launches/**/*.out"))) == 5  # SLURM wrote a log for each job
+    assert_plain(done.stdout, done.stderr, *project.logs())
 
 
 @pytest.mark.slow

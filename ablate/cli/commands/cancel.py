@@ -9,7 +9,7 @@ from ablate.store.lookup import find_runs
 def build_parser() -> Parser:
     parser = Parser("cancel")
     parser.add_argument("target", metavar="STUDY", help="a study, STUDY/ARM, STUDY/ARM/seedN or a run's id")
-    parser.add_argument("--arm", help="only this arm of the study")
+    parser.add_argument("--arm", metavar="ARM", help="only this arm of the study")
     parser.add_root()
     return parser
 

@@ -9,8 +9,8 @@ from ablate.cli.launching import launch
 from ablate.store.study import META
 from ablate.study import folders
 from ablate.study.amend import plan_evaluation
-from ablate.study.overrides import quoted
 from ablate.study.planner import plan_study
+from ablate.study.quoting import quoted
 from ablate.study.request import Request
 
 

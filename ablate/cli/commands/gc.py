@@ -3,7 +3,7 @@
 from rich.filesize import decimal
 
 from ablate.cli.arguments import Parser
-from ablate.cli.console import listing, make_console, plain, say, shown
+from ablate.cli.console import listing, make_console, plain, print_within, say, shown
 from ablate.launch.garbage import find_garbage, free
 from ablate.spec.errors import UserError
 from ablate.store.root import Store
@@ -34,7 +34,7 @@ def main(words: list[str]) -> int:
     table = listing("size", "what", "where")
     for item in garbage:
         table.add_row(decimal(item.size), item.reason, plain(shown(item.path)))
-    console.print(table)
+    print_within(console, [table])
     if arguments.delete:
         say(console, f"Freed {decimal(sum(item.size for item in garbage if free(item)))}.")
     else:

@@ -48,12 +48,11 @@ def main(words: list[str]) -> int:
         print(json.dumps(report.summary, indent=2))
         return 0
 
-    from rich.console import Console
-
+    from ablate.cli.console import make_console
     from ablate.cli.table import show
     from ablate.report.render.grid import printable
     from ablate.store.reports import ReportFolder
 
     print("Wrote", printable(str(ReportFolder(arguments.out or study.path).page)), file=sys.stderr)
-    show(Console(), report)
+    show(make_console(), report)
     return 0

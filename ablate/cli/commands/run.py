@@ -41,7 +41,7 @@ def add_study_arguments(parser: Parser) -> None:
     add("-m", "--multirun", action="store_true", help="sweep the keys that have several values")
     add("--quick_test", action="store_true", help="10 steps a run, as a study of its own")
     add("--experiments", nargs="+", default=[], metavar="ARM", help="only these arms")
-    add("--base_model", metavar="M", help="a hub name or a folder")
+    add("--base_model", metavar="MODEL", help="a hub name or a folder")
     add("--reward_config", type=Path, metavar="F.json", help="weights, and optionally curriculum_steps")
     add("--root", metavar="DIR", help="the folder of studies; the same as root=DIR")
 
@@ -49,7 +49,7 @@ def add_study_arguments(parser: Parser) -> None:
 def request_of(
     arguments: argparse.Namespace, command: list[str], dry_run: bool, reuse: bool = False
 ) -> "Request":
-    from ablate.study.overrides import quoted
+    from ablate.study.quoting import quoted
     from ablate.study.request import Request
 
     # `--experiments A B seed=1` ends in an override. Arms named `key=value` all have the same keys.
@@ -96,12 +96,9 @@ def main(words: list[str]) -> int:
 
 
 def _epilog() -> str:
-    project = Path.cwd()
-    groups = folders.groups(project)
-    groups |= {key: list(folders.options(f"{key}s", project)) for key in ("sweep", "launcher")}
     lines = ["commands:", *(f"  {name:<12}{summary}" for name, summary in COMMANDS.items())]
     lines += ["", "config groups, chosen as GROUP=OPTION:"]
-    for name, options in groups.items():
+    for name, options in folders.choices(Path.cwd()).items():
         wrapping = {"initial_indent": f"  {name:<11} ", "subsequent_indent": " " * 14}
         lines += textwrap.wrap(", ".join(options), 100, **wrapping)  # type: ignore[arg-type]
     return "\n".join([*lines, "", "conf/, sweeps/ and launchers/ in the working directory add to these."])

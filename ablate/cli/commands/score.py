@@ -6,7 +6,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from ablate.cli.arguments import Parser
-from ablate.cli.console import listing, make_console, plain
+from ablate.cli.console import listing, make_console, plain, print_within
 from ablate.study.scoring import score_predictions
 
 
@@ -16,7 +16,7 @@ def build_parser() -> Parser:
     parser.add_argument(
         "overrides", nargs="*", metavar="OVERRIDE", help="such as task.data=TASKS or reward=uniform"
     )
-    parser.add_argument("--task", help="the task whose scoring to use")
+    parser.add_argument("--task", metavar="TASK", help="the task whose scoring to use")
     parser.add_json()
     return parser
 
@@ -32,5 +32,5 @@ def main(words: list[str]) -> int:
     table = listing("metric", f"mean of {result['n']}")
     for name, value in result["metrics"].items():
         table.add_row(plain(name), "does not apply" if value is None else f"{value:.4f}")
-    make_console().print(table)
+    print_within(make_console(), [table])
     return 0

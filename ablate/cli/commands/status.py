@@ -48,7 +48,7 @@ def main(words: list[str]) -> int:
     console = make_console()
     if arguments.watch and not arguments.json:
         _watch(console, studies)
-    elif arguments.json:
+    if arguments.json:
         print(json.dumps({"runs": [entry for study in studies for entry in _entries(study)]}, indent=2))
     else:
         console.print(Group(*map(_view, studies)), crop=False)
@@ -62,14 +62,14 @@ def _entries(study: Study) -> list[dict[str, Any]]:
 
 
 def _watch(console: Console, studies: list[Study]) -> None:
-    with Live(console=console, auto_refresh=False) as live:
+    """Until nothing is at work. Only a terminal is shown the states on the way."""
+    with Live(console=console, auto_refresh=False, transient=True) as live:
         while True:
             on_slurm, busy = _activity(studies)
-            view = Group(*map(_view, studies))
-            if console.is_terminal or not busy:
-                live.update(view, refresh=True)
             if not busy:
                 return
+            if console.is_terminal:
+                live.update(Group(*map(_view, studies)), refresh=True)
             time.sleep(WATCH_SECONDS_ON_SLURM if on_slurm else WATCH_SECONDS)
 
 
@@ -115,7 +115,8 @@ def _aligned(lines: Sequence[Sequence[str]]) -> RenderableType:
     widths, segments = [max(map(cell_len, column)) + 3 for column in zip(*lines, strict=True)], []
     for number, (run, run_id, state, progress, notes) in enumerate(lines):
         padded = [set_cell_size(*pair) for pair in zip((run, run_id, state, progress), widths, strict=False)]
-        parts = (padded[0] + padded[1], padded[2], (padded[3] + notes).rstrip() + "\n")
+        rest = (padded[3] + notes).rstrip()
+        parts = (padded[0] + padded[1], padded[2] if rest else state, rest + "\n")
         styles = ("", STATE_STYLES.get(state, ""), "") if number else ("bold",) * 3
         segments += [
             Segment(printable(part), Style.parse(style)) for part, style in zip(parts, styles, strict=True)

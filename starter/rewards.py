@@ -1,0 +1,20 @@
+"""Each public function that takes `completions` is a reward component, with TRL's signature.
+
+Name any column of the data as an argument, and it arrives as a list. CSV cells are text.
+Return a number for each completion, or None where the component does not apply.
+"""
+
+
+def correct(completions, answer, **kwargs):
+    return [float(_text(said) == str(truth)) for said, truth in zip(completions, answer, strict=True)]
+
+
+def copied(completions, prompts, **kwargs):
+    """Partial credit: the completion is one of the prompt's words."""
+    words = [_text(prompt).rstrip("?").split() for prompt in prompts]
+    return [float(_text(said) in own) for said, own in zip(completions, words, strict=True)]
+
+
+def _text(value):
+    """With `chat: true`, prompts and completions are lists of messages."""
+    return (value if isinstance(value, str) else value[-1]["content"]).strip()
