@@ -120,6 +120,7 @@ def _run_worker(study: Study, needs: Sequence[Need], display: Display) -> tuple[
             stderr=log,
             start_new_session=True,
         )
+        stack.callback(folders[0].mask_keys)
         stack.callback(worker.wait)
         stack.callback(processes.kill_group, worker.pid)
         while worker.poll() is None:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from ablate.cli.arguments import COMMANDS, command_module
 from ablate.spec.errors import UserError
+from ablate.spec.secrets import hidden
 
 FAILED = 1
 BAD_INPUT = 2
@@ -28,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         status: int = command_module(command).main(words)
     except UserError as error:
-        print("error:", *str(error).splitlines(), file=sys.stderr)
+        print("error:", *hidden(str(error)).splitlines(), file=sys.stderr)
         return BAD_INPUT
     except KeyboardInterrupt:
         return INTERRUPTED

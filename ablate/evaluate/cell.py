@@ -1,12 +1,15 @@
 """Evaluates one loaded checkpoint on one benchmark."""
 
 import random
+from array import array
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from transformers import set_seed
 
+from ablate.evaluate.spool import SpooledRows
 from ablate.evaluate.traces import GENERATION_METRICS, make_trace, means, question_scores
 from ablate.rewards.weights import Scores
 from ablate.rollout.backend import Backend, Ranker
@@ -18,14 +21,25 @@ from ablate.spec.ids import derive_seed
 from ablate.spec.reader import Row
 from ablate.store.cells import CellFolder, CellSummary
 from ablate.store.files import write_json
+from ablate.tasks.base import Task
 from ablate.tasks.scorer import Scorer
 
 
-def subsample(rows: Sequence[Row], limit: int | None) -> list[Row]:
+def subsample(count: int, limit: int | None) -> Sequence[int]:
     """The same rows for every arm and seed, in their file's order. A smaller limit picks a subset."""
-    numbers = list(range(len(rows)))
+    if limit is None:
+        return range(count)
+    numbers = array("q", range(count))
     random.Random(0).shuffle(numbers)
-    return [rows[number] for number in sorted(numbers[:limit])]
+    return sorted(numbers[:limit])
+
+
+def benchmark_rows(task: Task, source: str | None, limit: int | None, folder: Path) -> Sequence[Row]:
+    """They wait on disk, in `folder`."""
+    read = task.iter_rows if type(task).rows is Task.rows else task.rows  # a user's task may have its own
+    rows = SpooledRows(read(source, "test"), folder)
+    rows.keep(subsample(len(rows), limit))
+    return rows
 
 
 @dataclass

@@ -9,7 +9,7 @@ from ablate.rewards.weights import total_reward
 from ablate.spec.config import Config
 from ablate.spec.errors import ComponentError, UserError
 from ablate.spec.reader import Row, read_rows
-from ablate.tasks.base import Task, with_id
+from ablate.tasks.base import Task, as_task_row
 from ablate.tasks.episode import Episode
 from ablate.tasks.scorer import Scorer, column_names
 
@@ -19,9 +19,8 @@ BATCH = 256
 def score_file(path: Path, scorer: Scorer, config: Config) -> dict[str, Any]:
     """`n`, and the mean of every metric, every component and the reward that `config` defines."""
     rows = _rows_by_id(scorer.task)
-    episodes = (
-        _episode(scorer.task, n, place, trace, rows) for n, (place, trace) in enumerate(read_rows(path))
-    )
+    given = read_rows(path, ("id", "completion", *scorer.task.columns))
+    episodes = (_episode(scorer.task, n, place, trace, rows) for n, (place, trace) in enumerate(given))
 
     def traces() -> Any:
         while batch := list(islice(episodes, BATCH)):
@@ -51,6 +50,6 @@ def _rows_by_id(task: Task) -> dict[str, Row]:
 
 def _episode(task: Task, number: int, place: str, trace: Row, rows: dict[str, Row]) -> Episode:
     try:
-        return task.episode_from(with_id(trace, number), rows)
+        return task.episode_from(as_task_row(trace, number), rows)
     except UserError as error:
         raise UserError(f"{place}: {error}") from None

@@ -1,10 +1,10 @@
 """From scored episodes to traces, and from traces to a benchmark's metrics."""
 
 import math
-from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
+from functools import lru_cache
 from statistics import fmean
 from typing import Any
 
@@ -53,7 +53,8 @@ def question_scores(
     """Each question's mean over its `samples` adjacent traces, and its pass@k where that has a meaning."""
     ids: list[str] = []
     seen: Counter[str] = Counter()
-    columns: dict[str, array[float]] = defaultdict(lambda: array("d"))
+    columns: dict[str, list[float | None]] = defaultdict(list)
+    shared = lru_cache(maxsize=4096)(float)  # most scores recur, and one object serves for all
     for group in zip(*[iter(traces)] * samples, strict=True):
         name = str(group[0]["id"])
         seen[name] += 1
@@ -61,21 +62,15 @@ def question_scores(
         scores = [trace["components"] | trace["metrics"] for trace in group]
         for metric, direction in directions.items():
             values = [score[metric] for score in scores if score.get(metric) is not None]
-            columns[metric].append(fmean(values) if values else math.nan)
+            columns[metric].append(shared(fmean(values)) if values else None)
             for k in pass_sizes(samples) if direction == "higher" else ():
                 chance = pass_at(k, values)
-                columns[f"{metric}_pass@{k}"].append(math.nan if chance is None else chance)
-    metrics = {
-        metric: [None if math.isnan(value) else value for value in values]
-        for metric, values in columns.items()
-        if metric in directions or not any(map(math.isnan, values))
-    }
-    return QuestionScores(ids=ids, metrics=metrics)
+                columns[f"{metric}_pass@{k}"].append(None if chance is None else shared(chance))
+    metrics = {name: values for name, values in columns.items() if name in directions or None not in values}
+    return QuestionScores.model_construct(ids=ids, metrics=metrics)  # validating would copy every list
 
 
 def means(scores: QuestionScores) -> dict[str, float | None]:
     """Over the questions to which each metric applies."""
-    known = {
-        name: [value for value in values if value is not None] for name, values in scores.metrics.items()
-    }
-    return {name: fmean(values) if values else None for name, values in known.items()}
+    known = ((name, [v for v in values if v is not None]) for name, values in scores.metrics.items())
+    return {name: fmean(values) if values else None for name, values in known}

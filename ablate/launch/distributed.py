@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -51,7 +52,7 @@ def run_ranks(launch: Launch, job: Job, host: str, port: str) -> int:
 
     launcher, train = launch.order.launcher, job.study.plan.config_of(job.run).train
     node = int(os.environ["SLURM_NODEID"]) if launcher.nodes > 1 else 0
-    profile = read_yaml(Path(launcher.accelerate)) if launcher.accelerate else {}
+    profile = read_profile(Path(launcher.accelerate)) if launcher.accelerate else {}
     environment = os.environ | {"OMP_NUM_THREADS": str(train.cpu_threads)}
     layout = {"num_machines": launcher.nodes, "num_processes": launcher.world_size, "machine_rank": node}
     meeting = {"main_process_ip": host, "main_process_port": int(port), "rdzv_backend": "static"}
@@ -71,3 +72,9 @@ def run_ranks(launch: Launch, job: Job, host: str, port: str) -> int:
 
 def _entry(role: str, launch: Launch, job: Job) -> list[str]:
     return ["-m", "ablate.launch.attempt", role, str(launch.path), job.key]
+
+
+def read_profile(path: Path) -> dict[str, Any]:
+    """An Accelerate config, in which `no` is also the name of a choice."""
+    choices = ("mixed_precision", "distributed_type", "downcast_bf16", "dynamo_backend")
+    return read_yaml(path, lambda keys: str if set(keys[-1:]) & set(choices) else bool)

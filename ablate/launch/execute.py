@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ablate.evaluate.backends import Backends, whole_model
-from ablate.evaluate.cell import CellEvaluation, subsample
+from ablate.evaluate.cell import CellEvaluation, benchmark_rows
 from ablate.launch.jobs import Job
 from ablate.launch.services import running
 from ablate.report.health.runs import keep_log_flags
@@ -99,7 +99,7 @@ class Execution:
                 scorers[run.path] = self._scorer(run, config, planned)
                 self._prepare(scorers[run.path].task, config, "test")
             scorer = scorers[run.path]
-            rows = subsample(scorer.task.rows(benchmarks(config)[cell.dataset], "test"), cell.limit)
+            rows = benchmark_rows(scorer.task, benchmarks(config)[cell.dataset], cell.limit, job.folder.path)
             batch_size = job.folder.record().micro_batch or config.eval.batch_size
             if config.eval.server.url:
                 batch_size = max(batch_size, config.eval.server.concurrency)

@@ -1,6 +1,7 @@
 """What lies in the store that nothing needs."""
 
 import time
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,8 +9,10 @@ from pathlib import Path
 
 from ablate.launch.slurm import queue
 from ablate.report.health import training_flags
+from ablate.retrieval.opening import index_of
 from ablate.spec.plan import Run
-from ablate.store.files import SCRATCH_SUFFIX, discard
+from ablate.store.files import SCRATCH_SUFFIX, discard, require_within
+from ablate.store.indexes import IndexFolder, index_id
 from ablate.store.jobs import JobFolder
 from ablate.store.launches import Launch
 from ablate.store.root import Store
@@ -24,18 +27,20 @@ class Garbage:
     path: Path
     reason: str
     job: JobFolder | None = None  # whose claim protects it
+    index: IndexFolder | None = None  # whose builders and servers do
 
     @cached_property
     def size(self) -> int:
         """What deleting it frees: a file that is also linked from elsewhere counts for nothing."""
         files = [file.lstat() for file in (self.path, *self.path.rglob("*")) if file.is_file()]
-        inodes = [stat.st_ino for stat in files]
-        own = {stat.st_ino: stat.st_size for stat in files if stat.st_nlink <= inodes.count(stat.st_ino)}
+        links = Counter(stat.st_ino for stat in files)
+        own = {stat.st_ino: stat.st_size for stat in files if stat.st_nlink <= links[stat.st_ino]}
         return sum(own.values())
 
 
-def find_garbage(store: Store, checkpoints: bool, set_aside: bool) -> list[Garbage]:
+def find_garbage(store: Store, checkpoints: bool, set_aside: bool, indexes: bool = False) -> list[Garbage]:
     """A study that cannot be read, or a SLURM that cannot be asked, is an error: nothing is guessed."""
+    require_within(store.path, store.root)  # another root's store has studies that are not seen from here
     launches = Launch.all(store)
     queued = {launch.path for launch, _ in queue.active_submissions(store)}
     live = [launch for launch in launches if launch.path in queued or launch.driver_alive()]
@@ -46,20 +51,25 @@ def find_garbage(store: Store, checkpoints: bool, set_aside: bool) -> list[Garba
     needs = _Needs(wanted + [(study, run) for study in studies for run in study.set_aside() if not set_aside])
 
     garbage = [*_unused_runs(store, needs), *_unused_evaluations(store, needs)]
-    for folder in (store.check(path.name) for path in sorted(store.checks.glob("[!.]*"))):
-        garbage.append(Garbage(folder.path, "the samples of a check", folder))
+    checks = [store.check(path.name) for path in _folders(store.checks)]
+    garbage += [Garbage(folder.path, "the samples of a check", folder) for folder in checks]
+    if not any(folder.claims.holder() for folder in checks):  # a check searches without having a study
+        garbage += _unused_indexes(store, needs, indexes)
     if checkpoints:
         garbage += _spare_checkpoints(store, needs)
     for launch in launches:
         if launch not in live and time.time() - launch.path.stat().st_mtime > YOUNG_LAUNCH_SECONDS:
             garbage.append(Garbage(launch.path, "the files of a launch that is over"))
+    for item in garbage:
+        for path in (item.path, *([item.job.claims.folder] if item.job else [])):
+            require_within(path, store.path)
     return [item for item in garbage if not (item.job and item.job.claims.holder())]
 
 
 def free(item: Garbage) -> bool:
     """Delete it, unless its job has been taken up since it was listed."""
     claim = item.job.claims.take() if item.job else None
-    if item.job and not claim:
+    if (item.job and not claim) or (item.index and item.index.in_use()):
         return False
     discard(item.path)
     if claim and claim.path.exists():
@@ -73,6 +83,7 @@ class _Needs:
         self.cells: set[Path] = set()
         self.checkpoints: set[tuple[str, int]] = set()
         self.models: list[Path] = []  # results that another study takes as its model
+        self.fingerprints: set[str] = set()  # of all inputs; of a hub model, its commit
         for study, run in runs:
             self.policies |= {run.id, policy_of(run, 0)}
             self.checkpoints.add((run.id, run.steps or 0))
@@ -84,6 +95,7 @@ class _Needs:
                 if not folder.summary():
                     self.checkpoints.add((run.id, cell.step))
             inputs = study.plan.setup_of(run).inputs | study.plan.setup_of(run).eval_inputs
+            self.fingerprints |= {fingerprint.rpartition("@")[2] for fingerprint in inputs.values()}
             self.models += [Path(key[6:]).resolve() for key in inputs if key.startswith("model:/")]
 
     def holds_a_model(self, path: Path) -> bool:
@@ -95,7 +107,7 @@ def _unused_runs(store: Store, needs: _Needs) -> Iterator[Garbage]:
         (store.runs, "run", store.run),
         (store.starts, "warm start", store.start),
     ):
-        for folder in (folder_of(path.name) for path in sorted(parent.glob("[!.]*"))):
+        for folder in (folder_of(path.name) for path in _folders(parent)):
             if folder.path.name not in needs.policies and not needs.holds_a_model(folder.path):
                 yield Garbage(folder.path, f"a {kind} that no study has", folder)
                 continue
@@ -106,9 +118,26 @@ def _unused_runs(store: Store, needs: _Needs) -> Iterator[Garbage]:
 
 def _unused_evaluations(store: Store, needs: _Needs) -> Iterator[Garbage]:
     for path in sorted(store.evals.glob("*/step_*/[!.]*")):
-        if path.is_dir() and path not in needs.cells:
+        if path.is_dir() and path not in needs.cells and path.parent.name.removeprefix("step_").isdecimal():
             job = store.evaluation(path.parents[1].name, int(path.parent.name.removeprefix("step_")))
             yield Garbage(path, "an evaluation that no study has", job)
+
+
+def _unused_indexes(store: Store, needs: _Needs, requested_too: bool) -> Iterator[Garbage]:
+    """That of the built-in corpus, which no plan names, is small and stays as long as any study."""
+    wanted = set(map(index_id, needs.fingerprints))
+    for index in (store.index(path.name) for path in _folders(store.indexes)):
+        if index.in_use() or (index.requested and not requested_too):
+            continue
+        if index.path.name in wanted or (needs.policies and index.path == index_of(None, store).path):
+            for part in index.dense_parts_of_none(needs.fingerprints):
+                yield Garbage(part, "the index of an encoder that no study has", index=index)
+        else:
+            yield Garbage(index.path, "the indexes of a corpus that no study has", index=index)
+
+
+def _folders(parent: Path) -> list[Path]:
+    return sorted(filter(Path.is_dir, parent.glob("[!.]*")))
 
 
 def _spare_checkpoints(store: Store, needs: _Needs) -> Iterator[Garbage]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-HIDDEN = "(hidden)"
+from ablate.spec.secrets import HIDDEN, hidden, keys_in_environment
 
 _PART = r"/[^\s/,;:='\"()<>\[\]{}]+"
 _PATH = rf"(?<![\w.:/~…)\]])(?:file://|~)?(?:{_PART}){{2,}}/?"
@@ -28,6 +28,7 @@ class Anonymizer:
             "|".join([*(rf"(?<![\w./…]){re.escape(f)}(?![\w.-]){_REST}" for f in known), _PATH])
         )
         self._short: dict[str, str] = {}
+        self._keys = keys_in_environment()
 
     def __call__(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -38,7 +39,7 @@ class Anonymizer:
             return value
         if _WHOLE_PATH.fullmatch(value):
             return self._shorten(value)
-        text = _SECRET_OVERRIDE.sub(rf"\1{HIDDEN}", _LOGIN.sub("", value))
+        text = hidden(_SECRET_OVERRIDE.sub(rf"\1{HIDDEN}", _LOGIN.sub("", value)), self._keys)
         return self._paths.sub(lambda match: self._shorten(match[0]), text)
 
     def _shorten(self, path: str) -> str:

@@ -11,7 +11,7 @@ from ablate.report.selection import View
 from ablate.report.standalone import check_destination, writing
 from ablate.spec.plan import Arm, Plan, Run, Setup, run_path
 from ablate.store.cells import CellFolder, CellSummary
-from ablate.store.files import write_json, write_text
+from ablate.store.files import require_within, write_json, write_text
 from ablate.store.study import Study
 
 Traces = Literal["compared", "all", "none"]
@@ -23,6 +23,7 @@ def export(study: Study, out: Path, traces: Traces = "compared") -> Study:
     Only `all` takes the training trajectories along.
     """
     check_destination(out, study.path)
+    _require_own_files(study)
     report = Report.of(study, View())
     anonymize = Anonymizer([str(study.store.root), study.plan.project or "", str(Path.home())])
     plan = _plan(study.plan, anonymize)
@@ -47,6 +48,16 @@ def export(study: Study, out: Path, traces: Traces = "compared") -> Study:
                         with_traces,
                     )
     return Study.open(out)
+
+
+def _require_own_files(study: Study) -> None:
+    """What is copied will be shared, so none of it may come from elsewhere on this machine."""
+    for run in study.plan.runs:
+        folder = study.run_folder(run)
+        cells = [study.cell_folder(run, cell).path for cell in run.start_cells + run.cells]
+        for parent in (folder.path, folder.trajectories.path, *cells):
+            for path in (parent, *filter(Path.is_symlink, parent.glob("*.json*"))):
+                require_within(path, study.results)
 
 
 def _plan(original: Plan, anonymize: Anonymizer) -> Plan:

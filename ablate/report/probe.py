@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from ablate.report.collect import RunResults
+from ablate.report.model import Table
 from ablate.report.report import Report
 from ablate.report.traces import TRACE_FAULTS
 from ablate.spec.plan import Cell
@@ -23,19 +25,30 @@ def is_probe(report: Report) -> bool:
 def trajectory_records(report: Report) -> Iterator[Record]:
     """One for each question and sample that any run of the block has played, in every run."""
     for table in report.tables:
-        played = {(r, cell.dataset): _played(report, r, cell) for r in table.runs for cell in r.run.cells}
-        planned: dict[str, dict[tuple[str, int, int], None]] = {}
-        for (results, dataset), records in played.items():
-            planned.setdefault(_questions(report, results, dataset), {}).update(dict.fromkeys(records))
         for row in table.rows:
+            head = {"block": table.block.label} if table.block.label else {}
+            head |= {"arm": row.name, **row.arm.swept}
             for results in row.runs:
-                head = {"block": table.block.label} if table.block.label else {}
-                head |= {"arm": row.name, **row.arm.swept}
-                for dataset in (cell.dataset for cell in results.run.cells):
-                    for key in planned[_questions(report, results, dataset)]:
-                        absent = {"id": key[0], "sample": key[1], "ending": MISSING}
-                        record = played[results, dataset].get(key, absent)
-                        yield head | {"seed": results.run.seed, "dataset": dataset} | record
+                for cell in results.run.cells:
+                    where = head | {"seed": results.run.seed, "dataset": cell.dataset}
+                    yield from (where | record for record in _with_missing(report, table, results, cell))
+
+
+def _with_missing(report: Report, table: Table, results: RunResults, cell: Cell) -> Iterator[Record]:
+    """Cells with the same questions play them in the same order, so what one lacks is the end of another."""
+    count = 0
+    for record in _played(report, results, cell):
+        count += 1
+        yield record
+    summary = report.study.cell_folder(results.run, cell).summary()
+    if summary and count >= (summary.n or 0) * summary.settings.get("samples", 1):
+        return
+    questions = _questions(report, results, cell.dataset)
+    for other in table.runs:
+        for own in (c for c in other.run.cells if _questions(report, other, c.dataset) == questions):
+            for record in islice(_played(report, other, own), count, None):
+                count += 1
+                yield {"id": str(record["id"]), "sample": record["sample"], "ending": MISSING}
 
 
 def _questions(report: Report, results: RunResults, dataset: str) -> str:
@@ -46,17 +59,11 @@ def _questions(report: Report, results: RunResults, dataset: str) -> str:
     return repr([dataset, sources, settings.get("limit"), settings.get("samples")])
 
 
-def _played(report: Report, results: RunResults, cell: Cell) -> dict[tuple[str, int, int], Record]:
-    """By id, sample and repeat of the id. An unfinished cell gives those that it has so far."""
+def _played(report: Report, results: RunResults, cell: Cell) -> Iterator[Record]:
+    """An unfinished cell gives those that it has so far."""
     folder = report.study.cell_folder(results.run, cell)
-    records: dict[tuple[str, int, int], Record] = {}
-    repeats: dict[tuple[str, int], int] = {}
-    with suppress(*TRACE_FAULTS, KeyError):
-        for trace in folder.traces() if folder.traces_file.exists() else folder.appended():
-            key = (str(trace["id"]), trace["sample"])
-            repeats[key] = repeats.get(key, 0) + 1
-            records[*key, repeats[key]] = _flat(trace)
-    return records
+    with suppress(*TRACE_FAULTS, KeyError, AttributeError):
+        yield from map(_flat, folder.traces() if folder.traces_file.exists() else folder.appended())
 
 
 def _flat(trace: dict[str, Any]) -> Record:
@@ -65,4 +72,11 @@ def _flat(trace: dict[str, Any]) -> Record:
         for name, value in trace.items()
         if name != "prompt" and not isinstance(value, list | dict)
     }
-    return {**own, "turns": len(trace["turns"]), **trace["metrics"], **trace["components"]}
+    return {
+        "id": trace["id"],
+        "sample": trace["sample"],
+        **own,
+        "turns": len(trace["turns"]),
+        **trace["metrics"],
+        **trace["components"],
+    }

@@ -10,7 +10,7 @@ from ablate.report.metrics import block_metrics
 from ablate.report.probe import is_probe, trajectory_records
 from ablate.report.render.latex import latex
 from ablate.report.render.markdown import markdown
-from ablate.report.render.spreadsheet import as_csv, curve_csv, table_csv
+from ablate.report.render.spreadsheet import columns_of, curve_csv, table_csv, write_csv
 from ablate.report.report import Report
 from ablate.report.selection import View
 from ablate.spec.errors import UserError
@@ -42,8 +42,13 @@ def _write(report: Report, folder: ReportFolder, figures: bool) -> None:
     write_json(folder.summary, report.summary)
     for suffix, render in (("md", markdown), ("tex", latex), ("csv", table_csv)):
         write_text(folder.table(suffix), render(report))
-    if is_probe(report) and (records := list(trajectory_records(report))):
-        write_text(folder.trajectories, as_csv(records))
+    # The traces are read twice, since there may be too many to hold.
+    if is_probe(report) and (columns := columns_of(trajectory_records(report))):
+        with (
+            replacing(folder.trajectories) as scratch,
+            scratch.open("w", encoding="utf-8", errors="backslashreplace") as text,
+        ):
+            write_csv(text, columns, trajectory_records(report))
     files = _write_curves(report, folder)
     stamp = _stamp(report)
     drawn, undrawn = f"{stamp} with plots", f"{stamp} without plots"

@@ -1,6 +1,6 @@
 """Each policy's stored evaluation traces under each arm's reward. Nothing is generated, and no code runs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -126,12 +126,12 @@ def _of_checkpoint(table: Table, checkpoint: Checkpoint, rewards: Mapping[str, _
 
 
 def _of_cell(evaluation: Evaluation, rewards: Mapping[str, _Reward]) -> dict[str, float]:
-    stored: Sequence[dict[str, Any]] = [t["metrics"] | t["components"] for t in evaluation.folder.traces()]
-    means = {}
-    for name, reward in rewards.items():
-        weights = reward.config.weights
-        if all(weights.keys() <= scores.keys() for scores in stored):
-            totals = (total_reward(scores, weights, reward.config) for scores in stored)
-            if known := [total for total in totals if total is not None]:
-                means[name] = fmean(known)
-    return means
+    fitting = {name: reward.config for name, reward in rewards.items()}
+    sums, counts = dict.fromkeys(fitting, 0.0), dict.fromkeys(fitting, 0)
+    for trace in evaluation.folder.traces():
+        scores = trace["metrics"] | trace["components"]
+        fitting = {name: config for name, config in fitting.items() if config.weights.keys() <= scores.keys()}
+        for name, config in fitting.items():
+            if (total := total_reward(scores, config.weights, config)) is not None:
+                sums[name], counts[name] = sums[name] + total, counts[name] + 1
+    return {name: sums[name] / counts[name] for name in fitting if counts[name]}

@@ -11,6 +11,7 @@ import numpy as np
 from ablate.retrieval.base import Passage
 from ablate.spec.errors import UserError
 from ablate.spec.reader import read_rows
+from ablate.spec.reader.cells import as_id, is_missing, with_plain_names
 
 _LINES, _OFFSETS = "passages.jsonl", "offsets.npy"
 
@@ -18,14 +19,14 @@ _LINES, _OFFSETS = "passages.jsonl", "offsets.npy"
 def read_corpus(path: Path) -> Iterator[Passage]:
     """Rows of `contents`, or of `text` and perhaps `title`. A row without an `id` gets its number."""
     number = -1
-    for number, (place, row) in enumerate(read_rows(path, header_has=("contents", "text"))):
-        known = {name.casefold(): value for name, value in row.items()}
+    for number, (place, row) in enumerate(read_rows(path, header_has=("id", "title", "contents", "text"))):
+        known = {name: value for name, value in with_plain_names(row).items() if not is_missing(value)}
         text = known.get("contents", known.get("text"))
         if not isinstance(text, str) or not text.strip():
             raise UserError(f"{place}: a passage needs text under `contents`; the row has {', '.join(row)}")
         if "contents" not in known:
             text = f'"{known.get("title") or ""}"\n{text}'
-        yield Passage(str(known.get("id", number)), text.replace("\r\n", "\n").strip())
+        yield Passage(as_id(known.get("id", "")) or str(number), text.replace("\r\n", "\n").strip())
     if number < 0:
         raise UserError(f"{path} has no passages")
 

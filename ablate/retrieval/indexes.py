@@ -21,7 +21,7 @@ def built_once(folder: Path, build: Callable[[Path], None], report: Report) -> P
     whole, claims, reported = folder / "whole", Claims(folder / "claims"), -float("inf")
     while not whole.is_dir():
         if claim := claims.take():
-            with _holding(claim):
+            with holding(claim):
                 for leftover in folder.glob(f".*{SCRATCH_SUFFIX}"):
                     remove(leftover)
                 if not whole.is_dir():
@@ -53,7 +53,7 @@ def with_progress(
 
 
 @contextmanager
-def _holding(claim: Claim) -> Iterator[None]:
+def holding(claim: Claim) -> Iterator[None]:
     over = threading.Event()
 
     def beat() -> None:

@@ -8,12 +8,10 @@ from ablate.retrieval.config import RetrieverConfig
 from ablate.retrieval.corpus import StoredPassages, read_corpus
 from ablate.retrieval.indexes import built_once, with_progress
 from ablate.retrieval.unrelated import Unrelated
-from ablate.spec.ids import digest
 from ablate.spec.schema import Role
+from ablate.store.indexes import IndexFolder, index_id
 from ablate.store.inputs import Inputs
 from ablate.store.root import Store
-
-INDEX_FORMAT = 1  # raise it when what an index holds changes
 
 
 def open_retriever(config: RetrieverConfig, store: Store, report: Report) -> Retriever:
@@ -27,21 +25,25 @@ def open_retriever(config: RetrieverConfig, store: Store, report: Report) -> Ret
 
     inputs = Inputs(store, Path.cwd())
     corpus = Path(config.corpus).absolute() if config.corpus else None
-    built_in = [] if corpus else invented.corpus()
-    content = inputs.fingerprint(Role.DATA, str(corpus)) if corpus else [[p.id, p.contents] for p in built_in]
-    home = store.indexes / digest([INDEX_FORMAT, content])
+    home = index_of(corpus, store)
 
     def copy(folder: Path) -> None:
         report(f"Reading {corpus or 'the built-in corpus'}.")
-        StoredPassages.write(read_corpus(corpus) if corpus else built_in, folder)
+        StoredPassages.write(read_corpus(corpus) if corpus else invented.corpus(), folder)
 
-    passages = StoredPassages(built_once(home / "passages", copy, report))
+    passages = StoredPassages(built_once(home.passages, copy, report))
     if config.kind == "unrelated":
         return Unrelated(passages)
     if config.kind == "bm25":
-        return _bm25(home / "bm25", passages, report)
+        return _bm25(home.bm25, passages, report)
     encoder = str(Path(config.encoder or "").absolute())
-    return _dense(home / f"dense-{inputs.fingerprint(Role.MODEL, encoder)}", passages, encoder, report)
+    return _dense(home.dense(inputs.fingerprint(Role.MODEL, encoder), encoder), passages, encoder, report)
+
+
+def index_of(corpus: Path | None, store: Store) -> IndexFolder:
+    if corpus is None:
+        return store.index(index_id([[passage.id, passage.contents] for passage in invented.corpus()]))
+    return store.index(index_id(Inputs(store, Path.cwd()).fingerprint(Role.DATA, str(corpus.absolute()))))
 
 
 def _bm25(home: Path, passages: StoredPassages, report: Report) -> Retriever:

@@ -8,6 +8,7 @@ from ablate.spec.config import CurriculumConfig
 from ablate.spec.errors import UserError
 from ablate.spec.ids import derive_seed
 from ablate.spec.reader import Row
+from ablate.spec.reader.numbers import Ambiguous, number
 
 
 def data_order(
@@ -37,17 +38,20 @@ def difficulties(rows: Sequence[Row], curriculum: CurriculumConfig) -> list[floa
 
     def rank(row: Row) -> float:
         if row.get(field) is None:
-            raise UserError(f"curriculum.order_by={field}: row {row['id']} has only {', '.join(row)}")
+            filled = (name for name, value in row.items() if value is not None)
+            raise UserError(f"curriculum.order_by={field}: row {row['id']} has only {', '.join(filled)}")
         value = str(row[field]).strip().casefold()
         try:
-            number = levels[value] if value in levels else float(value)
-        except ValueError:
-            number = math.nan
-        if math.isnan(number):
+            found = levels[value] if value in levels else number(value, f"{field} of row {row.get('id')}")
+        except Ambiguous as question:
+            raise UserError(str(question)) from None
+        except UserError:
+            found = None
+        if found is None:
             raise UserError(
                 f"curriculum.order_by={field}: row {row['id']} has {row[field]!r}; "
                 "use numbers, or list the values from easy to hard in curriculum.levels"
             )
-        return number
+        return found
 
     return [rank(row) for row in rows]

@@ -1,8 +1,9 @@
 """What every config section shares: strict keys, one-line errors, and each field's part in ids."""
 
 import enum
-from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -87,6 +88,28 @@ def _sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
         yield annotation
     for argument in getattr(annotation, "__args__", ()):
         yield from _sections_in(argument)
+
+
+def expected_type(schema: type[BaseModel], keys: Sequence[str]) -> type | None:
+    """The one type that the setting under `keys` takes, or its items if it is a list; None if it is open."""
+    kinds: set[Any] = {schema}
+    for key in keys:
+        below = [get_args(kind)[1] for kind in kinds if get_origin(kind) is dict]
+        sections = (kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel))
+        below += [section.model_fields[key].annotation for section in sections if key in section.model_fields]
+        kinds = {kind for annotation in below for kind in _alternatives(annotation)}
+    return kinds.pop() if len(kinds) == 1 else None
+
+
+def _alternatives(annotation: Any) -> Iterator[Any]:
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Literal:
+        yield from map(type, arguments)
+    elif origin in (Annotated, list, Union, UnionType):
+        for argument in arguments[:1] if origin is Annotated else arguments:
+            yield from _alternatives(argument)
+    elif annotation is not NoneType:
+        yield annotation
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -10,8 +10,16 @@ from typing import Any
 import yaml
 from pydantic import BaseModel, FiniteFloat, ValidationError
 
-from ablate.spec.version import FORMAT
-from ablate.store.files import json_line, replacing, try_json, whole_lines, write_json, write_text
+from ablate.spec.version import FORMAT, require_known_format
+from ablate.store.files import (
+    json_line,
+    read_records,
+    replacing,
+    try_json,
+    whole_lines,
+    write_json,
+    write_text,
+)
 
 Point = tuple[FiniteFloat, FiniteFloat]
 
@@ -60,8 +68,10 @@ class CellFolder:
 
     def summary(self) -> CellSummary | None:
         """None if the evaluation is unfinished or the file is damaged."""
+        content = try_json(self.summary_file)
+        require_known_format(self.summary_file, content)
         try:
-            return CellSummary.model_validate(try_json(self.summary_file))
+            return CellSummary.model_validate(content)
         except ValidationError:
             return None
 
@@ -76,9 +86,7 @@ class CellFolder:
         return self._compressed if self._compressed.exists() else self._plain
 
     def traces(self) -> Iterator[dict[str, Any]]:
-        opener = gzip.open if self.traces_file == self._compressed else open
-        with opener(self.traces_file, "rb") as lines:
-            yield from map(json.loads, lines)
+        return read_records(self.traces_file)
 
     def resume(self, multiple_of: int) -> int:
         """Cut an interrupted evaluation back to whole batches, and return how many traces it keeps."""

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ablate.store.files import remove, replacing
+from ablate.store.files import remove, replacing, try_json, write_json
 from ablate.store.jobs import JobFolder
 
 
@@ -14,6 +14,7 @@ class CheckFolder(JobFolder):
     def __init__(self, path: Path) -> None:
         super().__init__(path, "check.log")
         self._episodes = path / "episodes.pickle"
+        self._receipt = path / "episodes.json"
 
     def scored(self, key: str) -> Path:
         return self.path / f"scored-{key}.json"
@@ -22,9 +23,10 @@ class CheckFolder(JobFolder):
         return self.path / f"pace-{key}.json"
 
     def episodes(self) -> Any:
-        """None unless they are there, whole and this user's own: loading a pickle can run code."""
+        """None unless they are whole, and this user wrote them here: loading a pickle can run code."""
         with suppress(Exception), self._episodes.open("rb") as content:
-            if os.fstat(content.fileno()).st_uid == os.getuid():
+            stat = os.fstat(content.fileno())
+            if stat.st_uid == os.getuid() and try_json(self._receipt) == _birthmark(stat):
                 return pickle.load(content)
         return None
 
@@ -38,3 +40,9 @@ class CheckFolder(JobFolder):
             return
         with replacing(self._episodes) as scratch:
             scratch.write_bytes(content)
+        write_json(self._receipt, _birthmark(self._episodes.stat()))
+
+
+def _birthmark(stat: os.stat_result) -> list[int]:
+    """An unpacked file belongs to whoever unpacked it, but no archive or copy can set these."""
+    return [stat.st_ino, stat.st_ctime_ns]

@@ -1,5 +1,6 @@
 """Writes that either happen whole or not at all, and reads that survive what is half written."""
 
+import gzip
 import json
 import os
 import shutil
@@ -10,6 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
+
+from ablate.spec import limits
+from ablate.spec.errors import UserError
 
 SCRATCH_SUFFIX = ".tmp"
 
@@ -68,7 +72,7 @@ def try_json(path: Path) -> Any:
     """The content of one of our JSON files, or None if it is missing or damaged."""
     try:
         return json.loads(path.read_bytes())
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError):
         return None
 
 
@@ -79,6 +83,34 @@ def whole_lines(path: Path) -> Iterator[bytes]:
             yield from (line for line in lines if line.endswith(b"\n"))
     except FileNotFoundError:
         return
+
+
+def overwrite(path: Path, words: list[bytes]) -> None:
+    """Put stars over each of `words`, in place, so that whoever follows the file keeps their position."""
+    with path.open("r+b") as content:
+        for line in iter(content.readline, b""):
+            if any(word in line for word in words):
+                for word in words:
+                    line = line.replace(word, b"*" * len(word))
+                content.seek(-len(line), os.SEEK_CUR)
+                content.write(line)
+
+
+def read_records(path: Path) -> Iterator[dict[str, Any]]:
+    """The lines of one of our JSONL files, which may be compressed. Damage raises a `ValueError`."""
+    with gzip.open(path, "rb") if path.suffix == ".gz" else path.open("rb") as lines:
+        # A longer line is cut, and so fails to parse, before it has filled the memory.
+        for line in iter(lambda: lines.readline(limits.MAX_ROW_CHARACTERS), b""):
+            try:
+                yield json.loads(line)
+            except RecursionError:
+                raise ValueError(f"{path} is nested too deeply") from None
+
+
+def require_within(path: Path, folder: Path) -> None:
+    """A study may be a stranger's, and a link in it may point at any file of the user's own."""
+    if not path.resolve().is_relative_to(folder):
+        raise UserError(f"{path} leads out of {folder} through a link; put the real file or folder there")
 
 
 def link(path: Path, target: Path) -> None:

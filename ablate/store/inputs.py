@@ -8,7 +8,7 @@ from pathlib import Path
 from ablate.spec import usercode
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.ids import digest, input_key, map_inputs
-from ablate.spec.reader import ROW_SUFFIXES
+from ablate.spec.reader import is_table
 from ablate.spec.schema import ModelT, Role
 from ablate.store.files import checksum
 from ablate.store.hub import Hub
@@ -42,7 +42,7 @@ class Inputs:
         if not path.exists() and not (self._project / reference.partition("/")[0]).is_dir():
             if role is Role.MODEL and _HUB_MODEL.fullmatch(reference):
                 return reference
-            if role is Role.DATA and _HUB_DATASET.fullmatch(reference) and path.suffix not in ROW_SUFFIXES:
+            if role is Role.DATA and _HUB_DATASET.fullmatch(reference) and not is_table(path):
                 return (
                     reference
                     if ":" in reference

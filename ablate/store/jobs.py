@@ -2,14 +2,16 @@
 
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
 from ablate.spec.plan import State
+from ablate.spec.secrets import hidden, keys_in_environment
 from ablate.store.claims import Claims
-from ablate.store.files import try_json, write_json
+from ablate.store.files import overwrite, try_json, write_json
 
 _RESERVE_BYTES = 1 << 17
 
@@ -49,7 +51,15 @@ class JobFolder:
         return JobRecord.model_validate(try_json(self._record) or {})
 
     def update(self, **changes: Any) -> None:
+        changes = {key: hidden(value) if isinstance(value, str) else value for key, value in changes.items()}
         write_json(self._record, self.record().model_dump() | changes)
+
+    def mask_keys(self) -> None:
+        """Overwrite the environment's keys where the job, or a server beside it, has printed them."""
+        if keys := [os.fsencode(key) for key in keys_in_environment().values()]:
+            for path in filter(Path.is_file, (*self.path.glob("*.log"), self.outcome)):
+                with suppress(OSError):
+                    overwrite(path, keys)
 
     def unfinished_state(self) -> State:
         """The state of a job whose results are not all there."""

@@ -5,18 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from ablate.spec.errors import UserError
-from ablate.spec.version import FORMAT
+from ablate.spec.version import FORMAT, require_known_format
 from ablate.store.cells import CellFolder
 from ablate.store.checks import CheckFolder
 from ablate.store.files import try_json, write_json
+from ablate.store.indexes import IndexFolder
 from ablate.store.jobs import JobFolder
 from ablate.store.runs import RunFolder
-
-
-def require_known_format(path: Path, content: Any) -> None:
-    found = content.get("format") if isinstance(content, dict) else None
-    if isinstance(found, int) and found > FORMAT:
-        raise UserError(f"{path} has format {found}, and this release reads up to {FORMAT}; upgrade ablate")
 
 
 class Store:
@@ -59,6 +54,9 @@ class Store:
 
     def _step(self, policy_id: str, step: int) -> Path:
         return self.evals.joinpath(policy_id, f"step_{step}")
+
+    def index(self, index_id: str) -> IndexFolder:
+        return IndexFolder(self.indexes / index_id)
 
     def check(self, samples_id: str) -> CheckFolder:
         return CheckFolder(self.checks / samples_id)

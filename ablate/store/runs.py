@@ -48,7 +48,7 @@ class RunFolder(JobFolder):
         """One record a step. A damaged line is left out."""
         records = []
         for line in whole_lines(self.metrics):
-            with suppress(ValueError):
+            with suppress(ValueError, RecursionError):
                 records.append(json.loads(line))
         return records
 
@@ -65,7 +65,8 @@ class RunFolder(JobFolder):
         `numerics` holds `hardware`, `versions`, `backend`, `precision`, `threads`, `processes` and
         `micro_batch`. `numerics_changed` lists `{"step", "keys"}` for each resume that could not keep them.
         """
-        return try_json(self._provenance) or {}
+        content = try_json(self._provenance)
+        return content if isinstance(content, dict) else {}
 
     def add_provenance(self, **entries: Any) -> None:
         write_json(self._provenance, self.provenance() | entries)

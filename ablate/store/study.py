@@ -1,15 +1,18 @@
 """A study's folder: its plan, and a view of the results that the plan names."""
 
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.plan import Cell, Plan, Run, State, escape
 from ablate.spec.reader import read_json
+from ablate.spec.schema import ModelT
+from ablate.spec.version import require_known_format
 from ablate.store.cells import CellFolder
 from ablate.store.files import write_json
-from ablate.store.root import Store, require_known_format
+from ablate.store.root import Store
 from ablate.store.runs import RunFolder
 
 META = "experiments_meta.json"
@@ -43,13 +46,20 @@ class Study:
     def set_aside(self) -> list[Run]:
         """Runs and cells of earlier commands that the present plan leaves out. Each has its own setup."""
         path = self.path / _SET_ASIDE
-        return [Run.model_validate(run) for run in read_json(path)] if path.exists() else []
+        runs = [_validated(Run, run, path) for run in read_json(path)] if path.exists() else []
+        _require_plain_paths(runs, path)
+        return runs
 
     def write_set_aside(self, runs: list[Run]) -> None:
         if runs:
             write_json(self.path / _SET_ASIDE, [run.model_dump(mode="json") for run in runs])
         else:
             (self.path / _SET_ASIDE).unlink(missing_ok=True)
+
+    @property
+    def results(self) -> Path:
+        """The folder that all of its results lie below."""
+        return self.path if self.plan.standalone else self.store.path
 
     def run_folder(self, run: Run) -> RunFolder:
         return RunFolder(self.path / run.path) if self.plan.standalone else self.store.run(run.id)
@@ -102,14 +112,38 @@ def study_paths(root: Path) -> list[Path]:
 def read_plan(path: Path) -> Plan:
     content = read_json(path)
     require_known_format(path, content)
+    plan = _validated(Plan, content, path)
+    _require_plain_paths(plan.runs, path)
+    if fault := _contradiction(plan):
+        raise UserError(f"{path}: {fault}; the file is damaged, so run the command that made it again")
+    return plan
+
+
+def _validated(schema: type[ModelT], content: Any, path: Path) -> ModelT:
     try:
-        plan = Plan.model_validate(content)
+        return schema.model_validate(content)
     except ValidationError as invalid:
         error = invalid.errors()[0]
         raise UserError(f"{path}: {'.'.join(map(str, error['loc']))}: {error['msg']}") from None
-    # The study may be a stranger's, and these become paths that are read and written.
+
+
+def _require_plain_paths(runs: list[Run], path: Path) -> None:
+    """The study may be a stranger's, and these become paths that are read, written and deleted."""
+    for run in runs:
+        ids = [run.id, run.start, run.fork and run.fork.run, *(c.id for c in run.cells + run.start_cells)]
+        for name in (run.path, *(name for name in ids if isinstance(name, str))):
+            if "\0" in name or not {"", ".", ".."}.isdisjoint(name.split("/")):
+                raise UserError(f"{path}: {name!r} points outside the study")
+
+
+def _contradiction(plan: Plan) -> str | None:
+    arms = {(arm.block, arm.name): arm for arm in plan.arms}
+    labels = {block.label for block in plan.blocks}
     for run in plan.runs:
-        for part in (run.path, run.id, run.start or "", *(c.id for c in run.cells + run.start_cells)):
-            if PurePosixPath(part).is_absolute() or ".." in PurePosixPath(part).parts:
-                raise UserError(f"{path}: {part} points outside the study")
-    return plan
+        if (run.block, run.arm) not in arms or run.block not in labels:
+            return f"the run {run.label!r} belongs to no arm"
+        if not (plan.standalone or run.cells):
+            return f"the run {run.label!r} has no evaluation"
+    if unknown := [block.baseline for block in plan.blocks if (block.label, block.baseline) not in arms]:
+        return f"the baseline {unknown[0]!r} is no arm"
+    return None if plan.runs else "it has no runs"

@@ -1,13 +1,12 @@
 """A run's training episodes: a file for each batch, named for the first step that learns from it."""
 
 import gzip
-import json
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ablate.store.files import json_line, remove, replacing, share, sync
+from ablate.store.files import json_line, read_records, remove, replacing, share, sync
 
 _NAME = re.compile(r"step_(\d+)\.jsonl\.gz")
 
@@ -25,8 +24,7 @@ class Trajectories:
         return sorted(int(found[1]) for path in self.path.glob("*") if (found := _NAME.fullmatch(path.name)))
 
     def read(self, step: int) -> Iterator[dict[str, Any]]:
-        with gzip.open(self.file(step), "rb") as lines:
-            yield from map(json.loads, lines)
+        return read_records(self.file(step))
 
     def write(self, step: int, records: Iterable[dict[str, Any]]) -> None:
         with replacing(self.file(step)) as scratch:

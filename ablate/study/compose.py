@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import yaml
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
@@ -21,9 +20,11 @@ from ablate.spec.config import Config, TaskConfig
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.reader import read_yaml
 from ablate.spec.schema import flatten, validate
+from ablate.spec.secrets import require_no_keys
 from ablate.study import folders, tree
 from ablate.study.overrides import TRL_ALIASES, Change
 from ablate.study.quoting import quoted
+from ablate.study.sources import ConfSource
 from ablate.study.tree import Tree
 from ablate.tasks.loading import built_in_class, with_task_schema
 
@@ -43,7 +44,9 @@ class Composer:
         self.groups = folders.groups(project)
         search_path = create_config_search_path(None)
         for folder in folders.search_path("conf", project):
-            search_path.prepend("main", f"file://{folder}", SearchPathQuery(provider="schema"))
+            search_path.prepend(
+                "main", f"{ConfSource.scheme()}://{folder}", SearchPathQuery(provider="schema")
+            )
         self._loader = ConfigLoaderImpl(search_path)
         self._composed: dict[tuple[str, ...], Tree] = {}
 
@@ -55,7 +58,9 @@ class Composer:
 
     def default_choice(self, group: str) -> str:
         root = folders.find("conf", "config", ROOT_CONFIG, self.project)
-        return str(next(entry[group] for entry in read_yaml(root)["defaults"] if group in entry))
+        return str(
+            next(entry[group] for entry in read_yaml(root, foreign=True)["defaults"] if group in entry)
+        )
 
     def choices(self, changes: Sequence[Change]) -> dict[str, str]:
         """The option of each group that the overrides, or else the task's presets, choose."""
@@ -116,6 +121,7 @@ class Composer:
             resolved: Any = OmegaConf.to_container(OmegaConf.create(settings), resolve=True)
         except OmegaConfBaseException as error:
             raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+        require_no_keys(resolved)
         if unset := next((key for key, value in flatten(resolved).items() if value == "???"), None):
             raise UserError(f"{unset} has no value; set it")
         variables = {key: resolved.pop(key) for key in list(resolved) if key not in Config.model_fields}
@@ -158,7 +164,7 @@ class Composer:
                 config = self._loader.load_configuration(
                     ROOT_CONFIG, list(key), RunMode.RUN, from_shell=False
                 )
-            except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
+            except (HydraException, OmegaConfBaseException, ValueError, OSError) as error:
                 cause = " ".join(str(error).partition("Config search path")[0].split())
                 raise UserError(f"cannot compose {' '.join(key) or 'the defaults'}: {cause}") from None
             content: Any = OmegaConf.to_container(config)

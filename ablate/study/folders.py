@@ -5,6 +5,7 @@ from pathlib import Path
 from ablate.spec.errors import UserError, suggest
 
 _PACKAGE = Path(__file__).resolve().parents[1]
+_SUFFIXES = (".yaml", ".yml")
 
 
 def shipped(name: str) -> Path:
@@ -19,10 +20,14 @@ def search_path(name: str, project: Path) -> list[Path]:
 def options(name: str, project: Path) -> dict[str, Path]:
     """The YAML files of a folder such as `sweeps` or `conf/reward`, by name."""
     top, _, below = name.partition("/")
-    files = (
-        file for folder in reversed(search_path(top, project)) for file in (folder / below).glob("*.yaml")
-    )
-    return dict(sorted({file.stem: file for file in files}.items()))
+    found = (yaml_files(folder / below) for folder in reversed(search_path(top, project)))
+    return dict(sorted({stem: file for files in found for stem, file in files.items()}.items()))
+
+
+def yaml_files(folder: Path) -> dict[str, Path]:
+    """By name. Of `a.yml` and `a.yaml`, the second counts, as it does for Hydra."""
+    files = sorted(folder.glob("[!.]*.*"), key=lambda file: file.suffix == ".yaml")
+    return {file.stem: file for file in files if file.suffix.lower() in _SUFFIXES}
 
 
 def groups(project: Path) -> dict[str, list[str]]:
@@ -40,7 +45,7 @@ def choices(project: Path) -> dict[str, list[str]]:
 
 def find(folder: str, key: str, choice: str, project: Path) -> Path:
     """The file for `key=choice`, where `choice` is an option's name or a path."""
-    if choice.endswith((".yaml", ".yml")) and (project / choice).is_file():
+    if choice.lower().endswith(_SUFFIXES) and (project / choice).is_file():
         return project / choice
     known = options(folder, project)
     if choice not in known:

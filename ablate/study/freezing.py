@@ -1,5 +1,6 @@
 """Turns validated configs into planned runs: pinned inputs, ids and cells."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,6 +11,7 @@ from ablate.spec.config import Config
 from ablate.spec.errors import UserError
 from ablate.spec.ids import digest, input_key, map_inputs
 from ablate.spec.ids import identity as identity_of
+from ablate.spec.limits import MAX_CELLS
 from ablate.spec.plan import Run, Setup
 from ablate.spec.reader import read_json
 from ablate.spec.schema import ModelT, Role
@@ -54,14 +56,28 @@ class Frozen:
             shared = evaluation_identity(self.config, self.setup.eval_inputs, seed)
             return run.model_copy(update={"cells": plan_cells(*known, shared, run.start, [0], 0)})
         every, forked_at = self.config.eval.every or run.steps, run.fork.step if run.fork else 0
+        if (count := run.steps // every * len(self.facts.eval_rows)) > MAX_CELLS:
+            raise too_many_cells(count)
         steps = [*(step for step in range(every, run.steps, every) if step > forked_at), run.steps]
         cells = plan_cells(*known, self.evaluation, run.id, steps, run.steps)
         start_cells = plan_cells(*known, self.evaluation, run.start, [0], 0)
         return run.model_copy(update={"cells": cells, "start_cells": start_cells})
 
+    @property
+    def cell_count(self) -> int:
+        """Of one run."""
+        steps = self.config.train.max_steps if self.trains else 1
+        return math.ceil(steps / (self.config.eval.every or steps)) * len(self.facts.eval_rows)
+
     @cached_property
     def evaluation(self) -> list[Any]:
         return evaluation_identity(self.config, self.setup.eval_inputs)
+
+
+def too_many_cells(count: int) -> UserError:
+    return UserError(
+        f"this study has {count:,} evaluations, and may have at most {MAX_CELLS:,}; raise eval.every"
+    )
 
 
 class Freezer:

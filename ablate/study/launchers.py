@@ -5,13 +5,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ablate.launch.distributed import read_profile
 from ablate.spec.errors import UserError
 from ablate.spec.launcher import LauncherConfig
 from ablate.spec.libraries import require_extra
 from ablate.spec.reader import read_yaml
 from ablate.spec.schema import validate
+from ablate.spec.secrets import require_no_keys
 from ablate.study import folders, tree
 from ablate.study.overrides import Change
+from ablate.study.sources import setting_type
 
 _HYDRA_LAUNCHERS = {"submitit_slurm": "slurm", "submitit_local": "local", "basic": "local", "joblib": "local"}
 _HYDRA_KEYS = {
@@ -62,6 +65,7 @@ def compose_launcher(
     for change in changes:
         if change.key != "launcher":
             tree.apply(settings, change)
+    require_no_keys(settings)
     launcher = validate(LauncherConfig, settings["launcher"], "launcher.")
     if launcher.kind == "local":
         if key := next(
@@ -79,7 +83,7 @@ def compose_launcher(
     if launcher.accelerate is None:
         return launcher
     path = folders.find("launchers/accelerate", "launcher.accelerate", launcher.accelerate, project)
-    if read_yaml(path).get("distributed_type") == "DEEPSPEED":
+    if read_profile(path).get("distributed_type") == "DEEPSPEED":
         require_extra("deepspeed", f"launcher.accelerate={path.stem}")
     return launcher.model_copy(update={"accelerate": str(path)})
 
@@ -88,7 +92,9 @@ def _profile(name: str, project: Path, seen: list[str]) -> dict[str, Any]:
     """A profile may name another under `extends`."""
     if name in seen:
         raise UserError(f"launcher={name}: the profile extends itself; give it another name than its base")
-    settings = read_yaml(folders.find("launchers", "launcher", name, project))
+    settings = read_yaml(
+        folders.find("launchers", "launcher", name, project), lambda keys: setting_type(("launcher", *keys))
+    )
     base = settings.pop("extends", None)
     if base is None:  # a user's slurm.yaml need not repeat what its name says
         return {"kind": "slurm" if name == "slurm" else "local"} | settings

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
@@ -9,13 +10,16 @@ from pathlib import Path
 from typing import Any, Literal
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Glob, Override, OverrideType
+from hydra.core.override_parser.types import Glob, Override, OverrideType, RangeSweep
 from hydra.errors import HydraException
 
 from ablate.spec.errors import UserError
+from ablate.spec.limits import MAX_DEPTH, MAX_RUNS
+from ablate.spec.reader.json_files import too_deep
+from ablate.spec.secrets import require_no_keys
 from ablate.study.quoting import quoted, with_quotes
 
-MAX_RUNS = 100_000
+_QUOTED = re.compile(r"""(['"]).*?\1""")
 
 Action = Literal["set", "add", "force", "delete"]
 _PREFIXES: dict[Action, str] = {"set": "", "add": "+", "force": "++", "delete": "~"}
@@ -88,9 +92,7 @@ def parse(text: str, groups: Mapping[str, list[str]], project: Path = Path()) ->
     first = Change(canonical_key(key), None, _ACTIONS[override.type])
     if not override.is_sweep_override():
         return Axis((replace(first, value=override.value()),))
-    values = list(itertools.islice(_values(override, groups), MAX_RUNS + 1))
-    if len(values) > MAX_RUNS:
-        raise UserError(f"{text} has more than {MAX_RUNS:,} values, the limit for a study; sweep fewer")
+    values = list(_values(override, groups))
     if not values:
         raise UserError(f"{text} has no values; see `ablate --help` for each group's options")
     distinct = {repr(float(v) if type(v) is int else v): replace(first, value=v) for v in reversed(values)}
@@ -130,6 +132,13 @@ def _parser() -> OverridesParser:
 
 def _parse(text: str) -> Override:
     key, equals, value = text.partition("=")
+    require_no_keys({key: value.strip("'\"")})  # the command is saved, also where a later override wins
+    brackets = re.findall(r"[][{}()]", _QUOTED.sub("", value))
+    if (
+        key.count(".") + max(itertools.accumulate(1 if b in "[{(" else -1 for b in brackets), default=0)
+        > MAX_DEPTH
+    ):
+        raise too_deep(f"the override {text[:40]}…")
     # A path may hold letters, brackets or `=` that the grammar wants quoted, and the shell eats quotes.
     is_plain_text = equals and not value.startswith(("[", "{", "'", '"', "range(", "glob(", "choice("))
     as_text = ",".join(map(quoted, value.split(",")))
@@ -149,4 +158,17 @@ def _values(override: Override, groups: Mapping[str, list[str]]) -> Iterator[Any
         raise UserError(
             f"{override.input_line}: an interval has no list of values; use range(start,stop,step)"
         )
+    if isinstance(sweep, RangeSweep):
+        _require_few(override, sweep)
     return (Override._convert_value(value) for value in override.sweep_iterator())
+
+
+def _require_few(override: Override, sweep: RangeSweep) -> None:
+    """From its bounds, since a shuffled range is expanded whole before its first value is seen."""
+    span, step = (sweep.stop or 0) - (sweep.start or 0), sweep.step
+    if not step or not all(abs(bound) < 1e100 for bound in (span, step)):
+        raise UserError(f"{override.input_line} never ends; give finite bounds, and a step other than 0")
+    if span / step > MAX_RUNS:
+        raise UserError(
+            f"{override.input_line} has more than {MAX_RUNS:,} values, the limit for a study; sweep fewer"
+        )

@@ -8,19 +8,20 @@ from ablate.spec.config import Config
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.launcher import LauncherConfig
 from ablate.spec.libraries import require_extra
+from ablate.spec.limits import MAX_CELLS
 from ablate.spec.plan import Arm, Block, Finding, Notice, Plan, Run, escape, run_path
 from ablate.spec.version import library_versions
 from ablate.store.root import Store
 from ablate.store.study import META, START, Study
 from ablate.study.checks import describe_block
 from ablate.study.compose import Composer, depends_on_seed
-from ablate.study.freezing import Freezer, Frozen
+from ablate.study.freezing import Freezer, Frozen, too_many_cells
 from ablate.study.history import carry_over
 from ablate.study.launchers import compose_launcher
 from ablate.study.moving import relocated
 from ablate.study.overrides import Change
 from ablate.study.power import size_advice
-from ablate.study.request import Request, Variant, expand
+from ablate.study.request import Request, Variant, expand, require_few_runs
 from ablate.study.warnings import Member, design_warnings
 
 # A study's own files and folders, which an arm's folder would clash with.
@@ -51,6 +52,7 @@ def plan_study(request: Request) -> Planned:
     if first.tracking.backend == "wandb":
         require_extra("wandb", "tracking=wandb")
     seeds = list(dict.fromkeys(first.seeds))
+    require_few_runs(len(settings) * len(seeds))
     name = (first.name or design.name) + "-quick" * request.quick_test
     store = Store(request.project / Path(first.root).expanduser())
     store.create()
@@ -64,6 +66,7 @@ def plan_study(request: Request) -> Planned:
     freezer = Freezer(store, request.project, request.quick_test)
     frozen = dict(zip(configs, freezer.freeze(list(configs.values()), trains=not design.probe), strict=True))
 
+    _require_few_cells([frozen[number, seeds[0]] for number in range(len(settings))], len(seeds))
     leading = [(variant, frozen[number, seeds[0]]) for number, variant in enumerate(design.variants)]
     members = [Member(*arm, tree) for arm, tree in zip(leading, settings, strict=True)]
     blocks = _blocks(leading, first.baseline, picked=bool(request.experiments))
@@ -104,6 +107,11 @@ def plan_study(request: Request) -> Planned:
 def require_free_name(arm: str, block: str) -> None:
     if not block and arm in _RESERVED:
         raise UserError(f"an arm cannot be called {arm}, which a study's folder uses; rename it")
+
+
+def _require_few_cells(arms: list[Frozen], seeds: int) -> None:
+    if (cells := seeds * sum(arm.cell_count for arm in arms)) > MAX_CELLS:
+        raise too_many_cells(cells)
 
 
 def _arm(variant: Variant, frozen: Frozen) -> Arm:

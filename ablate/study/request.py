@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from ablate.spec.errors import UserError, suggest
+from ablate.spec.limits import MAX_RUNS
 from ablate.spec.reader import read_json, read_yaml
-from ablate.spec.schema import Number, Section, Whole, validate
+from ablate.spec.schema import Number, Section, Whole, expected_type, validate
 from ablate.study import folders
 from ablate.study.compose import Composer
 from ablate.study.launchers import is_launcher_key
-from ablate.study.overrides import MAX_RUNS, Axis, Change, from_file, parse
+from ablate.study.overrides import Axis, Change, from_file, parse
+from ablate.study.sources import setting_type
 
 DEFAULT_SWEEP = "reward_weights"
 # They say where and how a study runs, and have one value for all of it.
@@ -86,9 +88,7 @@ def expand(request: Request, composer: Composer) -> Design:
     launcher = [axis.choices[0] for axis in axes if is_launcher_key(axis.key)]
     axes = [axis for axis in axes if not is_launcher_key(axis.key)]
     axes = [*axes, *_task_axes(axes, next(iter(arms.values())), composer)]
-    size = math.prod(len(axis.choices) for axis in axes) * len(arms) * len(seeds or [0])
-    if size > MAX_RUNS:
-        raise UserError(f"this sweep has {size:,} runs, and a study holds at most {MAX_RUNS:,}; sweep less")
+    require_few_runs(math.prod(len(axis.choices) for axis in axes) * len(arms) * len(seeds or [0]))
 
     variants = _variants(axes, arms, request, composer)
     swept = [axis.key for axis in axes if axis.swept]
@@ -96,6 +96,11 @@ def expand(request: Request, composer: Composer) -> Design:
     words = [*([] if "task" in swept else [task]), *swept, *(["probe"] if request.probe else [])]
     name = Path(sweep_name).stem if sweep_name else "-".join(words)
     return Design(name, _picked(variants, request.experiments), seeds, launcher, request.probe)
+
+
+def require_few_runs(size: int) -> None:
+    if size > MAX_RUNS:
+        raise UserError(f"this sweep has {size:,} runs, and a study holds at most {MAX_RUNS:,}; sweep less")
 
 
 def is_study_key(key: str) -> bool:
@@ -114,9 +119,18 @@ def _sweep(request: Request, given: list[Axis], composer: Composer) -> tuple[str
         return None, SweepFile()
     path = folders.find("sweeps", "sweep", str(name), composer.project)
     try:
-        return str(name), validate(SweepFile, read_yaml(path))
+        return str(name), validate(SweepFile, read_yaml(path, _sweep_type))
     except UserError as error:
         raise UserError(str(error) if str(path) in str(error) else f"{path}: {error}") from None
+
+
+def _sweep_type(keys: tuple[str, ...]) -> type | None:
+    match keys:
+        case ("overrides" | "by", _, *_):
+            return setting_type(keys[1:])
+        case ("arms", _, _, *_):
+            return setting_type(keys[2:])
+    return expected_type(SweepFile, keys)
 
 
 def _flag_axes(request: Request, composer: Composer, first: bool) -> list[Axis]:

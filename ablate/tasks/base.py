@@ -11,6 +11,7 @@ from ablate.spec.config import TaskConfig
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.plan import Direction
 from ablate.spec.reader import Row, read_rows
+from ablate.spec.reader.cells import as_id, is_missing, plain_name, with_plain_names
 from ablate.spec.schema import validate
 from ablate.store.cells import Chart
 from ablate.store.root import Store
@@ -40,6 +41,7 @@ class Task:
     Config: ClassVar[type[TaskConfig]] = TaskConfig
     version: ClassVar[int] = 1  # a built-in task raises it when its data or scoring change
 
+    columns: Sequence[str] = ("prompt",)  # some that its files have, which tell a CSV's header from a title
     components: Sequence[str] = ()  # the scores that rewards weigh
     metrics: Mapping[str, Direction | None] = {}  # further scores, with the better direction; the first leads
     success: str | None = None  # the score that is 1 for a solved episode, if the table's metric is not it
@@ -178,23 +180,27 @@ class Task:
 
     def rows(self, source: str | None, split: str) -> list[Row]:
         """The checked rows of a file, or the task's own. Each has an `id`."""
+        return list(self.iter_rows(source, split))
+
+    def iter_rows(self, source: str | None, split: str) -> Iterator[Row]:
         if source is None:
             if (generated := self.generate_rows(split)) is None:
                 key = "task.data" if split == "train" else "task.eval_data"
                 raise UserError(f"this task has no {split} data of its own; set {key}=FILE")
-            return [{"id": number, **row} for number, row in enumerate(generated)]
-        rows = []
-        for number, (place, row) in enumerate(read_rows(Path(source))):
+            yield from ({"id": number, **row} for number, row in enumerate(generated))
+            return
+        checked = None
+        for number, (place, row) in enumerate(read_rows(Path(source), ("id", *self.columns))):
             try:
-                rows.append(self.check_row(with_id(row, number)))
-                self.prompt(rows[-1])
+                checked = self.check_row(as_task_row(row, number))
+                self.prompt(checked)
             except UserError as error:
                 raise UserError(f"{place}: {error}") from None
             except KeyError as error:
                 raise UserError(f"{place}: no column {error}; the row has {', '.join(row)}") from None
-        if not rows:
+            yield checked
+        if checked is None:
             raise UserError(f"{source} has no rows")
-        return rows
 
     def begin(self, row: Row, sample: int = 0) -> Episode:
         return Episode(row, self.prompt(row), sample, state=self.start(row), tools=self.tools)
@@ -222,16 +228,18 @@ def column(row: Row, name: str, key: str | None = None) -> str:
     """The row's column called `name`, in any letter case. `key` is the setting that asked for it."""
     if name in row:
         return name
-    if found := next((known for known in row if known.casefold() == name.casefold()), None):
+    if found := next((known for known in row if plain_name(known) == plain_name(name)), None):
         return found
     hint = suggest(name, (known for known in row if known != "id"))
     raise UserError(f"no column {name}; set {key}: {hint}" if key else f"no column {name}; {hint}")
 
 
-def with_id(row: Row, number: int) -> Row:
-    """The row under its own id, in any letter case, or else under its number."""
-    own = (value for name, value in row.items() if name.casefold() == "id")
-    return row if "id" in row else {**row, "id": next(own, number)}
+def as_task_row(row: Row, number: int) -> Row:
+    """A file's row with `answer` beside `Answer`, None for NaN, and its number if it has no id."""
+    row = with_plain_names({name: None if is_missing(value) else value for name, value in row.items()})
+    if (own := row.get("id")) in (None, ""):
+        return row | {"id": number}
+    return row if type(own) is int else row | {"id": as_id(own)}
 
 
 def find_row(trace: Row, key: str, rows: Mapping[str, Row]) -> Row:

@@ -37,11 +37,10 @@ def test_mean_and_pass_at_k():
 
 
 def test_a_subsample_is_fixed_and_nested():
-    rows = [{"id": n} for n in range(100)]
-    small, large = subsample(rows, 10), subsample(rows, 30)
-    assert small == subsample(rows, 10) != rows[:10]
-    assert all(row in large for row in small)
-    assert subsample(rows, None) == rows
+    small, large = subsample(100, 10), subsample(100, 30)
+    assert small == subsample(100, 10) != list(range(10))
+    assert set(small) < set(large)
+    assert list(subsample(100, None)) == list(range(100))
 
 
 def test_an_interrupted_sampled_evaluation_equals_an_unbroken_one(project):

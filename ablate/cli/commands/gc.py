@@ -18,6 +18,9 @@ def build_parser() -> Parser:
     parser.add_argument(
         "--set_aside", action="store_true", help="also what a study's latest command left out"
     )
+    parser.add_argument(
+        "--indexes", action="store_true", help="also indexes that only `ablate retriever` has used"
+    )
     parser.add_root()
     return parser
 
@@ -27,7 +30,8 @@ def main(words: list[str]) -> int:
     store = Store(arguments.root)
     if not store.path.is_dir():
         raise UserError(f"{arguments.root} holds no runs; give their root with --root")
-    garbage, console = find_garbage(store, arguments.checkpoints, arguments.set_aside), make_console()
+    garbage = find_garbage(store, arguments.checkpoints, arguments.set_aside, arguments.indexes)
+    console = make_console()
     if not garbage:
         say(console, "Nothing to free.")
         return 0

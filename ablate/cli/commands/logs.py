@@ -8,6 +8,7 @@ from ablate.cli.arguments import Parser
 from ablate.cli.console import shown
 from ablate.spec.errors import UserError
 from ablate.spec.plan import Run
+from ablate.store.files import require_within
 from ablate.store.lookup import find_runs
 from ablate.store.study import Study, policy_of
 
@@ -32,6 +33,7 @@ def main(words: list[str]) -> int:
         over = not arguments.follow or all(study.state(run)[0] not in ("pending", "running") for run in runs)
         logs = list(dict.fromkeys(log for run in runs for log in _logs(study, run) if log.exists()))
         for log in logs:
+            require_within(log, study.results)
             with log.open("rb") as text:
                 text.seek(printed.get(log, 0))
                 lines = deque(

@@ -1,12 +1,14 @@
 """`ablate retriever [KEY=VALUE ...]`"""
 
 import os
+from argparse import Namespace
 from pathlib import Path
 
 from ablate.cli.arguments import Parser
 from ablate.launch.environment import SETTINGS
 from ablate.retrieval.config import RetrieverConfig
-from ablate.retrieval.opening import open_retriever
+from ablate.retrieval.indexes import holding
+from ablate.retrieval.opening import index_of, open_retriever
 from ablate.retrieval.server import MAX_BODY_BYTES, MAX_QUERIES, RetrievalServer
 from ablate.spec.address import LOOPBACK
 from ablate.spec.errors import ServiceError, UserError
@@ -35,8 +37,16 @@ def main(words: list[str]) -> int:
     os.environ.update(SETTINGS)  # our own lines of progress are enough
     config, store = _config(arguments.settings), Store(arguments.root)
     store.create()
+    config = _on_disk(config, store)
+    if config.kind == "remote":
+        return _serve(config, store, arguments)
+    with holding(index_of(Path(config.corpus) if config.corpus else None, store).serve()):  # against `gc`
+        return _serve(config, store, arguments)
+
+
+def _serve(config: RetrieverConfig, store: Store, arguments: Namespace) -> int:
     try:
-        retriever = open_retriever(_on_disk(config, store), store, _say)
+        retriever = open_retriever(config, store, _say)
     except ServiceError as error:
         raise UserError(str(error)) from None
     if arguments.index_only:

@@ -1,9 +1,10 @@
 """Writes what was found as a study."""
 
+import math
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -11,13 +12,14 @@ from pathlib import Path
 from ablate.report.importers.flashrag import read_predictions
 from ablate.report.importers.found import Found, FoundCell, FoundRun
 from ablate.report.importers.names import Pattern
-from ablate.report.importers.numbers import Ambiguous
 from ablate.report.importers.scan import scan
 from ablate.report.standalone import check_destination, writing
-from ablate.report.units import listed
+from ablate.report.units import counted, listed
+from ablate.spec import limits
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.ids import digest
 from ablate.spec.plan import Arm, Block, Cell, Direction, Notice, Plan, Run, run_path
+from ablate.spec.reader.numbers import Ambiguous
 from ablate.spec.version import __version__
 from ablate.store.cells import CellFolder, CellSummary, QuestionScores
 from ablate.store.files import write_text
@@ -55,12 +57,49 @@ def import_results(source: Path, out: Path, choices: Choices) -> tuple[Study, li
         return [line.replace(f"{source if source.is_dir() else source.parent}/", "") for line in lines]
 
     found.damage = short(found.damage)
+    _require_room(found, source)
+    non_finite = list(_non_finite(found))
     _tidy(list(found.runs.values()))
     plan = _plan(found, source, out, choices)
+    plan.warnings += [Notice(code="non_finite", message=message) for message in non_finite]
     with writing(out, plan) as study:
         for run in plan.runs:
             _write_run(study, run, found)
-    return Study.open(out), short(found.skipped), short(found.notes)
+    doubts = [notice.message for notice in plan.warnings if notice.code in ("non_finite", "similar_names")]
+    return Study.open(out), short(found.skipped), short(found.notes) + doubts
+
+
+def _require_room(found: Found, source: Path) -> None:
+    """Before the grid of checkpoints and benchmarks is laid out, which may be far larger than the source."""
+    datasets = {dataset for run in found.runs.values() for _, dataset, _ in run.cells}
+    checkpoints = sum(len({(step, repeat) for step, _, repeat in run.cells}) for run in found.runs.values())
+    sizes = (
+        ("runs", len(found.runs), limits.MAX_RUNS),
+        ("cells", checkpoints * len(datasets), limits.MAX_CELLS),
+    )
+    for noun, size, most in sizes:
+        if size > most:
+            raise UserError(
+                f"{source} makes {size:,} {noun}, and a study holds at most {most:,}; "
+                "check what names its arms, seeds, steps and datasets"
+            )
+
+
+def _non_finite(found: Found) -> Iterator[str]:
+    """Tell of each run's NaN and infinity, and take them out of its scores. Its log keeps them as null."""
+    for (arm, seed), run in found.runs.items():
+        logged = [
+            (step, key, value) for step, record in run.training.items() for key, value in record.items()
+        ]
+        for (step, _, _), cell in run.cells.items():
+            logged += [(step, key, value) for key, value in cell.metrics.items()]
+            cell.metrics = {key: value for key, value in cell.metrics.items() if not math.isnan(value)}
+        if bad := sorted((step, key) for step, key, value in logged if math.isnan(value)):
+            keys, steps = dict.fromkeys(key for _, key in bad), len({step for step, _ in bad})
+            yield (
+                f"{arm}/seed{seed} has NaN or infinity for {listed(keys)} at {counted(steps, 'step')}, "
+                f"from step {bad[0][0]}. They count as missing; the run may have diverged."
+            )
 
 
 def _tidy(runs: list[FoundRun]) -> None:
@@ -81,10 +120,11 @@ def _plan(found: Found, source: Path, out: Path, choices: Choices) -> Plan:
     cells = [item for run in found.runs.values() for item in run.cells.items()]
     datasets = list(dict.fromkeys(dataset for (_, dataset, _), _ in cells))
     metrics = list(dict.fromkeys(name for _, cell in cells for name in cell.metrics))
-    for name in choices.lower_is_better:
+    lower = [_as_spelled(name, metrics) for name in choices.lower_is_better]
+    for name in lower:
         if name not in metrics:
             raise UserError(f"--lower_is_better {name}: no such metric; {suggest(name, metrics)}")
-    directions = {name: "lower" if name in choices.lower_is_better else _direction(name) for name in metrics}
+    directions = {name: "lower" if name in lower else _direction(name) for name in metrics}
     block = Block(
         baseline=choices.baseline or arms[0],
         metric=_main_metric(directions, datasets, choices.metric),
@@ -108,6 +148,11 @@ def _plan(found: Found, source: Path, out: Path, choices: Choices) -> Plan:
     )
 
 
+def _as_spelled(name: str, known: list[str]) -> str:
+    """A header's capitals may not have been kept."""
+    return name.lower() if name not in known and name.lower() in known else name
+
+
 def _direction(metric: str) -> Direction | None:
     words = set(re.split(r"[\W_]+", metric.lower()))
     if words & _NEITHER or metric.lower() in ("reward", "reward_mean"):  # on each arm's own scale
@@ -122,6 +167,7 @@ def _main_metric(directions: dict[str, Direction | None], datasets: list[str], w
         return average + default if default else ""
     prefixes = [average, *(f"{dataset}_" for dataset in datasets if average)]
     names = [prefix + name for prefix in prefixes for name in directions]
+    wanted = _as_spelled(wanted, [*directions, *names])
     if wanted not in directions and wanted not in names:
         raise UserError(f"--metric {wanted}: no such metric; {suggest(wanted, names)}")
     return wanted if wanted in names else average + wanted

@@ -7,14 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from ablate.report.importers.endings import ADVICE, seems_cut
 from ablate.report.importers.found import Found, FoundCell
 from ablate.report.importers.names import STEP_FOLDER, Place, run_place
-from ablate.report.importers.numbers import Ambiguous, number
 from ablate.spec.errors import UserError
-from ablate.spec.reader import read_json, read_text
+from ablate.spec.reader import read_json, read_text, read_yaml
+from ablate.spec.reader.numbers import Ambiguous, number
 
 SCORES, CONFIG, PREDICTIONS = FILES = ("metric_score.txt", "config.yaml", "intermediate_data.json")
 
@@ -136,10 +134,8 @@ def _read_scores(path: Path) -> dict[str, float]:
 
 def _config(folder: Path) -> dict[str, Any]:
     """The config only adds warnings, so a score does not depend on its being readable."""
-    with suppress(UserError, yaml.YAMLError, ValueError):
-        # `read_yaml` takes twenty times as long, and a study has thousands of these.
-        content = yaml.load(read_text(folder / CONFIG), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-        return content if isinstance(content, dict) else {}
+    with suppress(UserError):
+        return read_yaml(folder / CONFIG, foreign=True)
     return {}
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ablate.report.importers.names import Place
-from ablate.report.importers.numbers import Ambiguous
+from ablate.spec.reader.numbers import Ambiguous
 
 DEFAULT_DATASET = "eval"
 

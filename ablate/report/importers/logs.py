@@ -1,5 +1,6 @@
 """Training logs: TRL's `trainer_state.json`, and W&B exports of TRL and verl runs."""
 
+import math
 import re
 from collections.abc import Iterable
 from dataclasses import replace
@@ -8,9 +9,10 @@ from typing import Any
 
 from ablate.report.importers.found import Found
 from ablate.report.importers.names import Place, run_place
-from ablate.report.importers.numbers import number, whole
 from ablate.spec.errors import UserError
 from ablate.spec.reader import read_json
+from ablate.spec.reader.cells import plain_name
+from ablate.spec.reader.numbers import is_non_finite, number, whole
 
 # The trainer's own count comes first: W&B's `_step` counts its calls.
 STEP_COLUMNS = ("train/global_step", "training/global_step", "global_step", "step", "_step")
@@ -43,7 +45,9 @@ _NO_SCORE = re.compile(
 
 
 def is_log(columns: Iterable[str]) -> bool:
-    return any(_ONLY_IN_LOGS.fullmatch(name.rpartition(" - ")[2]) or " - " in name for name in columns)
+    return any(
+        _ONLY_IN_LOGS.fullmatch(plain_name(name.rpartition(" - ")[2])) or " - " in name for name in columns
+    )
 
 
 def read_trainer_state(found: Found, path: Path, place: Place) -> None:
@@ -64,15 +68,23 @@ def _add_rows(found: Found, rows: Iterable[tuple[str, dict[str, Any]]], place: P
     repeated = 0
     unread: dict[str, str] = {}
     for where, row in rows:
-        keys = {name.lower(): name for name in row}
+        keys = {plain_name(name): name for name in row}
         column = next((keys[name] for name in STEP_COLUMNS if name in keys), None)
-        step = whole(row[column], where) if column else None
+        try:
+            step = whole(row[column], f"{where}, column {column}") if column else None
+        except UserError as error:
+            found.skipped.append(str(error))
+            continue
         if step is None:
             found.skipped.append(f"{where}: has no step")
             continue
         overwrote = False
         for name, cell in row.items():
-            if name.lower() in STEP_COLUMNS or name.startswith("_") or name.endswith(("__MIN", "__MAX")):
+            if (
+                plain_name(name) in STEP_COLUMNS
+                or name.startswith("_")
+                or name.upper().endswith(("__MIN", "__MAX"))
+            ):
                 continue
             try:
                 value = number(cell, f"{where}, column {name}")
@@ -80,14 +92,17 @@ def _add_rows(found: Found, rows: Iterable[tuple[str, dict[str, Any]]], place: P
                 unread.setdefault(name, str(error))
                 continue
             run, _, key = name.rpartition(" - ")  # a chart's export has `RUN - KEY` for each run
-            if value is not None:
-                overwrote |= _add(found, run_place([run], run) if run else place, step, key, value)
+            if value is not None or is_non_finite(cell):
+                owner = run_place([run], run) if run else place
+                overwrote |= _add(found, owner, step, key, math.nan if value is None else value)
         repeated += overwrote
     found.skipped += unread.values()
     return repeated
 
 
 def _add(found: Found, place: Place, step: int, key: str, value: float) -> bool:
+    if not key[:1].islower():  # a header in capitals, or in title case
+        key = plain_name(key)
     if match := next(filter(None, (pattern.fullmatch(key) for pattern in _HELD_OUT)), None):
         if not _NO_SCORE.fullmatch(match["metric"]):
             dataset = match.groupdict().get("dataset") or place.dataset

@@ -13,7 +13,7 @@ from ablate.report.importers.logs import read_trainer_state
 from ablate.report.importers.names import Pattern, Place, run_place
 from ablate.report.importers.tables import NotScores, read_metrics_json, read_table
 from ablate.spec.errors import UserError
-from ablate.spec.reader import ROW_SUFFIXES, open_text
+from ablate.spec.reader import ROW_SUFFIXES, read_text
 
 TRAINER_STATE = "trainer_state.json"
 _TABLES = (".csv", ".tsv")
@@ -86,8 +86,7 @@ def _read_file(found: Found, path: Path, place: Place, named: bool, cut: bool) -
 
 
 def _has_log_history(path: Path) -> bool:
-    with open_text(path) as text:
-        return '"log_history"' in text.read(1 << 16)
+    return '"log_history"' in read_text(path)
 
 
 def _file_place(relative: Path, root: Path) -> Place:

@@ -12,9 +12,10 @@ from ablate.report.importers.endings import ADVICE
 from ablate.report.importers.found import Found
 from ablate.report.importers.logs import STEP_COLUMNS, is_log, read_history
 from ablate.report.importers.names import Place
-from ablate.report.importers.numbers import number, whole
 from ablate.spec.errors import UserError
 from ablate.spec.reader import read_json, read_rows
+from ablate.spec.reader.cells import plain_name
+from ablate.spec.reader.numbers import is_non_finite, number, whole
 
 Rows = Iterable[tuple[str, dict[str, Any]]]
 
@@ -33,12 +34,12 @@ class NotScores(UserError):
 
 def read_table(found: Found, path: Path, place: Place, cut: bool = False) -> None:
     """If the file seems `cut`, its last cell is not trusted."""
-    rows = iter(read_rows(path, header_has={*_ROLES, *STEP_COLUMNS}))
+    rows = iter(read_rows(path, {*_ROLES, *STEP_COLUMNS}, found.skipped))
     first = next(rows, None)
     if first is None:
         raise UserError(f"{path}: has no rows")
     columns = list(first[1])
-    roles = {_ROLES[name.lower()]: name for name in columns if name.lower() in _ROLES}
+    roles = {_ROLES[plain_name(name)]: name for name in columns if plain_name(name) in _ROLES}
     if is_log(columns) and "arm" not in roles:
         return read_history(found, path, chain([first], rows), place)
     if not roles.keys() & {"arm", "seed", "step", "metric"}:
@@ -51,7 +52,7 @@ def read_table(found: Found, path: Path, place: Place, cut: bool = False) -> Non
         rows = _without_last_cell(found, rows, columns[-1])
     placed = _placed(found, rows, roles, place)
     if "metric" not in roles:
-        names = {_label(name).replace(" ", "_"): name for name in others}
+        names = _spellings(others, styled=not any(name.islower() for name in roles.values()))
         meanings = _score_columns(list(names), split="dataset" not in roles)
         return _read_wide(found, placed, {names[name]: meaning for name, meaning in meanings.items()})
     found.skipped += [f"{path}: the column {name}" for name in others]
@@ -131,7 +132,7 @@ def _read_wide(
             count += 1
             for name, (dataset, metric) in columns.items():
                 try:
-                    value = number(row.get(name), f"{where}, column {name}")
+                    value = _finite(row.get(name), f"{where}, column {name}")
                 except UserError as error:
                     unread[name].append(str(error))
                     value = None
@@ -139,6 +140,13 @@ def _read_wide(
     finally:
         for errors in unread.values():  # a column of text is named once
             found.skipped += errors[:1] if len(errors) == count else errors
+
+
+def _spellings(columns: list[str], styled: bool) -> dict[str, str]:
+    """Columns by name. Capitals are dropped where they are the header's style, as in `Seed` or `Nq Em`."""
+    kept = {_label(name).replace(" ", "_"): name for name in columns}
+    lowered = {label.lower() if styled or " " in name else label: name for label, name in kept.items()}
+    return lowered if len(lowered) == len(kept) else kept
 
 
 def _score_columns(names: list[str], split: bool) -> dict[str, tuple[str | None, str]]:
@@ -161,10 +169,17 @@ def _score_columns(names: list[str], split: bool) -> dict[str, tuple[str | None,
 
 def _score(found: Found, value: Any, where: str) -> float | None:
     try:
-        return number(value, where)
+        return _finite(value, where)
     except UserError as error:
         found.skipped.append(str(error))
         return None
+
+
+def _finite(value: Any, where: str) -> float | None:
+    """NaN is how pandas spells a gap, but infinity was computed."""
+    if is_non_finite(value) and "inf" in str(value).lower():
+        raise UserError(f"{where}: {value} is no score, and counts as missing")
+    return number(value, where)
 
 
 def _label(value: Any) -> str:

@@ -2,7 +2,9 @@
 
 import csv
 import io
-from typing import Any
+from collections.abc import Iterable
+from itertools import chain
+from typing import Any, TextIO
 
 from ablate.report.collect import RunResults
 from ablate.report.metrics import Metric
@@ -56,12 +58,19 @@ def _arm(table: Table, row: Row) -> Record:
 
 
 def as_csv(records: list[Record]) -> str:
-    columns = list(dict.fromkeys(key for record in records for key in record))
     text = io.StringIO()
+    write_csv(text, columns_of(records), records)
+    return text.getvalue()
+
+
+def columns_of(records: Iterable[Record]) -> list[str]:
+    return list(dict.fromkeys(chain.from_iterable(records)))
+
+
+def write_csv(text: TextIO, columns: list[str], records: Iterable[Record]) -> None:
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(map(_inert, columns))
     writer.writerows([_inert(record.get(column)) for column in columns] for record in records)
-    return text.getvalue()
 
 
 def _inert(value: Any) -> Any:

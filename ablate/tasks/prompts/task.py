@@ -1,12 +1,11 @@
-import json
 import random
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
 from ablate.spec.errors import UserError
 from ablate.spec.reader import Row
+from ablate.spec.reader.cells import unpacked
 from ablate.tasks.base import Shortcut, Task, column
 from ablate.tasks.episode import Prompt
 from ablate.tasks.hold_out import NO_HELD_OUT_PART, one_side
@@ -23,15 +22,17 @@ class Prompts(Task):
     def __init__(self, config: PromptsConfig) -> None:
         super().__init__(config)
         self.stop = config.stop
+        self.columns = (config.prompt_field, *USUAL_COMPLETION_FIELDS)
 
-    def rows(self, source: str | None, split: str) -> list[Row]:
+    def iter_rows(self, source: str | None, split: str) -> Iterator[Row]:
         share, field, training = self.config.hold_out, self.config.prompt_field, split == "train"
         whole = source if training else None if source else self.config.data_to_split
         if share and whole:
-            return one_side(super().rows(whole, split), itemgetter(field), share, whole, not training)
+            rows = list(super().iter_rows(whole, split))
+            return iter(one_side(rows, itemgetter(field), share, whole, not training))
         if self.config.data and not (source or training):
             raise UserError(NO_HELD_OUT_PART)
-        return super().rows(source, split)
+        return super().iter_rows(source, split)
 
     def check_row(self, row: Row) -> Row:
         name = column(row, self.config.prompt_field, "task.prompt_field")
@@ -69,12 +70,8 @@ class Prompts(Task):
 
 
 def _decoded(cell: Any) -> Any:
-    """A CSV cell can hold messages only as JSON text."""
-    if isinstance(cell, str) and cell.startswith("[{"):
-        with suppress(ValueError):
-            if _is_chat(messages := json.loads(cell)):
-                return messages
-    return cell
+    """A CSV cell can hold messages only as text."""
+    return messages if _is_chat(messages := unpacked(cell)) else cell
 
 
 def _is_chat(value: Any) -> bool:

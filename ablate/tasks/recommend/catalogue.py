@@ -1,14 +1,17 @@
 """The items that can be recommended, from MiniOneRec's index and info files."""
 
+import csv
 import json
 import re
+import unicodedata
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ablate.spec.errors import UserError
-from ablate.spec.reader import open_text, read_json
+from ablate.spec.reader import read_json, read_lines
+from ablate.spec.reader.cells import as_id
 
 _TOKEN = re.compile(r"<[^<>\s]+>")
 _SID = re.compile(rf"(?:{_TOKEN.pattern})+")
@@ -59,12 +62,11 @@ def read_catalogue(index: str | None, info: str | None) -> Catalogue:
     """Either file is enough. With both, the index is the catalogue, and info must agree with it."""
     catalogue = Catalogue(Path(index or info or "").name, _read_index(Path(index)) if index else {})
     if info:
-        with open_text(Path(info)) as lines:
-            for number, line in enumerate(lines, 1):
-                try:
-                    _add_line(catalogue, line, indexed=bool(index))
-                except UserError as error:
-                    raise UserError(f"{info}:{number}: {error}") from None
+        for number, line in enumerate(read_lines(Path(info)), 1):
+            try:
+                _add_line(catalogue, unicodedata.normalize("NFC", line), indexed=bool(index))
+            except UserError as error:
+                raise UserError(f"{info}:{number}: {error}") from None
     if not catalogue.sid_of:
         raise UserError(f"{index or info} lists no items; check the file")
     return catalogue
@@ -87,10 +89,15 @@ def _read_index(path: Path) -> dict[str, str]:
 def _add_line(catalogue: Catalogue, line: str, indexed: bool) -> None:
     if not line.strip():
         return
-    if line.count("\t") < 2:
+    # Titles hold bare quotes, so quotes are a spreadsheet's only if the SID has them too.
+    text = line.rstrip()
+    cells = next(csv.reader([text], delimiter="\t")) if text[0] == '"' else text.split("\t")
+    if len(cells) < 3:
         raise UserError("expected a SID, a title and an item id; separate the three by tabs")
-    first, *title, last = line.split("\t")
-    sid, item = checked_sid(first, "the first cell"), last.strip()
+    first, *title, last = cells
+    sid, item = checked_sid(first, "the first cell"), as_id(last)
     if not indexed:
         catalogue.sid_of.setdefault(item, sid)
-    catalogue.titles.setdefault(catalogue.require(item, sid, "the last cell"), " ".join(title).strip())
+    catalogue.titles.setdefault(
+        catalogue.require(item, sid, "the last cell"), " ".join(title).replace("\xa0", " ").strip()
+    )

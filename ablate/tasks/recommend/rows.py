@@ -5,6 +5,7 @@ from typing import Any
 
 from ablate.spec.errors import UserError
 from ablate.spec.reader import Row
+from ablate.spec.reader.cells import as_id, with_plain_names
 from ablate.tasks.recommend.catalogue import Catalogue, checked_sid
 
 HISTORY, TARGET = "history_item_sid", "item_sid"
@@ -18,7 +19,7 @@ _LIST = re.compile(rf"\[\s*(?:(?:{_ENTRY})\s*(?:,\s*|(?=])))*]")
 
 def checked_row(row: Row, catalogue: Catalogue) -> Row:
     """The row with its history as a list of SIDs. Item ids stand in for SIDs that it lacks."""
-    given = {name.casefold(): value for name, value in row.items()}
+    given = with_plain_names(row)
     history = _sids(given, HISTORY, "history_item_id", catalogue, many=True)
     if not history:
         raise UserError("the history is empty, so nothing predicts the next item; drop the row")
@@ -32,6 +33,8 @@ def listed(cell: Any, name: str) -> list[Any]:
         return cell
     if cell is None or not (text := str(cell).strip()):
         return []
+    if re.fullmatch(r"\d+|<[^\s,]+>", text):  # one entry, where a list is expected
+        return [text]
     if not _LIST.fullmatch(text):
         example = "[12, 40]" if name.endswith("_id") else "['<a_1><b_2><c_3>', '<a_4><b_5><c_6>']"
         raise UserError(f"{name} holds {text[:60]!r}, which is no list; write it as {example}")
@@ -75,7 +78,7 @@ def _sids(row: Row, sid_name: str, id_name: str, catalogue: Catalogue, many: boo
                 "use the index of this category, or drop the row"
             )
         return sids
-    items = [str(cell).strip() for cell in cells[id_name]]
+    items = [as_id(cell) for cell in cells[id_name]]
     if sid_name not in cells:
         return [catalogue.require(item, None, id_name) for item in items]
     if sids and len(items) != len(sids):

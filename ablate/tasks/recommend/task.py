@@ -24,6 +24,7 @@ class Recommend(Task):
     Config = RecommendConfig
     config: RecommendConfig
 
+    columns = (HISTORY, TARGET, "history_item_id", "item_id", "predict")
     components = ("rule", "ndcg_rule")
     success = "rule"
 

@@ -1,23 +1,15 @@
 """Questions and predictions, as they stand in users' files."""
 
-import ast
-import json
 import re
-import warnings
-from contextlib import suppress
 from typing import Any
 
 from ablate.spec.errors import UserError
 from ablate.spec.reader import Row
+from ablate.spec.reader.cells import as_text, unpacked, with_plain_names
 
 # Without the others, a file of answers under another name would pass for a test set.
-_ANSWER_COLUMNS = ("golden_answers", "golden_answer", "gold_answers", "answers", "answer")
+ANSWER_COLUMNS = ("golden_answers", "golden_answer", "gold_answers", "answers", "answer")
 _QUOTED_LIST = re.compile(r"""\[\s*(?:["'].*["']\s*)?]""", re.DOTALL)
-
-
-def with_plain_names(row: Row) -> Row:
-    """The row, and its columns also under names such as `golden_answers` for `Golden Answers`."""
-    return {re.sub(r"[\s-]+", "_", name.strip().casefold()): value for name, value in row.items()} | row
 
 
 def checked_row(row: Row) -> Row:
@@ -31,8 +23,10 @@ def checked_row(row: Row) -> Row:
 
 def golden_answers(row: Row) -> list[str]:
     """Empty for a row of a test set."""
-    value = next((row[name] for name in _ANSWER_COLUMNS if name in row), None)
-    if value is None and isinstance(graded := row.get("reward_model"), dict):  # verl's parquet files
+    value = next((row[name] for name in ANSWER_COLUMNS if name in row), None)
+    if value is None and isinstance(
+        graded := unpacked(row.get("reward_model")), dict
+    ):  # verl's parquet files
         truth = graded.get("ground_truth")
         value = truth.get("target") if isinstance(truth, dict) else truth
     if isinstance(value, str):
@@ -41,29 +35,17 @@ def golden_answers(row: Row) -> list[str]:
     return [as_text(answer, "golden_answers") for answer in answers]
 
 
-def as_text(value: Any, column: str) -> str:
-    if isinstance(value, bool) or not isinstance(value, str | int | float):
-        raise UserError(f"{column} holds {json.dumps(value, default=str)[:40]}; write it as text")
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
-
-
 def _list_in_cell(cell: str) -> list[Any]:
     """A CSV cell holds one answer, or a list as JSON or as Python prints it."""
     if not _QUOTED_LIST.fullmatch(cell):
         return [cell] if cell else []
-    with suppress(ValueError, RecursionError):
-        return list(json.loads(cell))
-    # NumPy prints no commas, and Python would read its items as one string.
-    separated = re.sub(r"""(?<=[^\\\[ ]["'])\s+(?=["'])""", ", ", cell)
-    with suppress(ValueError, SyntaxError, RecursionError), warnings.catch_warnings(action="ignore"):
-        return list(ast.literal_eval(separated))
+    if isinstance(answers := unpacked(cell), list):
+        return answers
     raise UserError(f"golden_answers={cell[:40]} is no valid list; write it as JSON")
 
 
 def _messages(prompt: Any) -> list[dict[str, Any]] | None:
-    if isinstance(prompt, str) and prompt.lstrip().startswith("[{"):
-        with suppress(ValueError, RecursionError):
-            prompt = json.loads(prompt)
+    prompt = unpacked(prompt)
     if prompt is None or prompt in ("", []):
         return None
     if isinstance(prompt, list) and all(

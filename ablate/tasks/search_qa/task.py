@@ -10,6 +10,7 @@ from ablate.retrieval.base import Passage, Report, Retriever
 from ablate.rewards.weights import Scores
 from ablate.spec.errors import UserError
 from ablate.spec.reader import Row
+from ablate.spec.reader.cells import as_text, with_plain_names
 from ablate.spec.schema import validate
 from ablate.store.root import Store
 from ablate.tasks.base import Shortcut, Task
@@ -18,7 +19,7 @@ from ablate.tasks.search_qa import data, demonstrations
 from ablate.tasks.search_qa.config import SearchQAConfig
 from ablate.tasks.search_qa.demonstrations import SCRIPTED
 from ablate.tasks.search_qa.protocol import ANSWERED, PROTOCOLS, final_answer, split_response
-from ablate.tasks.search_qa.rows import as_text, checked_row, golden_answers, with_plain_names
+from ablate.tasks.search_qa.rows import ANSWER_COLUMNS, checked_row, golden_answers
 from ablate.tasks.search_qa.scoring import Attempt, Search, score_attempt
 from ablate.tasks.search_qa.shortcuts import shortcuts
 
@@ -29,6 +30,7 @@ class SearchQA(Task):
     Config = SearchQAConfig
     config: SearchQAConfig
 
+    columns = ("question", "prompt", "pred", *ANSWER_COLUMNS)
     components = ("token_f1", "f1_format", "em", "shaped", "format")
     metrics = {
         "em": "higher",

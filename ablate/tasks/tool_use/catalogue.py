@@ -8,7 +8,8 @@ from functools import cache
 from pathlib import Path
 
 from ablate.spec.errors import UserError
-from ablate.spec.reader import read_rows
+from ablate.spec.reader import Row, read_rows
+from ablate.spec.reader.cells import as_text, is_missing, with_plain_names
 from ablate.tasks.base import column
 
 TOPICS = {
@@ -20,6 +21,7 @@ TOPICS = {
     "CR": ("Fuzzing", "Watermarking", "Encryption"),
 }
 QUALITIES = ("Sparse", "Robust", "Causal", "Scalable", "Private", "Adaptive", "Modular", "Efficient")
+_COLUMNS = ("id", "title", "categories")
 DAYS = 30
 PAPERS_A_DAY = 4  # for each aspect
 
@@ -50,16 +52,11 @@ def invented_papers() -> list[Paper]:
 def read_papers(path: Path) -> list[Paper]:
     """Rows with `id`, `title`, `categories` and optionally `published`. The newest come first."""
     found = []
-    for place, row in read_rows(path):
+    for place, row in read_rows(path, _COLUMNS):
         try:
-            paper_id, title, categories = (row[column(row, name)] for name in ("id", "title", "categories"))
-            published = date.fromisoformat(str(row["published"])[:10]) if row.get("published") else None
+            found.append(_entry(with_plain_names(row)))
         except UserError as error:
             raise UserError(f"{place}: {error}") from None
-        except ValueError:
-            raise UserError(f"{place}: write published as YYYY-MM-DD, not {row['published']}") from None
-        names = re.findall(r"[\w.-]+", str(categories).upper())
-        found.append((str(paper_id), str(title), frozenset(n.removeprefix("CS.") for n in names), published))
     if not found:
         raise UserError(f"{path} has no papers")
     newest = max((published for *_, published in found if published), default=date.min)
@@ -67,3 +64,19 @@ def read_papers(path: Path) -> list[Paper]:
         Paper(id_, title, aspects, (newest - (day or newest)).days) for id_, title, aspects, day in found
     ]
     return sorted(papers, key=lambda paper: paper.age)
+
+
+def _entry(row: Row) -> tuple[str, str, frozenset[str], date | None]:
+    paper_id, title, categories = cells = [row[column(row, name)] for name in _COLUMNS]
+    for name, cell in zip(_COLUMNS, cells, strict=True):
+        if is_missing(cell) or cell in ("", []):
+            raise UserError(f"the paper has no {name}; fill it in, or drop the row")
+    if isinstance(paper_id, float):  # 2608.10000 would be 2608.1
+        raise UserError(f"id={paper_id} is a number, which loses its zeros; write it in quotes")
+    day = "" if is_missing(row.get("published")) else str(row["published"])
+    try:
+        published = date.fromisoformat(day[:10].replace("/", "-")) if day else None
+    except ValueError:
+        raise UserError(f"write published as YYYY-MM-DD, not {day}") from None
+    names = frozenset(name.removeprefix("CS.") for name in re.findall(r"[\w.-]+", str(categories).upper()))
+    return str(paper_id), as_text(title, "title").strip(), names, published

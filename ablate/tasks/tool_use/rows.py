@@ -1,11 +1,12 @@
 """The shape of task rows and traces in users' files."""
 
 import json
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, Field, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, field_validator, model_validator
 
 from ablate.spec.reader import Row
+from ablate.spec.reader.cells import as_count, unpacked, with_plain_names
 from ablate.spec.schema import Count, validate
 
 
@@ -19,21 +20,33 @@ class _TaskRow(BaseModel):
     expected_tools: list[str]
     expected_tool_args: list[dict[str, Any] | None] | None = None
     setup: list[_SetupCall] | None = None
-    max_iterations: Count | None = None
+    max_iterations: Annotated[Count | None, BeforeValidator(as_count)] = None
 
-    @field_validator("expected_tools", "expected_tool_args", "setup", "max_iterations", mode="before")
+    @field_validator("expected_tools", "expected_tool_args", "setup", mode="before")
     @classmethod
     def _from_cell(cls, value: Any) -> Any:
-        """A CSV cell holds a list as JSON, one tool as its name, and nothing as blank."""
+        """A CSV cell holds a list as text, one tool as its name, and nothing as blank."""
         if not isinstance(value, str):
             return value
         text = value.strip()
-        return [text] if text.isidentifier() and text != "null" else json.loads(text or "null")
+        if text in ("", "null"):
+            return None
+        return [text] if text.isidentifier() else unpacked(text)
 
     @model_validator(mode="after")
     def _parallel(self) -> Self:
         if self.expected_tool_args is not None and len(self.expected_tool_args) != len(self.expected_tools):
             raise ValueError("expected_tool_args needs an entry for each of expected_tools; null skips one")
+        try:
+            json.dumps(
+                [self.expected_tool_args, [call.args for call in self.setup or ()]],
+                allow_nan=False,
+                default=str,
+            )
+        except ValueError:
+            raise ValueError(
+                "an argument is NaN or infinite, which no call can hold; write a number"
+            ) from None
         return self
 
 
@@ -55,11 +68,11 @@ class HistoryStep(BaseModel):
 
 
 class _Trace(BaseModel):
-    history: list[HistoryStep]
+    history: Annotated[list[HistoryStep], BeforeValidator(unpacked)]
 
 
 def checked_row(row: Row) -> Row:
-    known = {key.casefold(): value for key, value in row.items()}
+    known = with_plain_names(row)
     return known | validate(_TaskRow, known).model_dump()
 
 

@@ -28,6 +28,7 @@ class ToolUse(Task):
     Config = ToolUseConfig
     config: ToolUseConfig
 
+    columns = ("task", "expected_tools", "expected_tool_args")
     components = ("format", "tool", "argument", "process", "outcome")
     metrics = {"strict_success_rate": "higher", "tool_accuracy": "higher", "argument_accuracy": "higher"}
     has_cap = True

@@ -1,6 +1,5 @@
 """Problems as they stand in users' files, flat or in verl's layout."""
 
-import json
 import random
 from collections.abc import Iterator, Sequence
 from statistics import fmean
@@ -11,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 from ablate.spec.errors import UserError
 from ablate.spec.ids import derive_seed
 from ablate.spec.reader import Row
+from ablate.spec.reader.cells import as_count, as_text, unpacked
 from ablate.spec.schema import Count, Number, validate
 
 DEFAULT_PRICE = 0.05  # of an explore, where neither the reward nor the row gives one
@@ -19,19 +19,7 @@ _ENOUGH_ROWS = 200
 
 
 def _as_text(value: Any) -> Any:
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        return str(int(value) if isinstance(value, float) and value.is_integer() else value)
-    return value
-
-
-def _from_json(value: Any) -> Any:
-    """CSV cells, and some parquet writers, hold a nested column as JSON text."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        try:
-            return json.loads(value)
-        except (ValueError, RecursionError):
-            return value
-    return value
+    return as_text(value, "a cell") if type(value) in (int, float) else value
 
 
 Text = Annotated[str, BeforeValidator(_as_text)]
@@ -45,7 +33,7 @@ class _Record(BaseModel):
     @classmethod
     def _without_gaps(cls, value: Any) -> Any:
         """Parquet fills in null for a field that only other rows have."""
-        value = _from_json(value)
+        value = unpacked(value)
         return {k: v for k, v in value.items() if v not in (None, "")} if isinstance(value, dict) else value
 
 
@@ -78,25 +66,27 @@ class _Message(BaseModel):
 class _Problem(_Record):
     question: Text = ""
     ground_truth: Text
-    cached_candidates: Annotated[list[Candidate], BeforeValidator(_from_json)]
-    max_explores: Count | None = None
+    cached_candidates: Annotated[list[Candidate], BeforeValidator(unpacked)]
+    max_explores: Annotated[Count | None, BeforeValidator(as_count)] = None
     cost: Cost | None = None
-    prompt: Annotated[list[_Message] | None, BeforeValidator(_from_json)] = None
+    prompt: Annotated[list[_Message] | None, BeforeValidator(unpacked)] = None
 
 
 def checked_row(row: Row) -> Row:
     """The row with what verl nests brought to the top. Its other columns stay, for the user's components."""
-    extra, graded = (_from_json(row.get(name)) for name in ("extra_info", "reward_model"))
+    extra, graded = (unpacked(row.get(name)) for name in ("extra_info", "reward_model"))
     flat = (
         {name: value for name, value in extra.items() if value is not None} if isinstance(extra, dict) else {}
     )
     if isinstance(graded, dict) and graded.get("ground_truth") is not None:
         flat["ground_truth"] = graded["ground_truth"]
-    flat |= {name: value for name, value in row.items() if value is not None}
+    flat |= {
+        name: value for name, value in row.items() if value is not None and (value != "" or name not in flat)
+    }
     name = flat.get("question_id", row["id"])
     if str(flat.get("ground_truth", "")).strip() == "":
         raise UserError(f"row {name} has no truth; give it as ground_truth or reward_model.ground_truth")
-    if _from_json(flat.get("cached_candidates", "")) in ("", []):
+    if unpacked(flat.get("cached_candidates", "")) in ("", []):
         raise UserError(f"row {name} has no candidates; list them as cached_candidates, or drop the row")
     problem = validate(_Problem, flat).model_dump()
     asked = [message["content"] for message in problem["prompt"] or () if message["role"] == "user"]

@@ -1,5 +1,5 @@
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
@@ -41,6 +41,7 @@ class Verify(Task):
     Config = VerifyConfig
     config: VerifyConfig
 
+    columns = ("question", "prompt", "ground_truth", "cached_candidates", "reward_model", "extra_info")
     components = ("correct", "per_explore", "per_usd", "row_per_explore", "row_per_usd")
     metrics = {
         "accuracy": "higher",
@@ -74,10 +75,10 @@ class Verify(Task):
             map(self._arranged, data.generate_problems(split if split == "train" else self.config.held_out))
         )
 
-    def rows(self, source: str | None, split: str) -> list[Row]:
+    def iter_rows(self, source: str | None, split: str) -> Iterator[Row]:
         if source and split == "train" and self.config.hold_out:
-            return self._split(source, held_out=False)
-        return super().rows(source, split)
+            return iter(self._split(source, held_out=False))
+        return super().iter_rows(source, split)
 
     def check_row(self, row: Row) -> Row:
         return self._arranged(checked_row(row))
@@ -111,7 +112,8 @@ class Verify(Task):
         return arranged(row, config.max_explores, config.shuffle_seed if config.shuffle else None)
 
     def _split(self, source: str, held_out: bool) -> list[Row]:
-        return one_side(super().rows(source, "train"), question_of, self.config.hold_out, source, held_out)
+        rows = list(super().iter_rows(source, "train"))
+        return one_side(rows, question_of, self.config.hold_out, source, held_out)
 
     # Protocol
 
@@ -256,30 +258,30 @@ class Verify(Task):
         }
 
     def charts(self, traces: Iterator[dict[str, Any]], rows: Sequence[Row]) -> dict[str, Chart]:
-        played = [(trace["metrics"]["explores"], trace["metrics"]["accuracy"]) for trace in traces]
+        played = Counter((trace["metrics"]["explores"], trace["metrics"]["accuracy"]) for trace in traces)
         by_n = baselines(rows)
         lines = {name: [(line["explores"], line[name]) for line in by_n] for name in (ORACLE, MAJORITY)}
         chart = Chart(
             title="Accuracy against explores. The baselines read the first n candidates",
             x="explores an episode",
             y="accuracy",
-            points=[(fmean(n for n, _ in played), fmean(right for _, right in played))],
+            points=[(fmean(n for n, _ in played.elements()), fmean(right for _, right in played.elements()))],
             references=lines | {FIRST: [(1, by_n[0][FIRST])]},
         )
         return {"accuracy_by_explores": chart}
 
     def tables(self, traces: Iterator[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
-        groups: dict[int, list[float]] = defaultdict(list)
+        groups: dict[int, Counter[float]] = defaultdict(Counter)
         most = 0
         for trace in traces:
-            groups[int(trace["metrics"]["explores"])].append(trace["metrics"]["accuracy"])
+            groups[int(trace["metrics"]["explores"])][trace["metrics"]["accuracy"]] += 1
             most = max(most, trace["candidates"])
-        total = sum(map(len, groups.values()))
+        total = sum(group.total() for group in groups.values())
         rows = [
             {
                 "explores": n,
-                "share": len(groups[n]) / total,
-                "accuracy": fmean(groups[n]) if groups[n] else None,
+                "share": groups[n].total() / total,
+                "accuracy": fmean(groups[n].elements()) if groups[n] else None,
             }
             for n in range(most + 1)  # also the counts that no episode has, or seeds' shares would not add up
         ]

@@ -1,13 +1,12 @@
 """Numbers as people and spreadsheets write them."""
 
-import math
 import re
 import unicodedata
 from typing import Any
 
 from ablate.spec.errors import UserError
 
-_NOTHING = {"", "-", "--", "–", "—", "na", "n/a", "#n/a", "nan", "none", "null"}
+_NOTHING = {"", "-", "--", "–", "—", "na", "n/a", "#n/a", "nan", "-nan", "none", "null"}
 _PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|[+-]?inf(inity)?")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(?P<mark>[,. '])\d{3}((?P=mark)\d{3})*")
 _GROUPED = re.compile(rf"{_THOUSANDS.pattern}((?!(?P=mark))[.,]\d+|(?<=[ ']\d{{3}}))")  # 1,200.5 or 1 200
@@ -42,7 +41,12 @@ def number(value: Any, where: str) -> float | None:
         if text.endswith("%") and "e" not in digits and "inf" not in digits
         else float(digits)
     )
-    return found if math.isfinite(found) else None
+    return found if abs(found) < 1e300 else None
+
+
+def is_non_finite(value: Any) -> bool:
+    """Whether a cell without a number says that it was computed, and came out as NaN or infinite."""
+    return _tidy(value).lstrip("+-") in ("nan", "inf", "infinity")
 
 
 def whole(value: Any, where: str) -> int | None:

@@ -1,0 +1,72 @@
+"""What a cell means: names of columns, text that was saved as a number, and lists that were saved as text."""
+
+import ast
+import json
+import math
+import re
+import warnings
+from contextlib import suppress
+from decimal import Decimal
+from functools import lru_cache
+from typing import Any
+
+from ablate.spec.errors import UserError
+from ablate.spec.reader.json_files import tidied
+from ablate.spec.reader.numbers import Ambiguous, whole
+
+_RESPELLED = re.compile(r"\d{1,15}\.0|\d(\.\d+)?E\+0\d|[０-９]{1,15}")  # noqa: RUF001
+# NumPy prints no commas, and Python would read its strings as one. Other strings are matched to be kept.
+_ITEM_END = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|})(\s+(?=['"{]))?""", re.DOTALL)
+
+
+@lru_cache(maxsize=1024)
+def plain_name(name: str) -> str:
+    """`golden_answers` for `Golden Answers`."""
+    return re.sub(r"[\s-]+", "_", name.strip().casefold())
+
+
+def with_plain_names(row: dict[str, Any]) -> dict[str, Any]:
+    """The row, with its columns also under their plain names."""
+    return row | {plain: value for name, value in row.items() if (plain := plain_name(name)) not in row}
+
+
+def is_missing(value: Any) -> bool:
+    """pandas writes NaN for a value that is not there."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def as_text(value: Any, column: str) -> str:
+    """Text, or a number that stands for it: `12` and `12.0` are both "12"."""
+    if isinstance(value, str):
+        return value
+    if type(value) is int or (type(value) is float and math.isfinite(value)):
+        return str(int(value) if value == int(value) else value)
+    raise UserError(f"{column} holds {json.dumps(value, default=str)[:40]}; write it as text")
+
+
+def as_id(value: Any) -> str:
+    """An id, which pandas or a spreadsheet may have taken for a number and saved as `12.0`."""
+    text = str(value).strip()
+    return str(int(Decimal(text))) if _RESPELLED.fullmatch(text) else text
+
+
+def as_count(value: Any) -> Any:
+    """For a schema's field of whole numbers: text is read as one, and a blank as none."""
+    try:
+        return whole(value, "") if isinstance(value, str) else value
+    except (UserError, Ambiguous):
+        return value  # the schema names the fault
+
+
+def unpacked(cell: Any) -> Any:
+    """The list or mapping in a cell, as JSON, Python or NumPy print it; otherwise the cell as it is."""
+    if not (isinstance(cell, str) and (text := cell.strip()).startswith(("[", "{"))):
+        return cell
+    with suppress(ValueError, RecursionError):
+        return tidied(json.loads(text), "a cell")
+    separated = _ITEM_END.sub(lambda item: item[1] + ", " * bool(item[2]), text)
+    faults = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
+    with suppress(*faults), warnings.catch_warnings(action="ignore"):
+        # By way of JSON, which refuses sets, bytes and whatever else a literal can be.
+        return tidied(json.loads(json.dumps(ast.literal_eval(separated))), "a cell")
+    return cell

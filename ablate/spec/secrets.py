@@ -1,0 +1,75 @@
+"""Keys and tokens: refused in settings, which are saved, and hidden in what a job prints."""
+
+import os
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+from ablate.spec.errors import UserError
+
+HIDDEN = "(hidden)"
+
+_PLACEHOLDER = re.compile(r".{0,7}|[a-z_-]{,16}")  # such as EMPTY or not-needed
+_VARIABLE = re.compile(r"(^|_)(API_?KEY|(ACCESS|SECRET|PRIVATE)_KEY|TOKEN|SECRET|PASSWORD)$")
+_NAME = r"api[-_]?key|(?:secret|access)[-_]key|password|(?:hub|hf|auth|access|api|bearer)[-_]token"
+_SURE_NAME = re.compile(rf"(?i)(?:{_NAME})$")
+# A task may well have an `answer_token` or a `secret`, so there the value must look like a key too.
+_LIKELY_NAME = re.compile(r"(?i)(?:^|[-_.])(?:token|secret|key)$")
+_RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+=-]{24,}", re.ASCII)
+_KEY_IN_TEXT = re.compile(
+    "|".join(
+        [
+            r"\b(?:hf_[A-Za-z0-9]{30,}|sk-[\w-]{30,}|gh[pous]_\w{30,})",
+            rf"(?i:(?:{_NAME})=|--(?:{_NAME}|token)[= ]|authorization: bearer )['\"]?[\w+=.-]{{8,}}",
+            r"(?<=://)[^\s/@:]+:(?!\$)[^\s/@]+(?=@)",
+        ]
+    ),
+    re.ASCII,
+)
+
+
+def keys_in_environment() -> dict[str, str]:
+    """The variables that are named like a key, the longest value first."""
+    found = {name: value.strip() for name, value in os.environ.items() if _VARIABLE.search(name.upper())}
+    by_length = sorted(found.items(), key=lambda item: -len(item[1]))
+    return {name: value for name, value in by_length if not _PLACEHOLDER.fullmatch(value)}
+
+
+def hidden(text: str, keys: dict[str, str] | None = None) -> str:
+    for key in (keys_in_environment() if keys is None else keys).values():
+        text = text.replace(key, HIDDEN)
+    return _KEY_IN_TEXT.sub(HIDDEN, text)
+
+
+def require_no_keys(settings: Any) -> None:
+    """The message names the setting, and never shows its value."""
+    keys = keys_in_environment()
+    for name, text in _texts(settings, ""):
+        variable = next((variable for variable, key in keys.items() if key in text), None)
+        if variable or _holds_key(name, text):
+            held = f"the value of {variable}" if variable else "a key or a password"
+            raise UserError(
+                f"{name} holds {held}, and configs are saved and shared; export it as a variable, "
+                "which jobs inherit, and read that in your code or name it as api_key_env"
+            )
+
+
+def _texts(value: Any, name: str) -> Iterator[tuple[str, str]]:
+    if isinstance(value, str):
+        yield name, value
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from _texts(item, f"{name}.{key}" if name else str(key))
+    elif isinstance(value, list):
+        for item in value:
+            yield from _texts(item, name)
+
+
+@lru_cache(maxsize=4096)  # the arms of a sweep share most of their settings
+def _holds_key(name: str, text: str) -> bool:
+    return bool(
+        (_SURE_NAME.search(name) and not _PLACEHOLDER.fullmatch(text) and not text.startswith("$"))
+        or (_LIKELY_NAME.search(name) and _RANDOM.fullmatch(text))
+        or _KEY_IN_TEXT.search(text)
+    )
