@@ -10,6 +10,7 @@ from pathlib import Path
 from ablate.launch.slurm import queue
 from ablate.report.health import training_flags
 from ablate.retrieval.opening import index_of
+from ablate.spec.errors import UserError
 from ablate.spec.plan import Run
 from ablate.store.files import SCRATCH_SUFFIX, discard, require_within
 from ablate.store.indexes import IndexFolder, index_id
@@ -40,7 +41,9 @@ class Garbage:
 
 def find_garbage(store: Store, checkpoints: bool, set_aside: bool, indexes: bool = False) -> list[Garbage]:
     """A study that cannot be read, or a SLURM that cannot be asked, is an error: nothing is guessed."""
-    require_within(store.path, store.root)  # another root's store has studies that are not seen from here
+    real = store.path.resolve()
+    if real.parent != store.root and (study_paths(real.parent) or not (real / "format.json").exists()):
+        raise UserError(f"{store.path} is a link to {real}, which is not this root's own; nothing is freed")
     launches = Launch.all(store)
     queued = {launch.path for launch, _ in queue.active_submissions(store)}
     live = [launch for launch in launches if launch.path in queued or launch.driver_alive()]
@@ -62,7 +65,7 @@ def find_garbage(store: Store, checkpoints: bool, set_aside: bool, indexes: bool
             garbage.append(Garbage(launch.path, "the files of a launch that is over"))
     for item in garbage:
         for path in (item.path, *([item.job.claims.folder] if item.job else [])):
-            require_within(path, store.path)
+            require_within(path, real)
     return [item for item in garbage if not (item.job and item.job.claims.holder())]
 
 

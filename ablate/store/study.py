@@ -59,7 +59,7 @@ class Study:
     @property
     def results(self) -> Path:
         """The folder that all of its results lie below."""
-        return self.path if self.plan.standalone else self.store.path
+        return self.path if self.plan.standalone else self.store.path.resolve()
 
     def run_folder(self, run: Run) -> RunFolder:
         return RunFolder(self.path / run.path) if self.plan.standalone else self.store.run(run.id)

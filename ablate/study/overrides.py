@@ -133,11 +133,7 @@ def _parser() -> OverridesParser:
 def _parse(text: str) -> Override:
     key, equals, value = text.partition("=")
     require_no_keys({key: value.strip("'\"")})  # the command is saved, also where a later override wins
-    brackets = re.findall(r"[][{}()]", _QUOTED.sub("", value))
-    if (
-        key.count(".") + max(itertools.accumulate(1 if b in "[{(" else -1 for b in brackets), default=0)
-        > MAX_DEPTH
-    ):
+    if _depth(key, value) > MAX_DEPTH:
         raise too_deep(f"the override {text[:40]}…")
     # A path may hold letters, brackets or `=` that the grammar wants quoted, and the shell eats quotes.
     is_plain_text = equals and not value.startswith(("[", "{", "'", '"', "range(", "glob(", "choice("))
@@ -148,6 +144,11 @@ def _parse(text: str) -> Override:
         except HydraException as error:
             reason = str(error).splitlines()[0]
     raise UserError(f"cannot read the override {text} ({reason}); write KEY=VALUE, and quote odd characters")
+
+
+def _depth(key: str, value: str) -> int:
+    brackets = re.findall(r"[][{}()]", _QUOTED.sub("", value))
+    return key.count(".") + max(itertools.accumulate(1 if b in "[{(" else -1 for b in brackets), default=0)
 
 
 def _values(override: Override, groups: Mapping[str, list[str]]) -> Iterator[Any]:

@@ -170,4 +170,6 @@ def _syntax_error(error: yaml.MarkedYAMLError, lines: list[str], path: Path) -> 
         if cause := tabbed or _pasted(lines[number].lstrip(" ")):
             return UserError(f"{path}:{number + 1}: invalid YAML: {cause}")
     line = f":{min(marks[0] + 1, len(lines))}" if marks else ""
+    if "nesting depth" in str(error.problem):  # libyaml looks ahead, and meets its own limit first
+        return too_deep(f"{path}{line}")
     return UserError(f"{path}{line}: invalid YAML: {' '.join(filter(None, [error.problem, error.context]))}")
