@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 STATE_STYLES = {"done": "green", "running": "cyan", "failed": "red", "diverged": "red", "cancelled": "yellow"}
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def make_console() -> Console:

@@ -113,3 +113,11 @@ def test_a_pipe_gets_whole_plain_lines_whatever_the_terminal_was(starter, ablate
     assert not [line for text in said for line in text.splitlines() if line != line.rstrip()]
     assert re.search(r"copied_only +0/3 +reward.weights.correct=0 reward.weights.copied=1\n", said[0])
     assert re.search(r"\nb +2 +0.800 ± 0.141 .* inconclusive", said[-1])
+
+
+def test_a_log_is_printed_without_the_colours_and_redraws_of_libraries(starter, ablate):
+    ablate("task=mine", "name=study", "--dry_run")
+    (folder,) = starter.folders().values()
+    folder.path.mkdir(parents=True, exist_ok=True)
+    folder.log.write_bytes(b"\x1b[1mLOAD REPORT\x1b[0m\r\n10%\r100%\n")
+    assert ablate("logs", "study") == "LOAD REPORT\n10%\n100%\n"

@@ -1,11 +1,12 @@
 """`ablate logs RUN`"""
 
+import re
 import time
 from collections import deque
 from pathlib import Path
 
 from ablate.cli.arguments import Parser
-from ablate.cli.console import shown
+from ablate.cli.console import printable, shown
 from ablate.spec.errors import UserError
 from ablate.spec.plan import Run
 from ablate.store.files import require_within
@@ -42,7 +43,9 @@ def main(words: list[str]) -> int:
                 printed[log] = text.tell()
             if lines and len(logs) > 1 and log != latest:
                 print(f"==> {shown(latest := log)} <==")
-            print(b"".join(lines).decode(errors="replace"), end="", flush=True)
+            # Libraries write colours and redraw progress bars even in a file.
+            new = re.sub(r"\r\n?", "\n", b"".join(lines).decode(errors="replace"))
+            print(printable(new), end="", flush=True)
         if over and not logs:
             raise UserError(f"{arguments.run} has no log, since it has not started; see `ablate status`")
         if over:
