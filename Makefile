@@ -1,10 +1,11 @@
 PYTHON ?= python3
+NEWEST_PYTHON ?= python3.14
 BIN := .venv/bin
 # pip, and not uv: with an exact version it takes a CPU build of torch where the machine offers one.
 INSTALL := $(BIN)/pip install --quiet --constraint requirements.lock
 PYTEST := $(BIN)/pytest --numprocesses 2
 
-.PHONY: install quick-test test test-slow lint bench lock
+.PHONY: install quick-test test test-slow test-wheel lint bench lock
 
 install: .venv/.installed
 
@@ -16,6 +17,9 @@ test: .venv/.installed-dev
 
 test-slow: .venv/.installed-dev
 	$(PYTEST) -m slow
+
+test-wheel: .venv/.installed-dev
+	.ci/wheel $(NEWEST_PYTHON)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
