@@ -17,11 +17,12 @@ import tempfile
 import time
 from pathlib import Path
 
+from ablate.cli import main as cli
 from ablate.spec.plan import Arm, Block, Cell, Plan, Run, Setup, run_path
 from ablate.store.files import share, write_text
 from ablate.store.study import Study
 
-SHAPES = [(50, 10), (5_000, 10), (5_000, 100), (50_000, 1), (500_000, 1)]  # questions, samples
+SHAPES = [(5_000, 10), (5_000, 100), (50_000, 1), (500_000, 1)]  # questions, samples
 REWARDS = """
 def correct(completions, answer, **kwargs):
     return [float(text == str(truth)) for text, truth in zip(completions, answer)]
@@ -90,9 +91,8 @@ def prepare(folder: Path, questions: int) -> Study:
     return study
 
 
-def second_arm(folder: Path) -> None:
+def second_arm(study: Study) -> None:
     """The first arm's traces, with its scores in another order, so that the page looks for disagreements."""
-    study = Study.open(folder / "study")
     first, second = (study.cell_folder(run, run.cells[0]) for run in study.plan.runs)
     shutil.copytree(first.path, second.path, copy_function=share)
     scores = first.scores()
@@ -101,22 +101,23 @@ def second_arm(folder: Path) -> None:
 
 
 def measured(*words: object) -> str:
-    began = time.perf_counter()
-    process = subprocess.Popen([sys.executable, *map(str, words)], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    assert process.returncode == 0
-    seconds = f"{time.perf_counter() - began:.0f} s, {usage.ru_utime + usage.ru_stime:.0f} s of CPU"
-    return f"{usage.ru_maxrss / 1024:.0f} MiB ({seconds})"
+    command = [sys.executable, __file__, *map(str, words)]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()[-1]
+
+
+def own_peak() -> str:
+    """From Linux's own record, since `ru_maxrss` may be the parent's."""
+    kibibytes = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    return f"{kibibytes / 1024:.0f} MiB ({time.process_time():.0f} s of CPU)"
 
 
 def main() -> None:
     for questions, samples in SHAPES:
         with tempfile.TemporaryDirectory() as name:
             study = prepare(Path(name), questions)
-            evaluation = measured(__file__, "evaluate", name, samples)
-            measured(__file__, "second_arm", name)  # apart, since a child's peak starts at its parent's
-            report = measured("-m", "ablate", "report", study.path, "--rescore", "--no_plots")
+            evaluation = measured("evaluate", name, samples)
+            second_arm(study)
+            report = measured("report", study.path, "--rescore", "--no_plots")
             summary = json.loads((study.path / "ablation_summary.json").read_text())
             assert abs(summary["rescored"]["b"]["a"]["mean"] - 1 / 3) < 0.1
         print(
@@ -129,7 +130,9 @@ if __name__ == "__main__":
     match sys.argv[1:]:
         case ["evaluate", folder, samples]:
             evaluate(Path(folder), int(samples))
-        case ["second_arm", folder]:
-            second_arm(Path(folder))
+            print(own_peak())
+        case ["report", *_]:
+            assert cli.main() == 0
+            print(own_peak())
         case _:
             main()

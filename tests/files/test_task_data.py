@@ -89,6 +89,14 @@ def test_one_value_stands_for_a_list_of_one(tmp_path, kind, content, column, exp
     assert rows_in(tmp_path, kind, "d.csv", content)[0][column] == expected
 
 
+@pytest.mark.parametrize(
+    ("kind", "column"), [(SearchQA, "question"), (Verify, "question"), (ToolUse, "task")]
+)
+def test_a_pasted_question_loses_its_unseen_characters(tmp_path, kind, column):
+    row = DATA[kind][0] | {column: " Who\xa0is it? "}
+    assert rows_in(tmp_path, kind, "d.jsonl", json.dumps(row))[0][column] == "Who is it?"
+
+
 def test_nan_is_a_gap_and_never_an_answer(tmp_path):
     [row] = rows_in(tmp_path, SearchQA, "d.jsonl", '{"id": NaN, "question": "Who?", "answer": NaN}')
     assert (row["id"], row["golden_answers"]) == (0, [])

@@ -44,6 +44,11 @@ def as_text(value: Any, column: str) -> str:
     raise UserError(f"{column} holds {json.dumps(value, default=str)[:40]}; write it as text")
 
 
+def plain_text(text: str) -> str:
+    """Without what copying from a page leaves, and no reader of it sees."""
+    return text.replace("\xa0", " ").replace("\0", "").strip()
+
+
 def as_id(value: Any) -> str:
     """An id, which pandas or a spreadsheet may have taken for a number and saved as `12.0`."""
     text = str(value).strip()

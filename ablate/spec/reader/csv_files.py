@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ablate.spec import limits
 from ablate.spec.errors import UserError
-from ablate.spec.reader.cells import plain_name
+from ablate.spec.reader.cells import plain_name, plain_text
 from ablate.spec.reader.text import read_lines, too_long
 
 _DELIMITERS = ",;\t"
@@ -151,8 +151,8 @@ def _records(path: Path, lines: Iterable[str], layout: _Layout) -> Iterator[tupl
 
 
 def _trimmed(cell: str) -> str:
-    """Without what a spreadsheet does not show. In a cell of several lines, such as code, it is meant."""
-    return cell if "\n" in cell else cell.replace("\xa0", " ").replace("\0", "").strip()
+    """In a cell of several lines, such as code, all spaces are meant."""
+    return cell if "\n" in cell else plain_text(cell)
 
 
 def _unnamed_at_end(header: list[str]) -> int:

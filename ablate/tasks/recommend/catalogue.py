@@ -11,7 +11,7 @@ from typing import Any
 
 from ablate.spec.errors import UserError
 from ablate.spec.reader import read_json, read_lines
-from ablate.spec.reader.cells import as_id
+from ablate.spec.reader.cells import as_id, plain_text
 
 _TOKEN = re.compile(r"<[^<>\s]+>")
 _SID = re.compile(rf"(?:{_TOKEN.pattern})+")
@@ -98,6 +98,4 @@ def _add_line(catalogue: Catalogue, line: str, indexed: bool) -> None:
     sid, item = checked_sid(first, "the first cell"), as_id(last)
     if not indexed:
         catalogue.sid_of.setdefault(item, sid)
-    catalogue.titles.setdefault(
-        catalogue.require(item, sid, "the last cell"), " ".join(title).replace("\xa0", " ").strip()
-    )
+    catalogue.titles.setdefault(catalogue.require(item, sid, "the last cell"), plain_text(" ".join(title)))

@@ -5,7 +5,7 @@ from typing import Any
 
 from ablate.spec.errors import UserError
 from ablate.spec.reader import Row
-from ablate.spec.reader.cells import as_text, unpacked, with_plain_names
+from ablate.spec.reader.cells import as_text, plain_text, unpacked, with_plain_names
 
 # Without the others, a file of answers under another name would pass for a test set.
 ANSWER_COLUMNS = ("golden_answers", "golden_answer", "gold_answers", "answers", "answer")
@@ -17,7 +17,7 @@ def checked_row(row: Row) -> Row:
     question, prompt = row.get("question"), _messages(row.get("prompt"))
     if not (prompt or (isinstance(question, str) and question.strip())):
         raise UserError(f"a row needs text under `question`; this one has {columns}")
-    question = question.strip() if isinstance(question, str) else ""
+    question = plain_text(question) if isinstance(question, str) else ""
     return row | {"question": question, "prompt": prompt, "golden_answers": golden_answers(row)}
 
 

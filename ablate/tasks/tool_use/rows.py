@@ -3,10 +3,10 @@
 import json
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, field_validator, model_validator
 
 from ablate.spec.reader import Row
-from ablate.spec.reader.cells import as_count, unpacked, with_plain_names
+from ablate.spec.reader.cells import as_count, plain_text, unpacked, with_plain_names
 from ablate.spec.schema import Count, validate
 
 
@@ -16,7 +16,7 @@ class _SetupCall(BaseModel):
 
 
 class _TaskRow(BaseModel):
-    task: str = Field(min_length=1)
+    task: Annotated[str, Field(min_length=1), AfterValidator(plain_text)]
     expected_tools: list[str]
     expected_tool_args: list[dict[str, Any] | None] | None = None
     setup: list[_SetupCall] | None = None

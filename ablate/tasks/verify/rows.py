@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from ablate.spec.errors import UserError
 from ablate.spec.ids import derive_seed
 from ablate.spec.reader import Row
-from ablate.spec.reader.cells import as_count, as_text, unpacked
+from ablate.spec.reader.cells import as_count, as_text, plain_text, unpacked
 from ablate.spec.schema import Count, Number, validate
 
 DEFAULT_PRICE = 0.05  # of an explore, where neither the reward nor the row gives one
@@ -64,7 +64,7 @@ class _Message(BaseModel):
 
 
 class _Problem(_Record):
-    question: Text = ""
+    question: Annotated[Text, AfterValidator(plain_text)] = ""
     ground_truth: Text
     cached_candidates: Annotated[list[Candidate], BeforeValidator(unpacked)]
     max_explores: Annotated[Count | None, BeforeValidator(as_count)] = None
