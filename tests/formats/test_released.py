@@ -1,0 +1,94 @@
+"""Every later release must pass these on the study that each released format has left here."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import pytest
+
+import ablate
+from ablate.cli.main import main
+from ablate.launch.jobs import jobs_of
+from ablate.spec.version import FORMAT
+from tests.project import Project
+
+
+@pytest.fixture(params=range(1, FORMAT + 1), ids="format {}".format)
+def old(request, tmp_path, monkeypatch):
+    """A project with a finished study of two arms and two seeds, and an export of it."""
+    project = Project(tmp_path / "project")
+    with tarfile.open(Path(__file__).with_name(f"format_{request.param}.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")  # its own data and rewards replace today's
+    monkeypatch.chdir(project.path)
+    yield project
+    project.kill_leftovers()
+
+
+def printed(capsys, *words):
+    assert main([*words, "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def results(summary):
+    """What a later release may add to, but never change."""
+    scores = {
+        (arm["name"], metric, seed): value
+        for arm in summary["arms"]
+        for metric, found in arm["metrics"].items()
+        for seed, value in found["values"].items()
+    }
+    runs = [(run["arm"], run["seed"], run["id"], run["state"]) for run in summary["runs"]]
+    return scores, runs, summary["start"], summary["arms"][1]["vs_baseline"]["delta"]
+
+
+def stored(project):
+    """Each result's file, and when it was written."""
+    patterns = ("*/*/final/*", "runs/*/metrics.jsonl", "evals/*/*/*/*")
+    files = (path for pattern in patterns for path in (project.root / ".store").glob(pattern))
+    return {path: path.stat().st_mtime_ns for path in files}
+
+
+def test_status(old, capsys):
+    runs = printed(capsys, "status", "study")["runs"]
+    assert [(run["id"], run["state"]) for run in runs] == [
+        (run["id"], "done") for run in old.summary()["runs"]
+    ]
+    assert len(runs) == 4
+
+
+@pytest.mark.parametrize("study", ["study", "exported"])
+def test_the_report_gives_the_table_that_was_stored(old, capsys, study):
+    then = old.summary()
+    now = printed(capsys, "report", study, "--no_plots", "--rescore")
+    assert results(now) == results(then)
+    assert not {"unreadable", "missing_cells", "not_rescored"} & {w["code"] for w in now["warnings"]}
+
+
+def test_load(old):
+    loaded = ablate.load("study")
+    last = loaded.scores.query("step == 4").set_index(["arm", "metric", "seed"])["value"]
+    assert {(arm, name, str(seed)): v for (arm, name, seed), v in last.items()} == results(old.summary())[0]
+    assert sorted(set(loaded.training["step"])) == [1, 2, 3, 4]
+    assert [len(loaded.traces(step=step)) for step in (0, 2, 4)] == [4 * 7] * 3
+    assert len(loaded.trajectories()) == 4 * 4 * 8
+
+
+def test_export(old, capsys):
+    assert main(["export", "study", "--out", "copy", "--no_plots", "--traces", "all"]) == 0
+    capsys.readouterr()
+    assert results(printed(capsys, "report", "copy", "--no_plots")) == results(old.summary())
+
+
+def test_gc_finds_nothing_to_free(old, capsys):
+    assert main(["gc", "--delete", "--checkpoints"]) == 0
+    assert "Nothing to free" in capsys.readouterr().out
+
+
+def test_the_same_command_has_the_same_ids_and_trains_nothing(old):
+    then, files, runs = old.summary(), stored(old), old.study().plan.runs
+    old.run(*json.loads((old.path / "command.json").read_text()))
+    now = old.study()
+    assert [(r.id, r.start, r.cells) for r in now.plan.runs] == [(r.id, r.start, r.cells) for r in runs]
+    assert all(job.done() for job in jobs_of(now))
+    assert stored(old) == files
+    assert results(old.summary()) == results(then)
