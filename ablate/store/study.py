@@ -114,7 +114,7 @@ def read_plan(path: Path) -> Plan:
     require_known_format(path, content)
     plan = _validated(Plan, content, path)
     _require_plain_paths(plan.runs, path)
-    if fault := _contradiction(plan):
+    if fault := _contradiction(plan, whole=path.name == META):
         raise UserError(f"{path}: {fault}; the file is damaged, so run the command that made it again")
     return plan
 
@@ -136,13 +136,14 @@ def _require_plain_paths(runs: list[Run], path: Path) -> None:
                 raise UserError(f"{path}: {name!r} points outside the study")
 
 
-def _contradiction(plan: Plan) -> str | None:
+def _contradiction(plan: Plan, whole: bool) -> str | None:
+    """A study's plan is `whole`. A launch's may ask for warm starts alone."""
     arms = {(arm.block, arm.name): arm for arm in plan.arms}
     labels = {block.label for block in plan.blocks}
     for run in plan.runs:
         if (run.block, run.arm) not in arms or run.block not in labels:
             return f"the run {run.label!r} belongs to no arm"
-        if not (plan.standalone or run.cells):
+        if whole and not (plan.standalone or run.cells):
             return f"the run {run.label!r} has no evaluation"
     if unknown := [block.baseline for block in plan.blocks if (block.label, block.baseline) not in arms]:
         return f"the baseline {unknown[0]!r} is no arm"
