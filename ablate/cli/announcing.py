@@ -2,15 +2,16 @@
 
 from rich.console import Console
 
-from ablate.cli.console import count, say
+from ablate.cli.console import say
+from ablate.report.units import counted
 from ablate.study.planner import Planned
 
 
 def announce(console: Console, planned: Planned) -> None:
     study = planned.study
     plan, done = study.plan, sum(study.state(run)[0] == "done" for run in study.plan.runs)
-    size = f"{count(len(plan.arms), 'arm')} × {count(len(plan.seeds), 'seed')}"
-    say(console, f"{plan.name}: {size}, {done} of {count(len(plan.runs), 'run')} done", "bold")
+    size = f"{counted(len(plan.arms), 'arm')} × {counted(len(plan.seeds), 'seed')}"
+    say(console, f"{plan.name}: {size}, {done} of {counted(len(plan.runs), 'run')} done", "bold")
     for notice in plan.warnings:
         say(console, f"warning: {notice.message}", "yellow")
     warned = {notice.message for notice in plan.warnings}

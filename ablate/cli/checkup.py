@@ -16,9 +16,9 @@ from ablate.check.estimate import Estimate
 from ablate.check.findings import LITTLE_SIGNAL, number, percent, steps_of
 from ablate.check.measures import MANY, Earnings, Phase
 from ablate.check.similarity import NEAR_DUPLICATE, Similarity, rounded_down
-from ablate.cli.console import count, duration, print_within
+from ablate.cli.console import duration, print_within
 from ablate.report.render.grid import printable
-from ablate.report.units import ABSENT, listed
+from ablate.report.units import ABSENT, counted, listed
 
 WIDTH = 120
 MOST_ARMS, MOST_IN_MATRIX, MOST_FINDINGS = 40, 16, 30
@@ -47,7 +47,7 @@ def show(console: Console, checkup: Checkup, every_phase: bool = False) -> None:
     width = min(console.width, WIDTH)
     plan = checkup.planned.study.plan
     parts: list[RenderableType] = [
-        _text(f"{plan.name}: {count(len(plan.arms), 'arm')} × {count(len(plan.seeds), 'seed')}", "bold")
+        _text(f"{plan.name}: {counted(len(plan.arms), 'arm')} × {counted(len(plan.seeds), 'seed')}", "bold")
     ]
     for label, block in checkup.blocks.items():
         parts += ["", _text(label, "bold")] if label else []
@@ -239,22 +239,22 @@ def _findings(checkup: Checkup) -> Table:
 def _verdict(checkup: Checkup) -> Text:
     warnings = checkup.warnings
     verdict = (
-        _text(f"{count(warnings, 'warning')}.", FLAW) if warnings else _text("No warnings.", "bold green")
+        _text(f"{counted(warnings, 'warning')}.", FLAW) if warnings else _text("No warnings.", "bold green")
     )
     on_slurm = checkup.planned.launcher.kind == "slurm"
     return Text.assemble(verdict, f" {_cost(checkup.estimate, on_slurm)}" if checkup.estimate else "")
 
 
 def _cost(estimate: Estimate, on_slurm: bool) -> str:
-    where = f"on {count(estimate.slots, 'slot')}"
+    where = f"on {counted(estimate.slots, 'slot')}"
     if on_slurm:
-        where = f"with {count(estimate.slots, 'job')} at once on machines like this one, queueing aside"
+        where = f"with {counted(estimate.slots, 'job')} at once on machines like this one, queueing aside"
     whole = f"about {_rough(estimate.seconds)} {where} ({_rough(estimate.run_seconds)} a run)"
     disk = decimal(estimate.bytes, precision=int(estimate.bytes >= 1e9))
     sentence = f"The sweep takes {whole}, and {disk} of disk."
     if not estimate.seconds_left:
         return f"{sentence} It is done."
-    left = listed([count(estimate.runs_left, "run"), _rough(estimate.seconds_left)])
+    left = listed([counted(estimate.runs_left, "run"), _rough(estimate.seconds_left)])
     return sentence if estimate.runs_left == estimate.runs else f"{sentence} Left: {left}."
 
 

@@ -25,10 +25,10 @@ def listing(*columns: str) -> Table:
 
 
 def plain(text: object, style: str = "") -> Text:
-    return Text(printable(text), style=style)
+    return Text(without_controls(text), style=style)
 
 
-def printable(text: object) -> str:
+def without_controls(text: object) -> str:
     return _CONTROL.sub("", str(text))
 
 
@@ -55,7 +55,3 @@ def duration(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours}h {minutes:02}m" if hours else f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -36,8 +36,7 @@ def subsample(count: int, limit: int | None) -> Sequence[int]:
 
 def benchmark_rows(task: Task, source: str | None, limit: int | None, folder: Path) -> Sequence[Row]:
     """They wait on disk, in `folder`."""
-    read = task.iter_rows if type(task).rows is Task.rows else task.rows  # a user's task may have its own
-    rows = SpooledRows(read(source, "test"), folder)
+    rows = SpooledRows(task.iter_rows(source, "test"), folder)
     rows.keep(subsample(len(rows), limit))
     return rows
 

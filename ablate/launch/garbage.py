@@ -102,7 +102,8 @@ class _Needs:
             self.models += [Path(key[6:]).resolve() for key in inputs if key.startswith("model:/")]
 
     def holds_a_model(self, path: Path) -> bool:
-        return any(model.is_relative_to(path) for model in self.models)
+        real = path.resolve()  # the store may be a link
+        return any(model.is_relative_to(real) for model in self.models)
 
 
 def _unused_runs(store: Store, needs: _Needs) -> Iterator[Garbage]:

@@ -8,7 +8,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from ablate.spec.errors import one_line
-from ablate.store.files import try_json, write_json
+from ablate.store.files import try_model, write_json
 from ablate.store.jobs import JobFolder
 from ablate.train.endings import Diverged, Interrupted, Killed
 
@@ -38,8 +38,7 @@ class Outcome(BaseModel):
 
     @classmethod
     def read(cls, folder: JobFolder) -> "Outcome | None":
-        content = try_json(folder.outcome)
-        return cls.model_validate(content) if content else None
+        return try_model(cls, folder.outcome)
 
     def write(self, folder: JobFolder) -> None:
         """Of several processes, the first to fail knows the cause; the others only lose their peer."""

@@ -4,17 +4,12 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from ablate.spec.secrets import HIDDEN, hidden, keys_in_environment
+from ablate.spec.secrets import HIDDEN, hidden, is_key, keys_in_environment
 
 _PART = r"/[^\s/,;:='\"()<>\[\]{}]+"
 _PATH = rf"(?<![\w.:/~…)\]])(?:file://|~)?(?:{_PART}){{2,}}/?"
 _REST = rf"(?:{_PART})*/?"
 _WHOLE_PATH = re.compile(r"~?/[^\n:]*/[^\n:]*")
-_SECRET_KEY = re.compile(r"(^|_)(api_?key|token|secret|password)$", re.IGNORECASE)
-_SECRET_OVERRIDE = re.compile(
-    r"\b((?:\w+_)?(?:api_?key|secret|password|(?:hub|hf|auth|access)_token)=)\S+", re.IGNORECASE
-)
-_TOKENIZER_KEY = re.compile(r"(^|_)(bos|eos|pad|unk|sep|stop)_token$")
 _LOGIN = re.compile(r"(?<=://)[^\s/@]+@")
 
 
@@ -39,7 +34,7 @@ class Anonymizer:
             return value
         if _WHOLE_PATH.fullmatch(value):
             return self._shorten(value)
-        text = hidden(_SECRET_OVERRIDE.sub(rf"\1{HIDDEN}", _LOGIN.sub("", value)), self._keys)
+        text = hidden(_LOGIN.sub("", value), self._keys)
         return self._paths.sub(lambda match: self._shorten(match[0]), text)
 
     def _shorten(self, path: str) -> str:
@@ -55,4 +50,4 @@ class Anonymizer:
 
 
 def _is_secret(key: str, value: Any) -> bool:
-    return isinstance(value, str) and bool(_SECRET_KEY.search(key)) and not _TOKENIZER_KEY.search(key)
+    return isinstance(value, str) and is_key(key, value)

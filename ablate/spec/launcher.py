@@ -1,13 +1,11 @@
 """The schema of a launcher profile. Nothing here enters a run's id."""
 
 import os
-import re
 import shlex
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from ablate.spec.errors import SecretInConfig
 from ablate.spec.schema import Count, Positive, Section, Whole
 
 
@@ -28,8 +26,6 @@ class ServiceConfig(Section):
     @field_validator("command")
     @classmethod
     def _takes_a_port(cls, command: str) -> str:
-        if re.search(r"(?i)(api[-_]key|[-_]token)[= ]", command):
-            raise SecretInConfig("configs are saved, so a command may hold no key; export it instead")
         if not any("{port}" in word for word in shlex.split(command)):
             raise ValueError("each job picks a free port, so write {port} where the command takes it")
         return command

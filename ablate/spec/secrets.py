@@ -10,18 +10,30 @@ from ablate.spec.errors import UserError
 
 HIDDEN = "(hidden)"
 
-_PLACEHOLDER = re.compile(r".{0,7}|[a-z_-]{,16}")  # such as EMPTY or not-needed
-_VARIABLE = re.compile(r"(^|_)(API_?KEY|(ACCESS|SECRET|PRIVATE)_KEY|TOKEN|SECRET|PASSWORD)$")
-_NAME = r"api[-_]?key|(?:secret|access)[-_]key|password|(?:hub|hf|auth|access|api|bearer)[-_]token"
+# What servers that check no key are given, and what examples show.
+_PLACEHOLDER = re.compile(
+    r"(?i)\$.*|[a-z_-]*(empty|none|null|dummy|needed|required|unused|placeholder|your|ollama|studio)[a-z_-]*|"
+)
+_SHORTEST_SOUGHT = 8  # a shorter value would be found in any text
+_ENDING = r"API_?KEY|(?:ACCESS|SECRET|PRIVATE)_KEY|TOKEN|SECRET|PASSWORD"
+_VARIABLE = re.compile(rf"(^|_)({_ENDING})$")
+_NAME = r"api[-_]?key|(?:secret|access|private)[-_]key|password|(?:hub|hf|auth|access|api|bearer)[-_]token"
 _SURE_NAME = re.compile(rf"(?i)(?:{_NAME})$")
 # A task may well have an `answer_token` or a `secret`, so there the value must look like a key too.
 _LIKELY_NAME = re.compile(r"(?i)(?:^|[-_.])(?:token|secret|key)$")
 _RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+=-]{24,}", re.ASCII)
+_BEFORE_KEY = "|".join(
+    [
+        rf"(?<![A-Za-z0-9])(?:{_ENDING})=(?=\S{{{_SHORTEST_SOUGHT}}})",
+        rf"(?i:--(?:{_NAME}|token)[= ](?!-)|authorization: bearer )",
+        rf"(?i:{_NAME})=(?=['\"]?[\w.-]*\d)",  # without a digit it may be code in a prompt: password=given
+    ]
+)
 _KEY_IN_TEXT = re.compile(
     "|".join(
         [
-            r"\b(?:hf_[A-Za-z0-9]{30,}|sk-[\w-]{30,}|gh[pous]_\w{30,})",
-            rf"(?i:(?:{_NAME})=|--(?:{_NAME}|token)[= ]|authorization: bearer )['\"]?[\w+=.-]{{8,}}",
+            r"(?<![\w/-])(?:hf_[A-Za-z0-9]{30,}|sk-[\w-]{30,}|gh[pous]_\w{30,})",
+            rf"(?P<before>(?:{_BEFORE_KEY})['\"]?)(?P<value>[\w+=./-]+)",
             r"(?<=://)[^\s/@:]+:(?!\$)[^\s/@]+(?=@)",
         ]
     ),
@@ -33,13 +45,24 @@ def keys_in_environment() -> dict[str, str]:
     """The variables that are named like a key, the longest value first."""
     found = {name: value.strip() for name, value in os.environ.items() if _VARIABLE.search(name.upper())}
     by_length = sorted(found.items(), key=lambda item: -len(item[1]))
-    return {name: value for name, value in by_length if not _PLACEHOLDER.fullmatch(value)}
+    return {
+        name: value
+        for name, value in by_length
+        if len(value) >= _SHORTEST_SOUGHT and not _PLACEHOLDER.fullmatch(value)
+    }
+
+
+def is_key(name: str, text: str) -> bool:
+    """Whether the whole of a setting is one, going by its name."""
+    if _SURE_NAME.search(name):
+        return not _PLACEHOLDER.fullmatch(text)
+    return bool(_LIKELY_NAME.search(name) and _RANDOM.fullmatch(text))
 
 
 def hidden(text: str, keys: dict[str, str] | None = None) -> str:
     for key in (keys_in_environment() if keys is None else keys).values():
         text = text.replace(key, HIDDEN)
-    return _KEY_IN_TEXT.sub(HIDDEN, text)
+    return _KEY_IN_TEXT.sub(_covered, text)
 
 
 def require_no_keys(settings: Any) -> None:
@@ -56,8 +79,8 @@ def require_no_keys(settings: Any) -> None:
 
 
 def _texts(value: Any, name: str) -> Iterator[tuple[str, str]]:
-    if isinstance(value, str):
-        yield name, value
+    if type(value) in (str, int):
+        yield name, str(value)
     elif isinstance(value, dict):
         for key, item in value.items():
             yield from _texts(item, f"{name}.{key}" if name else str(key))
@@ -68,8 +91,10 @@ def _texts(value: Any, name: str) -> Iterator[tuple[str, str]]:
 
 @lru_cache(maxsize=4096)  # the arms of a sweep share most of their settings
 def _holds_key(name: str, text: str) -> bool:
-    return bool(
-        (_SURE_NAME.search(name) and not _PLACEHOLDER.fullmatch(text) and not text.startswith("$"))
-        or (_LIKELY_NAME.search(name) and _RANDOM.fullmatch(text))
-        or _KEY_IN_TEXT.search(text)
-    )
+    return is_key(name, text) or _KEY_IN_TEXT.sub(_covered, text) != text
+
+
+def _covered(match: re.Match[str]) -> str:
+    if not match["value"]:
+        return HIDDEN
+    return match[0] if _PLACEHOLDER.fullmatch(match["value"]) else match["before"] + HIDDEN

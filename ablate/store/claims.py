@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 from pydantic import BaseModel, Field
 
-from ablate.store.files import remove, scratch_beside, try_json, write_json
+from ablate.store.files import remove, scratch_beside, try_model, write_json
 
 HEARTBEAT_SECONDS = 10
 # A holder on another machine cannot be seen, so it counts as dead once it is silent for this long.
@@ -109,9 +109,8 @@ class Claims:
 
     def _live_holder(self, number: int) -> Holder | None:
         path = self.folder / str(number)
-        if not number or not (content := try_json(path)):
+        if not number or not (holder := try_model(Holder, path)):
             return None
-        holder = Holder.model_validate(content)
         if holder.host == socket.gethostname():
             return holder if any(process.alive() for process in holder.processes) else None
         return holder if time.time() - path.stat().st_mtime < SILENCE_SECONDS else None

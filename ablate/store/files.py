@@ -1,6 +1,7 @@
 """Writes that either happen whole or not at all, and reads that survive what is half written."""
 
 import gzip
+import hashlib
 import json
 import os
 import shutil
@@ -11,9 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
+from pydantic import ValidationError
 
 from ablate.spec import limits
 from ablate.spec.errors import UserError
+from ablate.spec.schema import ModelT
 
 SCRATCH_SUFFIX = ".tmp"
 
@@ -74,6 +77,21 @@ def try_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError):
         return None
+
+
+def validated(schema: type[ModelT], content: Any, path: Path) -> ModelT:
+    """The content of one of our files, which someone may have edited."""
+    try:
+        return schema.model_validate(content)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        raise UserError(f"{path}: {'.'.join(map(str, error['loc'])) or 'content'}: {error['msg']}") from None
+
+
+def try_model(schema: type[ModelT], path: Path) -> ModelT | None:
+    """None if the file is missing or half written."""
+    content = try_json(path)
+    return validated(schema, content, path) if content else None
 
 
 def whole_lines(path: Path) -> Iterator[bytes]:
@@ -141,8 +159,5 @@ def sync(path: Path) -> None:
 
 
 def checksum(path: Path) -> str:
-    total = xxhash.xxh3_128()
     with path.open("rb") as content:
-        while chunk := content.read(1 << 22):
-            total.update(chunk)
-    return total.hexdigest()
+        return hashlib.file_digest(content, xxhash.xxh3_128).hexdigest()

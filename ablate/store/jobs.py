@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from ablate.spec.plan import State
 from ablate.spec.secrets import hidden, keys_in_environment
 from ablate.store.claims import Claims
-from ablate.store.files import overwrite, try_json, write_json
+from ablate.store.files import overwrite, try_model, write_json
 
 _RESERVE_BYTES = 1 << 17
 
@@ -48,7 +48,7 @@ class JobFolder:
         self._progress = path / ".progress.json"
 
     def record(self) -> JobRecord:
-        return JobRecord.model_validate(try_json(self._record) or {})
+        return try_model(JobRecord, self._record) or JobRecord()
 
     def update(self, **changes: Any) -> None:
         changes = {key: hidden(value) if isinstance(value, str) else value for key, value in changes.items()}
@@ -96,8 +96,7 @@ class JobFolder:
             self.update(crashes=0)
 
     def progress(self) -> Progress | None:
-        content = try_json(self._progress)
-        return Progress.model_validate(content) if content else None
+        return try_model(Progress, self._progress)
 
     def report_progress(self, progress: Progress) -> None:
         write_json(self._progress, progress.model_dump())

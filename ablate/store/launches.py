@@ -6,11 +6,11 @@ import uuid
 from functools import cached_property
 from pathlib import Path
 
-from pydantic import BaseModel
+from pydantic import BaseModel, RootModel
 
 from ablate.spec.launcher import LauncherConfig
 from ablate.store.claims import Holder, Process
-from ablate.store.files import try_json, write_json
+from ablate.store.files import try_json, try_model, validated, write_json
 from ablate.store.root import Store
 from ablate.store.study import Study, read_plan
 
@@ -27,6 +27,9 @@ class Submission(BaseModel):
     slurm_job: str
     stage: str
     jobs: list[str]
+
+
+_Batch = RootModel[list[Submission]]
 
 
 class Launch:
@@ -52,7 +55,8 @@ class Launch:
 
     @cached_property
     def order(self) -> Order:
-        return Order.model_validate(try_json(self.path / "order.json"))
+        path = self.path / "order.json"
+        return validated(Order, try_json(path), path)
 
     @cached_property
     def study(self) -> Study:
@@ -64,8 +68,7 @@ class Launch:
 
     def driver_alive(self) -> bool:
         """Whether the process that fills local slots still runs, on this machine."""
-        content = try_json(self._driver)
-        driver = Holder.model_validate(content) if content else None
+        driver = try_model(Holder, self._driver)
         return bool(driver and driver.host == socket.gethostname() and driver.processes[0].alive())
 
     def add_submissions(self, submissions: list[Submission]) -> None:
@@ -73,5 +76,5 @@ class Launch:
         write_json(self._submissions / name, [submission.model_dump() for submission in submissions])
 
     def submissions(self) -> list[Submission]:
-        batches = (try_json(path) or [] for path in sorted(self._submissions.glob("*.json")))
-        return [Submission.model_validate(entry) for batch in batches for entry in batch]
+        batches = (try_model(_Batch, path) for path in sorted(self._submissions.glob("*.json")))
+        return [submission for batch in batches if batch for submission in batch.root]

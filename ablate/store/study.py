@@ -1,17 +1,13 @@
 """A study's folder: its plan, and a view of the results that the plan names."""
 
 from pathlib import Path
-from typing import Any
-
-from pydantic import ValidationError
 
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.plan import Cell, Plan, Run, State, escape
 from ablate.spec.reader import read_json
-from ablate.spec.schema import ModelT
 from ablate.spec.version import require_known_format
 from ablate.store.cells import CellFolder
-from ablate.store.files import write_json
+from ablate.store.files import validated, write_json
 from ablate.store.root import Store
 from ablate.store.runs import RunFolder
 
@@ -46,7 +42,7 @@ class Study:
     def set_aside(self) -> list[Run]:
         """Runs and cells of earlier commands that the present plan leaves out. Each has its own setup."""
         path = self.path / _SET_ASIDE
-        runs = [_validated(Run, run, path) for run in read_json(path)] if path.exists() else []
+        runs = [validated(Run, run, path) for run in read_json(path)] if path.exists() else []
         _require_plain_paths(runs, path)
         return runs
 
@@ -112,19 +108,11 @@ def study_paths(root: Path) -> list[Path]:
 def read_plan(path: Path) -> Plan:
     content = read_json(path)
     require_known_format(path, content)
-    plan = _validated(Plan, content, path)
+    plan = validated(Plan, content, path)
     _require_plain_paths(plan.runs, path)
     if fault := _contradiction(plan, whole=path.name == META):
         raise UserError(f"{path}: {fault}; the file is damaged, so run the command that made it again")
     return plan
-
-
-def _validated(schema: type[ModelT], content: Any, path: Path) -> ModelT:
-    try:
-        return schema.model_validate(content)
-    except ValidationError as invalid:
-        error = invalid.errors()[0]
-        raise UserError(f"{path}: {'.'.join(map(str, error['loc']))}: {error['msg']}") from None
 
 
 def _require_plain_paths(runs: list[Run], path: Path) -> None:

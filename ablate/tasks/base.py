@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, final
 
 from ablate.rewards.weights import Scores
 from ablate.spec.config import TaskConfig
@@ -178,11 +178,12 @@ class Task:
 
     # The rest is the same for every task.
 
+    @final
     def rows(self, source: str | None, split: str) -> list[Row]:
-        """The checked rows of a file, or the task's own. Each has an `id`."""
         return list(self.iter_rows(source, split))
 
     def iter_rows(self, source: str | None, split: str) -> Iterator[Row]:
+        """The checked rows of a file, or the task's own. Each has an `id`."""
         if source is None:
             if (generated := self.generate_rows(split)) is None:
                 key = "task.data" if split == "train" else "task.eval_data"

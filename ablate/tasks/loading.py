@@ -13,6 +13,8 @@ def task_class(target: str) -> type[Task]:
     found = usercode.load(target)
     if not (isinstance(found, type) and issubclass(found, Task)):
         raise UserError(f"task._target_={target} must be a subclass of ablate.tasks.Task")
+    if found.rows is not Task.rows:  # evaluations would not see them
+        raise UserError(f"task._target_={target} overrides rows; override generate_rows or iter_rows instead")
     return found
 
 

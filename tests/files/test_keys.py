@@ -3,6 +3,7 @@ import gzip
 import pytest
 
 from ablate.report.anonymize import Anonymizer
+from ablate.spec.errors import UserError
 from ablate.spec.secrets import require_no_keys
 from ablate.study.compose import Composer
 from ablate.study.overrides import Change
@@ -51,9 +52,35 @@ def test_what_only_sounds_like_a_key_passes(monkeypatch):
             "task": {"secret": "apple", "answer_token": "<answer>", "api_key": "EMPTY", "note": "not-needed"},
             "setup": ["export HF_TOKEN=$(cat ~/.token)", "export WANDB_API_KEY=$MINE"],
             "server": {"api_key_env": "JUDGE_API_KEY"},
-            "command": "serve --max-tokens 12345678 --tokenizer models/mine-2",
+            "command": "serve --max-tokens 12345678 --tokenizer models/mine-2 --eos-token END",
+            "local": ["export OPENAI_API_KEY=not-needed", "serve --api-key EMPTY"],
+            "prompt": "Call login(password=user_password) with api_key=YOUR_API_KEY.",
+            "model": "org/sk-learn-qwen2-5-7b-instruct-finetuned-v2",
         }
     )
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"setup": [f"export MY_TOKEN={KEY}"]},
+        {"setup": ["export AWS_SECRET='correct/horse'"]},
+        {"api_key": "hunter2"},
+        {"password": "correcthorse"},
+        {"password": 12345678901},
+    ],
+    ids=str,
+)
+def test_a_key_need_not_look_random(settings):
+    with pytest.raises(UserError, match="holds a key or a password"):
+        require_no_keys(settings)
+
+
+def test_an_export_hides_what_a_config_may_not_hold_and_nothing_else(monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", "correcthorse")
+    harmless = {"secret": "apple", "answer_token": "<answer>"}
+    assert Anonymizer([])(harmless) == harmless
+    assert Anonymizer([])({"error": "no correcthorse"}) == {"error": "no (hidden)"}
 
 
 def test_an_export_hides_a_key_of_the_environment_wherever_it_stands(monkeypatch):

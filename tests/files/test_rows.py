@@ -8,7 +8,8 @@ import pytest
 
 from ablate.spec.errors import UserError
 from ablate.spec.reader import read_json, read_rows
-from ablate.spec.reader.cells import unpacked
+from ablate.spec.reader.cells import as_id, unpacked
+from ablate.spec.reader.numbers import number
 
 ROWS = [{"q": 'a, "b"\nc', "a": "007"}, {"q": "é x", "a": "NA"}]
 BODY = '"a, ""b""\nc",007\né x,NA\n'
@@ -155,3 +156,25 @@ def test_a_slip_in_json_is_named(tmp_path, content, message):
 )
 def test_a_list_in_a_cell_is_read_and_never_run(cell, expected):
     assert unpacked(cell) == expected
+
+
+def test_totals_are_known_at_the_end_of_each_joined_table(tmp_path):
+    (path := tmp_path / "joined.csv").write_text("arm,em\na,1\nTotal,1\narm,em\nb,2\n")
+    with pytest.raises(UserError, match=r"joined\.csv:3: .* totals"):
+        list(read_rows(path))
+    assert [row["arm"] for _, row in read_rows(path, skipped=[])] == ["a", "b"]
+
+
+def test_a_header_may_begin_like_a_comment(tmp_path):
+    (path := tmp_path / "shop.csv").write_text("# of items,price\n1,2\n")
+    assert [row for _, row in read_rows(path)] == [{"# of items": "1", "price": "2"}]
+
+
+@pytest.mark.parametrize(("cell", "expected"), [("1e-1%", 0.001), ("5E+1 %", 0.5), ("8.12%", 0.0812)])
+def test_a_percentage_in_any_notation(cell, expected):
+    assert number(cell, "here") == expected
+
+
+def test_only_a_whole_number_is_respelled_as_an_id():
+    cells = ["12.0", "1.2E+01", "0.0", "1.5E+00", "007.0", "007"]
+    assert list(map(as_id, cells)) == ["12", "12", "0", "1.5E+00", "007.0", "007"]

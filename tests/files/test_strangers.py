@@ -151,6 +151,25 @@ def test_a_store_may_lie_on_another_disk(study, command, tmp_path):
     assert len(list(study.store.runs.iterdir())) == 2
 
 
+def test_gc_keeps_a_run_that_serves_as_a_model_in_a_linked_store(study, command, tmp_path):
+    study.store.create()
+    study.store.path.symlink_to(study.store.path.rename(tmp_path / "elsewhere"))
+    (model := study.store.run("0123456789ab").final).mkdir(parents=True)
+    study.plan.arms[0].setup.inputs[f"model:{model}"] = "fingerprint"
+    study.save()
+    command("gc", "--root", study.store.root, "--delete")
+    assert model.exists()
+
+
+@pytest.mark.parametrize("content", ['{"state": "x"}', "[1]"])
+def test_a_state_file_of_another_shape_is_named(study, command, content):
+    folder = study.run_folder(study.plan.runs[0])
+    shutil.rmtree(folder.final)
+    shutil.rmtree(study.store.evals)
+    (folder.path / "state.json").write_text(content)
+    assert "state.json: " in command("status", study.path, status=2)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

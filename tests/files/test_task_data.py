@@ -9,9 +9,11 @@ from ablate.retrieval.corpus import read_corpus
 from ablate.rewards.order import difficulties
 from ablate.spec.config import CurriculumConfig
 from ablate.spec.errors import UserError
+from ablate.tasks.loading import task_class
 from ablate.tasks.prompts import Prompts
 from ablate.tasks.recommend import Recommend
 from ablate.tasks.recommend.catalogue import read_catalogue
+from ablate.tasks.recommend.rows import listed
 from ablate.tasks.search_qa import SearchQA
 from ablate.tasks.tool_use import ToolUse
 from ablate.tasks.tool_use.catalogue import read_papers
@@ -137,3 +139,17 @@ def test_a_catalogues_line(tmp_path, line):
     (tmp_path / "info.txt").write_bytes(line.encode("utf-16"))
     catalogue = read_catalogue(None, str(tmp_path / "info.txt"))
     assert (catalogue.sid_of, catalogue.titles) == ({"12": "<a_1>"}, {"<a_1>": '"5" pen'})
+
+
+@pytest.mark.parametrize(
+    ("cell", "expected"), [("[ 1 20\n  3]", ["1", "20", "3"]), ("['<a_1>' '<a_2>']", ["<a_1>", "<a_2>"])]
+)
+def test_a_history_as_numpy_prints_it(cell, expected):
+    assert listed(cell, "history_item_id") == expected
+
+
+def test_rows_that_only_training_would_see_are_refused(tmp_path):
+    path = tmp_path / "own_rows.py"
+    path.write_text("from ablate.tasks import Task\nclass Own(Task):\n    def rows(self, source, split): ...")
+    with pytest.raises(UserError, match="override generate_rows or iter_rows"):
+        task_class(f"{path}:Own")

@@ -65,7 +65,7 @@ def test_ids_or_sids_are_enough(make_task, shop, row):
         ({"item_sid": ""}, "which is no SID"),
         ({"history_item_sid": "['a_1']"}, 'history_item_sid holds "a_1", which is no SID'),
         ({"history_item_sid": f"['{FIRST}'"}, "history_item_sid holds .* which is no list"),
-        ({"history_item_sid": f"['{FIRST}' '{FIRST}']"}, "which is no list"),
+        ({"history_item_sid": f"['{FIRST}'; '{FIRST}']"}, "which is no list"),
         ({"history_item_id": "[open('touched','w')]"}, "history_item_id holds .* which is no list"),
         ({"history_item_id": "[0, 0]"}, "history_item_id lists 2 items and history_item_sid 1"),
         ({"history_item_sid": "[]", "history_item_id": "[]"}, "the history is empty"),

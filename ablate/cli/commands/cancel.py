@@ -1,8 +1,9 @@
 """`ablate cancel STUDY[/ARM]`"""
 
 from ablate.cli.arguments import Parser
-from ablate.cli.console import count, make_console, say
+from ablate.cli.console import make_console, say
 from ablate.launch.cancel import cancel_runs
+from ablate.report.units import counted
 from ablate.store.lookup import find_runs
 
 
@@ -19,7 +20,7 @@ def main(words: list[str]) -> int:
     study, runs = find_runs("/".join(filter(None, [arguments.target, arguments.arm])), arguments.root)
     cancelled = cancel_runs(study, runs)
     message = (
-        f"Cancelled {count(cancelled, 'job')}. The study's command takes them up from their checkpoints."
+        f"Cancelled {counted(cancelled, 'job')}. The study's command takes them up from their checkpoints."
     )
     say(make_console(), message if cancelled else "Nothing was left to cancel.")
     return 0

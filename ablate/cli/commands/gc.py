@@ -11,7 +11,7 @@ from ablate.store.root import Store
 
 def build_parser() -> Parser:
     parser = Parser("gc")
-    parser.add_argument("--delete", "--yes", action="store_true", help="really delete what is listed")
+    parser.add_argument("--delete", action="store_true", help="really delete what is listed")
     parser.add_argument(
         "--checkpoints", action="store_true", help="also finished runs' intermediate checkpoints"
     )

@@ -6,7 +6,7 @@ from collections import deque
 from pathlib import Path
 
 from ablate.cli.arguments import Parser
-from ablate.cli.console import printable, shown
+from ablate.cli.console import shown, without_controls
 from ablate.spec.errors import UserError
 from ablate.spec.plan import Run
 from ablate.store.files import require_within
@@ -45,7 +45,7 @@ def main(words: list[str]) -> int:
                 print(f"==> {shown(latest := log)} <==")
             # Libraries write colours and redraw progress bars even in a file.
             new = re.sub(r"\r\n?", "\n", b"".join(lines).decode(errors="replace"))
-            print(printable(new), end="", flush=True)
+            print(without_controls(new), end="", flush=True)
         if over and not logs:
             raise UserError(f"{arguments.run} has no log, since it has not started; see `ablate status`")
         if over:

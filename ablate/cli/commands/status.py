@@ -14,7 +14,7 @@ from rich.segment import Segment, Segments
 from rich.style import Style
 
 from ablate.cli.arguments import Parser, open_study
-from ablate.cli.console import STATE_STYLES, make_console, plain, printable
+from ablate.cli.console import STATE_STYLES, make_console, plain, without_controls
 from ablate.cli.progress import describe
 from ablate.launch.slurm import queue
 from ablate.report.health import run_entry, run_flags
@@ -119,7 +119,8 @@ def _aligned(lines: Sequence[Sequence[str]]) -> RenderableType:
         parts = (padded[0] + padded[1], padded[2] if rest else state, rest + "\n")
         styles = ("", STATE_STYLES.get(state, ""), "") if number else ("bold",) * 3
         segments += [
-            Segment(printable(part), Style.parse(style)) for part, style in zip(parts, styles, strict=True)
+            Segment(without_controls(part), Style.parse(style))
+            for part, style in zip(parts, styles, strict=True)
         ]
     return Segments(segments)
 

@@ -14,7 +14,7 @@ from ablate.spec.errors import UserError
 from ablate.spec.reader.json_files import tidied
 from ablate.spec.reader.numbers import Ambiguous, whole
 
-_RESPELLED = re.compile(r"\d{1,15}\.0|\d(\.\d+)?E\+0\d|[０-９]{1,15}")  # noqa: RUF001
+_RESPELLED = re.compile(r"(0|[1-9]\d{0,14})\.0|\d(\.\d+)?E\+0\d|[０-９]{1,15}")  # noqa: RUF001
 # NumPy prints no commas, and Python would read its strings as one. Other strings are matched to be kept.
 _ITEM_END = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|})(\s+(?=['"{]))?""", re.DOTALL)
 
@@ -52,7 +52,9 @@ def plain_text(text: str) -> str:
 def as_id(value: Any) -> str:
     """An id, which pandas or a spreadsheet may have taken for a number and saved as `12.0`."""
     text = str(value).strip()
-    return str(int(Decimal(text))) if _RESPELLED.fullmatch(text) else text
+    if _RESPELLED.fullmatch(text) and (figure := Decimal(text)) == int(figure):
+        return str(int(figure))
+    return text
 
 
 def as_count(value: Any) -> Any:

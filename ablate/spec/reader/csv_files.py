@@ -41,11 +41,13 @@ def csv_rows(
     place, header = next(records, ("", []))
     if repeated := [name for name, count in Counter(filter(None, header)).items() if count > 1]:
         raise UserError(f"{place}: the column {repeated[0]} appears twice; rename one")
-    totals = None  # a row that may be one, and is if it is the last
+    totals = None  # a row that may be one, and is if it ends its table
     for place, cells in records:
-        if totals:
+        if totals and cells == header:
+            _drop_totals(totals[0], skipped)
+        elif totals:
             yield totals
-            totals = None
+        totals = None
         if cells == header:  # as where files were joined
             continue
         if len(cells) < len(header) - _unnamed_at_end(header) or any(cells[len(header) :]):
@@ -58,12 +60,14 @@ def csv_rows(
             totals = place, row
         else:
             yield place, row
-    if totals and skipped is None:
-        raise UserError(
-            f"{totals[0]}: the last row seems to hold totals; delete it, or move it up if it is data"
-        )
-    if totals and skipped is not None:
-        skipped.append(f"{totals[0]}: a row of totals")
+    if totals:
+        _drop_totals(totals[0], skipped)
+
+
+def _drop_totals(place: str, skipped: list[str] | None) -> None:
+    if skipped is None:
+        raise UserError(f"{place}: the last row seems to hold totals; delete it, or move it up if it is data")
+    skipped.append(f"{place}: a row of totals")
 
 
 @dataclass(frozen=True)
@@ -113,10 +117,19 @@ def _may_be_header(records: list[_Record], index: int) -> bool:
 def _is_title(records: list[_Record], index: int) -> bool:
     """By its shape alone: a lone cell, or a pair that a blank line sets off, above wider lines."""
     own = records[index]
+    if _heads_figures(records, index):  # such as `# of items,price`
+        return False
     wider = next((i for i in range(index, len(records)) if records[i].filled > own.filled), None)
     if wider is None or not own.cells[0].strip():
         return _is_comment(own)
     return own.filled == 1 or _is_comment(own) or (own.filled == 2 and _gap(records, index, wider))
+
+
+def _heads_figures(records: list[_Record], index: int) -> bool:
+    return any(
+        below.filled == records[index].filled > 1 and all(map(_FIGURE.fullmatch, below.cells))
+        for below in records[index + 1 : index + 2]
+    )
 
 
 def _is_comment(record: _Record) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 from ablate.spec.errors import UserError
 
 _NOTHING = {"", "-", "--", "–", "—", "na", "n/a", "#n/a", "nan", "-nan", "none", "null"}
-_PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|[+-]?inf(inity)?")
+_PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,9})?|[+-]?inf(inity)?")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(?P<mark>[,. '])\d{3}((?P=mark)\d{3})*")
 _GROUPED = re.compile(rf"{_THOUSANDS.pattern}((?!(?P=mark))[.,]\d+|(?<=[ ']\d{{3}}))")  # 1,200.5 or 1 200
 
@@ -36,11 +36,10 @@ def number(value: Any, where: str) -> float | None:
     if not _PLAIN.fullmatch(digits):
         raise UserError(f"{where}: {str(value)[:40]!r} is not a number")
     # Shifting the exponent reads 8.12% as exactly the float that 0.0812 is.
-    found = (
-        float(f"{digits}e-2")
-        if text.endswith("%") and "e" not in digits and "inf" not in digits
-        else float(digits)
-    )
+    if text.endswith("%") and "inf" not in digits:
+        mantissa, _, exponent = digits.partition("e")
+        digits = f"{mantissa}e{int(exponent or 0) - 2}"
+    found = float(digits)
     return found if abs(found) < 1e300 else None
 
 

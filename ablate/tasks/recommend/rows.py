@@ -14,7 +14,7 @@ _RANKINGS = ("ranking", "predict", "predictions", "pred", "beams", "completion")
 _TARGETS = (TARGET, "output", "target")
 
 _ENTRY = r"""'[^'\\]*'|"[^"\\]*"|\d+"""
-_LIST = re.compile(rf"\[\s*(?:(?:{_ENTRY})\s*(?:,\s*|(?=])))*]")
+_LIST = re.compile(rf"\[\s*(?:(?:{_ENTRY})\s*(?:,\s*|(?<=\s)(?!\s)|(?=])))*]")
 
 
 def checked_row(row: Row, catalogue: Catalogue) -> Row:
@@ -28,7 +28,7 @@ def checked_row(row: Row, catalogue: Catalogue) -> Row:
 
 
 def listed(cell: Any, name: str) -> list[Any]:
-    """A list, or a CSV cell as Python or JSON prints one. It is matched as text, and never evaluated."""
+    """A list, or a CSV cell as Python, NumPy or JSON print one. It is matched, and never evaluated."""
     if isinstance(cell, list):
         return cell
     if cell is None or not (text := str(cell).strip()):
