@@ -153,3 +153,17 @@ def test_rows_that_only_training_would_see_are_refused(tmp_path):
     path.write_text("from ablate.tasks import Task\nclass Own(Task):\n    def rows(self, source, split): ...")
     with pytest.raises(UserError, match="override generate_rows or iter_rows"):
         task_class(f"{path}:Own")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "message"),
+    [
+        ("[{\u2019role\u2019: \u2019user\u2019}]", "begins like messages"),
+        ("[{'role': 'user', 'content': 'cut", "begins like messages"),
+        ([{"role": "User", "content": "Hello"}], "has the role 'User'"),
+        ([{"role": "user", "content": None}], "has a message whose content is null"),
+    ],
+)
+def test_damaged_messages_are_not_trained_on(tmp_path, prompt, message):
+    with pytest.raises(UserError, match=f"d.jsonl:1: prompt {message}"):
+        rows_in(tmp_path, Prompts, "d.jsonl", json.dumps({"prompt": prompt}))

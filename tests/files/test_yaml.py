@@ -100,3 +100,12 @@ def test_a_slip_is_named_with_its_line(tmp_path, text, message):
     with pytest.raises(UserError) as error:
         read_yaml(put(tmp_path, "a.yaml", text))
     assert message in str(error.value)
+
+
+def test_an_empty_sweep_or_profile_does_not_run_the_default_in_its_name(tmp_path):
+    put(tmp_path, "sweeps/mine.yaml", "")
+    put(tmp_path, "launchers/site.yaml", "# to do\n")
+    with pytest.raises(UserError, match=r"mine\.yaml holds no settings"):
+        arms(tmp_path, "sweep=mine")
+    with pytest.raises(UserError, match=r"site\.yaml holds no settings"):
+        compose_launcher([Change("launcher", "site")], tmp_path)

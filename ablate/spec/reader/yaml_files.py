@@ -41,6 +41,8 @@ def read_yaml(path: Path, expects: Expects = lambda _: None, foreign: bool = Fal
     content = parse_yaml(read_yaml_text(path), path, expects, foreign)
     if not isinstance(content, dict):
         raise UserError(f"{path}: expected `key: value` lines at the top level")
+    if not (content or foreign):  # as a sweep or a profile, it would run the default in its name
+        raise UserError(f"{path} holds no settings; fill it in")
     return content
 
 

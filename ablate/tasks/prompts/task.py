@@ -1,4 +1,5 @@
 import random
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import itemgetter
 from typing import Any
@@ -13,6 +14,7 @@ from ablate.tasks.prompts.config import PromptsConfig
 from ablate.tasks.prompts.shortcuts import shortcuts
 
 USUAL_COMPLETION_FIELDS = ("completion", "solution", "response", "answer")
+_LIKE_MESSAGES = re.compile(r"\s*\[\s*\{\s*\W(role|content)\W\s*:")
 
 
 class Prompts(Task):
@@ -39,6 +41,8 @@ class Prompts(Task):
         prompt = _decoded(row[name])
         if not (_is_chat(prompt) or (isinstance(prompt, str) and prompt.strip())):
             raise UserError(f"{name} must be text, or a list of messages with role and content")
+        if fault := _fault_in_messages(prompt):
+            raise UserError(f"{name} {fault}")
         return row | {self.config.prompt_field: prompt}
 
     def prompt(self, row: Row) -> Prompt:
@@ -72,6 +76,19 @@ class Prompts(Task):
 def _decoded(cell: Any) -> Any:
     """A CSV cell can hold messages only as text."""
     return messages if _is_chat(messages := unpacked(cell)) else cell
+
+
+def _fault_in_messages(prompt: Prompt) -> str | None:
+    """A chat template would print such a message as it is, or leave it out without a word."""
+    if isinstance(prompt, str):
+        damaged = _LIKE_MESSAGES.match(prompt)
+        return "begins like messages, but is no list of them; check its quotes and keys" if damaged else None
+    for message in prompt:
+        if not re.fullmatch("[a-z_]+", str(message["role"])):
+            return f"has the role {message['role']!r}; write it as system, user, assistant or tool"
+        if message["content"] is None and "tool_calls" not in message:
+            return "has a message whose content is null; give it text"
+    return None
 
 
 def _is_chat(value: Any) -> bool:
