@@ -1,8 +1,11 @@
 """Each public function that takes `completions` is a reward component, with TRL's signature.
 
-Name any column of the data as an argument, and it arrives as a list. CSV cells are text.
+Name any column of the data as an argument, and it arrives as a list: `Right Answer` as `right_answer`.
+CSV cells are text.
 Return a number for each completion, or None where the component does not apply.
 """
+
+import re
 
 
 def correct(completions, answer, **kwargs):
@@ -11,7 +14,7 @@ def correct(completions, answer, **kwargs):
 
 def copied(completions, prompts, **kwargs):
     """Partial credit: the completion is one of the prompt's words."""
-    words = [_text(prompt).rstrip("?").split() for prompt in prompts]
+    words = [re.findall(r"\w+", _text(prompt)) for prompt in prompts]
     return [float(_text(said) in own) for said, own in zip(completions, words, strict=True)]
 
 

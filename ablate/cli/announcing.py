@@ -3,7 +3,7 @@
 from rich.console import Console
 
 from ablate.cli.console import say
-from ablate.report.units import counted
+from ablate.report.units import counted, listed
 from ablate.study.planner import Planned
 
 
@@ -11,7 +11,8 @@ def announce(console: Console, planned: Planned) -> None:
     study = planned.study
     plan, done = study.plan, sum(study.state(run)[0] == "done" for run in study.plan.runs)
     size = f"{counted(len(plan.arms), 'arm')} × {counted(len(plan.seeds), 'seed')}"
-    say(console, f"{plan.name}: {size}, {done} of {counted(len(plan.runs), 'run')} done", "bold")
+    metrics = listed(dict.fromkeys(block.metric for block in plan.blocks))
+    say(console, f"{plan.name}: {size} on {metrics}, {done} of {counted(len(plan.runs), 'run')} done", "bold")
     for notice in plan.warnings:
         say(console, f"warning: {notice.message}", "yellow")
     warned = {notice.message for notice in plan.warnings}

@@ -49,6 +49,8 @@ def _coverage(table: Table) -> Iterator[str]:
         by = f" by step {table.view.horizon}" if table.view.horizon is not None else ""
         others = (name for row in table.rows for name in row.scores)
         hint = f" Try --metric {other}." if (other := next(others, None)) else ""
+        if by and not hint:
+            hint = " `ablate eval STUDY eval.every=N` scores earlier checkpoints."
         yield f"No finished run has {table.metric.name}{by}, so nothing is compared.{hint}"
     elif not table.baseline.n and len(table.rows) > 1:
         yield f"The baseline, {table.baseline.name}, has no score. Name another with --baseline."

@@ -8,6 +8,8 @@ import importlib
 import importlib.util
 import pkgutil
 import sys
+import sysconfig
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
@@ -17,6 +19,11 @@ from ablate.spec.errors import UserError, one_line, suggest
 from ablate.spec.ids import digest
 
 DECLARED_FILES = "ABLATE_FILES"  # a module's literal list of the data files that it reads
+_NOT_THE_USERS = (
+    "<",
+    f"{Path(__file__).parents[1]}/",
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+)
 
 
 def split_file(reference: str) -> tuple[Path | None, str]:
@@ -40,6 +47,13 @@ def load(reference: str) -> Any:
         public = (known for known in vars(module) if not known.startswith("_"))
         raise UserError(f"{file} defines no {name}; {suggest(name, public)}")
     return getattr(module, name) if name else module
+
+
+def place_of(error: BaseException) -> str | None:
+    """The innermost line of the user's own on the way to an error, as `file:line`."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
+    return f"{Path(own[-1].filename).name}:{own[-1].lineno}" if own else None
 
 
 def import_from(project: Path) -> None:

@@ -45,6 +45,9 @@ def with_all_weights(config: Config, components: list[str]) -> Config:
         if name not in components:
             evaluated = config.task.components.get(name)
             hint = "it is eval_only" if evaluated else suggest(name, components)
+            if not (evaluated or hint.endswith("?")):
+                own = config.task.rewards and f"give {name} a `completions` argument"
+                hint += f"; or {own or 'name the task that has it, as task=NAME'}"
             raise UserError(f"reward.weights.{name}: no such component; {hint}")
     weights = {name: reward.weights.get(name, reward.default_weight) for name in components}
     return config.model_copy(update={"reward": reward.model_copy(update={"weights": weights})})

@@ -16,13 +16,14 @@ def carry_over(study: Study, before: Plan, freezer: Freezer, reuse: bool) -> lis
     """Change `study.plan` in place. Returns what the user should know about runs that were finished."""
     plan = study.plan
     earlier = {run.path: run for run in (*study.set_aside(), *before.runs) if study.run_folder(run).done}
-    retrained: dict[str, list[str]] = defaultdict(list)
+    changed: dict[str, list[str]] = defaultdict(list)
     for number, run in enumerate(plan.runs):
         old = earlier.get(run.path)
         if old is None or old.id == run.id or study.run_folder(run).done:
             continue
         was, now = before.setup_of(old), plan.setup_of(run)
         change = what_changed(was.identity, now.identity, now.config)
+        changed[change].append(run.label)
         if reuse:
             # The old weights, scored as the new runs are.
             config = now.config | {
@@ -31,11 +32,10 @@ def carry_over(study: Study, before: Plan, freezer: Freezer, reuse: bool) -> lis
             }
             (kept,), _ = reevaluated([(old, was, config)], freezer)
             plan.runs[number] = kept.model_copy(update={"reused": change})
-        else:
-            retrained[change].append(run.label)
     _keep_forks(study, before, freezer)
     again = "will be trained again; changed: {} (--reuse keeps the old results)"
-    notes = [f"{_some(labels)} {again.format(change)}" for change, labels in retrained.items()]
+    fate = "will be kept as trained, and scored like the others; changed: {}" if reuse else again
+    notes = [f"{_some(labels)} {fate.format(change)}" for change, labels in changed.items()]
     paths = {run.path for run in plan.runs}
     if gone := [
         run.label for run in before.runs if run.path in earlier and run.path not in paths and not run.fork

@@ -22,7 +22,7 @@ def size_advice(plan: Plan, arms: Sequence[Member]) -> Iterator[Finding]:
         effect = (
             "allows no interval and no verdict" if seeds == 1 else "give intervals too wide to decide much"
         )
-        message = f"{counted(seeds, 'seed')} {effect}; add seeds=three"
+        message = f"{counted(seeds, 'seed')} {effect}; give three, as in seed=42,43,44"
         yield Finding(code="few_seeds", arms=[arm.label for arm in arms], message=message)
     alike: dict[tuple[int, float], dict[str, list[str]]] = defaultdict(dict)
     for block in plan.blocks:

@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -161,11 +160,6 @@ def _check_lora_targets(config: Config) -> None:
             raise UserError(f"model.lora.targets: the model has no {target}; {suggest(target, leaves)}")
 
 
-def _users_line(error: BaseException) -> str:
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if "site-packages" not in f.filename]
-    return f"{frames[-1].filename}:{frames[-1].lineno}"
-
-
 def main(root: str, asked: str, answered: str) -> None:
     usercode.import_from(Path.cwd())
     inputs = Inputs(Store(Path(root)), Path.cwd())
@@ -178,7 +172,7 @@ def main(root: str, asked: str, answered: str) -> None:
     except UserError as error:
         answer = {"error": str(error)}
     except Exception as error:
-        answer = {"error": f"{_users_line(error)}: {one_line(error)}"}
+        answer = {"error": ": ".join(filter(None, [usercode.place_of(error), one_line(error)]))}
     write_json(Path(answered), answer)
     os._exit(0)  # the user's code may have started threads
 

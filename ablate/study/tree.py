@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from difflib import get_close_matches
 from typing import Any
 
 from ablate.spec.errors import UserError, suggest
@@ -83,6 +84,8 @@ def _closest_key(tree: Tree, key: str) -> str:
         return hint.replace("mean ", f"mean {parent}." if parent else "mean ")
     if elsewhere:
         return f"did you mean {elsewhere[0]}?"
+    if siblings is None and (meant := get_close_matches(f"{parent}.", OPEN, n=1, cutoff=0.9)):
+        return f"did you mean {meant[0]}{name}?"
     if (hint := suggest(key, flatten(tree))).endswith("?"):
         return hint
     return (

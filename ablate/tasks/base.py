@@ -231,7 +231,8 @@ def column(row: Row, name: str, key: str | None = None) -> str:
         return name
     if found := next((known for known in row if plain_name(known) == plain_name(name)), None):
         return found
-    hint = suggest(name, (known for known in row if known != "id"))
+    as_written = {plain_name(known): known for known in reversed(row) if known != "id"}
+    hint = suggest(name, (known for known in row if known in as_written.values()))
     raise UserError(f"no column {name}; set {key}: {hint}" if key else f"no column {name}; {hint}")
 
 

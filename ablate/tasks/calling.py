@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from typing import Any, Protocol
 
 from ablate.spec.errors import ComponentError, one_line
+from ablate.spec.usercode import place_of
 from ablate.tasks.components import Component
 
 RETRY_PAUSE_SECONDS = 0.5  # doubled for each further attempt
@@ -142,7 +143,8 @@ def _rows(row_ids: list[Any]) -> str:
 def _raised(component: Component, row_ids: list[Any], error: Exception) -> ComponentError:
     timeout = component.options.timeout
     cause = f"no answer in {timeout:g} s" if timeout and isinstance(error, TimeoutError) else one_line(error)
-    return ComponentError(f"the component {component.name} failed on {_rows(row_ids)}: {cause}")
+    line = f" ({place})" if (place := place_of(error)) else ""
+    return ComponentError(f"the component {component.name} failed on {_rows(row_ids)}: {cause}{line}")
 
 
 def _checked(result: Any, name: str, row_ids: list[Any]) -> Values:

@@ -9,6 +9,7 @@ from typing import Any
 from ablate.spec import usercode
 from ablate.spec.config import ComponentConfig, TaskConfig
 from ablate.spec.errors import UserError, one_line, suggest
+from ablate.spec.reader.cells import plain_name
 
 # What a component may ask for besides the data's columns. TRL passes all but the last.
 STANDARD_ARGUMENTS = (
@@ -45,8 +46,15 @@ class Component:
             if needed and parameter.name not in (*STANDARD_ARGUMENTS, *columns):
                 raise UserError(
                     f"the component {self.name} needs the column {parameter.name}, which {source} lacks; "
-                    f"{suggest(parameter.name, columns)}"
+                    f"{_column_hint(parameter.name, columns)}"
                 )
+
+
+def _column_hint(name: str, columns: Collection[str]) -> str:
+    plain = dict.fromkeys(map(plain_name, columns))
+    if odd := next((c for c in plain if not c.isidentifier() and name.strip("_") in c), None):
+        return f"no argument can be called {odd}, so take **kwargs and read kwargs[{odd!r}]"
+    return suggest(name, filter(str.isidentifier, plain))
 
 
 def load_components(config: TaskConfig) -> list[Component]:

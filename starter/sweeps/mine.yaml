@@ -2,7 +2,6 @@
 overrides:
   task: mine
   model: tiny # or OWNER/NAME, a folder, or a preset that `ablate --help` lists
-  eval.metric: correct
 baseline: correct_only
 seeds: [42, 43, 44]
 arms:

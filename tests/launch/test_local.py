@@ -138,7 +138,7 @@ def test_edits_while_runs_are_queued(project):
         "will be trained again; changed: the content of task.rewards"
         in project.run("-m", *ONE_SLOT, "seed=1,2", "--dry_run").stdout
     )
-    project.run("-m", *ONE_SLOT, "seed=1,2", "--reuse")
+    assert "will be kept as trained" in project.run("-m", *ONE_SLOT, "seed=1,2", "--reuse").stdout
     assert project.folders()["uniform/seed1"].path == old.path
     assert len(faults.steps(project)) == 2 * 4
     assert any("task.rewards" in warning["message"] for warning in project.summary()["warnings"])

@@ -18,6 +18,7 @@ def files_in(folder):
 def test_it_writes_a_project_whose_design_draws_no_warning(starter, ablate):
     expected = {"data.csv", "rewards.py", "sweeps/mine.yaml", "launchers/cluster.yaml", ".gitignore"}
     assert set(map(str, files_in(starter.path))) == expected | {
+        "conf/eval/mine.yaml",
         "conf/task/mine.yaml",
         "conf/reward/mine.yaml",
     }
@@ -55,6 +56,25 @@ def test_a_new_reward_on_ones_own_csv_takes_two_files_and_one_command(starter, a
     weights = [{k: v for k, v in run.read_metrics()[0].items() if k.startswith("weights/")} for run in runs]
     assert weights == [{"weights/correct": 1, "weights/copied": 0, "weights/short": w} for w in (0, 1)]
     assert [study.state(run)[0] for run in study.plan.runs] == ["done", "done"]
+
+
+def test_a_reward_at_the_top_of_the_file_does_not_become_the_metric(starter, ablate):
+    first = "def short(completions): return [-len(c) for c in completions]\n"
+    starter.write("rewards.py", first + Path("rewards.py").read_text())
+    assert "1 seed on correct," in ablate("-m", "task=mine", "reward.weights.short=0,1", "--dry_run")
+
+
+@pytest.mark.parametrize(
+    ("words", "hint"),
+    [
+        (["check", "mine"], "did you mean sweep=mine?"),
+        (["task=mine", "reward.weight.short=1"], "did you mean reward.weights.short?"),
+        (["task=mine", "reward.weights.short=1"], "give short a `completions` argument"),
+        (["reward.weights.short=1"], "name the task that has it"),
+    ],
+)
+def test_a_first_days_slip_gets_its_fix(starter, ablate, words, hint):
+    assert hint in ablate(*words, status=2)
 
 
 @pytest.mark.slow

@@ -93,12 +93,21 @@ def test_training_leaves_out_what_is_for_evaluation_only(scorer):
         ("[1, '0.5']", "returned '0.5' for row q2"),
         ("[1]", r"returned 1 values for 2 completions \(rows q1, q2\)"),
         ("1.0", "return a list"),
-        ("1 / 0", "failed on rows q1, q2: ZeroDivisionError"),
+        ("1 / 0", r"failed on rows q1, q2: ZeroDivisionError.* \(mine\.py:1\)"),
+        ("__import__('json').loads('')", r"JSONDecodeError.* \(mine\.py:1\)"),
     ],
 )
 def test_what_is_no_score_names_the_component_and_row(scorer, returned, message):
     with pytest.raises(ComponentError, match=f"the component broken .*{message}"):
         score(scorer(f"def broken(completions): return {returned}"))
+
+
+def test_a_column_is_suggested_only_as_it_can_be_written(scorer):
+    (component,) = scorer("def heavy(completions, weight): ...").added
+    with pytest.raises(UserError, match=r"read kwargs\['weight_\(%\)'\]"):
+        component.require_columns(["Weight (%)", "weight_(%)"], "d.csv")
+    with pytest.raises(UserError, match=r"choose from no_answer$"):
+        component.require_columns(["No Answer", "no_answer", "Nr."], "d.csv")
 
 
 def test_none_and_array_values(scorer):

@@ -12,7 +12,9 @@ Run it as it is, on a CPU:
   {cd}ablate sweep=mine
 
 Then name your file and its columns in conf/task/mine.yaml, write a function NAME in rewards.py, and run:
-  ablate -m task=mine reward.weights.NAME=0,1 seeds=three"""
+  ablate -m task=mine reward.weights.NAME=0,1 seeds=three
+
+`ablate check`, with the same words, tries your functions on sampled completions before any run is trained."""
 
 
 def build_parser() -> Parser:

@@ -52,6 +52,10 @@ def request_of(
     from ablate.study.quoting import quoted
     from ablate.study.request import Request
 
+    for word in (word for word in arguments.overrides if "=" not in word):
+        if having := [key for key, options in folders.choices(Path.cwd()).items() if word in options]:
+            key = "sweep" if "sweep" in having else having[0]
+            raise UserError(f"{word} is no KEY=VALUE; did you mean {key}={word}?")
     # `--experiments A B seed=1` ends in an override. Arms named `key=value` all have the same keys.
     names = arguments.experiments
     keys = [re.findall(r"([^,=]+)=", name) for name in names]

@@ -6,4 +6,4 @@ prompt_field: question
 completion_field: answer # what the tiny policy imitates before GRPO
 max_completion_length: 8 # tokens; a pretrained model wants more, and `chat: true`
 rewards: rewards.py
-presets: { reward: mine }
+presets: { reward: mine, eval: mine }

@@ -1,0 +1,2 @@
+# What the table compares, whichever functions the arms reward.
+metric: correct
