@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,8 @@ from tests.project import Project
 
 os.environ.update(SETTINGS)
 os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side
+# In a shell's background Ctrl-C is ignored, and the commands that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
