@@ -2,7 +2,8 @@
 
     python -m benchmarks.sweep [tiny] [lora] [--trials 3] [--levers] [--ours KEY=VALUE ...]
 
-It adds its figures to `artifacts/bench.json`. `--levers` times ablate once with each fast path switched off.
+It adds its figures to `artifacts/bench.json`. `--levers` times ablate once as it is, and once with each
+fast path switched off.
 """
 
 import argparse
@@ -17,7 +18,8 @@ from benchmarks.sweep.sides import Workload, workloads
 
 RESULTS = CHECKOUT / "artifacts/bench.json"
 LAUNCHERS = ("basic", "submitit_local")
-LEVERS = [*(f"train.fast.{name}=false" for name in FastConfig.model_fields), "launcher.worker=fresh"]
+ALL_ON = "launcher.worker=auto"
+LEVERS = [ALL_ON, *(f"train.fast.{name}=false" for name in FastConfig.model_fields), "launcher.worker=fresh"]
 
 
 def told(label: str, trial: dict[str, Any]) -> dict[str, Any]:

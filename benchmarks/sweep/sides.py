@@ -115,17 +115,30 @@ def _smollm() -> str:
 
 
 def _ablate(*overrides: str) -> list[str]:
-    return [sys.executable, "-m", "ablate", "-m", *overrides, "name=bench"]
+    """A later override takes the place of an earlier one, so that `--ours` can also shrink a sweep."""
+    by_key = {override.partition("=")[0]: override for override in overrides}
+    return [sys.executable, "-m", "ablate", "-m", *by_key.values(), "name=bench"]
 
 
 def _slot_time(study: Study) -> dict[str, float]:
-    """Between the first job's start and the last one's end, the share of the slots' time that is no job's."""
+    """Between the first job's start and the last one's end, the share of the slots' time that is no job's.
+
+    `idle_at_end` is the part of that after a slot's last job, when nothing was left for it to take.
+    """
     records = [
         job.folder.record() for job in jobs_of(study) if job.run.steps and (job.step or job.stage == "train")
     ]
-    span = max(r.ended or 0 for r in records) - min((r.ended or 0) - r.seconds for r in records)
+    spans = sorted(((r.ended or 0) - r.seconds, r.ended or 0) for r in records)
     slots = len(slots_for(study, study.plan.config_of(study.plan.runs[0]).launcher))
-    return {"outside_jobs": 1 - sum(r.seconds for r in records) / (span * min(slots, len(study.plan.runs)))}
+    free_at = [spans[0][0]] * min(slots, len(study.plan.runs))
+    for began, ended in spans:
+        free_at.remove(max((time for time in free_at if time <= began), default=min(free_at)))
+        free_at.append(ended)
+    whole = (max(free_at) - spans[0][0]) * len(free_at)
+    return {
+        "outside_jobs": 1 - sum(r.seconds for r in records) / whole,
+        "idle_at_end": sum(max(free_at) - time for time in free_at) / whole,
+    }
 
 
 def _write_essay_prompts(folder: Path) -> None:

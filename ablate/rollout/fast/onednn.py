@@ -1,4 +1,4 @@
-"""Large linear layers by oneDNN. Torch gives fp32 products to MKL, which takes twice as long on AMD."""
+"""Large linear layers by oneDNN. Torch gives fp32 products to MKL, up to twice as slow on AMD."""
 
 from pathlib import Path
 from typing import Any
