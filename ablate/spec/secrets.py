@@ -32,7 +32,8 @@ _BEFORE_KEY = "|".join(
 _KEY_IN_TEXT = re.compile(
     "|".join(
         [
-            r"(?<![\w/-])(?:hf_[A-Za-z0-9]{30,}|sk-[\w-]{30,}|gh[pous]_\w{30,})",
+            r"\b(?:hf_[A-Za-z0-9]{30,}|gh[pous]_\w{30,})",
+            r"(?<![\w/])(?<!\w-)sk-[\w-]{30,}",  # but not within a name such as org/sk-learn-…
             rf"(?P<before>(?:{_BEFORE_KEY})['\"]?)(?P<value>[\w+=./-]+)",
             r"(?<=://)[^\s/@:]+:(?!\$)[^\s/@]+(?=@)",
         ]
