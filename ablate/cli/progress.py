@@ -39,7 +39,7 @@ class ProgressDisplay:
         self._console = console
         self._jobs = [job for job in jobs if job.outstanding()]
         self._states: dict[str, State] = {job.key: "pending" for job in self._jobs}
-        self._attempts: dict[str, int] = {}
+        self._restarts_told = {job.key: len(job.folder.record().restarts) for job in self._jobs}
         self._told: dict[str, float] = {}
         self._refreshed = 0.0
         self._live = (
@@ -72,21 +72,25 @@ class ProgressDisplay:
 
     def _follow(self, job: Job) -> None:
         state = self._states[job.key] = job.state()
+        if state != "pending":
+            self._tell_restarts(job)
         if state in ("failed", "diverged"):
             cause = job.folder.record().error
             say(self._console, f"{job.label} {state}: {cause}\n  log: {shown(job.folder.log)}", "red")
         elif state == "cancelled" or (state == "done" and (job.stage != "evaluate" or not self._live)):
             say(self._console, f"{job.label} {state}", "green" if state == "done" else "yellow")
         elif state == "running":
-            record = job.folder.record()
-            if record.retrying and self._attempts.get(job.key) != record.attempts:
-                self._attempts[job.key] = record.attempts
-                say(self._console, f"{job.label} goes on after: {record.retrying}", "yellow")
             progress = job.folder.progress()
             due = time.monotonic() - self._told.get(job.key, -LINE_SECONDS) >= LINE_SECONDS
             if not self._live and due and progress and progress.seconds_left is not None:
                 self._told[job.key] = time.monotonic()
                 say(self._console, f"{job.label}  {describe(job.unit, progress)}")
+
+    def _tell_restarts(self, job: Job) -> None:
+        """Whole attempts may have come and gone since the last look."""
+        for cause in job.folder.record().restarts[self._restarts_told[job.key] :]:
+            self._restarts_told[job.key] += 1
+            say(self._console, f"{job.label} goes on after: {cause}", "yellow")
 
     def _table(self) -> Group:
         table = Table.grid(padding=(0, 2))

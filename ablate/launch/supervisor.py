@@ -60,7 +60,8 @@ class Supervisor:
                 remove(leftover)
         folder.hold_reserve()
         record = folder.record()
-        folder.update(state="running", error=None, retrying=record.error, attempts=record.attempts + 1)
+        restarts = [*record.restarts, record.error] if record.error else record.restarts
+        folder.update(state="running", error=None, restarts=restarts, attempts=record.attempts + 1)
         child = self.workers.start(job.key, more_to_come)
         assert child.pid
         family = set()
@@ -93,6 +94,8 @@ class Supervisor:
 
     def _settle(self, job: Job, outcome: Outcome) -> None:
         folder, record = job.folder, job.folder.record()
+        if outcome.kind == "killed":  # so it could not say so itself
+            folder.add_to_log(f"Attempt {record.attempts} ended: {outcome.cause}")
         if outcome.kind == "done" and job.done():
             folder.update(state="done", crashes=0, seconds=outcome.seconds, ended=time.time())
         elif outcome.kind == "interrupted" or (outcome.kind == "killed" and self.stopping()):

@@ -19,7 +19,7 @@ _RESERVE_BYTES = 1 << 17
 class JobRecord(BaseModel):
     state: State = "pending"
     error: str | None = None
-    retrying: str | None = None  # what ended the attempt before the running one
+    restarts: list[str] = []  # what ended each attempt that was made again unasked
     crashes: int = 0  # since the last command, or since the job last got further
     reached: int = 0  # how far it had got at its latest crash
     attempts: int = 0
@@ -53,6 +53,10 @@ class JobFolder:
     def update(self, **changes: Any) -> None:
         changes = {key: hidden(value) if isinstance(value, str) else value for key, value in changes.items()}
         write_json(self._record, self.record().model_dump() | changes)
+
+    def add_to_log(self, line: str) -> None:
+        with suppress(OSError), self.log.open("a", encoding="utf-8") as log:
+            print(hidden(line), file=log)
 
     def mask_keys(self) -> None:
         """Overwrite the environment's keys where the job, or a server beside it, has printed them."""

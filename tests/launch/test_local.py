@@ -7,6 +7,8 @@ from collections import defaultdict
 
 import pytest
 
+from ablate.cli.console import make_console
+from ablate.cli.progress import ProgressDisplay
 from ablate.launch.devices import slot_devices
 from ablate.launch.jobs import jobs_of
 from ablate.launch.local import in_turn
@@ -189,3 +191,17 @@ def test_towards_the_end_training_goes_before_evaluations(project):
 
     assert stages(3)[:4] == ["warm_start", "train", "train", "train"]
     assert stages(9)[:4] == ["warm_start", "train", "evaluate", "evaluate"]
+
+
+def test_restarts_are_told_however_briefly_the_attempts_lasted(project, capsys):
+    job = jobs_of(project.plan(*TOY))[0]
+    job.folder.path.mkdir(parents=True)
+    job.folder.update(restarts=["of an earlier command"])
+    with ProgressDisplay(make_console(), [job]) as display:
+        display.poll()
+        job.folder.update(restarts=["of an earlier command", "a kill", "a stall"], state="failed", error="no")
+    assert capsys.readouterr().out.splitlines()[:-1] == [
+        "warm start goes on after: a kill",
+        "warm start goes on after: a stall",
+        "warm start failed: no",
+    ]

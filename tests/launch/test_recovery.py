@@ -1,5 +1,6 @@
 import os
 import random
+import re
 import shutil
 import subprocess
 import time
@@ -27,7 +28,13 @@ def test_a_kill_a_stall_and_running_out_of_memory_are_all_survived(project):
         faults.arm(project, kind, step)
     output = project.run(*RUN, "launcher.stall_minutes=0.25").stdout
     assert faults.step_numbers(project) == [1, 2, 1, 2, 3, 4, 3, 4, 5, 6, 7, 7, 8]
-    assert "no progress for 0.25 minutes" in only(project).log.read_text() + output
+    killed, stalled, out_of_memory = re.findall("goes on after: (.*)", output)
+    assert ("SIGKILL" in killed, "out of memory" in out_of_memory) == (True, True)
+    assert stalled == "no progress for 0.25 minutes"
+    assert re.findall(r"Attempt (.) ended: (.*)", only(project).log.read_text()) == [
+        ("1", killed),
+        ("2", stalled),
+    ]
     assert only(project).provenance()["numerics"]["micro_batch"] == 4
     assert "numerics_changed" in project.summary()["runs"][0]["flags"]
     assert {len(folder.read_metrics()) for folder in project.folders().values()} == {8}
