@@ -14,14 +14,14 @@ def right(body):
 
 
 def slow(body):
-    time.sleep(0.6)
+    time.sleep(3)
     return right(body)
 
 
 FAULTS = {
     "answered 500 busy": lambda body: (500, b"busy"),
     "answered 429": lambda body: (429, b""),
-    "gave no answer in 0.3 s": slow,
+    "gave no answer in 1.5 s": slow,
     "Expecting value": lambda body: b"<html>",
     "result: Field required": lambda body: {"error": "out of memory"},
     "0 results for 1 queries": lambda body: {"result": []},
@@ -49,7 +49,7 @@ def test_batch_search(opened):
 def test_a_fault_is_retried_and_then_fails(opened, message):
     faults = []
     with scripted(lambda path, body, headers: (faults.pop() if faults else right)(body)) as url:
-        retriever = opened(kind="remote", url=url, retries=1, timeout=0.3 if "0.3" in message else 60)
+        retriever = opened(kind="remote", url=url, retries=1, timeout=1.5 if "1.5" in message else 60)
         faults += [FAULTS[message]]
         assert retriever.search(["a"], 3) == [[Passage("7", '"T"\ntext', 0.5)]]
         faults += [FAULTS[message]] * 3

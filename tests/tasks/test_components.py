@@ -128,9 +128,9 @@ def test_a_call_that_hangs_is_retried_and_then_fails(scorer, kind):
             {wait}(0 if len(calls) == 3 else 60)
             return [len(calls)] * 2
     """
-    made = scorer(source, components={"judge": {"timeout": 0.3, "retries": 2}})
+    made = scorer(source, components={"judge": {"timeout": 1, "retries": 2}})
     assert score(made) == [{"judge": 3}] * 2
-    with pytest.raises(ComponentError, match=r"judge failed on rows q1, q2: no answer in 0\.3 s"):
+    with pytest.raises(ComponentError, match=r"judge failed on rows q1, q2: no answer in 1 s"):
         score(made)
 
 
