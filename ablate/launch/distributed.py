@@ -66,7 +66,8 @@ def run_ranks(launch: Launch, job: Job, host: str, port: str) -> int:
         environment.setdefault("GLOO_SOCKET_IFNAME", "lo")
     path = job.folder.path / f".accelerate-{node}.yaml"
     write_text(path, yaml.safe_dump(settings))
-    command = [sys.executable, "-m", "accelerate.commands.launch", f"--config_file={path}"]
+    module = "ablate.launch.one_node" if launcher.nodes == 1 else "accelerate.commands.launch"
+    command = [sys.executable, "-m", module, f"--config_file={path}"]
     return subprocess.run([*command, *_entry("rank", launch, job)], env=environment, check=False).returncode
 
 

@@ -14,6 +14,12 @@ def witness(prompts, completions, trainer_state):
     if hasattr(trainer_state, "is_world_process_zero"):
         with open(f"prompts-{os.environ.get('WORLD_SIZE', 1)}.txt", "a") as seen:
             seen.write("".join(f"{trainer_state.global_step}:{prompt} " for prompt in prompts))
+        import psutil
+
+        with open("listening.txt", "a") as listening:
+            agent = [psutil.Process().parent()] * ("WORLD_SIZE" in os.environ)
+            sockets = [s for process in (psutil.Process(), *agent) for s in process.net_connections()]
+            listening.write("".join(f"{s.laddr.ip} " for s in sockets if s.status == "LISTEN"))
     return [None] * len(completions)
 """
 
@@ -28,6 +34,7 @@ def test_two_processes_train_resume_and_evaluate(project):
         assert [(process.communicate(), process.returncode)[1] for process in (unbroken, single)] == [0, 0]
         prompts = [sorted((project.path / f"prompts-{n}.txt").read_text().split()) for n in (1, 2)]
         assert prompts[0] == prompts[1]
+        assert set((project.path / "listening.txt").read_text().split()) == {"127.0.0.1"}
 
         faults.arm(project, "die", step=4)
         project.run(*run, env=env)
