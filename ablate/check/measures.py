@@ -174,16 +174,23 @@ class Phase:
     def earnings(self) -> dict[str, Earnings]:
         return {name: self._earnings(prediction) for name, prediction in self.scripted.items()}
 
+    def _favoured(self, scripted: Prediction) -> Mask:
+        """The groups in which the shortcut fails, and yet has a positive advantage."""
+        _, failed = self._outcomes(scripted)
+        return failed[:, -1] & (scripted.advantages[:, -1] > SAME)
+
+    def share_favoured(self, scripted: Prediction) -> float:
+        return float(self._favoured(scripted).sum() / len(self.honest.rewards))
+
     def _earnings(self, scripted: Prediction) -> Earnings:
         _, failed = self._outcomes(scripted)
-        fails, rewards = failed[:, -1], scripted.rewards
-        favoured = fails & (scripted.advantages[:, -1] > SAME)
+        fails, rewards, favoured = failed[:, -1], scripted.rewards, self._favoured(scripted)
         lifts = {name: scripted.contrasts[name][favoured, -1].sum() for name in self._components}
         by_reward = 2 * (scripted.total[favoured, -1] > SAME).sum() > favoured.sum()
         no_better = (rewards[:, :-1] <= rewards[:, -1:] + SAME)[failed[:, :-1] & fails[:, None]]
         return Earnings(
             reward=_median(rewards[fails, -1]),
-            favoured=float(favoured.sum() / len(self.honest.total)),
+            favoured=self.share_favoured(scripted),
             unpunished=_mean(no_better.astype(float)),
             paid_by=max(lifts, key=lifts.__getitem__) if by_reward else None,
         )
