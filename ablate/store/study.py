@@ -73,6 +73,9 @@ class Study:
         view = self.path / run.path / f"step_{cell.step}" / escape(cell.dataset)
         return view if cell.repeat is None else view / f"repeat_{cell.repeat}"
 
+    def fully_evaluated(self, run: Run) -> bool:
+        return all(self.cell_folder(run, cell).summary_file.exists() for cell in run.start_cells + run.cells)
+
     def state(self, run: Run) -> tuple[State, str | None]:
         """A run's state, and the cause if it went wrong. It is done once its last checkpoint is evaluated."""
         folder = self.run_folder(run)

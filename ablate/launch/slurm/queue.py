@@ -54,7 +54,10 @@ def release_ended(study: Study) -> None:
     """A job that SLURM killed on another node leaves its claim behind. Free those of this study."""
     if not shutil.which("squeue") or study.plan.standalone:
         return
-    claims = [job.folder.claims for job in jobs_of(study) if not job.done()]
+    # Finished runs are set aside first, since building their jobs would be a third of `status`.
+    runs = [run for run in study.plan.runs if not study.fully_evaluated(run)]
+    unfinished = Study(study.path, study.plan.model_copy(update={"runs": runs}))
+    claims = [job.folder.claims for job in jobs_of(unfinished) if not job.done()]
     # Read before the queue is, so that a job that starts in between is not taken for ended.
     held = [claim for c in claims if (claim := c.live()) and claim.holder.slurm_job]
     states = queued() if held else {}
