@@ -17,7 +17,10 @@ _PLACEHOLDER = re.compile(
 _SHORTEST_SOUGHT = 8  # a shorter value would be found in any text
 _ENDING = r"API_?KEY|(?:ACCESS|SECRET|PRIVATE)_KEY|TOKEN|SECRET|PASSWORD"
 _VARIABLE = re.compile(rf"(^|_)({_ENDING})$")
-_NAME = r"api[-_]?key|(?:secret|access|private)[-_]key|password|(?:hub|hf|auth|access|api|bearer)[-_]token"
+_NAME = (
+    r"api[-_]?key|(?:secret|access|private)[-_]key|password|(?:client|api|app)[-_]secret"
+    r"|(?:hub|hf|auth|access|api|bearer)[-_]token"
+)
 _SURE_NAME = re.compile(rf"(?i)(?:{_NAME})$")
 # A task may well have an `answer_token` or a `secret`, so there the value must look like a key too.
 _LIKELY_NAME = re.compile(r"(?i)(?:^|[-_.])(?:token|secret|key)$")
@@ -26,7 +29,8 @@ _BEFORE_KEY = "|".join(
     [
         rf"(?<![A-Za-z0-9])(?:{_ENDING})=(?=\S{{{_SHORTEST_SOUGHT}}})",
         rf"(?i:--(?:{_NAME}|token)[= ](?!-)|authorization: bearer )",
-        rf"(?i:{_NAME})=(?=['\"]?[\w.-]*\d)",  # without a digit it may be code in a prompt: password=given
+        # A short word may be code in a prompt: password=given
+        rf"(?i:{_NAME})=(?=['\"]?(?:[\w.-]*\d|[A-Za-z]{{20}}))",
     ]
 )
 _KEY_IN_TEXT = re.compile(

@@ -68,6 +68,8 @@ def test_what_only_sounds_like_a_key_passes(monkeypatch):
         {"setup": ["export HF_TOKEN=${HF_TOKEN:-hf_" + "a" * 34 + "}"]},
         {"setup": ["export OPENAI_API_KEY=${OPENAI_API_KEY:-sk-" + "a" * 34 + "}"]},
         {"api_key": "hunter2"},
+        {"client_secret": "correcthorse"},
+        {"url": "https://judge.example/?api_key=correcthorsebatterystaple"},
         {"password": "correcthorse"},
         {"password": 12345678901},
     ],
