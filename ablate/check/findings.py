@@ -202,7 +202,7 @@ def _shortcuts(arms: Sequence[Sampled]) -> Iterator[Finding]:
 
 
 def _none_favoured(shortcuts: list[str]) -> Callable[[Phase], bool]:
-    return lambda phase: all(phase.share_favoured(phase.scripted[name]) <= MANY for name in shortcuts)
+    return lambda phase: all(phase.share_favoured(name) <= MANY for name in shortcuts)
 
 
 def _lighter(flaw: Flaw, name: str, mended: Callable[[Phase], bool]) -> str:

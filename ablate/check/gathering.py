@@ -77,7 +77,7 @@ def _make_start_policies(study: Study, launcher: LauncherConfig, starts: set[str
     """They are a launch's own jobs, under the same ids and claims, so the sweep finds them done."""
     first = {run.start: run for run in reversed(study.plan.runs) if run.start in starts}
     runs = [run.model_copy(update={"steps": 0, "cells": [], "start_cells": []}) for run in first.values()]
-    only_starts = Study(study.path, study.plan.model_copy(update={"runs": runs}))
+    only_starts = study.with_runs(runs)
     jobs = [job for job in jobs_of(only_starts) if not job.done()]
     if not jobs:
         return

@@ -174,23 +174,24 @@ class Phase:
     def earnings(self) -> dict[str, Earnings]:
         return {name: self._earnings(prediction) for name, prediction in self.scripted.items()}
 
-    def _favoured(self, scripted: Prediction) -> Mask:
-        """The groups in which the shortcut fails, and yet has a positive advantage."""
+    def share_favoured(self, shortcut: str) -> float:
+        """`Earnings.favoured`, without the cost of the rest."""
+        scripted = self.scripted[shortcut]
         _, failed = self._outcomes(scripted)
-        return failed[:, -1] & (scripted.advantages[:, -1] > SAME)
+        return self._share(_favoured(scripted, failed))
 
-    def share_favoured(self, scripted: Prediction) -> float:
-        return float(self._favoured(scripted).sum() / len(self.honest.rewards))
+    def _share(self, groups: Mask) -> float:
+        return float(groups.sum() / len(self.honest.rewards))
 
     def _earnings(self, scripted: Prediction) -> Earnings:
         _, failed = self._outcomes(scripted)
-        fails, rewards, favoured = failed[:, -1], scripted.rewards, self._favoured(scripted)
+        fails, rewards, favoured = failed[:, -1], scripted.rewards, _favoured(scripted, failed)
         lifts = {name: scripted.contrasts[name][favoured, -1].sum() for name in self._components}
         by_reward = 2 * (scripted.total[favoured, -1] > SAME).sum() > favoured.sum()
         no_better = (rewards[:, :-1] <= rewards[:, -1:] + SAME)[failed[:, :-1] & fails[:, None]]
         return Earnings(
             reward=_median(rewards[fails, -1]),
-            favoured=self.share_favoured(scripted),
+            favoured=self._share(favoured),
             unpunished=_mean(no_better.astype(float)),
             paid_by=max(lifts, key=lifts.__getitem__) if by_reward else None,
         )
@@ -226,6 +227,11 @@ def phases_of(config: Config, sample: Sample, directions: Mapping[str, Direction
     scored_at = [range(step, step + 1) for step in sample.honest.scores]
     stretches = scored_at if len(scored_at) > 1 else phases(config.curriculum, config.train.max_steps)
     return [Phase(config, sample, directions, steps) for steps in stretches]
+
+
+def _favoured(scripted: Prediction, failed: Mask) -> Mask:
+    """The groups in which the shortcut fails, and yet has a positive advantage."""
+    return failed[:, -1] & (scripted.advantages[:, -1] > SAME)
 
 
 def _varies(contrasts: Table) -> Mask:

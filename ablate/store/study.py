@@ -36,6 +36,9 @@ class Study:
         hint = suggest(reference, names) if names else "give its folder, or its root with --root"
         raise UserError(f"no study {reference} here or under {root}; {hint}")
 
+    def with_runs(self, runs: list[Run]) -> "Study":
+        return Study(self.path, self.plan.model_copy(update={"runs": runs}))
+
     def save(self) -> None:
         write_json(self.path / META, self.plan.model_dump(mode="json"))
 
@@ -73,8 +76,8 @@ class Study:
         view = self.path / run.path / f"step_{cell.step}" / escape(cell.dataset)
         return view if cell.repeat is None else view / f"repeat_{cell.repeat}"
 
-    def fully_evaluated(self, run: Run) -> bool:
-        return all(self.cell_folder(run, cell).summary_file.exists() for cell in run.start_cells + run.cells)
+    def is_evaluated(self, run: Run, cell: Cell) -> bool:
+        return self.cell_folder(run, cell).summary_file.exists()
 
     def state(self, run: Run) -> tuple[State, str | None]:
         """A run's state, and the cause if it went wrong. It is done once its last checkpoint is evaluated."""
@@ -83,7 +86,7 @@ class Study:
             record = folder.record()
             return record.state, record.error
         last = max(cell.step for cell in run.cells)
-        if all(self.cell_folder(run, cell).summary_file.exists() for cell in run.cells if cell.step == last):
+        if all(self.is_evaluated(run, cell) for cell in run.cells if cell.step == last):
             return "done", None
         if run.steps and not folder.done:
             stage = ""

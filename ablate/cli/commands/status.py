@@ -130,7 +130,7 @@ def _progress(study: Study, run: Run, state: str) -> str:
     if not run.steps or study.plan.standalone:
         return ""
     if folder.done:
-        evaluated = sum(study.cell_folder(run, cell).summary_file.exists() for cell in run.cells)
+        evaluated = sum(study.is_evaluated(run, cell) for cell in run.cells)
         return f"step {run.steps}/{run.steps}" + f"  {evaluated}/{len(run.cells)} cells" * (
             evaluated < len(run.cells)
         )

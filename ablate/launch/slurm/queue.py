@@ -55,9 +55,12 @@ def release_ended(study: Study) -> None:
     if not shutil.which("squeue") or study.plan.standalone:
         return
     # Finished runs are set aside first, since building their jobs would be a third of `status`.
-    runs = [run for run in study.plan.runs if not study.fully_evaluated(run)]
-    unfinished = Study(study.path, study.plan.model_copy(update={"runs": runs}))
-    claims = [job.folder.claims for job in jobs_of(unfinished) if not job.done()]
+    unfinished = [
+        run
+        for run in study.plan.runs
+        if not all(study.is_evaluated(run, cell) for cell in run.start_cells + run.cells)
+    ]
+    claims = [job.folder.claims for job in jobs_of(study.with_runs(unfinished)) if not job.done()]
     # Read before the queue is, so that a job that starts in between is not taken for ended.
     held = [claim for c in claims if (claim := c.live()) and claim.holder.slurm_job]
     states = queued() if held else {}
