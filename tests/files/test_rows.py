@@ -15,6 +15,7 @@ ROWS = [{"q": 'a, "b"\nc', "a": "007"}, {"q": "é x", "a": "NA"}]
 BODY = '"a, ""b""\nc",007\né x,NA\n'
 CSV = f"q,a\n{BODY}"
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+PACKED = gzip.compress(JSONL.encode(), mtime=0)  # or the header, and so a test's id, would hold the time
 
 FORMS = {
     "blank lines.jsonl": JSONL.replace("}\n", "}\n  \n"),
@@ -23,7 +24,7 @@ FORMS = {
     "a list.jsonl": json.dumps(ROWS),
     "a list.json": json.dumps(ROWS, indent=1).encode("utf-8-sig"),
     "lines.json": JSONL.replace("\n", "\r\n"),
-    "packed.jsonl.gz": gzip.compress(JSONL.encode()),
+    "packed.jsonl.gz": PACKED,
     "plain.csv": CSV,
     "windows.csv": CSV.replace("\n", "\r\n"),
     "old mac.csv": CSV.replace("\n", "\r"),
@@ -109,7 +110,7 @@ def test_half_an_emoji_cannot_reach_a_tokenizer(tmp_path):
         ("d.jsonl", '{"a": ' + "1" * 5000 + "}", ":1: invalid JSON: a number has thousands of digits"),
         ("d.jsonl", '```json\n{"a": 1}\n```\n', ":1: a Markdown code fence"),
         ("d.json", '{\n"a": [1]\n}', ":1: expected a list of rows"),
-        ("d.jsonl.gz", gzip.compress(JSONL.encode())[:-12], ": the compressed file is damaged"),
+        ("d.jsonl.gz", PACKED[:-12], ": the compressed file is damaged"),
         ("d.jsonl", "version https://git-lfs.example/spec/v1\n", " is a Git LFS pointer"),
         ("d.csv", "q,a\n1,2,3\n", ":2: 3 cells under 2 columns"),
         ("d.csv", "q,q\n1,2\n", ":1: the column q appears twice"),
