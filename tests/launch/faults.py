@@ -2,6 +2,8 @@
 
 import json
 
+from ablate.store.files import whole_lines
+
 SOURCE = """
 import json, os, random, signal, time
 from pathlib import Path
@@ -46,8 +48,7 @@ def arm(project, kind, step=None, once=True):
 
 def steps(project):
     """Each step that any run has played."""
-    path = project.path / "steps.jsonl"
-    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+    return [json.loads(line) for line in whole_lines(project.path / "steps.jsonl")]
 
 
 def step_numbers(project):

@@ -83,7 +83,12 @@ def test_a_sweep_survives_its_submitter_a_time_limit_a_preemption_and_a_cancelle
     sweep = ("-m", *ON_SLURM, "seed=1,2,3", "train.max_steps=150", "train.save_steps=50", "launcher.slots=1")
     sweep += ("launcher.setup=['export SET_UP=1']", "launcher.sbatch.comment=mine")
     submitter = project.start(*sweep)
-    wait_until(lambda: cluster.jobs("--name=study.collect") or submitter.poll() is not None)
+
+    def submitted():
+        """SLURM lists a job before the submitter has stored it."""
+        return cluster.jobs() and any(entry.stage == "collect" for entry in submissions(project))
+
+    wait_until(lambda: submitted() or submitter.poll() is not None)
     assert submitter.poll() is None, submitter.communicate()
     submitter.kill()
     assert [entry.stage for entry in submissions(project)].count("train") == 3

@@ -50,8 +50,8 @@ def bash(starter, tmp_path, require):
     command.chmod(0o755)
     shell = Terminal(["bash", "--norc", "-i"], PATH=f"{tmp_path}:{os.environ['PATH']}", HISTFILE=os.devnull)
     shell.type('eval "$(ablate completion bash)"\n')
-    shell.type("""bind -x '"\\C-t": printf "<%s%s>" line: "$READLINE_LINE"'; printf '%s%s' rea dy\n""")
-    shell.read_until("ready")
+    shell.type("""bind -x '"\\C-t": printf "<%s%s>" line: "$READLINE_LINE"'; PS1='rea''dy '\n""")
+    shell.read_until("ready")  # as a prompt: before one, the terminal itself would act on Ctrl-U
 
     def press(keys):
         shell.type(f"{keys}\x14\x15")  # Ctrl-T shows the line, and Ctrl-U clears it
