@@ -1,8 +1,10 @@
 import os
 import signal
+import sys
 from pathlib import Path
 
 import pytest
+from hypothesis.internal.conjecture import providers
 
 from ablate.launch.environment import SETTINGS
 from tests.project import Project
@@ -13,6 +15,23 @@ os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def examples_independent_of_imports():
+    """Hypothesis also draws the literals of our imported modules, which differ with the tests run before."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(providers, "_get_local_constants", providers.Constants)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """A job that runs in a test's own process sets the threads of the whole process."""
+    yield
+    os.environ["OMP_NUM_THREADS"] = "1"
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session")
