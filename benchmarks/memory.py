@@ -102,7 +102,7 @@ def second_arm(study: Study) -> None:
 
 def measured(*words: object) -> str:
     command = [sys.executable, __file__, *map(str, words)]
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()[-1]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()[-1]
 
 
 def own_peak() -> str:
@@ -111,18 +111,20 @@ def own_peak() -> str:
     return f"{kibibytes / 1024:.0f} MiB ({time.process_time():.0f} s of CPU)"
 
 
+def peaks(questions: int, samples: int) -> str:
+    with tempfile.TemporaryDirectory() as name:
+        study = prepare(Path(name), questions)
+        evaluation = measured("evaluate", name, samples)
+        second_arm(study)
+        report = measured("report", study.path, "--rescore", "--no_plots")
+        summary = json.loads((study.path / "ablation_summary.json").read_text())
+    assert abs(summary["rescored"]["b"]["a"]["mean"] - 1 / 3) < 0.1
+    return f"evaluation {evaluation}; report {report}"
+
+
 def main() -> None:
     for questions, samples in SHAPES:
-        with tempfile.TemporaryDirectory() as name:
-            study = prepare(Path(name), questions)
-            evaluation = measured("evaluate", name, samples)
-            second_arm(study)
-            report = measured("report", study.path, "--rescore", "--no_plots")
-            summary = json.loads((study.path / "ablation_summary.json").read_text())
-            assert abs(summary["rescored"]["b"]["a"]["mean"] - 1 / 3) < 0.1
-        print(
-            f"{questions:>7,} questions x {samples:>3}: evaluation {evaluation}; report {report}", flush=True
-        )
+        print(f"{questions:>7,} questions x {samples:>3}: {peaks(questions, samples)}", flush=True)
     print(f"load {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores")
 
 

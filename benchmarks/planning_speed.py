@@ -33,12 +33,12 @@ def dry_run(folder: str, seeds: int, name: str) -> float:
     return timed(folder, "-m", *arms, f"seed=range(0,{seeds})", f"name={name}", "--dry_run")
 
 
-def composing_each() -> float:
+def composing_each(seeds: int) -> float:
     began = time.perf_counter()
     with initialize_config_dir(str(CONF), version_base=None):
         for reward in ("baseline", "uniform"):
             for tool in range(1, 6):
-                for seed in range(100):
+                for seed in range(seeds):
                     compose("ablate", [f"reward={reward}", f"++reward.weights.tool={tool}", f"+seed={seed}"])
     return time.perf_counter() - began
 
@@ -61,7 +61,7 @@ def main() -> None:
         small, large = (
             median(dry_run(folder, seeds, f"s{seeds}-{n}") for n in range(3)) for seeds in (100, 1000)
         )
-        each = composing_each()
+        each = composing_each(100)
         print(
             f"dry run of 1,000: {small:.2f} s; composing each: {each:.1f} s, {each / small:.0f} times as long"
         )

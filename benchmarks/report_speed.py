@@ -18,7 +18,7 @@ from pathlib import Path
 from statistics import fmean, median
 
 from ablate.spec.ids import digest
-from ablate.spec.plan import Arm, Block, Cell, Plan, Run, run_path
+from ablate.spec.plan import Arm, Block, Cell, Plan, Run, Setup, run_path
 from ablate.store.cells import CellSummary, QuestionScores
 from ablate.store.files import write_json
 from ablate.store.study import Study
@@ -39,7 +39,8 @@ def generate(root: Path, arms: int) -> Study:
     ]
     directions = dict.fromkeys(METRICS, "higher")
     block = Block(baseline="arm0", metric="avg_em", directions=directions, columns=METRICS, datasets=[*SIZES])
-    names = [Arm(name=f"arm{arm}") for arm in range(arms)]
+    setups = (Setup(config={"reward": {"weights": {"em": 1, "format": arm / 10}}}) for arm in range(arms))
+    names = [Arm(name=f"arm{arm}", setup=setup) for arm, setup in enumerate(setups)]
     plan = Plan(name="speed", created="", seeds=[42, 43, 44], blocks=[block], arms=names, runs=runs)
     study = Study(root / f"arms{arms}", plan)
     study.save()
@@ -77,7 +78,7 @@ def timed(study: Study) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as out:
         command = [sys.executable, "-m", "ablate", "report", str(study.path), "--no_plots", "--out", out]
         before, began = cpu_seconds(), time.perf_counter()
-        subprocess.run(command, check=True, capture_output=True)
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         times = time.perf_counter() - began, cpu_seconds() - before
         summary = json.loads((Path(out) / "ablation_summary.json").read_text())
     assert summary["cells"]["scored"] == cell_count(study)

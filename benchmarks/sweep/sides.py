@@ -51,7 +51,7 @@ class Workload:
         """Leave a root with the evaluated start policy, and no run."""
         self.folder.mkdir(parents=True, exist_ok=True)
         _write_essay_prompts(self.folder)
-        first_arm = [word.partition(",")[0] for word in self.ours]
+        first_arm = [word if word.endswith('"') else word.partition(",")[0] for word in self.ours]
         measure(_ablate(*first_arm, "train.max_steps=1", f"root={self.template}"), self.folder)
         study = Study.open(self.template / "bench")
         for job in jobs_of(study):
@@ -72,7 +72,11 @@ class Workload:
         """Hydra's basic launcher takes the runs in turn on all cores. submitit's starts them all at once."""
         study = Study.open(self.template / "bench")
         start = study.store.start(study.plan.runs[0].start or "").final
-        words = [f"model={start if start.exists() else _smollm()}", *self.peers, f"hydra/launcher={launcher}"]
+        words = [
+            _path("model", start if start.exists() else _smollm()),
+            *self.peers,
+            f"hydra/launcher={launcher}",
+        ]
         if launcher == "basic":
             words.append(f"threads={cpu_cores()}")
         else:
@@ -98,20 +102,26 @@ class Workload:
 def workloads(folder: Path) -> dict[str, Workload]:
     headline, data = ["reward=baseline,uniform,outcome_only", "seed=42,43,44"], folder / "lora"
     essays = [
-        *("task=prompts", "model=smollm2_135m", f"task.rewards={HERE / 'essays.py'}", "eval.metric=on_topic"),
-        *(f"task.data={data / 'train.jsonl'}", f"task.eval_data={data / 'test.jsonl'}"),
+        *("task=prompts", "model=smollm2_135m", "eval.metric=on_topic"),
+        _path("task.rewards", HERE / "essays.py"),
+        *(_path("task.data", data / "train.jsonl"), _path("task.eval_data", data / "test.jsonl")),
         *("task.max_completion_length=32", "train.num_generations=8", "train.prompts_per_step=1"),
         *("reward.weights.variety=0,1", "train.max_steps=5"),
     ]
     return {
         "tiny": Workload("tiny", headline, headline, folder / "tiny"),
-        "lora": Workload("lora", essays, ["variety=0,1", f"data={data}"], data),
+        "lora": Workload("lora", essays, ["variety=0,1", _path("data", data)], data),
     }
 
 
-def _smollm() -> str:
+def _path(key: str, path: Path) -> str:
+    """Quoted, as Hydra needs it where a folder's name has a comma or another script."""
+    return f"{key}={json.dumps(str(path), ensure_ascii=False)}"
+
+
+def _smollm() -> Path:
     """Its folder, so that the peer asks the hub nothing either."""
-    return str(Path(hf_hub_download(SMOLLM, "config.json")).parent)
+    return Path(hf_hub_download(SMOLLM, "config.json")).parent
 
 
 def _ablate(*overrides: str) -> list[str]:

@@ -1,0 +1,79 @@
+"""Each benchmark still does its work, at a small size. None of its timings is judged."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from ablate.store.study import Study
+from benchmarks import memory, planning_speed, report_speed
+from tests.jobs import execute
+from tests.project import CHECKOUT, TOY
+from tests.recommend.shops import write_category
+from tests.recommend.test_study import SMALL
+
+pytestmark = pytest.mark.slow
+
+# In a process of its own, since a trial adopts and waits for every child.
+BOTH_SIDES = """
+import json
+from pathlib import Path
+from benchmarks.sweep.sides import Workload
+
+shared = ["reward=baseline", "seed=42"]
+ours = [*shared, "warm_start.steps=20", "train.max_steps=2", "eval.limit=8"]
+workload = Workload("tiny", ours, [*shared, "grpo.max_steps=2", "max_turn_length=8"], Path.cwd() / "bench")
+workload.prepare()
+print(json.dumps([workload.ablate(), workload.peer("basic")]))
+"""
+
+
+def python(project, *words):
+    env = os.environ | project.env | {"PYTHONPATH": str(CHECKOUT)}
+    command = [sys.executable, *map(str, words)]
+    done = subprocess.run(command, cwd=project.path, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_report_speed(tmp_path):
+    study = report_speed.generate(tmp_path, arms=2)
+    report_speed.timed(study)  # which requires every cell to be scored
+    assert report_speed.cell_count(study) == 146 * 7
+
+
+def test_memory():
+    assert re.fullmatch(r"evaluation \d+ MiB .*; report \d+ MiB .*", memory.peaks(questions=300, samples=2))
+
+
+def test_planning_speed(project):
+    planning_speed.composing_each(seeds=1)
+    planning_speed.dry_run(project.path, seeds=2, name="dry")
+    assert len(Study.open(project.root / "dry").plan.runs) == 20
+    project.run(*TOY)
+    project.run("-m", *TOY[:2], "name=many", "seed=1,2", "--dry_run")
+    planning_speed.finish_like(project.study(), project.study("many"))
+    assert [run["state"] for run in project.json("status", "many")["runs"]] == ["done"] * 2
+
+
+def test_check_speed(project):
+    shown = python(project, "-m", "benchmarks.check_speed", *TOY)
+    assert re.search(r"first check .*\ncached check .*\ntime: .*\ndisk: ", shown)
+
+
+def test_beam_speed(project, preflight_in_process):
+    write_category(project)
+    (folder,) = execute(project.plan(*SMALL))
+    shown = python(
+        project, "-m", "benchmarks.beam_speed", folder.final, "task.folder=shop", "task.eval_beams=4"
+    )
+    assert "12 users: the same ranking" in shown
+
+
+def test_both_sides_of_the_sweep_train_and_score_the_same_runs(project):
+    ours, theirs = json.loads(python(project, "-c", BOTH_SIDES))
+    for side in (ours, theirs):
+        assert {arm: list(seeds) for arm, seeds in side["scores"].items()} == {"baseline": ["42"]}
