@@ -78,8 +78,9 @@ def timed(study: Study) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as out:
         command = [sys.executable, "-m", "ablate", "report", str(study.path), "--no_plots", "--out", out]
         before, began = cpu_seconds(), time.perf_counter()
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        done = subprocess.run(command, capture_output=True, text=True)
         times = time.perf_counter() - began, cpu_seconds() - before
+        assert done.returncode == 0, done.stderr
         summary = json.loads((Path(out) / "ablation_summary.json").read_text())
     assert summary["cells"]["scored"] == cell_count(study)
     assert summary["arms"][1]["vs_baseline"]["question_variance"] > 0
