@@ -23,9 +23,10 @@ import json
 from pathlib import Path
 from benchmarks.sweep.sides import Workload
 
-shared = ["reward=baseline", "seed=42"]
-ours = [*shared, "warm_start.steps=20", "train.max_steps=2", "eval.limit=8"]
-workload = Workload("tiny", ours, [*shared, "grpo.max_steps=2", "max_turn_length=8"], Path.cwd() / "bench")
+grid = ["reward=baseline", "seed=42"]
+ours = ["warm_start.steps=20", "train.max_steps=2", "eval.limit=8"]
+theirs = [*grid, "grpo.max_steps=2", "max_turn_length=8"]
+workload = Workload("tiny", grid, ours, theirs, Path.cwd() / "bench")
 workload.prepare()
 print(json.dumps([workload.ablate(), workload.peer("basic")]))
 """

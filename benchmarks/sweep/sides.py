@@ -17,6 +17,7 @@ from ablate.launch.jobs import jobs_of
 from ablate.launch.local import slots_for
 from ablate.spec.launcher import cpu_cores
 from ablate.store.study import Study
+from ablate.study.quoting import quoted
 from benchmarks.sweep.measuring import measure
 
 HERE = Path(__file__).parent
@@ -39,7 +40,8 @@ _CHANGES = ("opened earlier", "hired two people", "lost its roof", "doubled its 
 @dataclass(frozen=True)
 class Workload:
     name: str
-    ours: list[str]
+    grid: list[str]  # ablate's swept overrides
+    fixed: list[str]  # and its others
     peers: list[str]
     folder: Path  # keeps the data and the start policy from one benchmark to the next
 
@@ -51,8 +53,8 @@ class Workload:
         """Leave a root with the evaluated start policy, and no run."""
         self.folder.mkdir(parents=True, exist_ok=True)
         _write_essay_prompts(self.folder)
-        first_arm = [word if word.endswith('"') else word.partition(",")[0] for word in self.ours]
-        measure(_ablate(*first_arm, "train.max_steps=1", f"root={self.template}"), self.folder)
+        first_arm = [word.partition(",")[0] for word in self.grid]
+        measure(_ablate(*first_arm, *self.fixed, "train.max_steps=1", f"root={self.template}"), self.folder)
         study = Study.open(self.template / "bench")
         for job in jobs_of(study):
             if job.stage == "train":
@@ -63,7 +65,7 @@ class Workload:
         with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
             root = Path(scratch, "root")
             shutil.copytree(self.template / ".store", root / ".store")
-            figures = measure(_ablate(*self.ours, *more, f"root={root}"), Path(scratch))
+            figures = measure(_ablate(*self.grid, *self.fixed, *more, f"root={root}"), Path(scratch))
             table = json.loads((root / "bench/ablation_summary.json").read_text())
             scores = {arm["name"]: arm["metrics"][table["metric"]]["values"] for arm in table["arms"]}
             return figures | _slot_time(Study.open(root / "bench")) | {"scores": scores}
@@ -106,17 +108,18 @@ def workloads(folder: Path) -> dict[str, Workload]:
         _path("task.rewards", HERE / "essays.py"),
         *(_path("task.data", data / "train.jsonl"), _path("task.eval_data", data / "test.jsonl")),
         *("task.max_completion_length=32", "train.num_generations=8", "train.prompts_per_step=1"),
-        *("reward.weights.variety=0,1", "train.max_steps=5"),
+        "train.max_steps=5",
     ]
     return {
-        "tiny": Workload("tiny", headline, headline, folder / "tiny"),
-        "lora": Workload("lora", essays, ["variety=0,1", _path("data", data)], data),
+        "tiny": Workload("tiny", headline, [], headline, folder / "tiny"),
+        "lora": Workload(
+            "lora", ["reward.weights.variety=0,1"], essays, ["variety=0,1", _path("data", data)], data
+        ),
     }
 
 
 def _path(key: str, path: Path) -> str:
-    """Quoted, as Hydra needs it where a folder's name has a comma or another script."""
-    return f"{key}={json.dumps(str(path), ensure_ascii=False)}"
+    return f"{key}={quoted(str(path))}"
 
 
 def _smollm() -> Path:
