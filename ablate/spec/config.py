@@ -43,7 +43,9 @@ class ComponentConfig(Section):
 
     function: Annotated[str | None, Role.CODE] = None
     model: Annotated[str | None, Role.MODEL] = None
+    label: str | None = None  # of a classifier with several: the one whose probability is the score
     args: dict[str, Any] = {}
+    enabled: bool = True
     eval_only: bool = False
     timeout: Annotated[Positive | None, Role.UNHASHED] = None
     retries: Annotated[Whole, Role.UNHASHED] = 0
@@ -68,6 +70,7 @@ class TaskConfig(Section):
     data: Annotated[str | None, Role.DATA, Role.TRAIN_ONLY] = None
     eval_data: Annotated[str | None, Role.DATA, Role.EVAL_ONLY, Role.UNHASHED] = None
     files: Annotated[list[str], Role.FILE] = []
+    column_types: dict[str, Literal["text", "number", "integer", "boolean", "json"]] = {}
     rewards: Annotated[str | None, Role.CODE, Role.SCORING] = None
     components: Annotated[dict[str, ComponentConfig], Role.SCORING] = {}
     max_turns: Count = 5
@@ -137,6 +140,8 @@ class ModelConfig(Section):
     lora: LoraConfig | None = None
     follows_instructions: Annotated[bool, Role.UNHASHED] = True  # only read by tasks' YAML
     chat_template_kwargs: dict[str, Any] = {}
+    date: Annotated[str, Field(pattern=r"^\d{4}-\d\d-\d\d$")] = "2024-07-26"  # a chat template's "today"
+    dropout: bool = False  # whether the model's own dropout is on in training
     trust_remote_code: Annotated[bool, Role.UNHASHED] = False
 
     @field_validator("lora", mode="before")
@@ -296,6 +301,9 @@ class TrainConfig(Section):
 class EvalConfig(Section):
     metric: Annotated[str | None, Role.UNHASHED] = None
     lower_is_better: Annotated[list[str], Role.UNHASHED] = []
+    higher_is_better: Annotated[list[str], Role.UNHASHED] = []
+    # Benchmarks that stay out of the verdict. None goes by their names, such as `dev`.
+    used_for_choosing: Annotated[list[str] | None, Role.UNHASHED] = None
     benchmarks: Annotated[dict[str, str | None], Role.DATA, Role.UNHASHED] = {}
     every: Annotated[Count | None, Role.UNHASHED] = None
     limit: Annotated[Count | None, Role.UNHASHED] = None

@@ -11,6 +11,7 @@ from ablate.spec.version import FORMAT
 
 State = Literal["pending", "running", "done", "failed", "diverged", "cancelled"]
 Direction = Literal["higher", "lower"]
+Stage = Literal["warm_start", "train", "evaluate"]
 
 
 class Notice(BaseModel):
@@ -27,6 +28,18 @@ class Finding(BaseModel):
     severity: Literal["info", "warning"] = "warning"
     arms: list[str]
     message: str
+
+
+class Trait(BaseModel):
+    """Something that decides results although no setting shows it, such as a model's own dropout.
+
+    It enters the ids of its stages, so results that were stored without it are made again.
+    """
+
+    name: str
+    stages: list[Stage]
+    reason: str  # completes "will be trained again: ..."
+    value: Any = True
 
 
 class Cell(BaseModel):

@@ -17,7 +17,7 @@ from ablate.spec.config import Config
 from ablate.spec.errors import UserError
 from ablate.spec.ids import digest
 from ablate.spec.libraries import require_supported_versions
-from ablate.spec.plan import Direction, Notice
+from ablate.spec.plan import Direction, Notice, Trait
 from ablate.spec.version import library_versions
 from ablate.store.files import try_json, write_json
 from ablate.store.root import Store
@@ -33,6 +33,7 @@ class Facts(BaseModel):
     train_rows: int
     eval_rows: dict[str, int]
     warnings: list[Notice]
+    traits: list[Trait] = []
 
 
 class Question(BaseModel):
@@ -69,7 +70,7 @@ def _relevant(config: Config) -> dict[str, Any]:
         "curriculum": {"order_by", "levels"},
         "advantage": {"function", "args"},
         "train": {"trl"},
-        "eval": {"benchmarks"},
+        "eval": {"benchmarks", "temperature"},
     }
     return config.model_dump(mode="json", include=parts) | {
         "version": built_in_class(config.task.target).version

@@ -1,6 +1,5 @@
 """The subprocess that loads a task, its data and its tokenizer, to find mistakes before any job starts."""
 
-import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -11,16 +10,16 @@ from ablate.evaluate.traces import GENERATION_METRICS
 from ablate.report.units import listed
 from ablate.rewards.advantage import own_function
 from ablate.rewards.order import difficulties
-from ablate.rollout.loop import require_room
 from ablate.spec import usercode
 from ablate.spec.config import Config
-from ablate.spec.errors import UserError, one_line, suggest
+from ablate.spec.errors import UserError, one_line
 from ablate.spec.plan import Notice
 from ablate.spec.reader import Row, read_json
 from ablate.store.files import write_json
 from ablate.store.inputs import Inputs
 from ablate.store.root import Store
 from ablate.study.facts import Facts, Question
+from ablate.study.model_checks import Sources, check_model
 from ablate.study.overlap import leaked_rows
 from ablate.study.ranked import check_ranked_fields
 from ablate.tasks.base import Task
@@ -28,8 +27,6 @@ from ablate.tasks.loading import benchmarks, build_task, with_task_schema
 from ablate.tasks.scorer import Scorer, column_names
 from ablate.train.demonstrations import demonstrated_episodes
 from ablate.train.trl_fields import check_fields
-
-Sources = dict[str, list[Row]]
 
 
 def examine(question: Question, inputs: Inputs) -> Facts:
@@ -63,9 +60,7 @@ def examine(question: Question, inputs: Inputs) -> Facts:
         if task.choices:
             check_ranked_fields(config.train.trl)
         check_fields(config.train.trl)
-    _check_lengths(config, task, sources, train_rows)
-    if config.model.lora and config.model.lora.targets and config.model.name:
-        _check_lora_targets(config)
+    model_warnings, traits = check_model(config, task, sources, train_rows, question.trains)
 
     leading = list(task.metrics) or list(scorer.directions)
     added = [component.name for component in scorer.added if component.options.eval_only]
@@ -82,7 +77,8 @@ def examine(question: Question, inputs: Inputs) -> Facts:
             for source, rows in sources.items()
             for warning in task.row_warnings(rows)
         ]
-        + [*_leaks(config, task, train_rows, eval_rows), *_flat_order(config, ranks)],
+        + [*_leaks(config, task, train_rows, eval_rows), *_flat_order(config, ranks), *model_warnings],
+        traits=traits,
     )
 
 
@@ -110,54 +106,6 @@ def _flat_order(config: Config, ranks: list[float] | None) -> Iterator[Notice]:
             f"curriculum.order_by={config.curriculum.order_by} is the same in every row, so it orders nothing"
         )
         yield Notice(code="inert_curriculum", message=f"{message}; name a field that varies")
-
-
-def _check_lengths(config: Config, task: Task, sources: Sources, train_rows: Sequence[Row]) -> None:
-    if scratch := config.model.scratch:
-        # Its tokens are at least a byte long, so most data is cleared without training the tokenizer.
-        sizes = (len(json.dumps(task.prompt(row))) for rows in sources.values() for row in rows)
-        if max(sizes) < scratch.context:
-            return
-        from ablate.train.tiny import build_codec
-
-        words = [*task.words, *task.new_tokens]
-        codec = build_codec(demonstrated_episodes(task, train_rows, config), config, words)
-    else:
-        from ablate.rollout.policy import Policy
-        from ablate.train.new_tokens import extend_tokenizer
-
-        try:
-            codec = Policy.given(config).load_codec()
-        except (OSError, ValueError) as error:
-            raise UserError(f"model.name={config.model.name} cannot be loaded: {one_line(error)}") from None
-        if (missing := extend_tokenizer(codec.tokenizer, task.new_tokens)) and not config.has_warm_start:
-            raise UserError(
-                f"the model lacks {len(missing)} of the task's tokens, such as {missing[0]}, and only a "
-                "warm start adds them; set warm_start.steps above 0, or give a model that has them"
-            )
-    for source, rows in sources.items():
-        for row in rows:
-            try:
-                require_room(row, len(codec.prompt_ids(task.prompt(row), task.tools)), codec.context)
-            except UserError as error:
-                raise UserError(f"{source}: {error}") from None
-
-
-def _check_lora_targets(config: Config) -> None:
-    """PEFT complains only if no target at all exists, so one misspelled among several would go unseen."""
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    trust: dict[str, Any] = {"trust_remote_code": config.model.trust_remote_code}
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(
-            AutoConfig.from_pretrained(config.model.name, **trust), **trust
-        )
-    names = [name for name, module in model.named_modules() if not list(module.children())]
-    for target in (config.model.lora and config.model.lora.targets) or []:
-        if not any(f".{name}".endswith(f".{target}") for name in names):
-            leaves = sorted({name.rpartition(".")[2] for name in names})
-            raise UserError(f"model.lora.targets: the model has no {target}; {suggest(target, leaves)}")
 
 
 def main(root: str, asked: str, answered: str) -> None:

@@ -65,7 +65,7 @@ def load_components(config: TaskConfig) -> list[Component]:
         if options.model:
             from ablate.tasks.reward_model import RewardModel
 
-            source: Callable[..., Any] = partial(RewardModel, options.model)
+            source: Callable[..., Any] = partial(RewardModel, options.model, options.label)
         elif options.function:
             source = usercode.load(options.function)
         elif name in functions:

@@ -9,8 +9,11 @@ from ablate.tasks.episode import Prompt
 class RewardModel:
     """Scores prompt and completion together by the first logit, as TRL does. It loads on first use."""
 
-    def __init__(self, path: str, batch_size: int = 8, trust_remote_code: bool = False) -> None:
+    def __init__(
+        self, path: str, label: str | None = None, batch_size: int = 8, trust_remote_code: bool = False
+    ) -> None:
         self._path = path
+        self._label = label
         self._batch_size = batch_size
         self._trust = trust_remote_code
 
