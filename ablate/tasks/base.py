@@ -9,7 +9,7 @@ from typing import Any, ClassVar, final
 from ablate.rewards.weights import Scores
 from ablate.spec.config import TaskConfig
 from ablate.spec.errors import UserError, suggest
-from ablate.spec.plan import Direction
+from ablate.spec.plan import Direction, Trait
 from ablate.spec.reader import Row, read_rows
 from ablate.spec.reader.cells import as_id, is_missing, plain_name, with_plain_names
 from ablate.spec.schema import validate
@@ -223,6 +223,11 @@ class Task:
             if episode.ending is None:
                 self.advance([episode], [text])
         return episode
+
+
+def traits_of(task: Task, sources: Mapping[str, Sequence[Row]]) -> list[Trait]:
+    """Return what decides this task's rows and scores beyond its config. `sources` holds each file's rows."""
+    return []
 
 
 def column(row: Row, name: str, key: str | None = None) -> str:
