@@ -34,6 +34,9 @@ ARCHITECTURES = {
 _OTHERS = {
     "qwen3": lambda **kw: transformers.Qwen3Config(**SIZES, head_dim=8, **kw),
     "mistral": lambda **kw: transformers.MistralConfig(**SIZES, sliding_window=20, **kw),
+    "falcon": lambda **kw: transformers.FalconConfig(
+        hidden_size=32, num_hidden_layers=1, num_attention_heads=2, **kw
+    ),
     "bloom": lambda **kw: transformers.BloomConfig(hidden_size=32, n_layer=1, n_head=2, **kw),
 }
 
@@ -46,7 +49,7 @@ def byte_codec():
     return build_codec([Episode({}, "a")], config)
 
 
-def build_model(architecture="llama"):
+def build_model(architecture="llama", **settings):
     tokenizer = byte_codec().tokenizer
     ids = {
         "eos_token_id": tokenizer.eos_token_id,
@@ -54,11 +57,12 @@ def build_model(architecture="llama"):
         "bos_token_id": None,
     }
     set_seed(0)
-    config = (ARCHITECTURES | _OTHERS)[architecture](vocab_size=len(tokenizer), initializer_range=0.2, **ids)
+    settings = {"vocab_size": len(tokenizer), "initializer_range": 0.2} | ids | settings
+    config = (ARCHITECTURES | _OTHERS)[architecture](**settings)
     return AutoModelForCausalLM.from_config(config).eval()
 
 
-def save_model(path, architecture="llama"):
-    build_model(architecture).save_pretrained(path)
+def save_model(path, architecture="llama", **settings):
+    build_model(architecture, **settings).save_pretrained(path)
     byte_codec().tokenizer.save_pretrained(path)
     return path

@@ -24,7 +24,9 @@ def trained_part(task: TaskConfig, keep: str | None = None) -> TaskConfig:
 
 def start_identity(config: Config, inputs: Inputs) -> dict[str, Any]:
     model = identity(config.model, inputs)
-    parts: dict[str, Any] = {"model": {key: value for key, value in model.items() if key != "lora"}}
+    parts: dict[str, Any] = {
+        "model": {key: value for key, value in model.items() if key not in ("lora", "dropout")}
+    }
     if config.has_warm_start:
         parts["task"] = _task(config.task, inputs, Role.SCORING, Role.EVAL_ONLY)
         parts["warm_start"] = identity(config.warm_start, inputs)

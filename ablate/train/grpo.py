@@ -13,6 +13,7 @@ from ablate.store.checkpoints import Checkpoint
 from ablate.store.runs import RunFolder
 from ablate.tasks.scorer import Scorer
 from ablate.train.batches import KEPT_OPTIMIZERS, default_micro_batch
+from ablate.train.dropout import switch_off_dropout
 from ablate.train.keeping import Keeping, trainer_arguments
 from ablate.train.resume import record_numerics
 from ablate.train.trainer import EpisodeTrainer
@@ -91,6 +92,8 @@ def build_trainer(
     # Updates as small as GRPO's vanish in 16-bit weights, so only a frozen base is held in them.
     dtype = machine.dtype if lora or start.adapter else torch.float32
     model = start.load_model(dtype, trainable=True, **arguments.model_init_kwargs or {})
+    if not config.model.dropout:  # before a new adapter is added, whose own rate was asked for
+        switch_off_dropout(model)
     peft_config = lora and LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
