@@ -6,6 +6,8 @@ from typing import Protocol
 
 MAX_TOP_K = 100
 MAX_QUERY_CHARACTERS = 2000
+IDENTITY_PATH = "/identity"  # where `ablate retriever` says what it holds
+IDENTITY_FIELD = "ablate_retriever"
 
 Report = Callable[[str], None]  # takes a line about the progress of a long build
 

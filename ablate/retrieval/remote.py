@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field, TypeAdapter
 
-from ablate.retrieval.base import Passage
+from ablate.retrieval.base import IDENTITY_FIELD, IDENTITY_PATH, Passage
 from ablate.retrieval.config import RetrieverConfig
 from ablate.spec.endpoint import Endpoint
 
@@ -31,11 +31,25 @@ class _Retrieved(BaseModel):
 _BATCH = TypeAdapter(list[list[_Document]])
 
 
+def identity_url(url: str) -> str:
+    """Return where the retriever at `url` says what it holds."""
+    return url.removesuffix("/retrieve").removesuffix("/batch_search") + IDENTITY_PATH
+
+
+def held_index(reply: Any) -> Any:
+    """Return what a reply from `identity_url` says of the index. None if the server is not ablate's."""
+    return reply.get(IDENTITY_FIELD) if isinstance(reply, dict) else None
+
+
 class Remote:
     def __init__(self, config: RetrieverConfig) -> None:
         self._endpoint, self._api = Endpoint("the retriever", config), config.api
         self._url = f"{self._endpoint.url.removesuffix(f'/{config.api}')}/{config.api}"
         self._answerable = _COMMON_WORDS
+
+    def holds(self) -> Any:
+        """Return what the server says it holds, or else its URL."""
+        return held_index(self._endpoint.look(identity_url(self._endpoint.url))) or self._endpoint.url
 
     def check(self) -> None:
         """Fail unless the server finds passages."""

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
-from ablate.retrieval.base import MAX_QUERY_CHARACTERS, Passage, Retriever
+from ablate.retrieval.base import IDENTITY_FIELD, IDENTITY_PATH, MAX_QUERY_CHARACTERS, Passage, Retriever
 from ablate.retrieval.config import TopK
 from ablate.spec.errors import UserError, one_line
 from ablate.spec.schema import validate
@@ -27,8 +27,10 @@ class _Request(BaseModel):
 class RetrievalServer(ThreadingHTTPServer):
     request_queue_size = 256  # every rank of every run may connect at once
 
-    def __init__(self, host: str, port: int, retriever: Retriever, top_k: int) -> None:
+    def __init__(self, host: str, port: int, retriever: Retriever, top_k: int, holds: Any = None) -> None:
+        """`holds` is what `GET /identity` says of the index, and enters the ids of a client's results."""
         super().__init__((host, port), _Handler)
+        self.holds = holds
         self._retriever, self._top_k = retriever, top_k
         self._searching = threading.Lock()  # neither a tokenizer nor a GPU is shared well
 
@@ -50,6 +52,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         if self.path == "/health":
             self._send(HTTPStatus.OK, {"status": "ok"})
+        elif self.path == IDENTITY_PATH:
+            self._send(HTTPStatus.OK, {IDENTITY_FIELD: self.server.holds})
         else:
             self._refuse(HTTPStatus.NOT_FOUND, "use POST /retrieve or GET /health")
 

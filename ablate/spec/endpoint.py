@@ -3,7 +3,9 @@
 import os
 import time
 from collections.abc import Callable
+from http import HTTPStatus
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import httpx
 from pydantic import ValidationError
@@ -14,7 +16,11 @@ from ablate.spec.errors import ServiceError, UserError
 
 FIRST_PAUSE_SECONDS = 1.0  # doubled for each further attempt
 LONGEST_PAUSE_SECONDS = 30.0
+LOOK_SECONDS = 3.0
 _PASSING_STATUSES = (408, 429)
+_LOCKED_STATUSES = (401, 403, 407)
+# What /v1/models says of the weights. Fields such as `created` change with each start of the server.
+_MODEL_FIELDS = ("id", "root", "parent", "meta", "quantization", "revision", "version", "digest", "sha")
 
 T = TypeVar("T")
 
@@ -63,7 +69,47 @@ class Endpoint:
         times = f", {attempts} times" if attempts > 1 else ""
         raise ServiceError(f"{self._what} at {url} {fault}{times}; once it works, run the command again")
 
+    def look(self, url: str) -> Any:
+        """GET `url` once and briefly. Return its JSON, or None if the server has no such page.
+
+        Raises `ServiceError` if the server is down, busy or locked, and so may answer another time.
+        """
+        try:
+            reply = self._client.get(url, timeout=min(LOOK_SECONDS, self._config.timeout))
+        except httpx.HTTPError as error:
+            raise ServiceError(f"{self._what} at {url} cannot be reached ({self._shown(error)})") from None
+        status = reply.status_code
+        failing = reply.is_server_error and status != HTTPStatus.NOT_IMPLEMENTED
+        if failing or status in (*_PASSING_STATUSES, *_LOCKED_STATUSES):
+            raise ServiceError(f"{self._what} at {url} answered {status}")
+        try:
+            return reply.json() if reply.is_success else None
+        except ValueError:
+            return None
+
     def _shown(self, text: object) -> str:
         """Some servers quote the key that they reject."""
         line = " ".join(str(text).split())
         return (line.replace(self._key, "***") if self._key else line)[:200]
+
+
+def openai_base(url: str) -> str:
+    """Return the URL below which an OpenAI-compatible server has `/models` and `/chat/completions`."""
+    base = url.rstrip("/").removesuffix("/chat/completions")
+    return base if urlsplit(base).path else f"{base}/v1"
+
+
+def served_models(listing: Any, name: str | None = None) -> list[dict[str, Any]] | None:
+    """Return what a reply of `/v1/models` says of the model `name`, or of all. None if it says nothing."""
+    entries = listing.get("data") if isinstance(listing, dict) else None
+    if not isinstance(entries, list):
+        return None
+    models = [
+        {field: entry[field] for field in _MODEL_FIELDS if entry.get(field) is not None}
+        for entry in entries
+        if isinstance(entry, dict) and "id" in entry
+    ]
+    # A server of one model, such as llama.cpp's, answers to any name.
+    if name is not None and len(models) > 1:
+        models = [model for model in models if model["id"] == name]
+    return sorted(models, key=lambda model: str(model["id"])) or None

@@ -44,11 +44,34 @@ _KEY_IN_TEXT = re.compile(
     ),
     re.ASCII,
 )
+_SURE_VARIABLE = re.compile(
+    r"(^|_)(API_?(KEY|TOKEN)|(ACCESS|SECRET|PRIVATE|AUTH|BEARER|SUBSCRIPTION)_(KEY|TOKEN)|SECRET|PASSWORD|PASSWD"
+    r"|(AZURE|OPENAI|ANTHROPIC|GEMINI|GOOGLE|AWS|HF|HUB|HUGGINGFACE|WANDB|GH|GITHUB|OPENROUTER)_(KEY|TOKEN))S?(_\d+)?$"
+)
+_LIKELY_VARIABLE = re.compile(r"(^|_)(KEY|TOKEN|SECRET|PASS|PASSPHRASE|CREDENTIALS?|CREDS|AUTH|PAT)(_|\d*$)")
+# Ten or more letters and digits in a row, with a digit among them. Words and file names have no such part.
+_KEY_LIKE = re.compile(r"[\w+=:.~-]*?(?=[A-Za-z]*\d)[A-Za-z\d]{10}\S*", re.ASCII)
+_ISSUED = re.compile(r"hf_[A-Za-z0-9]{30,}|gh[pous]_\w{30,}|sk-[\w-]{20,}", re.ASCII)
+
+
+def is_key_variable(name: str, value: str) -> bool:
+    """Return whether a variable of the environment holds a key, a token or a password.
+
+    A name such as `JUDGE_API_KEY` is enough. With `ANSWER_KEY`, the value must look like a key too.
+    """
+    name, value = name.upper(), value.strip()
+    if _SURE_VARIABLE.search(name) or _ISSUED.fullmatch(value):
+        return True
+    return bool(_LIKELY_VARIABLE.search(name) and _KEY_LIKE.fullmatch(value))
 
 
 def keys_in_environment() -> dict[str, str]:
     """The variables that are named like a key, the longest value first."""
-    found = {name: value.strip() for name, value in os.environ.items() if _VARIABLE.search(name.upper())}
+    found = {
+        name: value.strip()
+        for name, value in os.environ.items()
+        if _VARIABLE.search(name.upper()) or is_key_variable(name, value)
+    }
     by_length = sorted(found.items(), key=lambda item: -len(item[1]))
     return {
         name: value

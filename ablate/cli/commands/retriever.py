@@ -3,16 +3,18 @@
 import os
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
 from ablate.cli.arguments import Parser
 from ablate.launch.environment import SETTINGS
 from ablate.retrieval.config import RetrieverConfig
 from ablate.retrieval.indexes import holding
 from ablate.retrieval.opening import index_of, open_retriever
+from ablate.retrieval.remote import Remote
 from ablate.retrieval.server import MAX_BODY_BYTES, MAX_QUERIES, RetrievalServer
 from ablate.spec.address import LOOPBACK
 from ablate.spec.errors import ServiceError, UserError
-from ablate.spec.ids import input_key, map_inputs
+from ablate.spec.ids import identity, input_key, map_inputs
 from ablate.spec.schema import Role, validate
 from ablate.store.inputs import Inputs
 from ablate.store.root import Store
@@ -37,23 +39,25 @@ def main(words: list[str]) -> int:
     os.environ.update(SETTINGS)  # our own lines of progress are enough
     config, store = _config(arguments.settings), Store(arguments.root)
     store.create()
-    config = _on_disk(config, store)
+    config, holds = _on_disk(config, store)
     if config.kind == "remote":
-        return _serve(config, store, arguments)
+        return _serve(config, holds, store, arguments)
     with holding(index_of(Path(config.corpus) if config.corpus else None, store).serve()):  # against `gc`
-        return _serve(config, store, arguments)
+        return _serve(config, holds, store, arguments)
 
 
-def _serve(config: RetrieverConfig, store: Store, arguments: Namespace) -> int:
+def _serve(config: RetrieverConfig, holds: dict[str, Any], store: Store, arguments: Namespace) -> int:
     try:
         retriever = open_retriever(config, store, _say)
+        if isinstance(retriever, Remote):
+            holds |= {"relays": retriever.holds()}
     except ServiceError as error:
         raise UserError(str(error)) from None
     if arguments.index_only:
         _say(f"The index is ready for every run under {arguments.root}.")
         return 0
     try:
-        server = RetrievalServer(arguments.host, arguments.port, retriever, config.top_k)
+        server = RetrievalServer(arguments.host, arguments.port, retriever, config.top_k, holds)
     except (OSError, OverflowError) as error:
         raise UserError(
             f"cannot listen on {arguments.host}:{arguments.port}: {error}; choose another"
@@ -71,7 +75,8 @@ def _config(settings: list[str]) -> RetrieverConfig:
     return validate(RetrieverConfig, values)
 
 
-def _on_disk(config: RetrieverConfig, store: Store) -> RetrieverConfig:
+def _on_disk(config: RetrieverConfig, store: Store) -> tuple[RetrieverConfig, dict[str, Any]]:
+    """Return the config with its files on disk, and what identifies its index wherever those lie."""
     inputs, pinned = Inputs(store, Path.cwd()), {}
 
     def pin(role: Role, reference: str, key: str) -> str:
@@ -79,7 +84,12 @@ def _on_disk(config: RetrieverConfig, store: Store) -> RetrieverConfig:
         pinned[input_key(role, reference)] = inputs.fingerprint(role, reference)
         return reference
 
-    return inputs.localize(map_inputs(config, pin), pinned, weights=True)
+    config = map_inputs(config, pin)
+    holds = identity(config, pinned)
+    holds.pop("top_k", None)  # each request brings its own
+    if config.kind != "remote" and not config.corpus:
+        holds["corpus"] = index_of(None, store).path.name
+    return inputs.localize(config, pinned, weights=True), holds
 
 
 def _say(line: str) -> None:

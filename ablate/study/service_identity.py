@@ -1,0 +1,153 @@
+"""Describes the servers that decide a config's results: a retriever, a judge, a model server."""
+
+import re
+import shlex
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from ablate.retrieval.config import RetrieverConfig
+from ablate.spec.address import service_name
+from ablate.spec.config import Config, EndpointConfig, ModelServerConfig
+from ablate.spec.errors import ServiceError, UserError
+from ablate.spec.plan import Stage, Trait
+from ablate.spec.schema import Role
+from ablate.store.inputs import Inputs
+from ablate.store.root import Store
+from ablate.store.services import identity_of
+from ablate.tasks.search_qa.config import SearchQAConfig
+from ablate.tasks.verify.config import JudgeConfig
+
+# Options and variables of a command that say where a server runs, or where it writes.
+_PLACEMENT = re.compile(
+    r"(?i)(^|[-_])(port|host|gpus?|devices?|parallel[-_]size|[tdp]p([-_]size)?"
+    r"|log|logs|logfile|out|output|pid|pidfile|cache[-_]dir|download[-_]dir|root)([-_]|$)"
+)
+
+
+def describe_services(config: Config, store: Store, project: Path) -> list[Trait]:
+    """Return a trait for each server that the config names. Its value is what the server holds."""
+    traits = []
+    for key, endpoint, stages in _endpoints(config):
+        started = service_name(endpoint.url)
+        if started is None:
+            value = _describe_running(endpoint, store)
+            reason = f"the server at {endpoint.url} ({key}) is not known to be the one that was used"
+        elif started in config.launcher.services:
+            value = describe_command(config.launcher.services[started].command, store, project)
+            reason = f"launcher.services.{started}.command, or a file that it names, is not what was used"
+        else:
+            continue  # `check_servers` refuses it
+        if value is not None:
+            traits.append(Trait(name=key, stages=stages, reason=reason, value=value))
+    return traits
+
+
+def describe_command(command: str, store: Store, project: Path) -> list[str]:
+    """Return the words of a service's command, with files by their content and without ports or GPUs."""
+    inputs = Inputs(store, project)
+    words = shlex.split(command)
+    described = []
+    for before, word in zip(["", *words], words, strict=False):
+        option, equals, value = word.partition("=")
+        follows_placement = before.startswith("-") and "=" not in before and _PLACEMENT.search(before)
+        if "{port}" in word or (follows_placement and not word.startswith("-") and not equals):
+            continue
+        if (equals or word.startswith("-")) and _PLACEMENT.search(option):
+            continue
+        if before == "-m" and all(part.isidentifier() for part in word.split(".")):
+            described.append(inputs.fingerprint(Role.CODE, word))
+        elif not before and not (project / word).is_relative_to(project):
+            described.append(Path(word).name)  # an installed program, wherever this machine keeps it
+        elif equals:
+            described.append(f"{option}={_by_content(value, inputs, store, project)}")
+        else:
+            described.append(_by_content(word, inputs, store, project))
+    return described
+
+
+def _by_content(word: str, inputs: Inputs, store: Store, project: Path) -> str:
+    """Return the fingerprint of the file or folder that `word` names, or else `word`."""
+    path = project / word
+    try:
+        is_file, is_folder = path.is_file(), path.is_dir()
+    except OSError:  # too long for a name, as a chat template is
+        return word
+    if is_file:
+        return inputs.fingerprint(Role.CODE if path.suffix == ".py" else Role.FILE, str(path))
+    # A folder that holds the project or its results changes with every run.
+    if is_folder and not any(own.resolve().is_relative_to(path.resolve()) for own in (project, store.root)):
+        return inputs.fingerprint(Role.MODEL if (path / "config.json").exists() else Role.FILE, str(path))
+    return word
+
+
+def _endpoints(config: Config) -> Iterator[tuple[str, EndpointConfig, list[Stage]]]:
+    """Yield the key of each URL that is used, its section, and the stages that use it."""
+    task = config.task
+    retrievers: dict[str, tuple[EndpointConfig, list[Stage]]] = {}
+    if isinstance(task, SearchQAConfig):
+        stages: dict[Stage, str] = {"train": "train", "evaluate": "test"}
+        for stage, split in stages.items():
+            used = task.retriever_for(split)
+            if used.kind == "remote":
+                section = "retriever" if used == task.retriever else "eval_retriever"
+                retrievers.setdefault(f"task.{section}.url", (used, []))[1].append(stage)
+    for key, (endpoint, users) in retrievers.items():
+        yield key, endpoint, users
+    for key, endpoint in _sections(task, "task"):
+        if not (isinstance(task, SearchQAConfig) and endpoint is task.retriever):
+            yield key, endpoint, ["train", "evaluate"]
+    if config.eval.server.url:
+        yield "eval.server.url", config.eval.server, ["evaluate"]
+
+
+def _sections(section: BaseModel, prefix: str) -> Iterator[tuple[str, EndpointConfig]]:
+    if isinstance(section, EndpointConfig) and section.url:
+        yield f"{prefix}.url", section
+    for name, value in section:
+        if isinstance(value, BaseModel):
+            yield from _sections(value, f"{prefix}.{name}")
+
+
+def _describe_running(endpoint: EndpointConfig, store: Store) -> Any:
+    # httpx takes a while to import, and most configs name no server.
+    from ablate.retrieval.remote import held_index, identity_url
+    from ablate.spec.endpoint import openai_base, served_models
+
+    assert endpoint.url
+    otherwise: str | None = endpoint.url
+    model = None
+    read: Callable[[Any], Any] = served_models
+    if isinstance(endpoint, RetrieverConfig):
+        url, read = identity_url(endpoint.url), held_index
+        if endpoint.label or endpoint.corpus:
+            otherwise = None  # the user has said what it holds, and that is in the id already
+    elif isinstance(endpoint, JudgeConfig):
+        url, model = f"{openai_base(endpoint.url)}/models", endpoint.model
+        read = partial(served_models, name=model)
+    elif isinstance(endpoint, ModelServerConfig):
+        url = f"{endpoint.url.removesuffix('/v1')}/v1/models"
+    else:
+        return otherwise
+
+    def ask() -> Any:
+        reply = _look(store, url, endpoint.api_key_env)
+        if isinstance(reply, Exception):
+            raise ServiceError(str(reply))
+        return read(reply)
+
+    return identity_of(store, [url, model], ask, otherwise)
+
+
+@lru_cache(maxsize=256)
+def _look(store: Store, url: str, api_key_env: str | None) -> Any:
+    """Return the reply, or the error. Each command has its own `store`, and so asks each URL once."""
+    from ablate.spec.endpoint import Endpoint
+
+    try:
+        return Endpoint("the server", EndpointConfig(url=url, api_key_env=api_key_env)).look(url)
+    except (ServiceError, UserError) as error:  # without its key, a server is as good as down
+        return error
