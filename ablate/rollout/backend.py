@@ -13,6 +13,7 @@ class NonFiniteOutput(ArithmeticError):
 class TurnRequest:
     ids: list[int]  # the episode so far
     max_tokens: int
+    seed: int | None = None  # of a random stream of its own, so that the rest of its batch has no say
 
 
 class Backend(Protocol):

@@ -45,6 +45,27 @@ class Codec:
         """The tokens that end a turn. A base model's chat template often has one that it does not declare."""
         return self._declared_end_ids | {self.closing_id(prompt)}
 
+    def stop_ids(self, stop: Sequence[str]) -> set[int]:
+        """Return the special tokens among the strings `stop`. Decoded text never shows them."""
+        return {self.special_ids[text] for text in stop if text in self.special_ids}
+
+    @cached_property
+    def special_ids(self) -> dict[str, int]:
+        """The tokens that `decode` leaves out, by their text."""
+        added = self.tokenizer.added_tokens_decoder
+        return {
+            token.content: index
+            for index, token in added.items()
+            if not self.decode([index]) and token.content.strip()
+        }
+
+    def fit_padding(self, model: Any) -> None:
+        """Pad with another token if the model has no embedding for the tokenizer's. Padding is masked."""
+        tokenizer, rows = self.tokenizer, model.config.get_text_config().vocab_size
+        if tokenizer.pad_token_id is None or tokenizer.pad_token_id >= rows:
+            usable = tokenizer.eos_token_id is not None and tokenizer.eos_token_id < rows
+            tokenizer.pad_token_id = tokenizer.eos_token_id if usable else 0
+
     def prompt_ids(self, prompt: Prompt, tools: Sequence[dict[str, Any]] = ()) -> list[int]:
         if isinstance(prompt, str):
             return list(self.tokenizer(prompt)["input_ids"])

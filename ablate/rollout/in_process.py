@@ -8,6 +8,7 @@ import torch
 from transformers import GenerationConfig, LogitsProcessor, StoppingCriteria
 
 from ablate.rollout.backend import NonFiniteOutput, TurnRequest
+from ablate.rollout.choosing import Choose, Streams, chooser, streams_of
 from ablate.rollout.codec import Codec
 from ablate.rollout.modes import without_dropout
 
@@ -18,6 +19,8 @@ class InProcessBackend:
         self._model = model
         self._codec = codec
         self._batch_size = batch_size
+        self._choose = chooser(sampling)
+        codec.fit_padding(model)
         self._sampling = {"do_sample": True, **sampling} if sampling["temperature"] else {"do_sample": False}
 
     def generate(
@@ -48,20 +51,26 @@ class InProcessBackend:
         ids = [[pad] * (width - len(request.ids)) + request.ids for request in batch]
         mask = [[0] * (width - len(request.ids)) + [1] * len(request.ids) for request in batch]
         recorder = _TurnRecorder(batch, self._codec, end_ids, stop)
+        sampling = self._sampling
+        processors: list[LogitsProcessor] = [_RequireNumbers()]
+        streams = streams_of(batch, self._model.device)
+        if streams:  # `generate` has one stream for all rows
+            sampling = {"do_sample": False}
+            processors.append(_ChosenOnly(self._choose, streams))
         config = GenerationConfig(
             max_new_tokens=max(request.max_tokens for request in batch),
             pad_token_id=pad,
             eos_token_id=sorted(end_ids),
             use_cache=True,
             disable_compile=True,
-            **self._sampling,
+            **sampling,
         )
         self._model.generate(
             input_ids=torch.tensor(ids, device=self._model.device),
             attention_mask=torch.tensor(mask, device=self._model.device),
             generation_config=config,
             stopping_criteria=[recorder],
-            logits_processor=[_RequireNumbers()],
+            logits_processor=processors,
             synced_gpus=False,  # sharded weights are gathered for the whole rollout
         )
         return recorder.turns
@@ -92,6 +101,17 @@ class _RequireNumbers(LogitsProcessor):
         if not scores.amax(dim=-1).isfinite().all():
             raise NonFiniteOutput("the model's logits are not finite")
         return scores
+
+
+class _ChosenOnly(LogitsProcessor):
+    """Samples each row's token, and rules out all others."""
+
+    def __init__(self, choose: Choose, streams: Streams) -> None:
+        self._choose, self._streams = choose, streams
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        chosen = input_ids.new_tensor(self._choose(scores, self._streams))
+        return torch.full_like(scores, -torch.inf).scatter_(1, chosen[:, None], 0.0)
 
 
 @contextmanager

@@ -5,19 +5,28 @@ from collections.abc import Sequence
 from ablate.rollout.backend import Backend, Ranker, TurnRequest
 from ablate.rollout.codec import Codec
 from ablate.spec.errors import UserError
+from ablate.spec.ids import derive_seed
 from ablate.spec.reader import Row
 from ablate.tasks.base import Task
 from ablate.tasks.episode import OUT_OF_TOKENS, Episode
 
 
 def play(
-    task: Task, rows: Sequence[Row], samples: int, backend: Backend | Ranker, codec: Codec
+    task: Task,
+    rows: Sequence[Row],
+    samples: int,
+    backend: Backend | Ranker,
+    codec: Codec,
+    seeds: Sequence[int] = (),
 ) -> list[Episode]:
-    """Play `samples` episodes of each row to their end. The episodes of a row are adjacent."""
+    """Play `samples` episodes of each row to their end. The episodes of a row are adjacent.
+
+    With `seeds`, one for each row, what is sampled for a row does not depend on the other rows.
+    """
     if isinstance(backend, Ranker):
         return _play_ranked(task, rows, samples, backend, codec)
     episodes = [task.begin(row, sample) for row in rows for sample in range(samples)]
-    end_ids: set[int] = set()
+    end_ids = codec.stop_ids(task.stop)
     for before, episode in zip([None, *episodes], episodes, strict=False):
         same = before and (before.prompt, before.tools) == (episode.prompt, episode.tools)
         episode.prompt_ids = (
@@ -28,7 +37,13 @@ def play(
 
     while active := [episode for episode in episodes if episode.ending is None]:
         requests = [
-            TurnRequest(e.prompt_ids + e.completion_ids, _turn_budget(task, e, codec)) for e in active
+            TurnRequest(
+                e.prompt_ids + e.completion_ids,
+                _turn_budget(task, e, codec),
+                derive_seed(seeds[number // samples], e.sample, len(e.turns)) if seeds else None,
+            )
+            for number, e in enumerate(episodes)
+            if e.ending is None
         ]
         turns = backend.generate(requests, end_ids, task.stop)
         texts = [codec.decode(ids) for ids in turns]

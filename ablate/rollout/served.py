@@ -1,7 +1,6 @@
 """Generation by an OpenAI-compatible server. It is asked to continue a prompt, and applies no template."""
 
 import json
-import random
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
@@ -81,7 +80,7 @@ class ServedBackend:
         probe = TurnRequest(self._codec.prompt_ids("Hello"), max_tokens=1)
         for dialect in DIALECTS[:-1]:
             try:
-                self._server.complete(*self._fields(dialect, probe, self._codec.end_ids(""), seed=0))
+                self._server.complete(*self._fields(dialect, probe, self._codec.end_ids("")))
             except Refused:
                 continue
             return dialect
@@ -92,11 +91,13 @@ class ServedBackend:
     def generate(
         self, requests: Sequence[TurnRequest], end_ids: Collection[int], stop: Sequence[str]
     ) -> list[list[int]]:
-        seeds = [random.getrandbits(31) for _ in requests]  # the caller seeds each batch
+        if self.dialect == PLAIN and self._codec.stop_ids(stop) - self._codec.end_ids(""):
+            raise UserError(
+                "a stop string of the task is a special token, and this server cannot be told to stop at "
+                "one; evaluate without eval.server.url, or with vLLM or SGLang"
+            )
         # Only the requests go to other threads: a tokenizer must not be shared between them.
-        asked = [
-            self._fields(self.dialect, r, end_ids, seed) for r, seed in zip(requests, seeds, strict=True)
-        ]
+        asked = [self._fields(self.dialect, request, end_ids) for request in requests]
         pool = ThreadPoolExecutor(self._settings.server.concurrency)
         try:
             turns = list(pool.map(partial(self._turn, stop=stop), *zip(*asked, strict=True)))
@@ -129,11 +130,11 @@ class ServedBackend:
         return [*ids, ending if named else self._codec.tokenizer.eos_token_id]
 
     def _fields(
-        self, dialect: str, request: TurnRequest, end_ids: Collection[int], seed: int
+        self, dialect: str, request: TurnRequest, end_ids: Collection[int]
     ) -> tuple[dict[str, Any], int]:
         """A request, and its prompt's length. It names every setting, or the model card's would apply."""
         settings = self._settings
-        fields: dict[str, Any] = {"max_tokens": request.max_tokens, "seed": seed}
+        fields: dict[str, Any] = {"max_tokens": request.max_tokens, "seed": (request.seed or 0) % 2**31}
         fields |= {"temperature": settings.temperature, "top_p": settings.top_p}
         if dialect == TOKENS:
             fields |= {"top_k": settings.top_k or -1, "min_p": 0, "repetition_penalty": 1}

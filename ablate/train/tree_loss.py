@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from trl.trainer.utils import split_tensor_dict
 
-from ablate.rollout.fast.support import PROBE_ROWS, reach, serves
+from ablate.rollout.fast.support import probe_rows, reach, serves
 from ablate.train.token_tree import Tree
 
 _PROBE_COMPLETION = 5
@@ -76,7 +76,7 @@ class TreeLoss:
         return Tree.of(ids, mask, width, self.model.config.get_text_config().hidden_size)
 
     def _tree_is_right(self: Any) -> bool:
-        ids = torch.tensor([*PROBE_ROWS, PROBE_ROWS[0]], device=self.accelerator.device)
+        ids = probe_rows(self.model)[[0, 1, 0]].to(self.accelerator.device)
         mask, width = torch.ones_like(ids), _PROBE_COMPLETION
         mask[-1, 0] = 0  # TRL counts padding as positions, which a model with absolute ones notices
         plain = super()._get_per_token_logps_and_entropies  # type: ignore[misc]

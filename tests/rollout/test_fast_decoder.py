@@ -7,6 +7,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from ablate.rollout.backend import NonFiniteOutput, TurnRequest
+from ablate.rollout.choosing import chooser
 from ablate.rollout.fast import decoder, forward, onednn
 from ablate.rollout.fast.backend import sampling_backend
 from ablate.rollout.in_process import InProcessBackend
@@ -101,7 +102,7 @@ def test_the_probe_catches_a_model_that_only_looks_like_a_llama(capsys):
 )
 def test_samples_follow_the_distribution(sampling, weights):
     torch.manual_seed(0)
-    counts = Counter(decoder.chooser(sampling)(torch.tensor([8.0, 0, 4, 2, 1]).log().repeat(40_000, 1)))
+    counts = Counter(chooser(sampling)(torch.tensor([8.0, 0, 4, 2, 1]).log().repeat(40_000, 1)))
     assert set(counts) == {token for token, weight in enumerate(weights) if weight}
     assert [counts[n] / 40_000 for n in range(5)] == pytest.approx(
         [w / sum(weights) for w in weights], abs=0.01
@@ -112,7 +113,7 @@ def test_samples_follow_the_distribution(sampling, weights):
 @pytest.mark.parametrize("broken", [float("nan"), float("inf")])
 def test_logits_that_are_no_numbers_are_an_error(temperature, broken):
     with pytest.raises(NonFiniteOutput):
-        decoder.chooser({"temperature": temperature})(torch.tensor([[0.0, 1.0], [0.0, broken]]))
+        chooser({"temperature": temperature})(torch.tensor([[0.0, 1.0], [0.0, broken]]))
 
 
 @pytest.mark.parametrize("stop", ["</a>", "é", "答案", " ", "\nObs:"])

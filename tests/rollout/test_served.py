@@ -1,7 +1,6 @@
 """The client against each manner of server. `tests/search_qa/test_study.py` runs it against a real one."""
 
 import json
-import random
 import threading
 from contextlib import contextmanager
 
@@ -58,8 +57,11 @@ def backend_of(answer, codec, name="owner/model", **settings):
         yield ServedBackend(ModelServer(settings.server, [name]), codec, settings)
 
 
-def generate(backend, codec, letters):
-    requests = [TurnRequest(codec.prompt_ids(f"<|user|>é . <|end|>{letter}"), 30) for letter in letters]
+def generate(backend, codec, letters, first_seed=0):
+    requests = [
+        TurnRequest(codec.prompt_ids(f"<|user|>é . <|end|>{letter}"), 30, seed)
+        for seed, letter in enumerate(letters, first_seed)
+    ]
     turns = backend.generate(requests, codec.end_ids(""), STOP)
     return [codec.tokenizer.decode(ids) for ids in turns]
 
@@ -95,8 +97,7 @@ def test_sampling_is_spelled_out_and_seeded_for_each_request():
     def bodies(manner, seed):
         codec, server = byte_codec(), Completions(manner, byte_codec())
         with backend_of(server, codec, temperature=0.7, top_k=5) as backend:
-            random.seed(seed)
-            generate(backend, codec, "aaa")
+            generate(backend, codec, "aaa", seed)
         return server.bodies[1:]
 
     seeds = [{body["seed"] for body in bodies("vllm", seed)} for seed in (1, 1, 2)]

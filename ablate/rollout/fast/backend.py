@@ -8,11 +8,12 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ablate.rollout.backend import Backend, TurnRequest
+from ablate.rollout.choosing import chooser
 from ablate.rollout.codec import Codec
 from ablate.rollout.fast.cache import RowCache
-from ablate.rollout.fast.decoder import Decoder, chooser
+from ablate.rollout.fast.decoder import Decoder
 from ablate.rollout.fast.forward import LEAN_MODEL_TYPES, Forward, LeanForward, OwnForward
-from ablate.rollout.fast.support import PROBE_ROWS, reach, serves
+from ablate.rollout.fast.support import probe_rows, reach, serves
 from ablate.rollout.in_process import InProcessBackend
 from ablate.rollout.modes import without_dropout
 
@@ -64,14 +65,14 @@ class _CachingBackend:
 
 
 def _expected(model: Any) -> torch.Tensor:
-    ids = torch.tensor(PROBE_ROWS, device=model.device)
+    ids = probe_rows(model)
     return model(input_ids=ids, use_cache=False).logits[[0, 1], [-1, -3]].float().log_softmax(-1)
 
 
 def _probe(model: Any, kind: type[LeanForward | OwnForward]) -> torch.Tensor:
     """Rows of different lengths, the second with leftovers behind its end."""
     forward: Forward = kind(model)
-    ids, cache = torch.tensor(PROBE_ROWS, device=model.device), RowCache(model.device)
+    ids, cache = probe_rows(model), RowCache(model.device)
     width = ids.shape[1]
     cache.select([0, 0], width)
     before = torch.arange(width - 1, device=model.device).expand(2, -1)

@@ -4,13 +4,13 @@ A prompt is computed once for all its samples, and so is an opening that all pro
 from one turn to the next, and a row that has finished leaves the batch.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from ablate.rollout.backend import NonFiniteOutput, TurnRequest
+from ablate.rollout.backend import TurnRequest
+from ablate.rollout.choosing import Choose, streams_of
 from ablate.rollout.codec import Codec
 from ablate.rollout.fast.cache import RowCache
 from ablate.rollout.fast.forward import Forward
@@ -19,8 +19,6 @@ PREFILL_TOKENS = 4096  # in one pass, which bounds its activations and its mask
 PADDING_TOKENS = 256  # more padding than this costs more than another pass
 SHARED_OPENING = 16  # a shorter one is not worth a pass of its own
 SPARE_COLUMNS = 24
-
-Choose = Callable[[Tensor], list[int]]
 
 
 class Decoder:
@@ -36,15 +34,16 @@ class Decoder:
         turns: list[list[int]] = [[] for _ in batch]
         held, stopped = self._held, self._codec.stop_test(tuple(stop))
         owners, active = list(range(len(batch))), len(batch)  # the unfinished rows come first
+        streams = streams_of(batch, self._device)
         while active:
             lengths = [len(tokens) for tokens in held[:active]]
             last, positions = self._tensor([[row[-1] for row in held[:active]], lengths]).unsqueeze(-1)
             positions = positions - 1
             mask = self._cache.aim(0, positions, max(lengths))
+            logits = self._forward(last, positions, mask, self._cache, True)
+            own_streams = [streams[owner] for owner in owners[:active]] if streams else []
             finished = []
-            for row, token in enumerate(
-                self._choose(self._forward(last, positions, mask, self._cache, True))
-            ):
+            for row, token in enumerate(self._choose(logits, own_streams)):
                 turn = turns[owners[row]]
                 turn.append(token)
                 held[row].append(token)
@@ -129,33 +128,3 @@ def _alike(lengths: list[int]) -> Iterator[tuple[int, int]]:
             end += 1
         yield first, end
         first = end
-
-
-def chooser(sampling: dict[str, Any]) -> Choose:
-    """Greedy at temperature 0. Otherwise one uniform number picks each row's token."""
-    temperature, filters = sampling["temperature"], _filters(sampling)
-
-    def choose(logits: Tensor) -> list[int]:
-        if not temperature:
-            witness, tokens = logits.max(dim=-1)
-        else:
-            logits = logits.float() if temperature == 1 else logits.float() / temperature
-            for keep in filters:
-                logits = keep(None, logits)
-            below = logits.softmax(dim=-1).cumsum(dim=-1, dtype=torch.float64)
-            witness = below[:, -1:]
-            tokens = torch.searchsorted(below, torch.rand_like(witness) * witness, right=True)[:, 0]
-        if not witness.sum(dtype=torch.float64).isfinite():
-            raise NonFiniteOutput("the model's logits are not finite")
-        chosen: list[int] = tokens.tolist()
-        return chosen
-
-    return choose
-
-
-def _filters(sampling: dict[str, Any]) -> list[Any]:
-    """In the order in which `generate` applies them."""
-    from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
-
-    kinds = (("top_k", TopKLogitsWarper, 0), ("top_p", TopPLogitsWarper, 1), ("min_p", MinPLogitsWarper, 0))
-    return [kind(sampling[name]) for name, kind, idle in kinds if sampling.get(name) not in (None, idle)]

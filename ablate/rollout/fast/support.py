@@ -10,12 +10,16 @@ import torch
 from ablate.rollout.modes import without_dropout
 from ablate.spec.errors import one_line
 
-# Two short rows with the same opening. Any vocabulary has these ids.
-PROBE_ROWS = ([71, 72, 73, 74, 75, 76, 77], [71, 72, 73, 97, 98, 99, 100])
+_PROBE_ROWS = ([71, 72, 73, 74, 75, 76, 77], [71, 72, 73, 97, 98, 99, 100])
 # The mean gap between log-probabilities that rounding explains. A wrong mask or position gives more.
 _EXACT, _ROUNDED = 1e-3, 0.25  # SmolLM2 in bf16 shows 0.05, and 1.5 between two contexts
 
 _verdicts: WeakKeyDictionary[Any, dict[str, bool]] = WeakKeyDictionary()
+
+
+def probe_rows(model: Any) -> torch.Tensor:
+    """Return two short rows with the same opening, of ids that the model has."""
+    return torch.tensor(_PROBE_ROWS, device=model.device) % model.config.get_text_config().vocab_size
 
 
 def reach(model: Any) -> float:
