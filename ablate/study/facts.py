@@ -26,6 +26,7 @@ from ablate.tasks.loading import built_in_class
 
 class Facts(BaseModel):
     components: list[str]
+    own_components: list[str] = []  # the user's, rewarded or `eval_only`
     directions: dict[str, Direction | None]
     columns: list[str]  # the first is the task's own choice of metric
     has_cap: bool

@@ -22,7 +22,7 @@ from ablate.study.facts import Facts, Question
 from ablate.study.model_checks import Sources, check_model
 from ablate.study.overlap import leaked_rows
 from ablate.study.ranked import check_ranked_fields
-from ablate.tasks.base import Task
+from ablate.tasks.base import Task, traits_of
 from ablate.tasks.loading import benchmarks, build_task, with_task_schema
 from ablate.tasks.scorer import Scorer, column_names
 from ablate.train.demonstrations import demonstrated_episodes
@@ -66,6 +66,7 @@ def examine(question: Question, inputs: Inputs) -> Facts:
     added = [component.name for component in scorer.added if component.options.eval_only]
     return Facts(
         components=scorer.components,
+        own_components=[component.name for component in scorer.added],
         directions=scorer.directions | GENERATION_METRICS,
         columns=list(dict.fromkeys([*leading, *added])),
         has_cap=task.has_cap,
@@ -78,7 +79,7 @@ def examine(question: Question, inputs: Inputs) -> Facts:
             for warning in task.row_warnings(rows)
         ]
         + [*_leaks(config, task, train_rows, eval_rows), *_flat_order(config, ranks), *model_warnings],
-        traits=traits,
+        traits=[*traits, *traits_of(task, sources)],
     )
 
 

@@ -15,6 +15,10 @@ OUT_OF_TURNS = "out_of_turns"
 OUT_OF_TOKENS = "out_of_tokens"
 
 
+class RowNumber(int):
+    """The id of a row that has none of its own. Rewards do not get it as one of the data's columns."""
+
+
 class ToolsOrText(list[dict[str, Any]]):
     """JSON schemas of tools, and the `text` that offers them where a chat template has no place for tools."""
 
