@@ -53,9 +53,8 @@ class Amendment:
         adds_benchmark = any(change.key.startswith("eval.benchmarks") for change in changes)
         if adds_benchmark and not settings["task"]["eval_data"] and not settings["eval"]["benchmarks"]:
             settings["eval"]["benchmarks"] = {DEFAULT_BENCHMARK: None}  # the task's own one stays
-        chosen = (text.partition("=") for text in reversed(plan.arm_of(run).overrides))
-        task = next((option for key, _, option in chosen if key == "task"), None)
-        return self.freezer.anchored(self._composer.resolve(self._composer.amended(settings, changes, task)))
+        settings = self._composer.amended(settings, changes, plan.arm_of(run).overrides)
+        return self.freezer.anchored(self._composer.resolve(settings))
 
     def evaluate_all(self, changes: Sequence[Change]) -> None:
         """Plan every run's cells anew, with the scoring code and the benchmarks as they are now."""

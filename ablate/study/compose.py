@@ -3,37 +3,25 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.utils import create_config_search_path
-from hydra.core.config_search_path import SearchPathQuery
-from hydra.errors import HydraException
-from hydra.types import RunMode
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel
 
 from ablate.spec.config import Config, TaskConfig
-from ablate.spec.errors import UserError, suggest
-from ablate.spec.reader import read_yaml
+from ablate.spec.errors import UserError
 from ablate.spec.schema import flatten, validate
 from ablate.spec.secrets import require_no_keys
-from ablate.study import folders, tree
+from ablate.study import interpolation, tree
+from ablate.study.groups import Composition, Groups
 from ablate.study.overrides import TRL_ALIASES, Change
-from ablate.study.quoting import quoted
-from ablate.study.sources import ConfSource
 from ablate.study.tree import Tree
 from ablate.tasks.loading import built_in_class, with_task_schema
 
-ROOT_CONFIG = "ablate"
 ANY_MODEL = "pretrained"
 _KEPT_BY_EVAL_OPTIONS = ("benchmarks", "metric", "batch_size", "server")
 _USES_SEED = re.compile(r"\$\{[^\"]*\bseed\b")
-
-OmegaConf.register_new_resolver("nonzero", bool, replace=True)
 
 
 class Composer:
@@ -41,14 +29,9 @@ class Composer:
 
     def __init__(self, project: Path) -> None:
         self.project = project
-        self.groups = folders.groups(project)
-        search_path = create_config_search_path(None)
-        for folder in folders.search_path("conf", project):
-            search_path.prepend(
-                "main", f"{ConfSource.scheme()}://{folder}", SearchPathQuery(provider="schema")
-            )
-        self._loader = ConfigLoaderImpl(search_path)
-        self._composed: dict[tuple[str, ...], Tree] = {}
+        self._groups = Groups(project)
+        self.groups = self._groups.options
+        self._now = datetime.now().astimezone()  # one for all arms and seeds
 
     def is_group(self, change: Change) -> bool:
         """`seeds` is both: `seeds=three` picks an option, and `seeds=[1,2]` sets the value."""
@@ -56,45 +39,48 @@ class Composer:
             return False
         return change.key != "seeds" or isinstance(change.value, str)
 
-    def default_choice(self, group: str) -> str:
-        root = folders.find("conf", "config", ROOT_CONFIG, self.project)
-        return str(
-            next(entry[group] for entry in read_yaml(root, foreign=True)["defaults"] if group in entry)
-        )
+    def choice(self, group: str, changes: Sequence[Change]) -> str:
+        """Return the group's option under these overrides, or its own name if it has no single one."""
+        return self._composed(self._normalized(changes)).choices.get(group, group)
 
-    def choices(self, changes: Sequence[Change]) -> dict[str, str]:
-        """The option of each group that the overrides, or else the task's presets, choose."""
-        chosen = {
-            c.key: str(c.value)
-            for c in self._normalized(changes)
-            if self.is_group(c) and c.action != "delete"
-        }
-        task = self._compose([Change("task", chosen["task"])] if "task" in chosen else [])
-        return {**(tree.select(task, "task.presets") or {}), **chosen}
+    def hydras_own(self, changes: Sequence[Change]) -> Tree:
+        """Return the `hydra` section that the chosen options give."""
+        return self._groups.outline(self._picked(self._normalized(changes))).hydra
+
+    def seeds(self, changes: Sequence[Change]) -> Any:
+        """Return the seeds that the chosen options give. A file's `seed` yields only to `seeds=OPTION`."""
+        composed = self._composed(self._normalized(changes)).settings
+        if "seed" in composed and all(change.key != "seeds" for change in changes):
+            return [composed["seed"]]
+        return composed.get("seeds", Config.model_fields["seeds"].default)
 
     def settings(self, changes: Sequence[Change]) -> Tree:
         """The config as plain data, with its interpolations still in it."""
         changes = self._normalized(changes)
-        picked = {change.key: change for change in changes if self.is_group(change)}
-        presets = [
-            Change(group, option) for group, option in self.choices(changes).items() if group not in picked
-        ]
-        composed = self._compose([*presets, *picked.values()])
+        composition = self._composed(changes)
+        composed = {key: value for key, value in composition.settings.items() if key != "seed"}
+        composed["seeds"] = self.seeds(changes)
         values = [change for change in changes if not self.is_group(change)]
         target = next(
             (c.value for c in values if c.key == "task._target_"), tree.select(composed, "task._target_")
         )
         defaults = _defaults(Config) | {"task": _defaults(built_in_class(target).Config)}
-        return self.changed(_with_aliases(tree.merged(defaults, composed)), values)
+        settings = self.changed(_with_aliases(tree.merged(defaults, composed)), values)
+        if interpolation.mentions(settings, "runtime.choices"):
+            settings[interpolation.CHOICES] = composition.choices
+        return settings
 
-    def amended(self, settings: Tree, changes: Sequence[Change], task: str | None) -> Tree:
-        """A resolved config with further overrides. A group's option replaces that group's section."""
+    def amended(self, settings: Tree, changes: Sequence[Change], earlier: Sequence[str]) -> Tree:
+        """A resolved config with further overrides. A group's option replaces that group's section.
+
+        `earlier` are the overrides that the config was composed from.
+        """
         for change in filter(self.is_group, changes):
             if change.key not in ("reward", "curriculum", "advantage", "eval"):
                 raise UserError(
                     f"{change}: a study that exists cannot switch its {change.key}; set single keys"
                 )
-            section = self.settings([*([Change("task", task)] if task else []), change])[change.key]
+            section = self.settings([*self._task_of(earlier), change])[change.key]
             if change.key == "eval":  # an option says how to evaluate; on what stays as it is
                 section |= {k: v for k, v in settings["eval"].items() if k in _KEPT_BY_EVAL_OPTIONS}
             settings[change.key] = section
@@ -117,10 +103,7 @@ class Composer:
     def as_written(self, settings: Tree, seed: int | None = None) -> Config:
         """Validated, and with the task's shorthands still in it."""
         settings = settings if seed is None else settings | {"seed": seed}
-        try:
-            resolved: Any = OmegaConf.to_container(OmegaConf.create(settings), resolve=True)
-        except OmegaConfBaseException as error:
-            raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+        resolved = interpolation.resolved(settings, self.project, self._now)
         require_no_keys(resolved)
         if unset := next((key for key, value in flatten(resolved).items() if value == "???"), None):
             raise UserError(f"{unset} has no value; set it")
@@ -144,39 +127,39 @@ class Composer:
         if any(change.key == "model.name" for change in result):  # a model from scratch has no name
             result = [c for c in result if c.key != "model" or not self._is_scratch(c)]
         keys = {change.key for change in result}
-        return (
-            [Change("model", ANY_MODEL), *result] if "model.name" in keys and "model" not in keys else result
-        )
+        if "model.name" in keys and "model" not in keys and not self._files_choose_model(result):
+            return [Change("model", ANY_MODEL), *result]
+        return result
 
     def _is_scratch(self, choice: Change) -> bool:
-        return self.is_group(choice) and bool(tree.select(self._compose([choice]), "model.scratch"))
+        if not self.is_group(choice):
+            return False
+        return bool(tree.select(self._groups.compose([choice]).settings, "model.scratch"))
 
-    def _compose(self, picked: Sequence[Change]) -> Tree:
-        for change in picked:
-            options = self.groups[change.key.partition("@")[0]]
-            if change.action != "delete" and change.value is not None and str(change.value) not in options:
-                other = ", or give a hub name as OWNER/NAME, or a folder" if change.key == "model" else ""
-                hint = suggest(str(change.value), options)
-                raise UserError(f"{change}: no such option; {hint}{'' if hint.endswith('?') else other}")
-        key = tuple(sorted(map(_for_hydra, picked)))
-        if key not in self._composed:
-            try:
-                config = self._loader.load_configuration(
-                    ROOT_CONFIG, list(key), RunMode.RUN, from_shell=False
-                )
-            except (HydraException, OmegaConfBaseException, ValueError, OSError) as error:
-                cause = " ".join(str(error).partition("Config search path")[0].split())
-                raise UserError(f"cannot compose {' '.join(key) or 'the defaults'}: {cause}") from None
-            content: Any = OmegaConf.to_container(config)
-            content.pop("hydra", None)
-            self._composed[key] = content
-        return self._composed[key]
+    def _files_choose_model(self, changes: Sequence[Change]) -> bool:
+        """Whether a defaults list, and not a task's preset, chooses a model that has a name."""
+        picked = self._picked(changes)
+        if "model" in self._groups.presets(picked):
+            return False
+        return not tree.select(self._groups.outline(picked).settings, "model.scratch")
 
+    def _task_of(self, overrides: Sequence[str]) -> list[Change]:
+        """Return the choice of the task that an arm's stored overrides come to."""
+        picked = []
+        for text in overrides:
+            key, _, option = text.partition("=")
+            group = key.lstrip("+")
+            if group in self.groups and (group == "task" or group not in Config.model_fields):
+                value = json.loads(option) if option.startswith(('["', '{"')) else option
+                picked.append(Change(group, value, "set" if group == key else "add"))
+        task = self._groups.outline(self._picked(picked)).choices.get("task")
+        return [Change("task", task)] if task else []
 
-def _for_hydra(choice: Change) -> str:
-    """An option is a file's name, which may hold anything."""
-    is_plain = choice.value is None or (choice.value_text.isascii() and choice.value_text.isidentifier())
-    return str(choice if is_plain else replace(choice, value=quoted(choice.value_text)))
+    def _picked(self, changes: Sequence[Change]) -> list[Change]:
+        return [change for change in changes if self.is_group(change)]
+
+    def _composed(self, changes: Sequence[Change]) -> Composition:
+        return self._groups.compose(self._picked(changes), changes)
 
 
 def depends_on_seed(settings: Tree) -> bool:

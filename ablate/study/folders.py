@@ -1,5 +1,6 @@
 """Where `conf/`, `sweeps/` and `launchers/` are: in the user's project first, then in the package."""
 
+import os
 from pathlib import Path
 
 from ablate.spec.errors import UserError, suggest
@@ -31,11 +32,14 @@ def yaml_files(folder: Path) -> dict[str, Path]:
 
 
 def groups(project: Path) -> dict[str, list[str]]:
-    """Each config group's options."""
-    names = {
-        path.name for folder in search_path("conf", project) for path in folder.iterdir() if path.is_dir()
-    }
-    return {name: found for name in sorted(names) if (found := list(options(f"conf/{name}", project)))}
+    """Each config group's options. A folder within a group is a group too, such as `model/lora`."""
+    names: set[str] = set()
+    for top in search_path("conf", project):
+        for folder, _, _ in os.walk(top, followlinks=True):
+            parts = Path(folder).relative_to(top).parts
+            if yaml_files(Path(folder)):
+                names.update("/".join(parts[: depth + 1]) for depth in range(len(parts)))
+    return {name: list(options(f"conf/{name}", project)) for name in sorted(names)}
 
 
 def choices(project: Path) -> dict[str, list[str]]:

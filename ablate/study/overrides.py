@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import math
+import random
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -9,8 +11,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Glob, Override, OverrideType, RangeSweep
+from hydra._internal.grammar import grammar_functions
+from hydra.core.override_parser.overrides_parser import OverridesParser, create_functions
+from hydra.core.override_parser.types import ChoiceSweep, Glob, Override, OverrideType, RangeSweep, Sweep
 from hydra.errors import HydraException
 
 from ablate.spec.errors import UserError
@@ -20,6 +23,8 @@ from ablate.spec.secrets import require_no_keys
 from ablate.study.quoting import quoted, with_quotes
 
 _QUOTED = re.compile(r"""(['"]).*?\1""")
+# Hydra's functions. Any other value that its grammar cannot read is taken as text.
+_CALL = re.compile(r"(range|glob|choice)\(.*|(sort|shuffle|tag|interval|int|float|str|bool)\(.*\)")
 
 Action = Literal["set", "add", "force", "delete"]
 _PREFIXES: dict[Action, str] = {"set": "", "add": "+", "force": "++", "delete": "~"}
@@ -127,7 +132,34 @@ def _from_entry(key: str, value: Any) -> Iterator[Axis]:
 
 @cache
 def _parser() -> OverridesParser:
-    return OverridesParser.create()
+    functions = create_functions()
+    functions.functions |= {"sort": _sort, "shuffle": _shuffle}
+    return OverridesParser(functions)
+
+
+def _sort(*arguments: Any, **options: Any) -> Any:
+    """Hydra's `sort`. That turns a range round by its bounds, which is wrong unless the step divides them."""
+    found = grammar_functions.sort(*arguments, **options)
+    given = options.get("sweep") or next(iter(arguments), None)
+    if not isinstance(given, RangeSweep):
+        return found
+    _require_few("a sorted range", given)
+    right = sorted(given.range(), reverse=options.get("reverse", False))
+    # Without the noise of binary fractions, so that 1.3 less 1 is 0.3.
+    digits = 9 - math.floor(math.log10(abs(given.step)))
+    values = [round(value, digits) for value in right]
+    if [round(value, digits) for value in found.range()] == values:
+        return found
+    return ChoiceSweep(list=[value + 0 for value in values])  # -0.0 + 0 is 0.0
+
+
+def _shuffle(*arguments: Any, **options: Any) -> Any:
+    """Hydra's `shuffle`, with one outcome for each command. A sweep's first arm stays the baseline."""
+    found = grammar_functions.shuffle(*arguments, **options)
+    if isinstance(found, Sweep):
+        return replace(found, shuffle=False)  # type: ignore[call-arg]
+    ordered = sorted(found, key=repr)
+    return random.Random(0).sample(ordered, len(ordered))
 
 
 def _parse(text: str) -> Override:
@@ -136,14 +168,30 @@ def _parse(text: str) -> Override:
     if _depth(key, value) > MAX_DEPTH:
         raise too_deep(f"the override {text[:40]}…")
     # A path may hold letters, brackets or `=` that the grammar wants quoted, and the shell eats quotes.
-    is_plain_text = equals and not value.startswith(("[", "{", "'", '"', "range(", "glob(", "choice("))
+    is_plain_text = equals and not (value.startswith(("[", "{", "'", '"')) or _CALL.fullmatch(value))
     as_text = ",".join(map(quoted, value.split(",")))
     for spelling in (text, f"{key}={as_text}") if is_plain_text else (text,):
         try:
             return _parser().parse_overrides([spelling])[0]
         except HydraException as error:
-            reason = str(error).splitlines()[0]
-    raise UserError(f"cannot read the override {text} ({reason}); write KEY=VALUE, and quote odd characters")
+            lines = str(error).splitlines()
+    # Only a function's own complaint is in words that a user can follow.
+    reason = lines[1] if lines[0].startswith("Error parsing override") else _grammar_fault(text)
+    raise UserError(f"cannot read the override {text}: {reason}")
+
+
+def _grammar_fault(text: str) -> str:
+    key, equals, _ = text.partition("=")
+    if not equals:
+        return "it is not of the form KEY=VALUE"
+    if "*" in key:
+        rest = ", or set reward.default_weight for the unlisted ones" if "reward.weights." in key else ""
+        return f"a key takes no wildcard; name each key{rest}"
+    if "[" in key:
+        return "a key takes no brackets; write an item of a list as KEY.0"
+    if not re.fullmatch(r"(~|\+{0,2})[\w$./@-]+", key, re.ASCII) or ".." in key or key.endswith("."):
+        return "a key is made of names with dots between them, in ASCII letters, digits, _ and -"
+    return "its value has an unclosed bracket or quote, or a character that needs quotes around it"
 
 
 def _depth(key: str, value: str) -> int:
@@ -160,16 +208,14 @@ def _values(override: Override, groups: Mapping[str, list[str]]) -> Iterator[Any
             f"{override.input_line}: an interval has no list of values; use range(start,stop,step)"
         )
     if isinstance(sweep, RangeSweep):
-        _require_few(override, sweep)
+        _require_few(str(override.input_line), sweep)
     return (Override._convert_value(value) for value in override.sweep_iterator())
 
 
-def _require_few(override: Override, sweep: RangeSweep) -> None:
-    """From its bounds, since a shuffled range is expanded whole before its first value is seen."""
+def _require_few(what: str, sweep: RangeSweep) -> None:
+    """From its bounds, before it is expanded."""
     span, step = (sweep.stop or 0) - (sweep.start or 0), sweep.step
     if not step or not all(abs(bound) < 1e100 for bound in (span, step)):
-        raise UserError(f"{override.input_line} never ends; give finite bounds, and a step other than 0")
+        raise UserError(f"{what} never ends; give finite bounds, and a step other than 0")
     if span / step > MAX_RUNS:
-        raise UserError(
-            f"{override.input_line} has more than {MAX_RUNS:,} values, the limit for a study; sweep fewer"
-        )
+        raise UserError(f"{what} has more than {MAX_RUNS:,} values, the limit for a study; sweep fewer")

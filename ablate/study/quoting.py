@@ -25,7 +25,7 @@ def with_quotes(override: str, groups: Mapping[str, list[str]], project: Path) -
     key, _, value = override.partition("=")
     if value in ("", "null") or value.startswith(("'", '"')):
         return override
-    if key in _NAMES or value in groups.get(key, ()):
+    if key in _NAMES or value in groups.get(key.lstrip("+~"), ()):
         return f"{key}={quoted(value)}"
     if _NUMBERS.fullmatch(value):
         return override

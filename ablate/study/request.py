@@ -80,6 +80,7 @@ def expand(request: Request, composer: Composer) -> Design:
     if request.base_model and any(axis.swept and axis.key == "model" for axis in given):
         raise UserError("--base_model would make every swept model the same one; give one of the two")
     axes, arms = _merge(sweep_name, sweep, given, composer)
+    axes = _with_sweeper_params(axes, request.multirun, composer)
 
     seeds = _take_seeds(axes)
     for axis in axes:
@@ -91,8 +92,10 @@ def expand(request: Request, composer: Composer) -> Design:
     require_few_runs(math.prod(len(axis.choices) for axis in axes) * len(arms) * len(seeds or [0]))
 
     variants = _variants(axes, arms, request, composer)
+    if seeds is None and all(axis.key != "seeds" for axis in axes):
+        _require_same_seeds(variants, composer)
     swept = [axis.key for axis in axes if axis.swept]
-    task = composer.choices(variants[0].changes).get("task", composer.default_choice("task"))
+    task = composer.choice("task", variants[0].changes)
     words = [*([] if "task" in swept else [task]), *swept, *(["probe"] if request.probe else [])]
     name = Path(sweep_name).stem if sweep_name else "-".join(words)
     return Design(name, _picked(variants, request.experiments), seeds, launcher, request.probe)
@@ -194,6 +197,30 @@ def _merge(
     return axes, arms or {"": []}
 
 
+def _with_sweeper_params(axes: list[Axis], multirun: bool, composer: Composer) -> list[Axis]:
+    """Add the sweep that a chosen option holds in `hydra.sweeper.params`. The command line wins over it."""
+    hydra = composer.hydras_own([a.choices[0] for a in axes if not (a.swept or is_launcher_key(a.key))])
+    if not (multirun or hydra["mode"] == "MULTIRUN"):
+        return axes
+    params = [
+        parse(f"{key}={value}", composer.groups, composer.project)
+        for key, value in (hydra["sweeper"]["params"] or {}).items()
+    ]
+    given = {axis.key: axis for axis in axes}
+    keys = {axis.key for axis in params}
+    return [*(given.get(axis.key, axis) for axis in params), *(a for a in axes if a.key not in keys)]
+
+
+def _require_same_seeds(variants: list[Variant], composer: Composer) -> None:
+    first = composer.seeds(variants[0].changes)
+    for variant in variants[1:]:
+        if composer.seeds(variant.changes) != first:
+            raise UserError(
+                f"the configs of {variants[0].name} and {variant.name} give different seeds, and all arms "
+                "of a study have the same; give them on the command line, as in seed=1,2,3"
+            )
+
+
 def _take_seeds(axes: list[Axis]) -> list[Any] | None:
     """`seed` overrides `seeds`. Either may be written as a sweep."""
     listed = [a for a in axes if a.key == "seed" or (a.key == "seeds" and a.swept)]
@@ -247,7 +274,7 @@ def _sole_name(changes: list[Change], request: Request, composer: Composer) -> s
         return "model"
     if request.reward_config:
         return request.reward_config.stem
-    return composer.choices(changes).get("reward", composer.default_choice("reward"))
+    return composer.choice("reward", changes)
 
 
 def _picked(variants: list[Variant], experiments: list[str]) -> list[Variant]:

@@ -56,8 +56,11 @@ def apply(tree: Tree, change: Change) -> None:
     for part in parents:
         place = int(part) if isinstance(node, list) and part.isdigit() else part
         if isinstance(node, dict) and not isinstance(node.get(part), dict | list):
+            text = node[part] if isinstance(node.get(part), str) else ""
+            if change.action == "set" and text.startswith("${") and not key.startswith("task.components."):
+                raise UserError(f"{change}: {part} is {text} as a whole; change the key that it refers to")
             # A component given as a bare path gains options.
-            node[part] = {"function": node[part]} if isinstance(node.get(part), str) else {}
+            node[part] = {"function": text} if text and key.startswith("task.components.") else {}
         node = _child(node, place, key)
     last = int(name) if isinstance(node, list) and name.isdigit() else name
     if isinstance(node, list):

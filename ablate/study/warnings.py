@@ -13,8 +13,10 @@ from ablate.rewards.curriculum import schedule
 from ablate.spec import usercode
 from ablate.spec.config import Config, CurriculumConfig
 from ablate.spec.plan import Block, Finding
+from ablate.spec.schema import flatten
 from ablate.study import sameness
 from ablate.study.freezing import Frozen
+from ablate.study.interpolation import keys_from_clock
 from ablate.study.request import Variant
 from ablate.study.tree import Tree
 from ablate.train.trl_fields import inert_fields
@@ -47,6 +49,7 @@ class Member:
 def design_warnings(arms: Sequence[Member], blocks: Sequence[Block], project: Path) -> list[Finding]:
     """Each says what to change. An `info` is about what was clearly swept on purpose."""
     findings = [*_of_arms(arms), *_idle_curriculum_keys(arms), *_unread_swept_keys(arms, project)]
+    findings += _from_the_clock(arms, project)
     for block in blocks:
         members = [arm for arm in arms if arm.variant.block == block.label]
         baseline = next(arm for arm in members if arm.variant.name == block.baseline)
@@ -98,6 +101,23 @@ def _of_arm(arm: Member) -> Iterator[tuple[str, str]]:
 
 def _interpolates(settings: Tree, name: str) -> bool:
     return bool(re.search(rf"\$\{{[^\"]*\b{re.escape(name)}\b", json.dumps(settings, default=str)))
+
+
+def _from_the_clock(arms: Sequence[Member], project: Path) -> Iterator[Finding]:
+    """`${now:...}` is harmless in a name. In what decides a result, it makes each command a new one."""
+    timed: dict[str, list[str]] = defaultdict(list)
+    for arm in arms:
+        for key in keys_from_clock(arm.settings, project):
+            evaluated = dict(zip(("task", "eval"), arm.frozen.evaluation, strict=False))
+            hashed = flatten(arm.frozen.setup.identity) | flatten(evaluated)
+            if key in hashed or f"variables.{key}" in hashed:
+                timed[key].append(arm.label)
+    for key, labels in timed.items():
+        message = (
+            f"{key} follows ${{now:...}}, so the same command gives new runs or evaluations once that time "
+            "has changed, and cannot resume these; write the value out"
+        )
+        yield Finding(code="depends_on_clock", arms=labels, message=message)
 
 
 def _of_curriculum(config: Config, quick_test: bool) -> Iterator[tuple[str, str]]:
