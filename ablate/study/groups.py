@@ -61,19 +61,27 @@ class Groups:
         presets = settings["task"].get("presets") or {}
         if not presets:
             return {}
-        deciding = _for_hydra(self._deciding(picked))
-        if deciding not in self._overridden:
-            defaults = self._loader.compute_defaults_list(ROOT_CONFIG, list(deciding), RunMode.MULTIRUN)
-            self._overridden[deciding] = set(defaults.overrides.override_choices)
-        taken = self._overridden[deciding] | {change.key for change in picked}
+        taken = self._overridden_groups(self._deciding(picked)) | {change.key for change in picked}
         return {group: option for group, option in presets.items() if group not in taken}
 
     def outline(self, picked: Sequence[Change]) -> Composition:
         """Return the config of those options alone that can choose others. Most arms share it."""
         return self._load(self._deciding(picked), RunMode.MULTIRUN)  # which lets a group stay unchosen
 
-    def _deciding(self, picked: Sequence[Change]) -> list[Change]:
-        return [change for change in picked if not self._is_plain_section(change)]
+    def _deciding(self, picked: Sequence[Change]) -> Sequence[Change]:
+        """Return `picked`, or only its task if the rest cannot change which options are chosen."""
+        task = [change for change in picked if change.key == "task"]
+        if not all(self._is_plain_section(change) for change in picked if change.key != "task"):
+            return picked
+        return picked if self._overridden_groups(task) - {"task"} else task
+
+    def _overridden_groups(self, picked: Sequence[Change]) -> set[str]:
+        overrides = _for_hydra(picked)
+        if overrides not in self._overridden:
+            self._load(picked, RunMode.MULTIRUN)  # it words the errors
+            defaults = self._loader.compute_defaults_list(ROOT_CONFIG, list(overrides), RunMode.MULTIRUN)
+            self._overridden[overrides] = set(defaults.overrides.override_choices)
+        return self._overridden[overrides]
 
     def _is_plain_section(self, change: Change) -> bool:
         """Whether this swaps one of the shipped sections for a file without a defaults list."""

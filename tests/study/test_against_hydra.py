@@ -43,7 +43,7 @@ VALUES = [
     "own.items=[1,[2,a]],[]",
     "own.items.0=x",
     "own.text='a,b'",
-    "own.text=str(1),int('2'),null",
+    "own.text=str(true_1),int('2'),null",
     "own.text=a\\,b",
     "own.text=${own.rate}/${.rate}",
     "own.text=${oc.select:own.absent,fallback}",
@@ -72,7 +72,8 @@ def generate_conf(conf, rng):
         write_yaml(conf / f"reward/{option}.yaml", {"weights": {"format": number(), option: number()}})
     write_yaml(conf / "curriculum/a.yaml", {"steps": number()})
     write_yaml(conf / "train/a.yaml", {"trl": {"beta": number()}})
-    write_yaml(conf / "train/b.yaml", {"defaults": ["a", {"override /reward": "b"}], "threads": number()})
+    recipe = {"defaults": [{"override /reward": "b"}], "train": {"threads": number()}}
+    write_yaml(conf / "train/b.yaml", recipe, "_global_")
     presets = {"reward": rng.choice("ab"), "curriculum": "a"}
     write_yaml(conf / "task/mine.yaml", {"defaults": ["prompts", "_self_"], "presets": presets})
     own = {"rate": 0.5, "text": "plain", "items": [1, 2]}
