@@ -60,6 +60,7 @@ class Setup(BaseModel):
     inputs: dict[str, str] = {}
     eval_inputs: dict[str, str] = {}
     identity: dict[str, Any] = {}  # what the run's id is the hash of, but for the seed
+    split_dependence: str | None = None  # the setting under which no retry may change the micro-batch
 
 
 class Lineage(BaseModel):

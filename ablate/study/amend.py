@@ -89,7 +89,9 @@ def _require_same_training(config: Config, was: Setup, quick_test: bool) -> None
     trained: dict[str, Any] = {key: value for key, value in was.identity.items() if key != "fork"}
     try:
         old, new = flatten(trained), flatten(run_identity(config, was.inputs, quick_test))
-        changed = next((key for key in {**old, **new} if old.get(key) != new.get(key)), None)
+        # An evaluation may have another launcher than training had.
+        keys = (key for key in {**old, **new} if key not in ("train.micro_batch", "train.processes"))
+        changed = next((key for key in keys if old.get(key) != new.get(key)), None)
     except KeyError as unplanned:
         changed = str(unplanned.args[0]).partition(":")[2]
     if changed:

@@ -26,6 +26,7 @@ from ablate.study.identities import (
     start_identity,
     trained_part,
 )
+from ablate.train.batches import has_router_loss, split_dependence
 
 
 @dataclass
@@ -98,14 +99,17 @@ class Freezer:
             configs, inputs, gather_facts(questions, self._store, self._project), strict=True
         ):
             config = complete(config, facts, self._quick_test, trains)
+            folder = self._inputs.localize(config.model, train).name
+            router_loss = bool(folder and has_router_loss(Path(folder)))
             identity = (
-                run_identity(config, train, self._quick_test)
+                run_identity(config, train, self._quick_test, router_loss)
                 if trains
                 else {"probe": identity_of(config.task, evaluation, [Role.TRAIN_ONLY])}
             )
             setup = Setup(
                 config=config.model_dump(mode="json"), inputs=train, eval_inputs=evaluation, identity=identity
             )
+            setup.split_dependence = split_dependence(config, router_loss)
             frozen.append(Frozen(config, facts, setup, digest(start_identity(config, train)), trains))
         return frozen
 

@@ -9,6 +9,7 @@ from ablate.spec.plan import Cell
 from ablate.spec.schema import Role, flatten
 from ablate.study.facts import Facts
 from ablate.tasks.loading import benchmarks, built_in_class
+from ablate.train.batches import split_identity
 
 Inputs = Mapping[str, str]
 
@@ -34,7 +35,9 @@ def start_identity(config: Config, inputs: Inputs) -> dict[str, Any]:
     return parts
 
 
-def run_identity(config: Config, inputs: Inputs, quick_test: bool) -> dict[str, Any]:
+def run_identity(
+    config: Config, inputs: Inputs, quick_test: bool, router_loss: bool = False
+) -> dict[str, Any]:
     """All that decides a run's result but its seed."""
     parts: dict[str, Any] = {
         "task": _task(trained_part(config.task), inputs, Role.EVAL_ONLY),
@@ -43,6 +46,7 @@ def run_identity(config: Config, inputs: Inputs, quick_test: bool) -> dict[str, 
             for name in ("model", "reward", "curriculum", "train")
         },
     }
+    parts["train"] |= split_identity(config, router_loss)
     if advantage := identity(config.advantage, inputs):
         parts["advantage"] = advantage
     if config.has_warm_start:

@@ -1,7 +1,10 @@
 """How a step's completions are split over processes and forward passes."""
 
+from pathlib import Path
+
 from ablate.spec.config import Config
 from ablate.spec.errors import UserError
+from ablate.store.files import try_json
 
 DEFAULT_MICRO_BATCH = 8
 KEPT_OPTIMIZERS = 2  # of a run that trains all of a pretrained model
@@ -15,6 +18,64 @@ def largest_divisor(total: int, at_most: int) -> int:
 
 def default_micro_batch(config: Config, rows: int) -> int:
     return rows if config.model.scratch else largest_divisor(rows, DEFAULT_MICRO_BATCH)
+
+
+def planned_micro_batch(config: Config) -> int:
+    rows = config.train.completions_per_step // config.launcher.world_size
+    return config.train.micro_batch or default_micro_batch(config, rows)
+
+
+def has_router_loss(model_folder: Path) -> bool:
+    """Return whether the model is a mixture of experts whose own config asks for a balancing loss."""
+    settings = try_json(model_folder / "config.json") or {}
+    return bool((settings.get("text_config") or settings).get("router_aux_loss_coef"))
+
+
+def split_dependence(config: Config, router_loss: bool = False) -> str | None:
+    """Return the setting under which the objective depends on how a step is split, if there is one.
+
+    TRL takes these means and quantiles within a micro-batch. Its other losses add up to the same gradient
+    for any split. `router_loss` is the model's `has_router_loss`.
+    """
+    trl = config.train.trl
+    if config.train.command:
+        return None
+    if trl.get("loss_type") == "bnpo":
+        return "train.trl.loss_type=bnpo"
+    if trl.get("top_entropy_quantile", 1) not in (1, None):
+        return "train.trl.top_entropy_quantile"
+    for name in ("entropy_coef", "use_adaptive_entropy", "router_aux_loss_coef"):
+        if trl.get(name):
+            return f"train.trl.{name}"
+    if router_loss and trl.get("router_aux_loss_coef") is None:
+        return "the model's router_aux_loss_coef"
+    if trl.get("optim") in ("lomo", "adalomo"):  # they update in every backward pass
+        return f"train.trl.optim={trl['optim']}"
+    return None
+
+
+def split_identity(config: Config, router_loss: bool) -> dict[str, int]:
+    """Return what the split adds to a run's id: nothing, unless it matters and is not the default one."""
+    if not split_dependence(config, router_loss):
+        return {}
+    parts = {}
+    if planned_micro_batch(config) != default_micro_batch(config, config.train.completions_per_step):
+        parts["micro_batch"] = planned_micro_batch(config)
+    if config.launcher.world_size > 1:
+        parts["processes"] = config.launcher.world_size
+    return parts
+
+
+def out_of_memory_advice(config: Config, dependence: str) -> str:
+    """Return the error of a run that may not be retried with a smaller micro-batch."""
+    size = planned_micro_batch(config)
+    if size == 1:
+        return "out of memory at train.micro_batch=1; use model.lora, a smaller model or shorter completions"
+    rows = config.train.completions_per_step // config.launcher.world_size
+    return (
+        f"out of memory at train.micro_batch={size}. Under {dependence} a smaller one is another objective, "
+        f"so it is not tried; set train.micro_batch={largest_divisor(rows, size // 2)} for all arms"
+    )
 
 
 def require_even_split(config: Config) -> None:

@@ -88,9 +88,10 @@ _REFUSALS = {
     ("max_tool_calling",): "set task.max_turns",
 }
 
+LOSS_TYPES = ("grpo", "dapo", "dr_grpo", "bnpo", "cispo", "sapo", "luspo", "vespo")
 # TRL finds out that these are wrong only in the first step.
 _CHOICES: dict[str, tuple[Any, ...]] = {
-    "loss_type": ("grpo", "dapo", "dr_grpo", "bnpo", "cispo", "sapo", "luspo", "vespo"),
+    "loss_type": LOSS_TYPES,
     "importance_sampling_level": ("token", "sequence"),
     "multi_objective_aggregation": ("sum_then_normalize", "normalize_then_sum"),
 }
