@@ -9,6 +9,7 @@ from ablate.spec import usercode
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.ids import digest, input_key, map_inputs
 from ablate.spec.reader import is_table
+from ablate.spec.reader.arrow_files import saved_files, saved_split
 from ablate.spec.schema import ModelT, Role
 from ablate.store.files import checksum
 from ablate.store.hub import Hub
@@ -50,7 +51,7 @@ class Inputs:
                 )
         path = self._existing(reference, key)
         if role is Role.DATA and path.is_dir():
-            raise UserError(f"{key}={reference} is a folder; name one file in it")
+            path = saved_split(path, key)
         if role is Role.MODEL and not any(
             (path / f"{kind}config.json").exists() for kind in ("", "adapter_")
         ):
@@ -102,6 +103,8 @@ class Inputs:
             sources = [self._content(file) for file in usercode.source_files(reference, self._project)]
             name = usercode.split_file(reference)[1]
             return f"{name}@{digest(sources)}" if sources else name
+        if role is Role.DATA and path.is_absolute() and path.is_dir():
+            return digest([self._content(file) for file in saved_files(path)])
         if path.is_absolute():
             return self._content(path, nested=role is not Role.MODEL)
         if role is Role.DATA:

@@ -3,19 +3,21 @@
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, final
 
 from ablate.rewards.weights import Scores
 from ablate.spec.config import TaskConfig
 from ablate.spec.errors import UserError, suggest
-from ablate.spec.plan import Direction, Trait
-from ablate.spec.reader import Row, read_rows
+from ablate.spec.plan import Direction, Notice, Stage, Trait
+from ablate.spec.reader import Reading, Row, read_data
 from ablate.spec.reader.cells import as_id, is_missing, plain_name, with_plain_names
 from ablate.spec.schema import validate
 from ablate.store.cells import Chart
 from ablate.store.root import Store
-from ablate.tasks.episode import OUT_OF_TURNS, Choices, Episode, Prompt, Reply, StoredTrace, Turn
+from ablate.tasks import data_checks
+from ablate.tasks.episode import OUT_OF_TURNS, Choices, Episode, Prompt, Reply, RowNumber, StoredTrace, Turn
 
 Shortcut = Callable[[Row], Sequence[str] | None]  # the turns to play on a row; None where it does not apply
 
@@ -176,7 +178,15 @@ class Task:
             raise UserError("completion must be text, or chat messages")
         return Episode(row, self.prompt(row), turns=[Turn(str(completion))])
 
+    def _scoring_traits(self, rows: Sequence[Row], stages: list[Stage]) -> list[Trait]:
+        """Return the rules of a built-in task's scoring that only some data meets, for these stages."""
+        return []
+
     # The rest is the same for every task.
+
+    @cached_property
+    def _readings(self) -> data_checks.Readings:
+        return {}
 
     @final
     def rows(self, source: str | None, split: str) -> list[Row]:
@@ -188,10 +198,10 @@ class Task:
             if (generated := self.generate_rows(split)) is None:
                 key = "task.data" if split == "train" else "task.eval_data"
                 raise UserError(f"this task has no {split} data of its own; set {key}=FILE")
-            yield from ({"id": number, **row} for number, row in enumerate(generated))
+            yield from ({"id": RowNumber(number), **row} for number, row in enumerate(generated))
             return
         checked = None
-        for number, (place, row) in enumerate(read_rows(Path(source), ("id", *self.columns))):
+        for number, (place, row) in enumerate(read_file(self, Path(source), split)):
             try:
                 checked = self.check_row(as_task_row(row, number))
                 self.prompt(checked)
@@ -227,7 +237,35 @@ class Task:
 
 def traits_of(task: Task, sources: Mapping[str, Sequence[Row]]) -> list[Trait]:
     """Return what decides this task's rows and scores beyond its config. `sources` holds each file's rows."""
-    return []
+    trained = sources.get(task.config.data or "", [])
+    # Rows that are not held out are not evaluated, but one file may serve as both.
+    only_trained = task.config.data if (Path(task.config.data or ""), "test") not in task._readings else None
+    evaluated = [row for source, rows in sources.items() if source != only_trained for row in rows]
+    return [
+        *data_checks.reading_traits(task._readings),
+        *task._scoring_traits(trained, ["train"]),
+        *task._scoring_traits(evaluated, ["evaluate"]),
+    ]
+
+
+def data_warnings(task: Task, sources: Mapping[str, Sequence[Row]]) -> list[Notice]:
+    """Return what is suspect about the files that `task` has read, and about the prompts of `sources`."""
+    config = task.config
+    data_checks.require_typed_columns(config.column_types, task._readings)
+    warnings = list(data_checks.dropped_rows(task._readings))
+    functions = any(not options.model for options in config.components.values())
+    if config.rewards or functions or not type(task).__module__.startswith("ablate.tasks."):
+        # A built-in task reads its own columns rightly; the user's code may take them for numbers.
+        warnings += data_checks.numbers_as_text(task._readings, getattr(config, "prompt_field", "prompt"))
+    for source, rows in sources.items():
+        warnings += data_checks.suspect_prompts(source, rows, task.prompt)
+    return list({warning.message: warning for warning in warnings}.values())
+
+
+def read_file(task: Task, path: Path, split: str, also: Sequence[str] = ()) -> Iterator[tuple[str, Row]]:
+    """Yield each row of a file after its place. `also` are columns to expect besides the task's own."""
+    reading = task._readings[path, split] = Reading()
+    return read_data(path, ("id", *also, *task.columns), task.config.column_types, reading)
 
 
 def column(row: Row, name: str, key: str | None = None) -> str:
@@ -245,8 +283,8 @@ def as_task_row(row: Row, number: int) -> Row:
     """A file's row with `answer` beside `Answer`, None for NaN, and its number if it has no id."""
     row = with_plain_names({name: None if is_missing(value) else value for name, value in row.items()})
     if (own := row.get("id")) in (None, ""):
-        return row | {"id": number}
-    return row if type(own) is int else row | {"id": as_id(own)}
+        return row | {"id": RowNumber(number)}
+    return row if type(own) in (int, RowNumber) else row | {"id": as_id(own)}
 
 
 def find_row(trace: Row, key: str, rows: Mapping[str, Row]) -> Row:

@@ -6,6 +6,7 @@ import pytest
 
 from ablate.spec.errors import UserError
 from ablate.spec.reader import read_rows
+from ablate.tasks.base import traits_of
 from ablate.tasks.verify.answers import same_answer
 from ablate.tasks.verify.baselines import baselines
 from ablate.tasks.verify.data import MODULUS, generate_problems
@@ -135,3 +136,51 @@ def test_demonstrations_without_mistakes_reach_the_oracle(make_task, real_file, 
 
     clean, flawed = accuracies(0), accuracies(0.5)
     assert clean[0] == clean[1] and flawed[0] < flawed[1] - 0.1
+
+
+@pytest.mark.parametrize(
+    ("trained", "evaluated", "stages"),
+    [
+        (("7", "3"), ("New York", r"\frac{1}{2}"), []),
+        (("7", "3 cm"), ("1+x+2", "3"), []),
+        (("7", "7 cm"), ("7", "3"), [["train"]]),
+        (("7", "3"), ("6.6e-34", "3"), [["evaluate"]]),
+        (("H2O", "3"), ("2024-01-02", "3"), [["train"], ["evaluate"]]),
+    ],
+)
+def test_only_data_with_units_dates_or_tiny_numbers_has_a_trait(
+    make_task, tmp_path, trained, evaluated, stages
+):
+    files = {"train": tmp_path / "train.jsonl", "test": tmp_path / "test.jsonl"}
+    for path, (truth, candidate) in zip(files.values(), (trained, evaluated), strict=True):
+        path.write_text(json.dumps(problem(candidate) | {"ground_truth": truth}))
+    task = make_task(f"task.data={files['train']}", f"task.eval_data={files['test']}")
+    sources = {str(path): task.rows(str(path), split) for split, path in files.items()}
+    assert [trait.stages for trait in traits_of(task, sources)] == stages
+
+
+def test_the_built_in_problems_and_the_real_candidates_have_no_trait(make_task, real_file):
+    task = make_task()
+    sources = {"the held-out data": task.rows(None, "test"), "real": task.rows(str(real_file), "test")}
+    assert traits_of(task, sources) == []
+
+
+@pytest.mark.parametrize(
+    ("systems", "overrides", "warning"),
+    [
+        (
+            1,
+            ["task.system_prompt=checking"],
+            "task.system_prompt replaces the system message in 1 of the rows",
+        ),
+        (2, [], "only the first of several system messages"),
+    ],
+)
+def test_a_system_message_is_not_lost_in_silence(make_task, systems, overrides, warning):
+    def warnings(count):
+        task = make_task(*overrides)
+        prompt = [*[{"role": "system", "content": "Be brief."}] * count, {"role": "user", "content": "x?"}]
+        return list(task.row_warnings([task.check_row(problem("3") | {"prompt": prompt})]))
+
+    assert warnings(systems - 1) == []
+    assert warnings(systems)[0].startswith(warning)

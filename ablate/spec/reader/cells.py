@@ -39,7 +39,9 @@ def as_text(value: Any, column: str) -> str:
     """Text, or a number that stands for it: `12` and `12.0` are both "12"."""
     if isinstance(value, str):
         return value
-    if type(value) is int or (type(value) is float and math.isfinite(value)):
+    if (isinstance(value, int) and not isinstance(value, bool)) or (
+        type(value) is float and math.isfinite(value)
+    ):
         return str(int(value) if value == int(value) else value)
     raise UserError(f"{column} holds {json.dumps(value, default=str)[:40]}; write it as text")
 

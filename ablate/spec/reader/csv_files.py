@@ -11,6 +11,7 @@ from pathlib import Path
 from ablate.spec import limits
 from ablate.spec.errors import UserError
 from ablate.spec.reader.cells import plain_name, plain_text
+from ablate.spec.reader.reading import Reading
 from ablate.spec.reader.text import read_lines, too_long
 
 _DELIMITERS = ",;\t"
@@ -21,8 +22,9 @@ _FIGURE = re.compile(r"[-+\d.,%\se]*", re.IGNORECASE)
 
 
 def csv_rows(
-    path: Path, header_has: Collection[str], skipped: list[str] | None
+    path: Path, header_has: Collection[str], skipped: list[str] | None, reading: Reading
 ) -> Iterator[tuple[str, dict[str, str]]]:
+    """Yield each row after its place. Cells are trimmed, but for quoted ones in an exact `reading`."""
     csv.field_size_limit(2**31 - 1)
     lines = read_lines(path)
     sample = list(islice(lines, _SAMPLE_LINES))
@@ -38,17 +40,20 @@ def csv_rows(
         skipped += [f"{path}:{n}: above the header" for n, line in above if line.strip(f"{delimiters} \n")]
 
     records = _records(path, chain(sample[layout.above :], lines), layout)
-    place, header = next(records, ("", []))
+    place, header, _ = next(records, ("", [], []))
     if repeated := [name for name, count in Counter(filter(None, header)).items() if count > 1]:
         raise UserError(f"{place}: the column {repeated[0]} appears twice; rename one")
     totals = None  # a row that may be one, and is if it ends its table
-    for place, cells in records:
+    for place, cells, as_quoted in records:
         if totals and cells == header:
             _drop_totals(totals[0], skipped)
         elif totals:
             yield totals
         totals = None
         if cells == header:  # as where files were joined
+            reading.repeated_headers.append(place)
+            if skipped is not None:
+                skipped.append(f"{place}: the header again")
             continue
         if len(cells) < len(header) - _unnamed_at_end(header) or any(cells[len(header) :]):
             raise UserError(
@@ -56,6 +61,10 @@ def csv_rows(
                 "check the header line, and quote cells that hold the delimiter"
             )
         row = {name: cell for name, cell in zip(header, cells, strict=False) if name}
+        if reading.exact and as_quoted != cells:
+            exact = {name: cell for name, cell in zip(header, as_quoted, strict=False) if name}
+            reading.quoted_spaces |= exact != row
+            row = exact
         if _is_totals(cells):
             totals = place, row
         else:
@@ -140,22 +149,27 @@ def _gap(records: list[_Record], first: int, last: int) -> bool:
     return any(not record.filled for record in records[first:last])
 
 
-def _records(path: Path, lines: Iterable[str], layout: _Layout) -> Iterator[tuple[str, list[str]]]:
-    """Those that are not blank, each with the line on which it begins."""
+def _records(path: Path, lines: Iterable[str], layout: _Layout) -> Iterator[tuple[str, list[str], list[str]]]:
+    """Yield each that is not blank: its place, its trimmed cells, and the cells with quoted ones whole."""
     begins, size = layout.above + 1, 0
+    written: list[str] = []  # the lines of the record that is being read
 
     def bounded() -> Iterator[str]:
         nonlocal size
         for line in lines:
             if (size := size + len(line)) > limits.MAX_ROW_CHARACTERS:
                 raise too_long(path, begins)
+            written.append(line)
             yield line
 
     reader = csv.reader(bounded(), delimiter=layout.delimiter, skipinitialspace=True, strict=True)
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):
-                yield f"{path}:{begins}", list(map(_trimmed, cells))
+                trimmed = list(map(_trimmed, cells))
+                as_quoted = cells if cells == trimmed else _trimmed_unless_quoted(cells, "".join(written))
+                yield f"{path}:{begins}", trimmed, as_quoted
+            written.clear()
             begins, size = layout.above + reader.line_num + 1, 0
     except csv.Error as error:
         raise UserError(
@@ -166,6 +180,21 @@ def _records(path: Path, lines: Iterable[str], layout: _Layout) -> Iterator[tupl
 def _trimmed(cell: str) -> str:
     """In a cell of several lines, such as code, all spaces are meant."""
     return cell if "\n" in cell else plain_text(cell)
+
+
+def _trimmed_unless_quoted(cells: list[str], record: str) -> list[str]:
+    """Return the cells of `record`. The csv module does not say which were quoted, so this walks along it."""
+    result, position = [], 0
+    for cell in cells:
+        while record.startswith(" ", position):
+            position += 1
+        if record.startswith('"', position):
+            result.append(cell)
+            position += cell.count('"') + 2
+        else:
+            result.append(_trimmed(cell))
+        position += len(cell) + 1
+    return result
 
 
 def _unnamed_at_end(header: list[str]) -> int:

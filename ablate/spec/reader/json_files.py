@@ -47,11 +47,9 @@ def parse_json(text: str, path: Path, first_line: int) -> Any:
 
 
 def tidied(value: Any, place: str, depth: int = 0) -> Any:
-    """`value` with its accents composed, and without half characters, which no tokenizer takes."""
+    """Return `value` without half characters, which no tokenizer takes. Deep nesting is refused."""
     if isinstance(value, str):
-        return (
-            value if value.isascii() else unicodedata.normalize("NFC", _HALF_CHARACTER.sub("\ufffd", value))
-        )
+        return value if value.isascii() else _HALF_CHARACTER.sub("\ufffd", value)
     if not isinstance(value, dict | list):
         return value
     if depth >= limits.MAX_DEPTH:
@@ -59,6 +57,17 @@ def tidied(value: Any, place: str, depth: int = 0) -> Any:
     if isinstance(value, list):
         return [tidied(item, place, depth + 1) for item in value]
     return {tidied(key, place): tidied(item, place, depth + 1) for key, item in value.items()}
+
+
+def composed(value: Any) -> Any:
+    """Return `value` with its text in Unicode's NFC, where a letter and its accent are one character."""
+    if isinstance(value, str):
+        return unicodedata.normalize("NFC", value)
+    if isinstance(value, list):
+        return [composed(item) for item in value]
+    if isinstance(value, dict):
+        return {composed(key): composed(item) for key, item in value.items()}
+    return value
 
 
 def too_deep(place: str) -> UserError:

@@ -8,6 +8,7 @@ from ablate.spec.errors import UserError
 from ablate.spec.reader import Row
 from ablate.spec.reader.cells import unpacked
 from ablate.tasks.base import Shortcut, Task, column
+from ablate.tasks.data_checks import count_system_messages
 from ablate.tasks.episode import Prompt
 from ablate.tasks.hold_out import NO_HELD_OUT_PART, one_side
 from ablate.tasks.prompts.config import PromptsConfig
@@ -39,11 +40,18 @@ class Prompts(Task):
     def check_row(self, row: Row) -> Row:
         name = column(row, self.config.prompt_field, "task.prompt_field")
         prompt = _decoded(row[name])
+        if _is_sharegpt(unpacked(prompt)):
+            raise UserError(f"{name} has ShareGPT's `from` and `value`; rename them to role and content")
         if not (_is_chat(prompt) or (isinstance(prompt, str) and prompt.strip())):
             raise UserError(f"{name} must be text, or a list of messages with role and content")
         if fault := _fault_in_messages(prompt):
             raise UserError(f"{name} {fault}")
         return row | {self.config.prompt_field: prompt}
+
+    def row_warnings(self, rows: Sequence[Row]) -> Iterable[str]:
+        own = sum(count_system_messages(row[self.config.prompt_field]) > 0 for row in rows)
+        if own and self.config.system_prompt:
+            yield f"task.system_prompt replaces the system message in {own:,} of the rows; unset the key"
 
     def prompt(self, row: Row) -> Prompt:
         prompt: Prompt = row[self.config.prompt_field]
@@ -88,7 +96,16 @@ def _fault_in_messages(prompt: Prompt) -> str | None:
             return f"has the role {message['role']!r}; write it as system, user, assistant or tool"
         if message["content"] is None and "tool_calls" not in message:
             return "has a message whose content is null; give it text"
+        parts = message["content"] if isinstance(message["content"], list) else []
+        if kinds := {str(part.get("type", "text")) for part in parts if isinstance(part, dict)} - {"text"}:
+            return f"has a part of type {min(kinds)}, and the model is given text alone; remove that part"
     return None
+
+
+def _is_sharegpt(value: Any) -> bool:
+    if not isinstance(value, list) or _is_chat(value):
+        return False
+    return any(isinstance(message, dict) and {"from", "value"} <= message.keys() for message in value)
 
 
 def _is_chat(value: Any) -> bool:

@@ -6,15 +6,17 @@ from typing import Any
 
 from ablate.rewards.weights import Scores
 from ablate.spec.errors import UserError
+from ablate.spec.plan import Stage, Trait
 from ablate.spec.reader import Row
 from ablate.spec.schema import validate
 from ablate.store.cells import Chart
 from ablate.store.root import Store
 from ablate.tasks.base import Shortcut, Task, find_row
+from ablate.tasks.data_checks import count_system_messages
 from ablate.tasks.episode import OUT_OF_TOKENS, OUT_OF_TURNS, Episode, Message, Prompt, Reply, StoredTrace
 from ablate.tasks.hold_out import NO_HELD_OUT_PART, one_side
 from ablate.tasks.verify import data, demonstrations
-from ablate.tasks.verify.answers import same_answer
+from ablate.tasks.verify.answers import needs_strict_rules, same_answer
 from ablate.tasks.verify.baselines import FIRST, MAJORITY, NAMES, ORACLE, baselines
 from ablate.tasks.verify.config import VerifyConfig, Weights
 from ablate.tasks.verify.judge import Case, Judge
@@ -90,6 +92,13 @@ class Verify(Task):
     def row_warnings(self, rows: Sequence[Row]) -> Iterable[str]:
         if not self.config.shuffle:
             yield from position_warnings(rows)
+        system = self.config.system_prompt
+        if lost := sum(count_system_messages(row.get("prompt") or []) > (system is None) for row in rows):
+            yield (
+                f"only the first of several system messages is used in {lost:,} of the rows; join them"
+                if system is None
+                else f"task.system_prompt replaces the system message in {lost:,} of the rows; unset the key"
+            )
         if replaced := sum(map(self._replaces_prompt, rows)):
             yield (
                 f"the prompts of {replaced} rows state their own price, and the config decides the price or "
@@ -112,7 +121,7 @@ class Verify(Task):
         return arranged(row, config.max_explores, config.shuffle_seed if config.shuffle else None)
 
     def _split(self, source: str, held_out: bool) -> list[Row]:
-        rows = list(super().iter_rows(source, "train"))
+        rows = list(super().iter_rows(source, "test" if held_out else "train"))
         return one_side(rows, question_of, self.config.hold_out, source, held_out)
 
     # Protocol
@@ -179,6 +188,13 @@ class Verify(Task):
     def score(self, episode: Episode) -> Scores:
         (right,) = self._right([episode])
         return score_attempt(self._attempt(episode), episode.row, right, self.config.charged_weights)
+
+    def _scoring_traits(self, rows: Sequence[Row], stages: list[Stage]) -> list[Trait]:
+        for row in rows:
+            if needs_strict_rules(row["ground_truth"], (c["answer"] for c in row["candidates"])):
+                reason = "units, dates, names and tiny numbers in answers are compared strictly"
+                return [Trait(name=f"strict_answers_to_{stages[0]}", stages=stages, reason=reason)]
+        return []
 
     def shortcuts(self, rows: Sequence[Row]) -> Mapping[str, Shortcut]:
         commonest = winner([row["ground_truth"] for row in rows]) or ""
