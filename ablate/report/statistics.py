@@ -12,6 +12,7 @@ from scipy.special import stdtr, stdtrit  # scipy.stats takes a second longer to
 ALPHA = 0.05
 POWER = 0.8
 MOST_SEEDS = 1000
+_SMALLEST_P = 1e-100
 _ROUNDING = 1e-12  # relative; scores closer than this differ only by the order of a sum
 
 Sample = Sequence[float]
@@ -43,7 +44,7 @@ def variance(values: Sample) -> float:
 
 
 def difference(arm: Sample, baseline: Sample, questions: Sequence[Term] = ()) -> Estimate:
-    """Arm minus baseline, from each one's scores by seed. Without `questions` it is Welch's test."""
+    """Arm minus baseline, from their scores by seed. At equal n and no `questions`, Welch's test."""
     return contrast([arm], [baseline], questions)
 
 
@@ -53,15 +54,48 @@ def contrast(plus: Sequence[Sample], minus: Sequence[Sample], questions: Sequenc
     delta = 0.0 if same(high, low) else high - low
     if any(len(sample) < 2 for sample in (*plus, *minus)):
         return Estimate(delta)
-    seeds = [Term(variance(s) / len(s) / len(side) ** 2, len(s) - 1) for side in (plus, minus) for s in side]
-    total = combined([*seeds, *questions])
-    if not total.variance:
+    parts = [Term(variance(s) / len(s) / len(side) ** 2, len(s) - 1) for side in (plus, minus) for s in side]
+    seeds = combined(parts)
+    sizes = {len(sample) for sample in (*plus, *minus)}
+    if len(sizes) > 1:  # two seeds that happen to agree would borrow the larger arm's degrees of freedom
+        seeds = Term(seeds.variance, min(sizes) - 1)
+    return _estimate(delta, [seeds, combined(questions)])
+
+
+def gain(changes: Sample, questions: Sequence[Term] = ()) -> Estimate:
+    """The mean of each seed's change from its start policy. With one seed, only the questions count."""
+    sources = [combined(questions)]
+    if len(changes) > 1:
+        sources.append(Term(variance(changes) / len(changes), len(changes) - 1))
+    return _estimate(fmean(changes), sources)
+
+
+def half_width(sources: Sequence[Term], level: float) -> float:
+    """Half of the interval at `level`, which is 0.05 for 95%. Each source of noise has its own quantile."""
+    return math.hypot(*(stdtrit(s.degrees, level / 2) * math.sqrt(s.variance) for s in sources if s.variance))
+
+
+def _estimate(delta: float, sources: Sequence[Term]) -> Estimate:
+    sources = [source for source in sources if source.variance]
+    if not sources:
         return Estimate(delta)
-    error = math.sqrt(total.variance)
-    margin = float(stdtrit(total.degrees, 1 - ALPHA / 2)) * error
-    return Estimate(
-        delta, (delta - margin, delta + margin), 2 * float(stdtr(total.degrees, -abs(delta) / error))
-    )
+    margin = half_width(sources, ALPHA)
+    return Estimate(delta, (delta - margin, delta + margin), _p_value(abs(delta), sources))
+
+
+def _p_value(gap: float, sources: Sequence[Term]) -> float:
+    """The level at which the interval just reaches 0."""
+    # It lies between the levels that the sources' degrees of freedom would each give to the whole variance.
+    t = gap / math.sqrt(math.fsum(source.variance for source in sources))
+    bounds = [max(2 * float(stdtr(source.degrees, -t)), _SMALLEST_P) for source in sources]
+    low, high = min(bounds), max(bounds)
+    while not math.isclose(low, high, rel_tol=1e-9):
+        middle = math.sqrt(low * high)
+        if half_width(sources, middle) > gap:
+            low = middle
+        else:
+            high = middle
+    return high
 
 
 def combined(terms: Sequence[Term]) -> Term:
@@ -96,7 +130,8 @@ def seeds_needed(arm: Sample, baseline: Sample, questions: Sequence[Term], tests
     gap, spreads = abs(fmean(arm) - fmean(baseline)), (variance(arm), variance(baseline))
 
     def enough(n: int) -> bool:
-        return _detectable(gap, [*(Term(spread / n, n - 1) for spread in spreads), *questions], tests)
+        seeds = combined([Term(spread / n, n - 1) for spread in spreads])
+        return _detectable(gap, [seeds, combined(questions)], tests)
 
     counts = range(min(len(arm), len(baseline)) + 1, MOST_SEEDS + 1)
     index = bisect_left(counts, True, key=enough)
@@ -105,10 +140,9 @@ def seeds_needed(arm: Sample, baseline: Sample, questions: Sequence[Term], tests
 
 def questions_too_few(gap: float, questions: Sequence[Term], tests: int) -> bool:
     """Whether the questions alone hide a gap, however many seeds are run."""
-    return bool(gap and combined(questions).variance) and not _detectable(abs(gap), questions, tests)
+    return bool(gap and combined(questions).variance) and not _detectable(abs(gap), [combined(questions)], tests)
 
 
-def _detectable(gap: float, terms: Sequence[Term], tests: int) -> bool:
-    total = combined(terms)
-    quantiles = stdtrit(total.degrees, 1 - ALPHA / tests / 2) + stdtrit(total.degrees, POWER)
-    return gap >= float(quantiles) * math.sqrt(total.variance)
+def _detectable(gap: float, sources: Sequence[Term], tests: int) -> bool:
+    """Whether the estimate of a true `gap` would lie beyond the interval's half in `POWER` of all studies."""
+    return gap >= half_width(sources, ALPHA / tests) + half_width(sources, 2 * (1 - POWER))
