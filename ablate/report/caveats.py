@@ -1,13 +1,17 @@
 """Warnings: the reasons to trust a table less than it looks."""
 
+import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from ablate.report.comparability import mixed_scales
 from ablate.report.coverage import UNREADABLE, shown_path
 from ablate.report.differences import config_differences, flatten
-from ablate.report.model import Table
+from ablate.report.metrics import averaged
+from ablate.report.model import Row, Table
 from ablate.report.units import counted, listed
+from ablate.report.weights import twins
 from ablate.spec.plan import Notice
 from ablate.store.study import Study
 
@@ -24,7 +28,11 @@ _EVALUATION_DATA = ("task.eval_data", "eval.benchmarks.")
 
 def caveats(study: Study, table: Table) -> list[Notice]:
     checks = [
+        _metric(table),
+        _obstacles(table),
         _runs(table),
+        _imported_starts(table),
+        _weights(table),
         _cells(study, table),
         _logs(study, table),
         _trajectories(study, table),
@@ -33,6 +41,73 @@ def caveats(study: Study, table: Table) -> list[Notice]:
         _conditions(table),
     ]
     return [Notice(code=code, message=message) for check in checks for code, message in check]
+
+
+def _metric(table: Table) -> Warnings:
+    metric = table.metric
+    chosen_on = [name for name in metric.datasets if name not in averaged(table.block)]
+    if metric.on_training_data:
+        yield "not_held_out", f"{metric.name} was measured on training data, so no arm is ranked on it."
+    elif metric.datasets and metric.direction is None:
+        name = shlex.quote(metric.base)
+        yield (
+            "unknown_direction",
+            f"No arm is ranked, since it is not known which way is better for {metric.name}. "
+            f"Give --higher_is_better {name} or --lower_is_better {name}, or choose another --metric.",
+        )
+    elif chosen_on and table.view.select_on is None:
+        yield "not_held_out", f"{listed(chosen_on)} is used for choosing, so scores on it may flatter."
+
+
+def _obstacles(table: Table) -> Warnings:
+    metric, baseline = table.metric, table.baseline
+    obstacles = defaultdict(list)
+    for row in table.scored_rows:
+        if obstacle := table.obstacle(row, baseline):
+            obstacles[obstacle].append(row.name)
+    for obstacle, names in obstacles.items():
+        pairs = f"{listed(names)} cannot be compared with {baseline.name}"
+        yield obstacle.code, f"{pairs}, since {obstacle.cause}. {obstacle.fix}"
+    if not (obstacles or baseline.arm.setup) and (scales := mixed_scales(table.runs, metric)):
+        yield (
+            "different_scales",
+            f"{metric.name} seems to mix fractions ({scales[0]:g}) and percentages ({scales[1]:g}). "
+            "Write all on one scale, or percentages with a % sign, and import again.",
+        )
+
+
+def _imported_starts(table: Table) -> Warnings:
+    """Imported runs do not say which policy they began from, but their scores at step 0 may."""
+
+    def scores(row: Row) -> list[float]:
+        found = (table.metric.of(results.start) for results in row.runs if not results.run.start)
+        return [score for score in found if score is not None]
+
+    own = scores(table.baseline)
+    others = [
+        row
+        for row in table.rows
+        if own and scores(row) and (min(scores(row)) > max(own) or max(scores(row)) < min(own))
+    ]
+    if others:
+        began = (
+            f"{r.name} at {table.units.score(r.start[table.metric.name])}" for r in [table.baseline, *others]
+        )
+        yield (
+            "different_start",
+            f"The arms began with different scores: {listed(began)}. The start row is that of "
+            f"{table.baseline.name}, and a difference at the end may not come from training.",
+        )
+
+
+def _weights(table: Table) -> Warnings:
+    for arms, seeds in twins(table.runs):
+        where = f"seed {seeds[0]}" if len(seeds) == 1 else f"seeds {listed(seeds)}"
+        yield (
+            "identical_weights",
+            f"{listed(arms)} end with the same weights at {where}: "
+            "what differs between them did not change training.",
+        )
 
 
 def _runs(table: Table) -> Warnings:

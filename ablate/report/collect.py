@@ -1,6 +1,7 @@
 """Reads what a run has produced so far. What cannot be read becomes a named gap."""
 
 import math
+import zlib
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +14,8 @@ from ablate.store.cells import CellFolder, CellSummary
 from ablate.store.runs import RunFolder
 from ablate.store.study import Study
 from ablate.store.trajectories import Trajectories
+
+TRACE_FAULTS = (OSError, EOFError, ValueError, TypeError, zlib.error)  # of reading a damaged file of traces
 
 
 @dataclass(frozen=True)

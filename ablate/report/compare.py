@@ -4,22 +4,24 @@ from statistics import fmean
 
 from ablate.report.caveats import caveats
 from ablate.report.collect import Checkpoint, RunResults
+from ablate.report.comparability import Comparability, Side
 from ablate.report.coverage import coverage
 from ablate.report.effects import grid_keys, main_effects
 from ablate.report.findings import findings
 from ablate.report.health import flags_of
-from ablate.report.metrics import Metric, block_metrics, planned_metric
+from ablate.report.metrics import Metric, block_metrics, planned_metric, stated_directions
 from ablate.report.model import Row, Scores, Table
 from ablate.report.questions import Questions
 from ablate.report.rescore import gaming, rescore
 from ablate.report.selection import View, select
-from ablate.report.verdicts import compare_with_baseline, rank_flips
+from ablate.report.verdicts import compare_with_baseline, compare_with_start, rank_flips
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.plan import Arm, Block
 from ablate.store.study import Study
 
 
 def compare(study: Study, block: Block, results: list[RunResults], view: View) -> Table:
+    block = _with_directions(block, view)
     metrics = block_metrics(block, results, held_back=view.select_on)
     metric = _main_metric(block, metrics, view)
     selection = select(results, metric, _judge(block, metric, view), view)
@@ -39,6 +41,7 @@ def compare(study: Study, block: Block, results: list[RunResults], view: View) -
         metrics=metrics,
         selection=selection,
         questions=Questions(metric),
+        comparability=Comparability([Side(arm, runs[arm.name]) for arm in arms]),
         rows=list(rows.values()),
         baseline=rows[baseline],
         flags={run: flags_of(run, block) for run in results},
@@ -47,12 +50,19 @@ def compare(study: Study, block: Block, results: list[RunResults], view: View) -
     )
     for row, comparison in compare_with_baseline(table).items():
         row.vs_baseline = comparison
+    for row in table.scored_rows:
+        row.vs_start = compare_with_start(table, row)
     table.effects = main_effects(table)
     table.flips = rank_flips(table)
     table.warnings = caveats(study, table)
     table.rescoring = rescore(table) if view.rescore else None
     table.findings = [*findings(table), *gaming(table)]
     return table
+
+
+def _with_directions(block: Block, view: View) -> Block:
+    directions = stated_directions(view.higher_is_better, view.lower_is_better, block.directions, "--")
+    return block.model_copy(update={"directions": block.directions | directions})
 
 
 def _main_metric(block: Block, metrics: dict[str, Metric], view: View) -> Metric:
@@ -67,7 +77,10 @@ def _main_metric(block: Block, metrics: dict[str, Metric], view: View) -> Metric
 
 def _judge(block: Block, metric: Metric, view: View) -> Metric:
     if view.select == "best" and metric.datasets and metric.direction is None:
-        raise UserError(f"--select best: neither way is better for {metric.name}; choose another --metric")
+        raise UserError(
+            f"--select best: neither way is better for {metric.name}; "
+            "choose another --metric, or give --higher_is_better or --lower_is_better"
+        )
     if view.select_on is None:
         return metric
     if view.select_on not in block.datasets:

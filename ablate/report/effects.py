@@ -4,7 +4,7 @@ from statistics import fmean
 
 from ablate.report import statistics
 from ablate.report.model import Effect, Row, Table
-from ablate.report.verdicts import question_terms, verdict
+from ablate.report.verdicts import contrast, verdict
 from ablate.spec.plan import Arm
 
 
@@ -37,9 +37,9 @@ def main_effects(table: Table) -> list[Effect]:
             shared = [others for others in level if others in levels[reference]]
             if value != reference and shared:
                 plus, minus = ([side[others] for others in shared] for side in (level, levels[reference]))
-                samples = [[table.score(row).sample for row in side] for side in (plus, minus)]
-                estimate = statistics.contrast(samples[0], samples[1], question_terms(table, plus, minus))
-                contrasts.append((key, value, reference, fmean(map(fmean, samples[0])), estimate))
+                if not any(map(table.obstacle, plus, minus)):
+                    mean = fmean(table.score(row).mean for row in plus)
+                    contrasts.append((key, value, reference, mean, contrast(table, plus, minus)[0]))
     corrected = statistics.holm([estimate.p for *_, estimate in contrasts])
     return [
         Effect(

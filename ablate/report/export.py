@@ -6,9 +6,11 @@ from typing import Literal
 
 from ablate.report.anonymize import Anonymizer
 from ablate.report.collect import RunResults, is_number
+from ablate.report.definitions import scoring_of
 from ablate.report.report import Report
 from ablate.report.selection import View
 from ablate.report.standalone import check_destination, writing
+from ablate.report.weights import PROVENANCE_KEY, weight_digests
 from ablate.spec.plan import Arm, Plan, Run, Setup, run_path
 from ablate.store.cells import CellFolder, CellSummary
 from ablate.store.files import require_within, write_json, write_text
@@ -30,9 +32,12 @@ def export(study: Study, out: Path, traces: Traces = "compared") -> Study:
     copies = dict(zip((run.path for run in study.plan.runs), plan.runs, strict=True))
     with writing(out, plan) as copy:
         for table in report.tables:
+            weights = weight_digests(table.runs)
             for results in table.runs:
                 run = copies[results.run.path]
                 _copy_run(results, copy, run, anonymize)
+                if results in weights:
+                    copy.run_folder(run).add_provenance(**{PROVENANCE_KEY: weights[results]})
                 if traces == "all":
                     kept = results.trajectories
                     copy.run_folder(run).trajectories.share_from(kept, max(kept.steps(), default=0))
@@ -63,11 +68,13 @@ def _require_own_files(study: Study) -> None:
 def _plan(original: Plan, anonymize: Anonymizer) -> Plan:
     plan = original.model_copy(deep=True, update={"standalone": True, "project": None})
     owners: list[Arm | Run] = [*plan.arms, *plan.runs]
+    metrics = {block.label: block.directions for block in plan.blocks}
     for owner in owners:
         if owner.setup:  # its fingerprints are keyed by path, and only jobs read them
             config = owner.setup.config
             owner.setup = Setup(
-                config={key: config[key] for key in config if key not in ("root", "launcher")}
+                config={key: config[key] for key in config if key not in ("root", "launcher")},
+                scoring={name: scoring_of(owner.setup, name) for name in metrics[owner.block]},
             )
     plan.command = [word for word in plan.command if not word.lstrip("+").startswith(("root=", "launcher"))]
     plan = Plan.model_validate(anonymize(plan.model_dump(mode="json")))

@@ -19,12 +19,25 @@ _SUMMED_UP = {
 _NO_VERDICT = {
     "one seed": "one run an arm gives no interval. Run at least 3 seeds",
     "zero variance": "no score varies, so there is no interval",
-    "no better direction": "neither way is better for this metric",
+    "no better direction": "it is not known which way is better for this metric",
+    "not held out": "this metric was measured on training data. Choose a held-out one with --metric",
+    "different scoring": "the baseline was scored by another function",
+    "different scales": "the scores seem to be on different scales",
 }
 
 
 def findings(table: Table) -> list[str]:
-    parts = (_coverage, _verdicts, _extremes, _effects, _gains, _spread, _best_checkpoint, _health)
+    parts = (
+        _harm,
+        coverage_findings,
+        _verdicts,
+        _extremes,
+        _effects,
+        _gains,
+        _spread,
+        _best_checkpoint,
+        _health,
+    )
     return [sentence for part in parts for sentence in part(table)]
 
 
@@ -37,7 +50,28 @@ def remedy(comparison: Comparison) -> str:
     return f"over {MOST_SEEDS:,} seeds" if comparison.delta else ""
 
 
-def _coverage(table: Table) -> Iterator[str]:
+def _harm(table: Table) -> Iterator[str]:
+    """An arm that is "better" may only have lost less, which a reader must learn before anything else."""
+    metric, units, rows = table.metric, table.units, table.scored_rows
+    losses = {
+        row: row.vs_start.delta for row in rows if row.vs_start and metric.sign * row.vs_start.delta < 0
+    }
+    better = [row for row in losses if row.vs_baseline and row.vs_baseline.verdict == "better"]
+    every = len(losses) == len(rows)
+    if metric.direction is None or not losses or not (every or better):
+        return
+    side = "below" if metric.sign > 0 else "above"
+    worse = "" if metric.sign > 0 else ", where lower is better"
+    gaps = listed(
+        f"{row.name} ({units.worded(units.delta(losses[row]))})" for row in (rows if every else better)
+    )
+    opening = "Every arm ends" if every else "Although better than the baseline, some arms end"
+    meaning = ' So "better" only means a smaller loss.' if every and better else ""
+    yield f"{opening} {side} the start policy on {metric.name}{worse}: {gaps}.{meaning}"
+
+
+def coverage_findings(table: Table) -> Iterator[str]:
+    """How much was scored, and why nothing is compared if that is so."""
     cells = table.coverage
     if not cells.planned:
         yield "There are no held-out scores, so no arm is ranked: training rewards are on different scales."
@@ -59,7 +93,7 @@ def _coverage(table: Table) -> Iterator[str]:
 def _verdicts(table: Table) -> Iterator[str]:
     compared = [(row, row.vs_baseline) for row in table.rows if row.vs_baseline]
     if len(compared) <= MOST_IN_FULL:
-        yield from (_verdict(table, row, comparison) for row, comparison in compared)
+        yield from (_verdict(table, row, c) for row, c in compared if not table.obstacle(row, table.baseline))
     else:
         for verdict, opening in _SUMMED_UP.items():
             units = table.units
@@ -101,7 +135,7 @@ def _verdict(table: Table, row: Row, comparison: Comparison) -> str:
 
 def _extremes(table: Table) -> Iterator[str]:
     rows = table.scored_rows
-    if len(rows) < 3:
+    if len(rows) < 3 or table.metric.direction is None:
         return
     if best := table.best(table.metric):
         score = table.units.score(table.score(best[0]).mean)
@@ -131,10 +165,22 @@ def _effects(table: Table) -> Iterator[str]:
 
 
 def _gains(table: Table) -> Iterator[str]:
-    gains = sorted((gain[0], row.name) for row in table.rows if (gain := table.gain(row)))
-    ends = dict.fromkeys(gains[:1] + gains[-1:])
-    if parts := [f"{table.units.worded(table.units.delta(gain))} ({name})" for gain, name in ends]:
-        yield f"Training moved {table.metric.name} by {' to '.join(parts)} from the start policy."
+    units = table.units
+    gains = sorted(((row.vs_start, row.name) for row in table.rows if row.vs_start), key=lambda g: g[0].delta)
+    if not gains:
+        return
+    ends = [gains[0], gains[-1]] if len(gains) > 1 else gains
+    parts = []
+    for gain, name in ends:
+        interval = f"95% CI {units.interval(gain.ci)}" if gain.ci else "no interval"
+        parts.append(f"{units.worded(units.delta(gain.delta))} ({name}, {interval})")
+    span = f"between {parts[0]} and {parts[1]}" if len(parts) > 1 else parts[0]
+    caveat = ""
+    if any(gain.covers == ["questions"] for gain, _ in gains):
+        caveat = " With one seed, an interval covers the noise of the questions only."
+    elif not any(gain.ci for gain, _ in gains):
+        caveat = " An interval needs several seeds, or a score for each question, and these must vary."
+    yield f"Change in {table.metric.name} from the start policy: {span}.{caveat}"
 
 
 def _spread(table: Table) -> Iterator[str]:

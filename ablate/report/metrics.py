@@ -1,10 +1,12 @@
 """Metrics as the table names them: `em` on one benchmark, else `nq_em` and `avg_em`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from statistics import fmean
 
 from ablate.report.collect import Checkpoint, Evaluation, RunResults
+from ablate.report.vocabulary import held_out, is_training_score
+from ablate.spec.errors import UserError, suggest
 from ablate.spec.plan import Block, Direction
 
 
@@ -18,6 +20,11 @@ class Metric:
     @property
     def sign(self) -> int:
         return -1 if self.direction == "lower" else 1
+
+    @property
+    def on_training_data(self) -> bool:
+        """An imported `train_acc`, or a score on a benchmark that is called `train`."""
+        return self.direction is None and any(map(is_training_score, (self.base, *self.datasets)))
 
     def of(self, checkpoint: Checkpoint | None) -> float | None:
         return self.within(checkpoint.scores) if checkpoint else None
@@ -41,18 +48,42 @@ class Metric:
 def block_metrics(
     block: Block, results: Iterable[RunResults], held_back: str | None = None
 ) -> dict[str, Metric]:
-    """Every metric that is planned or was found. The averages leave out the benchmark `held_back`."""
+    """Every metric that is planned or was found. The averages are over `averaged(block, held_back)`."""
     found = (name for run in results for e in run.evaluations for name in e.summary.metrics)
     bases = list(dict.fromkeys([*block.columns, *block.directions, *found]))
     scopes = {"": tuple(block.datasets)}
     if len(block.datasets) > 1:
         scopes = {f"{dataset}_": (dataset,) for dataset in block.datasets}
-        scopes["avg_"] = tuple(dataset for dataset in block.datasets if dataset != held_back)
-    return {
-        prefix + base: Metric(prefix + base, base, datasets, block.directions.get(base))
-        for prefix, datasets in scopes.items()
-        for base in bases
-    }
+        scopes["avg_"] = tuple(averaged(block, held_back))
+    metrics = {}
+    for prefix, datasets in scopes.items():
+        # No arm is better for fitting its training data.
+        trained_on = block.used_for_choosing != [] and any(map(is_training_score, datasets))
+        for base in bases:
+            direction = None if trained_on else block.directions.get(base)
+            metrics[prefix + base] = Metric(prefix + base, base, datasets, direction)
+    return metrics
+
+
+def averaged(block: Block, held_back: str | None = None) -> list[str]:
+    """The benchmarks of an `avg_` metric: not those used for training or choosing, such as `held_back`."""
+    return held_out([name for name in block.datasets if name != held_back], block.used_for_choosing)
+
+
+def stated_directions(
+    higher: Iterable[str], lower: Iterable[str], known: Collection[str], prefix: str
+) -> dict[str, Direction | None]:
+    """The directions that the user gave, under keys or flags that begin with `prefix`."""
+    stated: dict[str, Direction | None] = {}
+    lists: dict[Direction, Iterable[str]] = {"higher": higher, "lower": lower}
+    for direction, names in lists.items():
+        for name in names:
+            key = f"{prefix}{direction}_is_better"
+            if name not in known:
+                raise UserError(f"{key}: no metric {name}; {suggest(name, known)}")
+            if stated.setdefault(name, direction) != direction:
+                raise UserError(f"{key}: {name} is in {prefix}higher_is_better too; take it out of one")
+    return stated
 
 
 def planned_metric(block: Block, metrics: dict[str, Metric]) -> Metric:

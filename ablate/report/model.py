@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Literal
 
 from ablate.report.collect import Checkpoint, RunResults
+from ablate.report.comparability import Comparability, Obstacle
 from ablate.report.health import Flag
 from ablate.report.metrics import Metric
 from ablate.report.questions import Questions
@@ -61,6 +62,16 @@ class Comparison:
     question_variance: float
 
 
+@dataclass(frozen=True)
+class Gain:
+    """An arm's change from its own start policy."""
+
+    delta: float
+    relative: float | None
+    ci: tuple[float, float] | None
+    covers: list[str]  # the noise that the interval allows for: `seeds`, `questions`, both or none
+
+
 @dataclass(eq=False)
 class Row:
     arm: Arm
@@ -69,6 +80,7 @@ class Row:
     scores: dict[str, Scores]  # by metric; only those that some run has
     start: dict[str, float]  # the scores of this arm's own start policy
     vs_baseline: Comparison | None = None
+    vs_start: Gain | None = None
 
     @property
     def name(self) -> str:
@@ -146,6 +158,7 @@ class Table:
     metrics: dict[str, Metric]
     selection: Selection
     questions: Questions
+    comparability: Comparability
     rows: list[Row]
     baseline: Row
     flags: dict[RunResults, list[Flag]]
@@ -203,18 +216,17 @@ class Table:
     def score(self, row: Row) -> Scores:
         return row.scores[self.metric.name]
 
-    def gain(self, row: Row) -> tuple[float, float | None] | None:
-        """An arm's gain over its own start policy, absolute and relative."""
-        start = row.start.get(self.metric.name)
-        if start is None or not row.n:
-            return None
-        delta = self.score(row).mean - start
-        return delta, relative(delta, start)
+    def obstacle(self, row: Row, other: Row, metric: Metric | None = None) -> Obstacle | None:
+        """Why two arms cannot be compared, by default on the main metric."""
+        return self.comparability.obstacle(row.name, other.name, metric or self.metric)
 
     def best(self, metric: Metric) -> list[Row]:
-        """The arms with the best mean. Ties share the mark, and an arm with no rival gets none."""
+        """The arms with the best mean. Ties share the mark. Without comparable rivals there is none."""
         merits = {r: metric.sign * r.scores[metric.name].mean for r in self.rows if metric.name in r.scores}
         if metric.direction is None or len(merits) < 2:
+            return []
+        first, *others = merits
+        if any(self.obstacle(row, first, metric) for row in others):
             return []
         top = max(merits.values())
         return [row for row, merit in merits.items() if same(merit, top)]

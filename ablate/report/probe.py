@@ -5,10 +5,9 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from ablate.report.collect import RunResults
+from ablate.report.collect import TRACE_FAULTS, RunResults
 from ablate.report.model import Table
 from ablate.report.report import Report
-from ablate.report.traces import TRACE_FAULTS
 from ablate.spec.plan import Cell
 
 MISSING = "missing"  # the ending of a trajectory that was planned, and has not been played or cannot be read

@@ -15,7 +15,7 @@ from ablate.report.report import Report
 from ablate.report.selection import View
 from ablate.spec.errors import UserError
 from ablate.spec.version import __version__
-from ablate.store.files import replacing, write_json, write_text
+from ablate.store.files import json_text, replacing, write_text
 from ablate.store.reports import ReportFolder
 from ablate.store.study import Study
 
@@ -39,43 +39,52 @@ def publish(
 
 
 def _write(report: Report, folder: ReportFolder, figures: bool) -> None:
-    write_json(folder.summary, report.summary)
+    texts = {folder.summary: json_text(report.summary)}
     for suffix, render in (("md", markdown), ("tex", latex), ("csv", table_csv)):
-        write_text(folder.table(suffix), render(report))
+        texts[folder.table(suffix)] = render(report)
+    curves = _curves(report, folder)
     # The traces are read twice, since there may be too many to hold.
-    if is_probe(report) and (columns := columns_of(trajectory_records(report))):
+    columns = columns_of(trajectory_records(report)) if is_probe(report) else []
+    folder.require_own([*texts, *curves, folder.page, *([folder.trajectories] if columns else [])])
+
+    for path, text in (texts | curves).items():
+        write_text(path, text)
+    if columns:
         with (
             replacing(folder.trajectories) as scratch,
-            scratch.open("w", encoding="utf-8", errors="backslashreplace") as text,
+            scratch.open("w", encoding="utf-8", errors="backslashreplace") as lines,
         ):
-            write_csv(text, columns, trajectory_records(report))
-    files = _write_curves(report, folder)
+            write_csv(lines, columns, trajectory_records(report))
     stamp = _stamp(report)
     drawn, undrawn = f"{stamp} with plots", f"{stamp} without plots"
     if folder.stamp() in ([drawn] if figures else [drawn, undrawn]):
         return
-    folder.unsettle()
-    files += _write_page(report, folder, figures)
-    folder.settle(drawn if figures else undrawn, files)
+    images = _write_page(report, folder, figures)
+    folder.settle(drawn if figures else undrawn, [*curves, *images])
 
 
 def _write_page(report: Report, folder: ReportFolder, figures: bool) -> list[Path]:
     # Jinja and matplotlib are imported only when there is something new to draw.
     from ablate.report.render.page import page
 
-    drawn, paths = {}, []
+    drawn = {}
     if figures:
         from ablate.report.render.plots import plots
 
         drawn = {table: plots(table) for table in report.tables}
-    for table, table_plots in drawn.items():
-        for plot in table_plots:
-            for suffix, content in (("png", plot.png), ("svg", plot.svg)):
-                paths.append(folder.plot(table.block.label, plot.name, suffix))
-                with replacing(paths[-1]) as scratch:
-                    scratch.write_bytes(content)
+    images = {
+        folder.plot(table.block.label, plot.name, suffix): content
+        for table, table_plots in drawn.items()
+        for plot in table_plots
+        for suffix, content in (("png", plot.png), ("svg", plot.svg))
+    }
+    folder.require_own(images)
+    folder.unsettle(images)
+    for path, content in images.items():
+        with replacing(path) as scratch:
+            scratch.write_bytes(content)
     write_text(folder.page, page(report, drawn))
-    return paths
+    return list(images)
 
 
 def _stamp(report: Report) -> str:
@@ -95,12 +104,11 @@ def _stamp(report: Report) -> str:
     return stamp.hexdigest()
 
 
-def _write_curves(report: Report, folder: ReportFolder) -> list[Path]:
-    paths = []
+def _curves(report: Report, folder: ReportFolder) -> dict[Path, str]:
+    curves = {}
     for table in report.tables:
         metrics = list(block_metrics(table.block, table.runs).values())
         for results in table.runs:
             if results.checkpoints:
-                paths.append(folder.curve(results.run))
-                write_text(paths[-1], curve_csv(results, metrics))
-    return paths
+                curves[folder.curve(results.run)] = curve_csv(results, metrics)
+    return curves

@@ -73,6 +73,7 @@ def _table(table: Table, warnings: list[Notice]) -> dict[str, Any]:
     return {
         "metric": table.metric.name or None,
         "direction": table.metric.direction,
+        "benchmarks": list(table.metric.datasets),
         "baseline": table.baseline.name,
         "horizon": table.selection.horizon,
         "select": table.view.select,
@@ -99,7 +100,6 @@ def _rescored(rescoring: Rescoring) -> dict[str, Any]:
 
 
 def _arm(table: Table, row: Row, best: dict[str, list[Row]]) -> dict[str, Any]:
-    gain = table.gain(row)
     fork = next((results.run.fork for results in row.runs if results.run.fork), None)
     metrics: dict[str, Any] = {
         name: {"mean": s.mean, "sd": s.sd, "values": _by_seed(s.values), "best": row in best[name]}
@@ -117,7 +117,7 @@ def _arm(table: Table, row: Row, best: dict[str, list[Row]]) -> dict[str, Any]:
         "fork": fork.model_dump() if fork else None,
         "metrics": metrics,
         "vs_baseline": _plain(row.vs_baseline) if row.vs_baseline else None,
-        "vs_start": {"delta": gain[0], "relative": gain[1]} if gain else None,
+        "vs_start": _plain(row.vs_start) if row.vs_start else None,
     }
 
 

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from ablate.report.collect import Checkpoint, Evaluation
+from ablate.report.collect import TRACE_FAULTS, Checkpoint, Evaluation
 from ablate.report.model import START_POLICY, Rescoring, Row, Scores, Table
-from ablate.report.traces import TRACE_FAULTS
 from ablate.report.units import listed
 from ablate.rewards.weights import total_reward
 from ablate.spec.config import RewardConfig
@@ -75,6 +74,8 @@ def rescore(table: Table) -> Rescoring:
 def gaming(table: Table) -> Iterator[str]:
     """An arm gamed its reward if that prefers its policy to a better one, at every pair of seeds."""
     if not (table.rescoring and table.rescoring.scores and table.metric.direction):
+        return
+    if any(table.obstacle(row, table.baseline) for row in table.scored_rows):
         return
     scores, sign = table.rescoring.scores, table.metric.sign
     merits = {row.name: [sign * value for value in table.score(row).sample] for row in table.scored_rows}

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ablate.report.collect import RunResults
-from ablate.report.traces import TRACE_FAULTS, shown_prompt, shown_trace, size_in_page
+from ablate.report.collect import TRACE_FAULTS, RunResults
+from ablate.report.traces import shown_prompt, shown_trace, size_in_page
 
 MOST_FILES = 600
 _OF_THE_GROUP = ("step", "group", "reward", "advantage")

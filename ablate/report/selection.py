@@ -18,6 +18,8 @@ class View:
     select: Literal["last", "best"] = "last"
     select_on: str | None = None
     rescore: bool = False
+    higher_is_better: tuple[str, ...] = ()
+    lower_is_better: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ablate.spec.errors import UserError
-from ablate.spec.plan import Plan
+from ablate.spec.plan import Plan, Run
 from ablate.store.files import remove, scratch_beside
-from ablate.store.study import META, START, Study, read_plan
+from ablate.store.study import META, Study, read_plan
 
 
 def check_destination(out: Path, source: Path) -> None:
@@ -19,35 +19,74 @@ def check_destination(out: Path, source: Path) -> None:
 
 @contextmanager
 def writing(out: Path, plan: Plan) -> Iterator[Study]:
-    """Yield a study in a scratch folder, which moves into `out` once it is whole.
+    """Yield a study in a scratch folder, whose files move into `out` once it is whole.
 
-    It replaces an earlier copy from the same command, and leaves other files there alone.
+    They replace those of an earlier copy from the same command. Any other file stays, at any depth.
     """
     out = out.resolve()
     try:
-        earlier = _earlier_copy(out, plan)
+        earlier = _earlier_files(out, plan)
         scratch = scratch_beside(out)
         try:
             study = Study(scratch, plan)
             yield study
             study.save()
-            out.mkdir(exist_ok=True)
-            for name in earlier:
-                remove(out / name)
-            for entry in sorted(scratch.iterdir(), key=lambda entry: entry.name == META):
-                remove(out / entry.name)
-                entry.replace(out / entry.name)
+            written = [path.relative_to(scratch) for path in scratch.rglob("*") if path.is_file()]
+            for name in written:
+                _require_free(out, name, earlier)
+            for path in earlier - {out / META}:
+                _remove_with_empty_folders(path, out)
+            for name in sorted(written, key=lambda name: name == Path(META)):
+                (out / name).parent.mkdir(parents=True, exist_ok=True)
+                (scratch / name).replace(out / name)
         finally:
             remove(scratch)
     except OSError as error:
         raise UserError(f"--out {out}: {error.strerror}; choose a folder you can write to") from None
 
 
-def _earlier_copy(out: Path, plan: Plan) -> set[str]:
-    """The entries of `out` that hold the results of an earlier copy."""
+def _earlier_files(out: Path, plan: Plan) -> set[Path]:
+    """The files of `out` that an earlier copy wrote."""
     if not out.exists() or not any(out.iterdir()):
         return set()
     earlier = read_plan(out / META) if (out / META).is_file() else None
     if not earlier or not earlier.standalone or (earlier.name, earlier.command) != (plan.name, plan.command):
         raise UserError(f"--out {out} holds something else; choose a new folder")
-    return {START, *(part for run in earlier.runs for part in Path(run.path).parts[:1])}
+    study = Study(out, earlier)
+    files = {path for run in earlier.runs for path in _files_of(study, run)}
+    # What lies behind a link is not in this folder.
+    return {out / META, *(path for path in files if path.is_file() and path.resolve() == path)}
+
+
+def _files_of(study: Study, run: Run) -> Iterator[Path]:
+    """Where `import` or `export` may have written for this run."""
+    folder = study.run_folder(run)
+    yield from (folder.path / "state.json", folder.metrics)
+    if study.plan.arm_of(run).setup:  # an export
+        yield from (folder.config, folder.path / "provenance.json")
+        yield from map(folder.trajectories.file, folder.trajectories.steps())
+    for cell in run.start_cells + run.cells:
+        evaluation = study.cell_folder(run, cell)
+        summary = evaluation.summary()
+        yield evaluation.summary_file
+        if evaluation.summary_file.exists():
+            yield from (evaluation.path / "config.yaml", evaluation.path / "metric_score.txt")
+        if evaluation.summary_file.exists() and (summary is None or summary.n):
+            yield from (evaluation.scores_file, evaluation.path / "traces.jsonl.gz")
+
+
+def _require_free(out: Path, name: Path, earlier: set[Path]) -> None:
+    """Refuse before anything is changed, if a file of the user's is where `name` or its folders must go."""
+    for part in reversed([name, *name.parents[:-1]]):
+        path = out / part
+        is_taken = path.is_symlink() or (path.exists() and (part == name or not path.is_dir()))
+        if is_taken and path not in earlier:
+            raise UserError(f"--out {out}: ablate did not write {part}, and needs its place; move it away")
+
+
+def _remove_with_empty_folders(path: Path, out: Path) -> None:
+    path.unlink()
+    for folder in path.parents:
+        if folder == out or any(folder.iterdir()):
+            break
+        folder.rmdir()

@@ -140,7 +140,9 @@ def seeds_needed(arm: Sample, baseline: Sample, questions: Sequence[Term], tests
 
 def questions_too_few(gap: float, questions: Sequence[Term], tests: int) -> bool:
     """Whether the questions alone hide a gap, however many seeds are run."""
-    return bool(gap and combined(questions).variance) and not _detectable(abs(gap), [combined(questions)], tests)
+    return bool(gap and combined(questions).variance) and not _detectable(
+        abs(gap), [combined(questions)], tests
+    )
 
 
 def _detectable(gap: float, sources: Sequence[Term], tests: int) -> bool:

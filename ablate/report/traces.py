@@ -1,7 +1,6 @@
 """Finds the questions on which arms disagree, and reads a sample of their traces."""
 
 import json
-import zlib
 from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import chain, combinations, islice, zip_longest
@@ -9,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ablate.report.collect import Evaluation
+from ablate.report.collect import TRACE_FAULTS, Evaluation
 from ablate.report.model import START_POLICY, Table
 from ablate.report.questions import Answers
 
-TRACE_FAULTS = (OSError, EOFError, ValueError, TypeError, zlib.error)
 MOST_TRACES = 4000
 LONGEST_TEXT = 6000  # characters
 _SHOWN_APART = {"id", "sample", "prompt", "turns", "ending", "components", "metrics"}

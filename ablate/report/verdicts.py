@@ -1,31 +1,51 @@
 """Each arm against the baseline, and the arms against each other seed by seed."""
 
 from itertools import combinations
+from statistics import fmean
 
 from ablate.report import statistics
 from ablate.report.metrics import Metric
-from ablate.report.model import Comparison, RankFlip, Row, Table, Verdict, relative
+from ablate.report.model import Comparison, Gain, RankFlip, Row, Table, Verdict, relative
 from ablate.report.statistics import ALPHA, Estimate, Term
 
 
 def compare_with_baseline(table: Table) -> dict[Row, Comparison]:
     baseline = table.baseline
     rows = [row for row in table.scored_rows if row is not baseline and baseline.n]
-    terms = [question_terms(table, [row], [baseline]) for row in rows]
-    estimates = [
-        statistics.difference(table.score(row).sample, table.score(baseline).sample, questions)
-        for row, questions in zip(rows, terms, strict=True)
-    ]
-    corrected = statistics.holm([estimate.p for estimate in estimates])
+    contrasts = [contrast(table, [row], [baseline]) for row in rows]
+    corrected = statistics.holm([estimate.p for estimate, _ in contrasts])
     tests = sum(p is not None for p in corrected)
     return {
         row: _comparison(table, row, estimate, p_holm, questions, tests)
-        for row, estimate, p_holm, questions in zip(rows, estimates, corrected, terms, strict=True)
+        for row, (estimate, questions), p_holm in zip(rows, contrasts, corrected, strict=True)
     }
 
 
-def question_terms(table: Table, plus: list[Row], minus: list[Row]) -> list[Term]:
-    return table.questions.terms(*([list(row.counted.values()) for row in side] for side in (plus, minus)))
+def compare_with_start(table: Table, row: Row) -> Gain | None:
+    """Each run against its own start policy, or against its arm's where it has none."""
+    metric, start = table.metric, row.start.get(table.metric.name)
+    if start is None:
+        return None
+    own = {results.run.seed: metric.of(results.start) for results in row.counted}
+    before = {seed: start if score is None else score for seed, score in own.items()}
+    changes = [score - before[seed] for seed, score in table.score(row).values.items()]
+    starts = [results.start for results in row.counted if results.start and own[results.run.seed] is not None]
+    questions = table.questions.terms([list(row.counted.values())], [starts]) if starts else []
+    estimate = statistics.gain([0.0 if statistics.same(c, 0) else c for c in changes], questions)
+    sources = {"seeds": row.n > 1, "questions": bool(questions)}
+    covers = [name for name, counted in sources.items() if counted and estimate.ci]
+    return Gain(estimate.delta, relative(estimate.delta, fmean(before.values())), estimate.ci, covers)
+
+
+def contrast(table: Table, plus: list[Row], minus: list[Row]) -> tuple[Estimate, list[Term]]:
+    """The difference between two sets of arms, and its term q. It has no interval across an obstacle."""
+    high, low = ([table.score(row).sample for row in side] for side in (plus, minus))
+    if any(table.obstacle(row, other) for row, other in zip(plus, minus, strict=True)):
+        return Estimate(statistics.contrast(high, low).delta), []
+    questions = table.questions.terms(
+        *([list(row.counted.values()) for row in side] for side in (plus, minus))
+    )
+    return statistics.contrast(high, low, questions), questions
 
 
 def verdict(delta: float, p_holm: float | None, metric: Metric) -> Verdict | None:
@@ -38,6 +58,8 @@ def verdict(delta: float, p_holm: float | None, metric: Metric) -> Verdict | Non
 
 def seeds_ahead(table: Table, row: Row, other: Row) -> list[int]:
     """The seeds at which `row` beats `other`. A tie is no win."""
+    if table.obstacle(row, other):
+        return []
     ours, theirs = table.score(row).values, table.score(other).values
     shared = [seed for seed in ours if seed in theirs and not statistics.same(ours[seed], theirs[seed])]
     return [seed for seed in shared if table.metric.sign * (ours[seed] - theirs[seed]) > 0]
@@ -65,7 +87,7 @@ def _comparison(
     undecided = outcome == "inconclusive"
     return Comparison(
         delta=estimate.delta,
-        relative=relative(estimate.delta, theirs.mean),
+        relative=None if table.obstacle(row, table.baseline) else relative(estimate.delta, theirs.mean),
         ci=estimate.ci,
         p=estimate.p,
         p_holm=p_holm,
@@ -83,6 +105,10 @@ def _comparison(
 
 
 def _why_no_verdict(table: Table, row: Row, estimate: Estimate) -> str:
+    if obstacle := table.obstacle(row, table.baseline):
+        return obstacle.label
+    if table.metric.on_training_data:
+        return "not held out"
     if min(row.n, table.baseline.n) < 2:
         return "one seed"
     return "zero variance" if estimate.p is None else "no better direction"

@@ -61,6 +61,7 @@ class Setup(BaseModel):
     eval_inputs: dict[str, str] = {}
     identity: dict[str, Any] = {}  # what the run's id is the hash of, but for the seed
     split_dependence: str | None = None  # the setting under which no retry may change the micro-batch
+    scoring: dict[str, dict[str, str]] = {}  # in an export: digests of what defines each metric
 
 
 class Lineage(BaseModel):
@@ -107,6 +108,7 @@ class Block(BaseModel):
     directions: dict[str, Direction | None]  # each metric of one benchmark; None if neither way is better
     columns: list[str]  # the metrics that the table shows
     datasets: list[str]
+    used_for_choosing: list[str] | None = None  # left out of `avg_`; None goes by the benchmarks' names
 
 
 class Plan(BaseModel):

@@ -1,5 +1,6 @@
 """The files of a report, which lie in the study's folder unless the user names another."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from ablate.spec.errors import UserError
@@ -31,14 +32,38 @@ class ReportFolder:
     def plot(self, block: str, name: str, suffix: str) -> Path:
         return self._plots / f"{_prefixed(block, name)}.{suffix}"
 
+    def require_own(self, paths: Iterable[Path]) -> None:
+        """Refuse to write where a file lies that no report wrote. Call it before any is written."""
+        stamp, recorded = self._recorded()
+        summary = try_json(self.summary) if stamp is None else None
+        has_report = stamp is not None or (isinstance(summary, dict) and {"format", "arms"} <= summary.keys())
+        for path in paths:
+            name = path.relative_to(self.path).as_posix()
+            if path.exists() and not (has_report and (name in recorded or self._looks_own(path, stamp))):
+                raise UserError(
+                    f"ablate did not write {path}, and the report needs its place; "
+                    "move it away, or choose another folder with --out"
+                )
+
+    def _looks_own(self, path: Path, stamp: str | None) -> bool:
+        """For a file that the record of an earlier report does not list."""
+        if path.parent == self._plots:
+            return not stamp  # that report was interrupted, or copied without its record
+        if path.parent != self._curves and path != self.trajectories:
+            return True  # every report has it
+        with path.open("rb") as content:
+            header = set(content.readline().strip().split(b","))
+        return {b"step", b"n_complete"} <= header or {b"arm", b"seed", b"ending"} <= header
+
     def stamp(self) -> str | None:
         """What the last report was made from, if all of its files are still there."""
         stamp, files = self._recorded()
         return stamp if self.page.exists() and files <= self._present() else None
 
-    def unsettle(self) -> None:
-        """Call before drawing, so that files half replaced are never taken for the last report's."""
-        write_json(self._record, {"stamp": "", "files": sorted(self._recorded()[1])})
+    def unsettle(self, plots: Iterable[Path]) -> None:
+        """Call before writing `plots`, so that files half replaced are never taken for the last report's."""
+        names = {path.relative_to(self.path).as_posix() for path in plots}
+        write_json(self._record, {"stamp": "", "files": sorted(self._recorded()[1] | names)})
 
     def settle(self, stamp: str, files: list[Path]) -> None:
         """Record a finished report, and remove the curves and plots that only the one before had."""

@@ -3,6 +3,15 @@
 import math
 
 from ablate.evaluate.traces import pass_sizes
+from ablate.report.metrics import stated_directions
+from ablate.report.vocabulary import (
+    direction_of,
+    held_out,
+    is_cost,
+    is_training_score,
+    may_be_unwanted,
+    words,
+)
 from ablate.rewards.curriculum import schedule
 from ablate.spec.config import AdvantageConfig, Config
 from ablate.spec.errors import UserError, suggest
@@ -73,16 +82,13 @@ def _check_reward(config: Config, facts: Facts) -> None:
 
 def describe_block(label: str, baseline: str, config: Config, facts: Facts) -> Block:
     """What the block's arms are compared on, by its baseline's settings."""
-    directions: dict[str, Direction | None] = dict(facts.directions)
-    for name in config.eval.lower_is_better:
-        if name not in directions:
-            raise UserError(f"eval.lower_is_better: no metric {name}; {suggest(name, directions)}")
-        directions[name] = "lower"
+    directions = _directions(config, facts)
     higher = [name for name, direction in directions.items() if direction == "higher"]
     for k in pass_sizes(config.eval.samples):
         directions |= {f"{name}_pass@{k}": "higher" for name in higher}
 
     datasets = list(facts.eval_rows)
+    ranked_on = _ranked_benchmarks(datasets, config.eval.used_for_choosing)
     spellings = {name: name for name in directions}
     if len(datasets) > 1:
         spellings |= {f"{prefix}_{name}": name for prefix in ("avg", *datasets) for name in directions}
@@ -90,14 +96,69 @@ def describe_block(label: str, baseline: str, config: Config, facts: Facts) -> B
     if metric not in spellings:
         raise UserError(f"eval.metric={metric}: no such metric; {suggest(metric, directions)}")
     plain = spellings[metric]
+    _require_rankable(plain, directions, config, facts)
     sampled = (
         [f"{plain}_pass@{config.eval.samples}"] if f"{plain}_pass@{config.eval.samples}" in directions else []
     )
+    if len(datasets) > 1 and metric in directions:
+        metric = f"{ranked_on[0] if len(ranked_on) == 1 else 'avg'}_{metric}"
     return Block(
         label=label,
         baseline=baseline,
-        metric=f"avg_{metric}" if len(datasets) > 1 and metric in directions else metric,
+        metric=metric,
         directions=directions,
         columns=list(dict.fromkeys([plain, *sampled, *facts.columns])),
         datasets=datasets,
+        used_for_choosing=config.eval.used_for_choosing,
     )
+
+
+def _directions(config: Config, facts: Facts) -> dict[str, Direction | None]:
+    """A component counts as higher is better, unless its name or a negative weight casts doubt on that."""
+    directions = dict(facts.directions)
+    for name in (*facts.components, *config.task.components):
+        weight = config.reward.weights.get(name, 0)
+        rewarded_penalty = weight > 0 and "penalty" in words(name)  # its values are negative
+        doubtful = (may_be_unwanted(name) and not rewarded_penalty) or (weight < 0 and not direction_of(name))
+        if doubtful and directions.get(name) == "higher":
+            directions[name] = None
+    evaluation = config.eval
+    stated = stated_directions(evaluation.higher_is_better, evaluation.lower_is_better, directions, "eval.")
+    return directions | stated
+
+
+def _require_rankable(
+    metric: str, directions: dict[str, Direction | None], config: Config, facts: Facts
+) -> None:
+    """Ask before training where the table would rank on a guess."""
+    scores = [name for name in facts.columns if directions[name] == "higher" and name != metric]
+    example = next((name for name in (*scores, *facts.components) if directions[name] == "higher"), None)
+    other = f"eval.metric={example or 'NAME'}"
+    if directions[metric] is None:
+        raise UserError(
+            f"the arms would be ranked on {metric}, and it is not known which way is better; "
+            f"set eval.lower_is_better=[{metric}] or eval.higher_is_better=[{metric}], or rank on {other}"
+        )
+    chosen = config.eval.metric or metric in (*config.eval.lower_is_better, *config.eval.higher_is_better)
+    if not chosen and scores and is_cost(metric) and directions[metric] == "lower":
+        raise UserError(
+            f"the arms would be ranked on {metric}, the task's first metric, which is a cost; "
+            f"set {other}, or eval.metric={metric} to keep it"
+        )
+
+
+def _ranked_benchmarks(datasets: list[str], used_for_choosing: list[str] | None) -> list[str]:
+    for name in used_for_choosing or ():
+        if name not in datasets:
+            raise UserError(f"eval.used_for_choosing: no benchmark {name}; {suggest(name, datasets)}")
+    ranked_on = held_out(datasets, used_for_choosing)
+    if not ranked_on:
+        raise UserError(
+            "eval.used_for_choosing leaves no benchmark for the verdict; add one as eval.benchmarks.NAME=FILE"
+        )
+    if used_for_choosing is None and any(map(is_training_score, ranked_on)):
+        raise UserError(
+            f"the benchmark {ranked_on[0]} is named like training data, and there is no other; "
+            "add a held-out one, or set eval.used_for_choosing=[] if it is held out"
+        )
+    return ranked_on

@@ -1,10 +1,12 @@
-"""How small a gap a study of this size could show."""
+"""What a study could show at best: whether its arms can be compared, and how small a gap."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import NormalDist
 
+from ablate.report.definitions import ONE_FUNCTION, scoring_differences
+from ablate.report.metrics import averaged
 from ablate.report.units import counted, listed
 from ablate.spec.plan import Block, Finding, Plan
 from ablate.study.warnings import Member
@@ -16,6 +18,7 @@ DISAGREEMENT = 0.1  # the share of questions that one of two arms is taken to so
 
 def size_advice(plan: Plan, arms: Sequence[Member]) -> Iterator[Finding]:
     """The finished table says these things from its data, so they are not kept in the plan."""
+    yield from _different_scoring(plan, arms)
     if plan.quick_test or not arms[0].frozen.trains:
         return
     if (seeds := len(plan.seeds)) < ENOUGH_SEEDS:
@@ -44,6 +47,23 @@ def size_advice(plan: Plan, arms: Sequence[Member]) -> Iterator[Finding]:
         )
 
 
+def _different_scoring(plan: Plan, arms: Sequence[Member]) -> Iterator[Finding]:
+    for block in plan.blocks:
+        members = {arm.variant.name: arm for arm in arms if arm.variant.block == block.label}
+        baseline, metric = members[block.baseline].frozen.setup, block.columns[0]
+        keys = {
+            arm.label: scoring_differences(arm.frozen.setup, baseline, metric) for arm in members.values()
+        }
+        if unlike := [label for label, found in keys.items() if found]:
+            settings = listed(dict.fromkeys(key for found in keys.values() for key in found))
+            yield Finding(
+                code="different_scoring",
+                arms=unlike,
+                message=f"{listed(unlike)} will get no verdict, since the metric {metric} differs from the "
+                f"baseline's in {settings}; {ONE_FUNCTION}",
+            )
+
+
 def smallest_gap(sizes: Sequence[int], tests: int) -> float:
     """Between two rates on the same questions, averaged over benchmarks of these sizes, as one of `tests`.
 
@@ -57,4 +77,4 @@ def smallest_gap(sizes: Sequence[int], tests: int) -> float:
 
 def _questions(block: Block, rows: Mapping[str, int], limit: int | None) -> list[int]:
     named = [name for name in block.datasets if block.metric in (f"{name}_{m}" for m in block.directions)]
-    return [min(rows[name], limit or rows[name]) for name in named or block.datasets]
+    return [min(rows[name], limit or rows[name]) for name in named or averaged(block)]

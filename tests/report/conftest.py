@@ -35,3 +35,15 @@ def imported(command, tmp_path):
         return json.loads(command("report", tmp_path / "study", "--json", "--no_plots", *options))
 
     return run
+
+
+@pytest.fixture
+def source(tmp_path):
+    def write(files):
+        for name, content in files.items():
+            path = tmp_path / "source" / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return tmp_path / "source"
+
+    return write

@@ -43,6 +43,7 @@ class Builder:
         config: dict[str, Any] | None = None,
         summary: dict[str, Any] | None = None,
         text: str = "answer",
+        weights: str | None = None,
         **fields: Any,
     ) -> Run:
         plan = self.study.plan
@@ -67,7 +68,7 @@ class Builder:
         folder.write_metrics(training or [])
         if state == "done":
             folder.final.mkdir()
-            (folder.final / "model.safetensors").write_bytes(b"weights")
+            (folder.final / "model.safetensors").write_text(weights or run_id)
         self.study.save()
         return run
 

@@ -18,7 +18,7 @@ def test_the_verdict_follows_the_metrics_direction(tmp_path, direction, verdict,
     assert a["vs_baseline"] is None
     assert (b["vs_baseline"]["verdict"], b["vs_baseline"]["seeds_won"]) == (verdict, won)
     assert b["metrics"]["em"]["best"] == (verdict == "better")
-    assert b["vs_start"] == pytest.approx({"delta": 0.41, "relative": 0.41 / 0.4})
+    assert (b["vs_start"]["delta"], b["vs_start"]["relative"]) == pytest.approx((0.41, 0.41 / 0.4))
     assert (summary["start"]["em"], summary["cells"]["planned"], summary["warnings"]) == (0.4, 7, [])
 
 

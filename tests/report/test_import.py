@@ -9,18 +9,6 @@ from tests.report.studies import arm_of, warnings_of
 TIDY = "arm,seed,step,dataset,metric,value\nf1,1,10,nq,em,0.25\nf1,2,10,nq,em,0.35\nNA,1,10,nq,em,0.5\n"
 
 
-@pytest.fixture
-def source(tmp_path):
-    def write(files):
-        for name, content in files.items():
-            path = tmp_path / "source" / name
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return tmp_path / "source"
-
-    return write
-
-
 def scores(summary):
     return {arm["name"]: arm["metrics"][summary["metric"]]["values"] for arm in summary["arms"]}
 

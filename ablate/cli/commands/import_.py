@@ -14,8 +14,10 @@ SOURCE is a file, or a folder that holds any of:
   <arm>_s<seed>.csv             with step and <dataset>_<metric> columns
   a tidy CSV                    with arm, seed, step, dataset, metric and value; some may be absent
   <run>/trainer_state.json      from TRL
-  <run>.csv                     a W&B history export
+  <run>.csv                     a W&B history export, or its table of runs
+  a JSON file of scores         also lm-eval's and lighteval's; name the files with --pattern
 """
+_QUESTIONS = ("unknown_direction", "not_held_out", "different_scales")  # warnings that need an answer
 
 
 def build_parser() -> Parser:
@@ -25,25 +27,36 @@ def build_parser() -> Parser:
     parser.add_argument(
         "--pattern", help="for other layouts, such as '{arm}/run{seed}/ckpt{step}/{dataset}.json'"
     )
-    parser.add_argument("--metric", help="the metric that reports compare on (the first)")
+    parser.add_argument("--metric", help="the metric that reports compare on (a held-out score)")
     parser.add_argument("--baseline", metavar="ARM", help="the arm that reports compare with (the first)")
     parser.add_argument("--lower_is_better", nargs="+", default=[], metavar="METRIC")
+    parser.add_argument("--higher_is_better", nargs="+", default=[], metavar="METRIC")
     return parser
 
 
 def main(words: list[str]) -> int:
     arguments = build_parser().parse(words)
 
+    from ablate.report.findings import coverage_findings
     from ablate.report.importers.assemble import Choices, import_results
     from ablate.report.publish import publish
     from ablate.report.render.grid import printable
     from ablate.report.units import counted, listed
 
-    choices = Choices(arguments.pattern, arguments.metric, arguments.baseline, arguments.lower_is_better)
+    choices = Choices(
+        arguments.pattern,
+        arguments.metric,
+        arguments.baseline,
+        arguments.lower_is_better,
+        arguments.higher_is_better,
+    )
     study, skipped, notes = import_results(arguments.source, arguments.out, choices)
     [table] = publish(study, figures=False).tables
     arms = f"{counted(len(table.rows), 'arm')} ({listed(row.name for row in table.rows)})"
-    lines = [f"Imported {counted(len(table.runs), 'run')} of {arms}.", table.findings[0], *notes]
+    lines = [f"Imported {counted(len(table.runs), 'run')} of {arms}.", next(coverage_findings(table)), *notes]
+    if table.metric.direction:
+        lines.append(f"The arms are compared on {table.metric.name}; {table.metric.direction} is better.")
+    lines += [notice.message for notice in table.warnings if notice.code in _QUESTIONS]
     if lower := [name for name, direction in table.block.directions.items() if direction == "lower"]:
         lines.append(f"Lower is taken to be better for {listed(lower)}.")
     if skipped:

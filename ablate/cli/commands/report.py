@@ -12,6 +12,8 @@ def build_parser() -> Parser:
     parser = Parser("report")
     parser.add_study()
     parser.add_argument("--metric", help="the metric to compare on, such as em, avg_em or nq_em")
+    parser.add_argument("--higher_is_better", action="append", default=[], metavar="METRIC")
+    parser.add_argument("--lower_is_better", action="append", default=[], metavar="METRIC")
     parser.add_argument("--baseline", metavar="ARM", help="the arm that the others are compared with")
     parser.add_argument("--horizon", type=int, metavar="STEP", help="take no checkpoint after this step")
     parser.add_argument("--select", choices=["last", "best"], help="which checkpoint stands for a run (last)")
@@ -42,6 +44,8 @@ def main(words: list[str]) -> int:
         arguments.select,
         arguments.select_on,
         arguments.rescore,
+        tuple(arguments.higher_is_better),
+        tuple(arguments.lower_is_better),
     )
     report = publish(study, figures=not arguments.no_plots, view=view, out=arguments.out)
     if arguments.json:

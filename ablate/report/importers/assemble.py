@@ -1,7 +1,6 @@
 """Writes what was found as a study."""
 
 import math
-import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -12,21 +11,21 @@ from pathlib import Path
 from ablate.report.importers.flashrag import read_predictions
 from ablate.report.importers.found import Found, FoundCell, FoundRun
 from ablate.report.importers.names import Pattern
+from ablate.report.importers.ranking import directions_of, main_metric
 from ablate.report.importers.scan import scan
 from ablate.report.standalone import check_destination, writing
 from ablate.report.units import counted, listed
 from ablate.spec import limits
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.ids import digest
-from ablate.spec.plan import Arm, Block, Cell, Direction, Notice, Plan, Run, run_path
+from ablate.spec.plan import Arm, Block, Cell, Notice, Plan, Run, run_path
 from ablate.spec.reader.numbers import Ambiguous
 from ablate.spec.version import __version__
 from ablate.store.cells import CellFolder, CellSummary, QuestionScores
 from ablate.store.files import write_text
 from ablate.store.study import META, Study
 
-_LOWER = {"loss", "error", "errors", "perplexity", "ppl", "wer", "cer", "mae", "mse", "rmse", "nll"}
-_NEITHER = {"length", "len", "tokens", "turns", "time", "seconds", "std", "entropy", "kl"}
+_TOLD_AT_ONCE = ("non_finite", "similar_names", "grouped_runs")
 
 
 @dataclass(frozen=True)
@@ -35,6 +34,7 @@ class Choices:
     metric: str | None = None
     baseline: str | None = None
     lower_is_better: Collection[str] = ()
+    higher_is_better: Collection[str] = ()
 
 
 def import_results(source: Path, out: Path, choices: Choices) -> tuple[Study, list[str], list[str]]:
@@ -45,13 +45,15 @@ def import_results(source: Path, out: Path, choices: Choices) -> tuple[Study, li
         raise UserError(f"{source} is a study already; run `ablate report {source}`")
     source = source.resolve() if source.is_dir() else source.absolute()
     check_destination(out, source)
+    wanted = [*filter(None, [choices.metric]), *choices.lower_is_better, *choices.higher_is_better]
     try:
-        found = scan(source, Pattern(choices.pattern) if choices.pattern else None)
+        found = scan(source, Pattern(choices.pattern) if choices.pattern else None, wanted)
     except Ambiguous as question:
         raise UserError(str(question)) from None
-    if not any(run.training or run.cells for run in found.runs.values()):
-        why = next(iter(found.damage + found.skipped), "the folder is empty")
-        raise UserError(f"found no results in {source}: {why}; `ablate import --help` lists the layouts")
+    _require_results(found, source)
+    if found.not_scores:
+        kinds = listed((f"{name} ({kind})" for name, kind in found.not_scores.items()), most=20)
+        found.notes.append(f"Left out: {kinds}. If one is a score, name it with --metric.")
 
     def short(lines: list[str]) -> list[str]:
         return [line.replace(f"{source if source.is_dir() else source.parent}/", "") for line in lines]
@@ -62,11 +64,29 @@ def import_results(source: Path, out: Path, choices: Choices) -> tuple[Study, li
     _tidy(list(found.runs.values()))
     plan = _plan(found, source, out, choices)
     plan.warnings += [Notice(code="non_finite", message=message) for message in non_finite]
+    if found.means:
+        message = (
+            f"The scores of {listed(sorted(found.means))} are each the mean of a group, not one seed. "
+            "For an interval, export the runs without grouping."
+        )
+        plan.warnings.append(Notice(code="grouped_runs", message=message))
     with writing(out, plan) as study:
         for run in plan.runs:
             _write_run(study, run, found)
-    doubts = [notice.message for notice in plan.warnings if notice.code in ("non_finite", "similar_names")]
+    doubts = [notice.message for notice in plan.warnings if notice.code in _TOLD_AT_ONCE]
     return Study.open(out), short(found.skipped), short(found.notes) + doubts
+
+
+def _require_results(found: Found, source: Path) -> None:
+    cells = [cell for run in found.runs.values() for cell in run.cells.values()]
+    if any(run.training for run in found.runs.values()) or any(cell.metrics for cell in cells):
+        return
+    if found.not_scores and not found.damage:
+        kinds = listed(f"{name} is {kind}" for name, kind in found.not_scores.items())
+        raise UserError(f"found no score in {source}: {kinds}; if one is the score, name it with --metric")
+    if not cells:
+        why = next(iter(found.damage + found.skipped), "the folder is empty")
+        raise UserError(f"found no results in {source}: {why}; `ablate import --help` lists the layouts")
 
 
 def _require_room(found: Found, source: Path) -> None:
@@ -120,14 +140,10 @@ def _plan(found: Found, source: Path, out: Path, choices: Choices) -> Plan:
     cells = [item for run in found.runs.values() for item in run.cells.items()]
     datasets = list(dict.fromkeys(dataset for (_, dataset, _), _ in cells))
     metrics = list(dict.fromkeys(name for _, cell in cells for name in cell.metrics))
-    lower = [_as_spelled(name, metrics) for name in choices.lower_is_better]
-    for name in lower:
-        if name not in metrics:
-            raise UserError(f"--lower_is_better {name}: no such metric; {suggest(name, metrics)}")
-    directions = {name: "lower" if name in lower else _direction(name) for name in metrics}
+    directions = directions_of(found, metrics, choices.higher_is_better, choices.lower_is_better)
     block = Block(
         baseline=choices.baseline or arms[0],
-        metric=_main_metric(directions, datasets, choices.metric),
+        metric=main_metric(found, directions, datasets, choices.metric),
         directions=directions,
         columns=metrics,
         datasets=datasets,
@@ -146,31 +162,6 @@ def _plan(found: Found, source: Path, out: Path, choices: Choices) -> Plan:
         runs=runs,
         warnings=_warnings(runs, found.damage) + _look_alikes(arms, datasets, metrics),
     )
-
-
-def _as_spelled(name: str, known: list[str]) -> str:
-    """A header's capitals may not have been kept."""
-    return name.lower() if name not in known and name.lower() in known else name
-
-
-def _direction(metric: str) -> Direction | None:
-    words = set(re.split(r"[\W_]+", metric.lower()))
-    if words & _NEITHER or metric.lower() in ("reward", "reward_mean"):  # on each arm's own scale
-        return None
-    return "lower" if words & _LOWER else "higher"
-
-
-def _main_metric(directions: dict[str, Direction | None], datasets: list[str], wanted: str | None) -> str:
-    average = "avg_" if len(datasets) > 1 else ""
-    if wanted is None:
-        default = next((name for name, way in directions.items() if way), next(iter(directions), None))
-        return average + default if default else ""
-    prefixes = [average, *(f"{dataset}_" for dataset in datasets if average)]
-    names = [prefix + name for prefix in prefixes for name in directions]
-    wanted = _as_spelled(wanted, [*directions, *names])
-    if wanted not in directions and wanted not in names:
-        raise UserError(f"--metric {wanted}: no such metric; {suggest(wanted, names)}")
-    return wanted if wanted in names else average + wanted
 
 
 def _run(arm: str, seed: int, found: FoundRun, datasets: list[str]) -> Run:
@@ -213,7 +204,7 @@ def _look_alikes(*kinds: list[str]) -> list[Notice]:
 
 def _write_run(study: Study, run: Run, found: Found) -> None:
     results, folder = found.runs[run.arm, run.seed], study.run_folder(run)
-    folder.update(state="done")
+    folder.update(state=results.state)
     if results.training:
         folder.write_metrics([{"step": step, **results.training[step]} for step in sorted(results.training)])
     for cell in run.start_cells + run.cells:
@@ -240,6 +231,9 @@ def _write_cell(folder: CellFolder, cell: FoundCell, skipped: list[str]) -> None
         folder.append(traces)
         folder.close_traces(compress=True)
     summary = CellSummary(
-        n=len(traces) or None, metrics={**cell.metrics}, settings=cell.settings, environment=cell.environment
+        n=len(traces) or cell.questions,
+        metrics={**cell.metrics},
+        settings=cell.settings,
+        environment=cell.environment,
     )
     folder.finish(summary, scores, cell.settings)

@@ -18,6 +18,8 @@ SCORES, CONFIG, PREDICTIONS = FILES = ("metric_score.txt", "config.yaml", "inter
 
 _STAMPED = re.compile(r"(?:(?P<dataset>.+)_)?(?P<time>\d{4}(?:_\d\d){4})(?:_(?P<note>.+))?")
 _NOTE_FIELD = re.compile(r"(?:^|_)(step|seed)_?(\d+)(?=_|$)")
+_DEFAULT_NOTE = "experiment"  # FlashRAG's own, which names no arm
+_MERE_FOLDERS = {"output", "outputs", "results"}
 _SETTINGS = (
     "generation_params", "generator_max_input_len",
     "retrieval_method", "retrieval_topk", "split", "test_sample_num",
@@ -37,9 +39,17 @@ def folder_place(folder: Path, source: Path) -> Place:
     if stamped := _STAMPED.fullmatch(folder.name):
         note = stamped["note"] or ""
         fields = {name: int(value) for name, value in _NOTE_FIELD.findall(note)}
-        run = run_place([*parts[:-2], *filter(None, [_NOTE_FIELD.sub("", note).strip("_")])], source.name)
+        dataset = stamped["dataset"] or str(_config(folder).get("dataset_name") or folder.parent.name)
+        label, above = _NOTE_FIELD.sub("", note).strip("_"), parts[:-1]
+        if above and dataset.lower().startswith(above[-1].lower()):  # the benchmark's own folder
+            dataset = stamped["dataset"] or above[-1]
+            above.pop()
+        elif above and above[-1].lower() in _MERE_FOLDERS:
+            above.pop()
+        elif label == _DEFAULT_NOTE and run_place(above, "").arm:
+            label = ""
+        run = run_place([*above, *filter(None, [label])], source.name)
         # The note's seed labels an evaluation of the same weights, not a training run.
-        dataset = stamped["dataset"] or folder.parent.name
         return Place(None, None, fields.get("step"), dataset, fields.get("seed")).over(run)
     whole_run = run_place(parts, source.name)
     if len(parts) == 1 or (parts and run_place(parts[-1:], "").arm != parts[-1]):
@@ -100,7 +110,7 @@ def _read_folder(found: Found, folder: Path, cut: bool) -> FoundCell:
         found.skipped.append(f"{folder}: has no {SCORES}")
         return FoundCell()
     try:
-        metrics = _read_scores(folder / SCORES)
+        metrics = {name: v for name, v in _read_scores(folder / SCORES).items() if found.is_score(name)}
         if cut:
             raise UserError(f"{folder / SCORES}: {ADVICE}")
     except UserError as error:

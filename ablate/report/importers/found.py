@@ -1,10 +1,14 @@
 """What has been read from a source, before it becomes a study."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ablate.report.importers.names import Place
+from ablate.report.vocabulary import bookkeeping
+from ablate.spec.plan import Direction, State
+from ablate.spec.reader.cells import plain_name
 from ablate.spec.reader.numbers import Ambiguous
 
 DEFAULT_DATASET = "eval"
@@ -16,6 +20,7 @@ class FoundCell:
 
     metrics: dict[str, float] = field(default_factory=dict)
     damaged: bool = False
+    questions: int | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     environment: dict[str, Any] = field(default_factory=dict)
     predictions: Path | None = None  # read only when the cell is written
@@ -29,27 +34,47 @@ class FoundRun:
     cells: dict[CellKey, FoundCell] = field(default_factory=dict)
     training: dict[int, dict[str, float]] = field(default_factory=dict)  # by step
     cut_short: bool = False  # its file could not be read to the end
+    state: State = "done"
 
 
 @dataclass
 class Found:
+    wanted: Collection[str] = ()  # the metrics that the user named, which are scores whatever they are called
     runs: dict[tuple[str, int], FoundRun] = field(default_factory=dict)  # by arm and seed
     skipped: list[str] = field(default_factory=list)
     damage: list[str] = field(default_factory=list)  # skipped too, and a warning in every report
     notes: list[str] = field(default_factory=list)
+    directions: dict[str, Direction] = field(default_factory=dict)  # as the source itself states them
+    not_scores: dict[str, str] = field(default_factory=dict)  # the columns left out, with what each holds
+    means: set[str] = field(default_factory=set)  # arms whose one run is the mean of several
     _origins: dict[tuple[Place, str], str] = field(default_factory=dict)
+
+    def is_score(self, name: str) -> bool:
+        """Whether a column or key may be a metric. One that is not is noted in `not_scores`."""
+        kind = bookkeeping(name)
+        if kind is None or plain_name(name) in map(plain_name, self.wanted):
+            return True
+        self.not_scores[name] = kind
+        return False
 
     def run(self, place: Place) -> FoundRun:
         assert place.arm is not None, "every file has a name to call its arm by"
         return self.runs.setdefault((place.arm, place.seed or 0), FoundRun())
 
     def cell(self, place: Place) -> FoundCell:
+        self.run(place).state = "done"  # an earlier try under its name may have failed
         return self.run(place).cells.setdefault(_key(place), FoundCell())
 
     def put(self, place: Place, cell: FoundCell) -> None:
         """An evaluation's own folder outranks a table made from it, unless only the table has scores."""
         if cell.metrics or not self.cell(place).metrics:
             self.run(place).cells[_key(place)] = cell
+
+    def add_unfinished(self, place: Place, state: State, origin: str) -> None:
+        """A row that says its run did not finish. Its scores are not read, and the run shows as lost."""
+        self.skipped.append(f"{origin}: its run did not finish")
+        if not self.run(place).cells:
+            self.run(place).state = state
 
     def add_damage(self, place: Place, message: str) -> None:
         self.skipped.append(message)

@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from ablate.report.importers.found import Found
-from ablate.report.importers.names import Place, run_place
+from ablate.report.importers.names import Place
+from ablate.report.importers.run_columns import column_called, name_column, named_place, unfinished
+from ablate.report.vocabulary import may_be_unwanted
 from ablate.spec.errors import UserError
 from ablate.spec.reader import read_json
 from ablate.spec.reader.cells import plain_name
-from ablate.spec.reader.numbers import is_non_finite, number, whole
+from ablate.spec.reader.numbers import Ambiguous, is_non_finite, number, whole
 
 # The trainer's own count comes first: W&B's `_step` counts its calls.
 STEP_COLUMNS = ("train/global_step", "training/global_step", "global_step", "step", "_step")
@@ -33,11 +35,13 @@ _ONLY_IN_LOGS = re.compile(
     r"_step|(train|training|critic|actor|completions)/.+|grad_norm|learning_rate|(frac_)?reward_(zero_)?std",
     re.IGNORECASE,
 )
+_COMPONENT = re.compile(r"(eval[/_]|val/)rewards/(?P<metric>[^/]+)(/mean)?")
 _HELD_OUT = [
     re.compile(r"val/(?P<metric>test_score)/(?P<dataset>.+)"),
     re.compile(r"val-core/(?P<dataset>.+)/(?P<metric>[^/]+/(mean@\d+|\w+@\d+/mean))"),
-    re.compile(r"(eval[/_]|val/)rewards/(?P<metric>[^/]+)(/mean)?"),
+    _COMPONENT,
     re.compile(r"(eval[/_]|val/)(?P<metric>.+)"),
+    re.compile(r"(?P<metric>(test[/_]|val_|(valid|validation|dev)[/_]).+)"),  # they stay apart by their names
 ]
 _NO_SCORE = re.compile(
     r"runtime|.*_per_second|num_tokens|loss|.*/(std|min|max)|(completions|clip_ratio|sampling)/.*"
@@ -67,21 +71,37 @@ def _add_rows(found: Found, rows: Iterable[tuple[str, dict[str, Any]]], place: P
     """Returns how many rows overwrote an earlier one, as those after a resume do."""
     repeated = 0
     unread: dict[str, str] = {}
+    listed_runs: dict[tuple[str | None, int | None], str] = {}
     for where, row in rows:
-        keys = {plain_name(name): name for name in row}
-        column = next((keys[name] for name in STEP_COLUMNS if name in keys), None)
+        column, seed_column = column_called(STEP_COLUMNS, row), column_called(["seed"], row)
+        run_column = name_column(row)
+        labels = (seed_column, run_column, column_called(["state"], row))
         try:
+            seed = whole(row[seed_column], f"{where}, column {seed_column}") if seed_column else None
             step = whole(row[column], f"{where}, column {column}") if column else None
         except UserError as error:
             found.skipped.append(str(error))
             continue
+        own = Place(seed=seed).over(named_place(row[run_column] if run_column else None)).over(place)
+        state = unfinished(row) if run_column else None
+        if state:
+            found.add_unfinished(own, state, where)
+            continue
         if step is None:
             found.skipped.append(f"{where}: has no step")
             continue
+        # A table of runs has one row for each, so a second is another run and no resume.
+        is_listed = run_column and column_called(["state", "runtime", "created"], row)
+        if is_listed and listed_runs.setdefault((own.arm, own.seed), where) != where:
+            raise Ambiguous(
+                f"{where}: this run has the arm and seed of an earlier row; "
+                "add a seed column, or name the runs like ARM_s1"
+            )
         overwrote = False
         for name, cell in row.items():
             if (
                 plain_name(name) in STEP_COLUMNS
+                or name in labels
                 or name.startswith("_")
                 or name.upper().endswith(("__MIN", "__MAX"))
             ):
@@ -93,7 +113,9 @@ def _add_rows(found: Found, rows: Iterable[tuple[str, dict[str, Any]]], place: P
                 continue
             run, _, key = name.rpartition(" - ")  # a chart's export has `RUN - KEY` for each run
             if value is not None or is_non_finite(cell):
-                owner = run_place([run], run) if run else place
+                owner = named_place(run.removeprefix("Group: ")) if run else own
+                if owner.arm and row.get(f"{name}__MIN") != row.get(f"{name}__MAX"):
+                    found.means.add(owner.arm)
                 overwrote |= _add(found, owner, step, key, math.nan if value is None else value)
         repeated += overwrote
     found.skipped += unread.values()
@@ -104,7 +126,9 @@ def _add(found: Found, place: Place, step: int, key: str, value: float) -> bool:
     if not key[:1].islower():  # a header in capitals, or in title case
         key = plain_name(key)
     if match := next(filter(None, (pattern.fullmatch(key) for pattern in _HELD_OUT)), None):
-        if not _NO_SCORE.fullmatch(match["metric"]):
+        if not _NO_SCORE.fullmatch(match["metric"]) and found.is_score(match["metric"]):
+            if match.re is _COMPONENT and not may_be_unwanted(match["metric"]):
+                found.directions[match["metric"]] = "higher"
             dataset = match.groupdict().get("dataset") or place.dataset
             found.cell(replace(place, step=step, dataset=dataset)).metrics[match["metric"]] = value
         return False

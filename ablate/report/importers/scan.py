@@ -2,16 +2,17 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from ablate.report.importers import flashrag
 from ablate.report.importers.endings import seems_cut
 from ablate.report.importers.found import Found
+from ablate.report.importers.json_scores import read_scores_json
 from ablate.report.importers.logs import read_trainer_state
 from ablate.report.importers.names import Pattern, Place, run_place
-from ablate.report.importers.tables import NotScores, read_metrics_json, read_table
+from ablate.report.importers.tables import NotScores, read_table
 from ablate.spec.errors import UserError
 from ablate.spec.reader import ROW_SUFFIXES, read_text
 
@@ -21,9 +22,9 @@ _MERE_FOLDERS = {"csv"}
 _MERE_FILES = {"results", "scores", "metrics", "history", "eval", "log"}
 
 
-def scan(source: Path, pattern: Pattern | None) -> Found:
-    """`source` is a file or a folder. It is only read."""
-    found = Found()
+def scan(source: Path, pattern: Pattern | None, wanted: Collection[str] = ()) -> Found:
+    """`source` is a file or a folder. It is only read. `wanted` are the metrics that the user named."""
+    found = Found(wanted)
     root = source if source.is_dir() else source.parent
     paths = list(_files(found, source)) if source.is_dir() else [source]
     cut = seems_cut(path for path in paths if path.suffix.lower() in _TABLES)
@@ -78,7 +79,7 @@ def _read_file(found: Found, path: Path, place: Place, named: bool, cut: bool) -
     if path.name == TRAINER_STATE or (named and suffix == ".json" and _has_log_history(path)):
         read_trainer_state(found, path, place)
     elif named and suffix == ".json":
-        read_metrics_json(found, path, place)
+        read_scores_json(found, path, place)
     elif suffix in (ROW_SUFFIXES if named else _TABLES):
         read_table(found, path, place, cut)
     else:

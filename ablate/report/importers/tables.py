@@ -12,10 +12,12 @@ from ablate.report.importers.endings import ADVICE
 from ablate.report.importers.found import Found
 from ablate.report.importers.logs import STEP_COLUMNS, is_log, read_history
 from ablate.report.importers.names import Place
+from ablate.report.importers.run_columns import column_called, name_column, named_place, unfinished
+from ablate.report.vocabulary import direction_of, is_training_score
 from ablate.spec.errors import UserError
-from ablate.spec.reader import read_json, read_rows
+from ablate.spec.reader import read_rows
 from ablate.spec.reader.cells import plain_name
-from ablate.spec.reader.numbers import is_non_finite, number, whole
+from ablate.spec.reader.numbers import Ambiguous, is_non_finite, number, whole
 
 Rows = Iterable[tuple[str, dict[str, Any]]]
 
@@ -26,6 +28,8 @@ _ROLES = {
 }
 _AVERAGES = {"avg", "average", "mean"}
 _DERIVED = {"n_complete"}
+_LIKE_ARMS = ("model", "method", "variant", "experiment", "condition", "config", "group", "algorithm")
+_STATISTICS = {"min", "max", "mean", "median", "best", "last", "final", "total"}
 
 
 class NotScores(UserError):
@@ -40,42 +44,37 @@ def read_table(found: Found, path: Path, place: Place, cut: bool = False) -> Non
         raise UserError(f"{path}: has no rows")
     columns = list(first[1])
     roles = {_ROLES[plain_name(name)]: name for name in columns if plain_name(name) in _ROLES}
-    if is_log(columns) and "arm" not in roles:
+    step = column_called(STEP_COLUMNS, columns)
+    if step and is_log(columns) and "arm" not in roles:
         return read_history(found, path, chain([first], rows), place)
     if not roles.keys() & {"arm", "seed", "step", "metric"}:
         raise NotScores(f"{path}: not a table of scores; it needs an arm, seed, step or metric column")
     if ("metric" in roles) != ("value" in roles):
-        raise NotScores(f"{path}: a tidy table needs both a metric and a value column")
+        has, lacks = ("metric", "value") if "metric" in roles else ("value", "metric")
+        raise NotScores(f"{path}: has a {has} column but no {lacks} column, and a tidy table needs both")
+    further = {"step": step, "split": column_called(["split"], columns)}
+    if not ("arm" in roles or step):  # a row is a run
+        further |= {"run": name_column(first[1])}
+        further |= {} if further["run"] else {"like_arm": column_called(_LIKE_ARMS, columns)}
+    styled = not any(name.islower() for name in roles.values())
+    roles = {role: name for role, name in further.items() if name} | roles
     others = [name for name in columns if name not in roles.values()]
     rows = chain([first], rows)
     if cut and columns[-1].lower() not in _DERIVED:
         rows = _without_last_cell(found, rows, columns[-1])
     placed = _placed(found, rows, roles, place)
     if "metric" not in roles:
-        names = _spellings(others, styled=not any(name.islower() for name in roles.values()))
-        meanings = _score_columns(list(names), split="dataset" not in roles)
+        names = _spellings([name for name in others if name.lower() not in _DERIVED], styled)
+        scores = [name for name in names if found.is_score(name)]
+        meanings = _score_columns(scores, split=not roles.keys() & {"dataset", "split"})
         return _read_wide(found, placed, {names[name]: meaning for name, meaning in meanings.items()})
     found.skipped += [f"{path}: the column {name}" for name in others]
     for where, row, at in placed:
-        if metric := _label(row.get(roles["metric"])):
-            found.add_score(at, metric, _score(found, row.get(roles["value"]), where), where)
-        else:
+        metric = _label(row.get(roles["metric"]))
+        if not metric:
             found.skipped.append(f"{where}: names no metric")
-    return None
-
-
-def read_metrics_json(found: Found, path: Path, place: Place) -> None:
-    """One evaluation's scores as `{"em": 0.3}`, bare or under `metrics`."""
-    content = read_json(path)
-    content = content.get("metrics", content) if isinstance(content, dict) else content
-    if not isinstance(content, dict):
-        return read_table(found, path, place)
-    scores = {name: value for name, value in content.items() if type(value) in (int, float)}
-    if not scores:
-        raise NotScores(f"{path}: holds no scores")
-    for name, value in scores.items():
-        if name not in _ROLES:
-            found.add_score(place, name, number(value, str(path)), str(path))
+        elif found.is_score(metric):
+            found.add_score(at, metric, _score(found, row.get(roles["value"]), where), where)
     return None
 
 
@@ -96,6 +95,7 @@ def _without_last_cell(found: Found, rows: Rows, column: str) -> Iterator[tuple[
 def _placed(
     found: Found, rows: Rows, roles: dict[str, str], place: Place
 ) -> Iterator[tuple[str, dict[str, Any], Place]]:
+    labels = set()
     for where, row in rows:
         cells = {role: row.get(name) for role, name in roles.items()}
         if all(_label(value).lower() == name.lower() for name, value in row.items()):
@@ -117,7 +117,20 @@ def _placed(
             found.skipped.append(f"{where}: names no step")
             continue
         arm, dataset = (_label(cells.get(role)) or None for role in ("arm", "dataset"))
-        yield where, row, Place(arm, seed, step, dataset).over(place)
+        split = _label(cells.get("split"))
+        if split and (dataset is None or is_training_score(split)):
+            dataset = "_".join(filter(None, [dataset or place.dataset, split]))
+        labels.add(_label(cells.get("like_arm")))
+        if len(labels - {""}) > 1:
+            raise Ambiguous(
+                f"{where}: the column {roles['like_arm']} differs between rows that would be one arm; "
+                "rename it to arm, or remove it"
+            )
+        at = Place(arm, seed, step, dataset).over(named_place(cells.get("run"))).over(place)
+        if state := unfinished(row):
+            found.add_unfinished(at, state, where)
+        else:
+            yield where, row, at
 
 
 def _read_wide(
@@ -151,7 +164,6 @@ def _spellings(columns: list[str], styled: bool) -> dict[str, str]:
 
 def _score_columns(names: list[str], split: bool) -> dict[str, tuple[str | None, str]]:
     """Each column's benchmark and metric. Names are split only where all are `<dataset>_<metric>`."""
-    names = [name for name in names if name.lower() not in _DERIVED]
     averaged = sorted((name[4:] for name in names if name.lower().startswith("avg_")), key=len, reverse=True)
     scores = [name for name in names if not name.lower().startswith("avg_")]
     suffix = re.compile(rf"(.+?)_({'|'.join([*map(re.escape, averaged), '(?!)'])})", re.IGNORECASE)
@@ -162,7 +174,10 @@ def _score_columns(names: list[str], split: bool) -> dict[str, tuple[str | None,
         str(name).lower() for name in metrics
     }
     full_grid = min(len(datasets), len(metrics)) > 1 and len(pairs) == len(datasets) * len(metrics)
-    if split and (announced or (full_grid and len(pairs) == len(scores))):
+    # `pass_1` and `maj_8` make a grid too, and `avg_tries` may stand beside `max_tries`.
+    plausible = not any(map(str.isdigit, metrics)) and not _STATISTICS & {*datasets, *metrics}
+    grid_of_scores = full_grid and len(pairs) == len(scores) and any(map(direction_of, metrics))
+    if split and plausible and (announced or grid_of_scores):
         return {name: pairs.get(name, (None, name)) for name in scores}
     return {name: (None, name) for name in names}
 

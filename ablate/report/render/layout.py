@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from ablate.report.effects import grid_rows
 from ablate.report.findings import remedy
-from ablate.report.metrics import Metric
-from ablate.report.model import START_POLICY, Row, Table
+from ablate.report.metrics import Metric, averaged
+from ablate.report.model import START_POLICY, Gain, Row, Table
 from ablate.report.render.grid import Entry, Grid
 from ablate.report.statistics import same
 from ablate.report.units import ABSENT, Units, listed, p_value, percent
@@ -35,8 +35,9 @@ def caption(table: Table) -> str:
         limit = f" up to step {selection.horizon}" if selection.horizon is not None else ""
         parts.append(f"at each run's last checkpoint{limit}")
     text = f"{' '.join(parts)}: mean ± SD over n seeds."
-    if view.select_on and len(table.block.datasets) > 1:
-        text += f" Averages leave out {view.select_on}."
+    kept = averaged(table.block, view.select_on)
+    if len(table.block.datasets) > 1 and len(kept) < len(table.block.datasets):
+        text += f" Averages leave out {listed(name for name in table.block.datasets if name not in kept)}."
     if any(
         c.cell.limit
         for row in table.rows
@@ -125,6 +126,8 @@ def _comparison(table: Table, row: Row) -> list[Entry]:
         is_reference = row is table.baseline and any(other.vs_baseline for other in table.rows)
         return [*[BLANK] * 4, Entry("baseline", style="muted") if is_reference else BLANK]
     verdict = Entry("none", comparison.no_verdict or "", "muted")
+    if table.obstacle(row, table.baseline):
+        return [*[BLANK] * 4, verdict]
     if comparison.verdict:
         needs = remedy(comparison) if comparison.verdict == "inconclusive" else ""
         verdict = Entry(comparison.verdict, needs and f"needs {needs}", comparison.verdict)
@@ -141,26 +144,34 @@ def _comparison(table: Table, row: Row) -> list[Entry]:
 def _seed_grid(table: Table) -> Iterator[Grid]:
     units, rows = table.units, table.scored_rows
     seeds = sorted({seed for row in rows for seed in row.steps})
-    if len(seeds) < 2 and not any(map(table.gain, rows)):
+    if len(seeds) < 2 and not any(row.vs_start for row in rows):
         return
     stepped = any(len(set(row.steps.values())) > 1 for row in rows)
     lines = []
     for row in rows:
-        values, gain = table.score(row).values, table.gain(row)
+        values = table.score(row).values
         notes = {seed: f"step {step}" if stepped else "" for seed, step in row.steps.items()}
         scores = [Entry(units.score(values[s]), notes[s]) if s in values else Entry(ABSENT) for s in seeds]
         spread = Entry(units.size(table.score(row).spread)) if row.n > 1 else BLANK
-        gains = [Entry(units.delta(gain[0])), Entry(percent(gain[1]))] if gain else [BLANK] * 2
-        lines.append([Entry(row.name), *scores, spread, *gains])
+        lines.append([Entry(row.name), *scores, spread, *_gain(row.vs_start, units)])
     header = [
         "arm",
         *(f"seed {s}" for s in seeds),
         f"spread{units.label}",
         f"over start{units.label}",
+        "95% CI",
         "relative",
     ]
     grid = Grid(f"{table.metric.name} by seed", header, lines, "l" + "r" * (len(header) - 1))
     yield grid.without_empty_columns([""])
+
+
+def _gain(gain: Gain | None, units: Units) -> list[Entry]:
+    if gain is None:
+        return [BLANK] * 3
+    note = "questions only" if gain.covers == ["questions"] else ""
+    interval = Entry(units.interval(gain.ci), note) if gain.ci else BLANK
+    return [Entry(units.delta(gain.delta)), interval, Entry(percent(gain.relative))]
 
 
 def _metric_grid(table: Table, title: str, columns: dict[str, Metric]) -> Iterator[Grid]:

@@ -45,7 +45,8 @@ def _arm(table: Table, row: Row) -> Record:
     record |= {"select": table.view.select, "horizon": table.selection.horizon}
     if comparison := row.vs_baseline:
         low, high = comparison.ci or (None, None)
-        values = [comparison.delta, low, high, comparison.p, comparison.p_holm, comparison.verdict]
+        delta = None if table.obstacle(row, table.baseline) else comparison.delta
+        values = [delta, low, high, comparison.p, comparison.p_holm, comparison.verdict]
     else:
         values = [None] * 6
     record |= zip(["delta", "ci_low", "ci_high", "p", "p_holm", "verdict"], values, strict=True)

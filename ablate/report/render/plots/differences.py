@@ -18,7 +18,8 @@ def differences(table: Table) -> Figure | None:
         sample = table.score(row).sample
         scores.plot(sample, [y] * len(sample), "o", color=COLORS[0], alpha=0.45, markeredgewidth=0)
         scores.plot(table.score(row).mean, y, "|", color=INK, markersize=14, markeredgewidth=1.6)
-        if comparison := row.vs_baseline:
+        comparison = row.vs_baseline
+        if comparison and not table.obstacle(row, table.baseline):
             color = VERDICT_COLORS.get(comparison.verdict or "", "#57606a")
             gaps[0].plot(
                 [end * units.factor for end in comparison.ci or ()],

@@ -1,0 +1,89 @@
+"""One evaluation's scores as JSON: an object of numbers, or the `results` of lm-eval and lighteval."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ablate.report.importers.found import Found
+from ablate.report.importers.names import Place
+from ablate.report.importers.tables import NotScores, read_table
+from ablate.report.units import listed
+from ablate.report.vocabulary import bookkeeping
+from ablate.spec.reader import read_json
+from ablate.spec.reader.numbers import number
+
+_LIGHTEVAL_TASK = re.compile(r"(?:[^|]+\|)?(?P<name>[^|]+)\|(?P<shots>\d+)")  # suite|task|few-shot examples
+
+
+def read_scores_json(found: Found, path: Path, place: Place) -> None:
+    content = read_json(path)
+    if not isinstance(content, dict):
+        return read_table(found, path, place)
+    by_task = _section(content, "results")
+    if by_task and all(isinstance(scores, dict) for scores in by_task.values()):
+        return _read_tasks(found, path, place, content)
+    content = _section(content, "metrics") or content
+    nested = [key for key, value in content.items() if isinstance(value, dict | list)]
+    unread = f"what is nested under {listed(nested)} is not read"
+    numbers = _numbers(content)
+    if nested and all(bookkeeping(name) and name not in found.wanted for name in numbers):
+        raise NotScores(f"{path}: holds no score at its top level, and {unread}")
+    scores = {name: value for name, value in numbers.items() if found.is_score(name)}
+    if not scores:
+        raise NotScores(f"{path}: holds no scores")
+    if nested:
+        found.skipped.append(f"{path}: {unread}")
+    for name, value in scores.items():
+        found.add_score(place, name, number(value, str(path)), str(path))
+    return None
+
+
+def _read_tasks(found: Found, path: Path, place: Place, content: dict[str, Any]) -> None:
+    """Each task is a benchmark. A group with a score of its own, such as `mmlu`, stands for its tasks."""
+    results = {task: _numbers(scores) for task, scores in content["results"].items()}
+    groups = _section(content, "group_subtasks")
+    members = {
+        str(task)
+        for group, tasks in groups.items()
+        if results.get(group) and isinstance(tasks, list)
+        for task in tasks
+    }
+    read = False
+    for task, scores in results.items():
+        is_average = len(results) > 1 and (task == "all" or ":_average" in task)
+        if is_average or task in members:
+            found.skipped.append(
+                f"{path}: {task} is {'an average' if is_average else 'counted in its group'}"
+            )
+            continue
+        lighteval = _LIGHTEVAL_TASK.fullmatch(task)
+        dataset = lighteval["name"] if lighteval else task
+        at = replace(place, dataset=(len(results) == 1 and place.dataset) or dataset)
+        for key, value in scores.items():
+            metric, _, chosen = key.partition(",")  # lm-eval writes `METRIC,FILTER`
+            name = metric if chosen in ("", "none") else f"{metric} ({chosen})"
+            if not found.is_score(metric):
+                continue
+            read = True
+            found.add_score(at, name, number(value, str(path)), str(path))
+            higher = _section(content, "higher_is_better", task).get(metric)
+            if isinstance(higher, bool):
+                found.directions[name] = "higher" if higher else "lower"
+            shots = int(lighteval["shots"]) if lighteval else _numbers(_section(content, "n-shot")).get(task)
+            size = _section(content, "n-samples", task).get("effective")
+            found.cell(at).settings = {} if shots is None else {"num_fewshot": shots}
+            found.cell(at).questions = size if type(size) is int else None
+    if not read:
+        raise NotScores(f"{path}: its results hold no score of the form results.TASK.METRIC")
+
+
+def _section(content: Any, *keys: str) -> dict[str, Any]:
+    """The object below `keys`, or an empty one."""
+    for key in keys:
+        content = content.get(key) if isinstance(content, dict) else None
+    return content if isinstance(content, dict) else {}
+
+
+def _numbers(content: dict[str, Any]) -> dict[str, float]:
+    return {name: value for name, value in content.items() if type(value) in (int, float)}

@@ -1,0 +1,39 @@
+"""The columns by which a table of several runs tells whose row is whose, as W&B's table of runs does."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ablate.report.importers.names import Place, run_place
+from ablate.spec.plan import State
+from ablate.spec.reader.cells import plain_name
+
+_NAMES = ("run_name", "name", "display_name", "run")
+_STATES: dict[str, State] = {
+    **dict.fromkeys(("crashed", "failed", "error"), "failed"),
+    **dict.fromkeys(("killed", "cancelled", "canceled", "preempted"), "cancelled"),
+    **dict.fromkeys(("running", "pending", "queued"), "running"),
+    "diverged": "diverged",
+}
+
+
+def column_called(names: Iterable[str], columns: Iterable[str]) -> str | None:
+    """The column that has the first of `names`, in any style."""
+    plain = {plain_name(column): column for column in columns}
+    return next((plain[name] for name in names if name in plain), None)
+
+
+def name_column(row: Mapping[str, Any]) -> str | None:
+    """The column of the runs' names. One that merely numbers them names no arm."""
+    return column_called(_NAMES, (name for name, value in row.items() if any(map(str.isalpha, str(value)))))
+
+
+def named_place(name: Any) -> Place:
+    """The arm and seed in a run's name, such as `shaped_s2`."""
+    text = " ".join(str(name or "").split())
+    return run_place([text], text) if text else Place()
+
+
+def unfinished(row: Mapping[str, Any]) -> State | None:
+    """The state of the row's run, if it says that the run did not finish."""
+    column = column_called(("state", "status"), row)
+    return _STATES.get(str(row[column]).lower()) if column else None

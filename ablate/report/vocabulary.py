@@ -1,0 +1,121 @@
+"""What the name of a metric, a column or a benchmark says about it. A name that is unclear says nothing."""
+
+import re
+from collections.abc import Sequence
+from typing import Literal
+
+from ablate.spec.plan import Direction
+
+Split = Literal["train", "dev", "eval", "test"]
+
+
+def _set(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_HIGHER = _set("""
+    acc accuracy em match f1 precision recall bleu sacrebleu rouge rougel rougelsum meteor chrf bertscore
+    pass maj success solved solve resolved correct correctness win winrate hr hit hits ndcg mrr map auc auroc
+    auprc mcc spearman pearson iou dice elo helpfulness
+    gsm8k math math500 aime amc mmlu gpqa humaneval mbpp hellaswag arc bbh ifeval truthfulqa winogrande
+    nq triviaqa popqa hotpotqa musique bamboogle squad
+""")
+_LOWER = _set("loss error errors perplexity ppl wer cer mae mse rmse nll")
+# What is spent. Less of it may be a saving or a collapse, so only the user knows the better way.
+_COSTS = _set("""
+    cost costs usd price latency time seconds secs ms duration memory length len tokens words chars turns
+    tries attempts retries guesses calls steps searches explores
+""")
+# What is seldom wanted, or turns the sense of a word beside it, as in `attack_success_rate`.
+_DOUBTS = _set("""
+    fail failed fails failure failures toxic toxicity harm harmful harmfulness unsafe hallucination
+    hallucinations refusal refusals violation violations repetition repeats penalty regret risk bias wrong
+    incorrect invalid mistakes miss missed false timeout timeouts truncated attack jailbreak hack hacking
+    leak leakage drop gap diff delta decrease degradation forgetting distance divergence kl entropy brier
+""")
+_NEGATIONS = _set("no non not neg negative without free anti inv inverse")
+_REWARDS = _set("reward rewards bonus")
+# Words that leave the sense of a name as it is.
+_PLAIN = _set("avg average mean median final overall total rate pct percent at k")
+_SPLITS: dict[Split, frozenset[str]] = {
+    "train": _set("train training"),
+    "dev": _set("dev devel development val valid validation"),
+    "test": _set("test heldout holdout"),
+    "eval": _set("eval evaluation"),
+}
+
+# Each kind is matched against a name's words, joined by `_`.
+_BOOKKEEPING = {
+    "a spread": r"(.*_)?(std|stdev|stddev|stderr|sd|se|sem|var|variance|ci|ci9\d|std_err(or)?|standard_error"
+    r"|p_?value)(_.*)?|.*_(err|(lower|upper)_bound)",
+    "a step": r"(.*_)?(step|epochs?|iter|iters|iterations?|checkpoint|ckpt)"
+    r"|((max|global|total|train|training|warmup|eval|save|logging)_)?steps",
+    "a count": r"(n|num|number|nb|count)(_.*)?|(.*_)?(count|counts|total|n|num|number|size|samples|examples"
+    r"|questions|problems|episodes|rows|params|parameters|gpus)|total_(correct|solved|errors)",
+    "a date or a timing": r"(.*_)?(date|datetime|timestamp|year|month|day|created|updated|runtime|elapsed"
+    r"|flos|flops|throughput)(_.*)?|(start|end|wall|relative)_?time|.*_(at|per_sec(ond)?)",
+    "an id": r"(.*_)?(id|idx|index|seed|version|pid|hash)|unnamed(_\d+)?|run|trial|fold|repeat|rank",
+    "a setting": r"(.*_)?(lr|learning_rate|batch|bs|beta\d?|alpha|gamma|lambda|epsilon|eps|temperature|temp"
+    r"|coef|coeff|coefficient|weight|decay|warmup_ratio|dropout|momentum|shots?|fewshot|threshold|limit)"
+    r"|top_[pk]|k|(config|args|lora|gradient_accumulation)_.*|max_(.*_)?(length|len|tokens|turns)",
+    "a trainer's diagnostic": r"(.*_)?(clip_ratio|clipped_ratio|clipfrac|grad_norm|loss_scale)(_.*)?",
+}
+
+
+def words(name: str) -> list[str]:
+    """`["pass", "at", "1"]` for `pass_at_1`, `passAt 1` and the like."""
+    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", "_", name).lower())
+
+
+def bookkeeping(name: str) -> str | None:
+    """What a column holds if that is no measure of a model, such as "a count"; otherwise None."""
+    text = "_".join(words(name))
+    kind = next((kind for kind, form in _BOOKKEEPING.items() if re.fullmatch(form, text)), None)
+    # `pass@k`, `acc_best_of_n` and `acc_5_shot` are scores.
+    if kind != "a spread" and re.search(r"_(k|at_n|of_n|shot|fewshot)$", text) and direction_of(name):
+        return None
+    return kind
+
+
+def direction_of(name: str) -> Direction | None:
+    """The better direction of a score with a well-known name, such as `accuracy` or `perplexity`."""
+    parts = [word for word in words(name) if not (word in _PLAIN or word.isdigit() or split_of(word))]
+    found = {*parts, *(word.rstrip("0123456789") for word in parts)}
+    if found & (_COSTS | _DOUBTS | _NEGATIONS):
+        return None
+    if found & _LOWER:  # `gsm8k_error` is an error, and `error_recovery` is not
+        return "lower" if _LOWER & {parts[-1]} or len(found - _LOWER - _HIGHER) == 0 else None
+    return "higher" if found & _HIGHER or parts == ["score"] else None
+
+
+def is_cost(name: str) -> bool:
+    """Whether it names something that is spent, such as `avg_tries` or `latency`."""
+    return bool(_COSTS.intersection(words(name)))
+
+
+def may_be_unwanted(name: str) -> bool:
+    """Whether a reward component's name casts doubt on higher being better, as `toxicity` does."""
+    found = set(words(name))
+    return bool(found & (_COSTS | _DOUBTS | _LOWER)) and not found & (_NEGATIONS | _REWARDS)
+
+
+def split_of(name: str) -> Split | None:
+    """The part of the data that a benchmark or a score is named for, as `train_acc` is."""
+    found = words(name)
+    return next((split for split, marks in _SPLITS.items() if marks.intersection(found)), None)
+
+
+def is_training_score(name: str) -> bool:
+    """`train_acc` is one. `post_training_acc` is not."""
+    found = words(name)
+    return split_of(name) == "train" and not {"pre", "post", "before", "after", "test"}.intersection(found)
+
+
+def held_out(datasets: Sequence[str], used_for_choosing: Sequence[str] | None) -> list[str]:
+    """The benchmarks that a verdict rests on. An empty `used_for_choosing` says that all are held out."""
+    if used_for_choosing is not None and not used_for_choosing:
+        return list(datasets)
+    untrained = [name for name in datasets if not is_training_score(name)]
+    if used_for_choosing:
+        return [name for name in untrained if name not in used_for_choosing]
+    return [name for name in untrained if split_of(name) != "dev"] or untrained or list(datasets)
