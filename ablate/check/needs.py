@@ -23,6 +23,7 @@ SAMPLING_DEFAULTS = {
     "repetition_penalty": 1.0,
     "cache_implementation": None,
 }
+SAMPLES_FORMAT = 2  # of the pickled `Rollouts`
 _COMPONENTS = ("rewards", "components")
 
 
@@ -44,6 +45,7 @@ def need_of(arm: Frozen, metric: str, groups: int | None, timed: bool) -> Need:
     rollouts = [protocol, sampling_of(config), train.num_generations, train.precision]
     judge = config.task.components.get(metric)
     scoring = [task, metric, judge and identity(judge, setup.eval_inputs), train.max_steps]
+    scoring += [sorted(arm.facts.own_components), train.prompts_per_step]
     machine = [socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES"), train.cpu_threads]
     work: Any = {
         "model": {"lora"},
@@ -55,7 +57,7 @@ def need_of(arm: Frozen, metric: str, groups: int | None, timed: bool) -> Need:
         start=arm.start_id,
         groups=groups,
         metric=metric,
-        samples=digest([arm.start_id, rollouts, groups, library_versions()]),
+        samples=digest([arm.start_id, rollouts, groups, library_versions(), SAMPLES_FORMAT]),
         scores=digest(scoring),
         pace=digest([machine, config.model_dump(mode="json", include=work)]) if timed else None,
     )

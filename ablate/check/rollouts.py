@@ -10,6 +10,8 @@ Chosen = tuple[Episode, list[int]]  # with the tokens that `advantages` takes
 @dataclass
 class Rollouts:
     groups: list[list[Chosen]]
+    columns: list[str]  # of all training rows
+    train_rows: int
     shortcuts: dict[str, list[Chosen | None]] = field(default_factory=dict)  # one for each group
     crashes: dict[str, str] = field(default_factory=dict)
 

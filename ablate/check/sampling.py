@@ -19,8 +19,10 @@ from ablate.spec.errors import one_line
 from ablate.spec.ids import derive_seed
 from ablate.spec.reader import Row
 from ablate.store.jobs import JobFolder, ProgressClock
+from ablate.tasks.arguments import column_names
 from ablate.tasks.base import Task
 from ablate.tasks.episode import Episode
+from ablate.tasks.messages import trl_completion
 from ablate.train.batches import DEFAULT_MICRO_BATCH, ROLLOUT_ROWS_PER_MICRO_BATCH
 
 EPISODES_OF_TINY_MODELS = 256  # at once
@@ -42,9 +44,12 @@ def sample(config: Config, task: Task, policy: Policy, groups: int, folder: JobF
     backend = local_backend(task, "train", model, codec, sampling_of(config), at_once, machine.fast)
 
     def chosen(episode: Episode) -> Chosen:
+        completion = trl_completion(episode, codec.tokenizer)  # scoring has no tokenizer
+        episode.messages = None if isinstance(completion, str) else completion
         return episode, codec.chosen_ids(episode)
 
-    found, clock, stride = Rollouts([]), ProgressClock(folder, 0, groups), max(1, at_once // size)
+    found = Rollouts([], column_names(all_rows), len(all_rows))
+    clock, stride = ProgressClock(folder, 0, groups), max(1, at_once // size)
     for first in range(0, groups, stride):
         _seed(derive_seed("check", first))
         episodes = list(map(chosen, play(task, rows[first : first + stride], size, backend, codec)))

@@ -2,45 +2,39 @@
 
 import time
 from contextlib import suppress
-from typing import Any
 
 from ablate.check.records import Groups, Played, Sample
 from ablate.check.rollouts import Chosen, Rollouts
 from ablate.rewards.weights import Scores
 from ablate.spec.config import Config
 from ablate.spec.errors import UserError, one_line
+from ablate.tasks.arguments import Context
+from ablate.tasks.components import PROGRESS
 from ablate.tasks.episode import Episode
-from ablate.tasks.scorer import Scorer, column_names
+from ablate.tasks.scorer import Scorer
+from ablate.tasks.trainer_state import Course, DeferredState
+from ablate.train.batches import default_micro_batch
 
 QUESTION_CHARACTERS = 200
 
 
-class _TrainerState:
-    """Stands in for TRL's, and notes whether a component depends on it."""
-
-    def __init__(self, step: int, max_steps: int) -> None:
-        self._values = {"global_step": step, "max_steps": max_steps, "epoch": float(step)}
-        self.was_read = False
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in vars(self).get("_values", ()):
-            raise AttributeError(f"before training, trainer_state has no {name}")
-        self.was_read = True
-        return self._values[name]
-
-
 def score(config: Config, scorer: Scorer, rollouts: Rollouts, metric: str) -> Sample:
-    _include_metric(scorer, metric, rollouts)
-    began, last = time.perf_counter(), config.train.max_steps - 1
-    state = _TrainerState(0, config.train.max_steps)
-    first_scores = _scores(config, scorer, rollouts.groups, state)
+    _include_metric(scorer, metric, rollouts.columns)
+    train = config.train
+    micro_batch = train.micro_batch or default_micro_batch(config, train.completions_per_step)
+    course = Course(train, rollouts.train_rows, micro_batch=micro_batch)
+
+    def context_at(step: int) -> Context:
+        return Context(DeferredState(course, step), rollouts.columns, training=True)
+
+    began, at_start = time.perf_counter(), context_at(0)
+    first_scores = _scores(config, scorer, rollouts.groups, at_start)
     seconds = (time.perf_counter() - began) / len(first_scores)
-    steps = sorted({0, last}) if state.was_read else [0]
+    steps = sorted({0, train.max_steps - 1}) if at_start.trainer_state.fields_read & PROGRESS else [0]
 
     def scored(groups: list[list[Chosen]], known: dict[int, list[Scores]]) -> Groups:
         scores = {
-            step: known.get(step) or _scores(config, scorer, groups, _TrainerState(step, last + 1))
-            for step in steps
+            step: known.get(step) or _scores(config, scorer, groups, context_at(step)) for step in steps
         }
         return Groups(episodes=[_played(*chosen) for group in groups for chosen in group], scores=scores)
 
@@ -62,9 +56,8 @@ def score(config: Config, scorer: Scorer, rollouts: Rollouts, metric: str) -> Sa
     )
 
 
-def _include_metric(scorer: Scorer, metric: str, rollouts: Rollouts) -> None:
+def _include_metric(scorer: Scorer, metric: str, columns: list[str]) -> None:
     """A held-out judge tells success here too, if the training rows have what it needs."""
-    columns = column_names([group[0][0].row for group in rollouts.groups])
     for component in scorer.added:
         if component.name == metric and not scorer.task.success:
             with suppress(UserError):
@@ -72,21 +65,16 @@ def _include_metric(scorer: Scorer, metric: str, rollouts: Rollouts) -> None:
                 component.options = component.options.model_copy(update={"eval_only": False})
 
 
-def _scores(config: Config, scorer: Scorer, groups: list[list[Chosen]], state: _TrainerState) -> list[Scores]:
+def _scores(config: Config, scorer: Scorer, groups: list[list[Chosen]], context: Context) -> list[Scores]:
     """A step's worth at a time, as components get them in training."""
     train = config.train
-    extras = {"trainer_state": state, "log_metric": _ignore, "log_extra": _ignore}
     scores = []
     for first in range(0, len(groups), train.prompts_per_step):
         episodes = [
             episode for group in groups[first : first + train.prompts_per_step] for episode, _ in group
         ]
-        scores += scorer.score(episodes, train.num_generations, extras)
+        scores += scorer.score(episodes, train.num_generations, context)
     return scores
-
-
-def _ignore(*_: Any) -> None:
-    """There is no log for a component to add to."""
 
 
 def _played(episode: Episode, tokens: list[int]) -> Played:

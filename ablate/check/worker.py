@@ -62,7 +62,8 @@ class Worker:
                 config = self._config(need)
                 task = Config.model_validate(need.setup.config).task
                 verdicts = StoredVerdicts.of(self._store, task, need.setup.eval_inputs | need.setup.inputs)
-                scored = score(config, Scorer(build_task(config.task), verdicts), rollouts, need.metric)
+                scorer = Scorer(build_task(config.task), verdicts, config.reward)
+                scored = score(config, scorer, rollouts, need.metric)
                 write_text(folder.scored(need.scores), json.dumps(scored.model_dump()))
 
     def _sample(self, need: Need) -> Rollouts:

@@ -2,8 +2,8 @@
 
 import random
 from array import array
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from ablate.spec.ids import derive_seed
 from ablate.spec.reader import Row
 from ablate.store.cells import CellFolder, CellSummary
 from ablate.store.files import write_json
+from ablate.tasks.arguments import Context, column_names
 from ablate.tasks.base import Task
 from ablate.tasks.scorer import Scorer
 
@@ -34,9 +35,21 @@ def subsample(count: int, limit: int | None) -> Sequence[int]:
     return sorted(numbers[:limit])
 
 
-def benchmark_rows(task: Task, source: str | None, limit: int | None, folder: Path) -> Sequence[Row]:
-    """They wait on disk, in `folder`."""
-    rows = SpooledRows(task.iter_rows(source, "test"), folder)
+class BenchmarkRows(SpooledRows):
+    """A benchmark's rows, with the names of all columns that its file has."""
+
+    def __init__(self, rows: Iterable[Row], folder: Path) -> None:
+        self.columns: dict[str, None] = {}
+        super().__init__(map(self._noted, rows), folder)
+
+    def _noted(self, row: Row) -> Row:
+        self.columns |= dict.fromkeys(column_names([row]))
+        return row
+
+
+def benchmark_rows(task: Task, source: str | None, limit: int | None, folder: Path) -> BenchmarkRows:
+    """Return the rows to evaluate, which are kept on disk in `folder`."""
+    rows = BenchmarkRows(task.iter_rows(source, "test"), folder)
     rows.keep(subsample(len(rows), limit))
     return rows
 
@@ -47,16 +60,19 @@ class CellEvaluation:
     rows: Sequence[Row]
     scorer: Scorer
     settings: EvalConfig
+    context: Context = field(default_factory=Context)
 
     def generate(self, backend: Backend | Ranker, codec: Codec, on_progress: Callable[[int], None]) -> None:
         """Append a trace for each question and sample, going on from where an earlier attempt stopped."""
         settings = self.settings
         samples, questions = settings.samples, max(1, settings.batch_size // settings.samples)
+        context = replace(self.context, tokenizer=codec.tokenizer)
         for first in range(self.folder.resume(questions * samples) // samples, len(self.rows), questions):
             batch = self.rows[first : first + questions]
             set_seed(derive_seed("eval", settings.seed, first))
-            episodes = play(self.scorer.task, batch, samples, backend, codec)
-            scored = zip(episodes, self.scorer.score(episodes, samples), strict=True)
+            seeds = [derive_seed("question", settings.seed, first + n) for n in range(len(batch))]
+            episodes = play(self.scorer.task, batch, samples, backend, codec, seeds)
+            scored = zip(episodes, self.scorer.score(episodes, samples, context), strict=True)
             self.folder.append([make_trace(self.scorer, episode, scores) for episode, scores in scored])
             on_progress(first + len(batch))
 

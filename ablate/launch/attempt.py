@@ -15,12 +15,13 @@ from typing import NoReturn
 
 from ablate.launch import distributed, services
 from ablate.launch.jobs import Job, jobs_of
-from ablate.launch.outcome import Outcome
-from ablate.launch.processes import die_with
+from ablate.launch.outcome import SUSPECT_NOTE, Outcome
+from ablate.launch.processes import die_with, restore_python_defaults
 from ablate.spec import usercode
 from ablate.spec.errors import UserError
 from ablate.spec.version import __version__
 from ablate.store.launches import Launch
+from ablate.tasks.suspects import SUSPECTS
 from ablate.train.endings import Killed
 
 
@@ -30,8 +31,10 @@ def attempt(launch_path: Path, key: str, supervisor: int) -> NoReturn:
         os.setsid()
     die_with(supervisor)
     # Only the supervisor answers signals: it asks for a checkpoint first.
-    for number in (signal.SIGTERM, signal.SIGUSR2, signal.SIGCONT):
+    ignored = (signal.SIGTERM, signal.SIGUSR2, signal.SIGCONT)
+    for number in ignored:
         signal.signal(number, lambda *_: None)
+    restore_python_defaults(ignored)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     launch, job = _find(launch_path, key)
     log = os.open(job.folder.log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
@@ -94,6 +97,7 @@ def _report(job: Job, work: Callable[[], None], final: bool) -> NoReturn:
         project = Path(job.study.plan.project or ".")
         os.chdir(project)
         usercode.import_from(project)
+        SUSPECTS.keep_note(job.folder.path / SUSPECT_NOTE)
         work()
     except BaseException as error:
         outcome = Outcome.of(error, job.folder)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ablate.evaluate.backends import Backends, whole_model
 from ablate.evaluate.cell import CellEvaluation, benchmark_rows
@@ -22,10 +23,13 @@ from ablate.store.files import remove, scratch_beside, write_json
 from ablate.store.inputs import Inputs
 from ablate.store.jobs import ProgressClock
 from ablate.store.study import policy_of
+from ablate.tasks.arguments import Context
 from ablate.tasks.base import Task
 from ablate.tasks.loading import benchmarks, build_task, with_task_schema
 from ablate.tasks.scorer import Scorer, StoredVerdicts
+from ablate.tasks.trainer_state import Course
 from ablate.train import grpo
+from ablate.train.batches import default_micro_batch
 from ablate.train.continuation import checkpoint_to_resume, register_family
 from ablate.train.endings import Interrupted
 from ablate.train.script import run_script
@@ -105,9 +109,11 @@ class Execution:
                 batch_size = max(batch_size, config.eval.server.concurrency)
             seed = config.eval.seed if run.steps else run.seed  # in a probe, sampling is all that a seed does
             settings = config.eval.model_copy(update={"batch_size": batch_size, "seed": seed})
-            work.append(
-                (cell, config, CellEvaluation(self.study.cell_folder(run, cell), rows, scorer, settings))
-            )
+            context = Context(self._trainer_state(run, config), list(rows.columns))
+            folder = self.study.cell_folder(run, cell)
+            work.append((cell, config, CellEvaluation(folder, rows, scorer, settings, context)))
+        # Last comes what an earlier attempt began: that arm's reward may have ended the process.
+        work.sort(key=lambda item: item[2].folder.path.exists())
 
         clock = ProgressClock(job.folder, 0, sum(len(evaluation.rows) for *_, evaluation in work))
         backends, finished = Backends(self._served_names()), 0
@@ -177,7 +183,14 @@ class Execution:
     def _scorer(self, run: Run, config: Config, planned: dict[str, str]) -> Scorer:
         task = self.study.plan.config_of(run).task
         verdicts = StoredVerdicts.of(self.study.store, task, planned, training=self.job.stage != "evaluate")
-        return Scorer(build_task(config.task), verdicts)
+        return Scorer(build_task(config.task), verdicts, config.reward)
+
+    def _trainer_state(self, run: Run, config: Config) -> Any:
+        """Return the state of `run` at the checkpoint under evaluation."""
+        rows, log = self.study.plan.setup_of(run).train_rows, self.study.run_folder(run).read_metrics
+        share = config.train.completions_per_step // self.launcher.world_size
+        micro_batch = config.train.micro_batch or default_micro_batch(config, share)
+        return Course(config.train, rows, log, micro_batch).state_at(self.job.step)
 
     def _start_policy(self, config: Config) -> Policy:
         return Policy.start(config, self.study.store.start(policy_of(self.job.run, 0)))

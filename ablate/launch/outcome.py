@@ -3,15 +3,18 @@
 import errno
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Literal
 
 from pydantic import BaseModel
 
-from ablate.spec.errors import one_line
+from ablate.spec.errors import ComponentError, one_line
 from ablate.store.files import try_model, write_json
 from ablate.store.jobs import JobFolder
+from ablate.tasks.suspects import SUSPECTS
 from ablate.train.endings import Diverged, Interrupted, Killed
 
+SUSPECT_NOTE = ".suspect"  # in a job's folder
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cublas_status_alloc_failed")
 _NO_SPACE = ("no space left", "quota exceeded")
 _FULL_BYTES = 1 << 16
@@ -29,12 +32,25 @@ class Outcome(BaseModel):
         if isinstance(error, Diverged):
             return cls(kind="diverged", cause=str(error))
         if isinstance(error, Killed) or _lost_a_peer(error):
-            return cls(kind="killed", cause=one_line(error).removeprefix("Killed: "))
+            return cls.killed(one_line(error).removeprefix("Killed: "), folder)
         # torch reports a failed write as a corrupt archive, so the disk is looked at as well.
         if any(map(is_disk_full, _chain(error))) or shutil.disk_usage(folder.path).free < _FULL_BYTES:
             return cls(kind="disk_full", cause="the disk is full; free some space and run the command again")
-        kind = "out_of_memory" if any(map(_is_out_of_memory, _chain(error))) else "failed"
-        return cls.model_validate({"kind": kind, "cause": one_line(error)})
+        # A smaller micro-batch would not help a reward.
+        if isinstance(error, ComponentError) or not any(map(_is_out_of_memory, _chain(error))):
+            return cls(kind="failed", cause=one_line(error))
+        if leak := SUSPECTS.leak():
+            return cls(kind="failed", cause=f"out of memory; {leak}")
+        return cls(kind="out_of_memory", cause=one_line(error))
+
+    @classmethod
+    def killed(cls, cause: str, folder: JobFolder) -> "Outcome":
+        """Return the outcome of an attempt that died without a word, naming the component under suspicion."""
+        note, suspect = folder.path / SUSPECT_NOTE, ""
+        with suppress(OSError):
+            suspect = note.read_text(encoding="utf-8", errors="replace")
+            note.unlink()
+        return cls(kind="killed", cause=f"{cause}; {suspect}" if suspect else cause)
 
     @classmethod
     def read(cls, folder: JobFolder) -> "Outcome | None":

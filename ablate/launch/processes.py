@@ -1,11 +1,12 @@
 """Process trees that end together."""
 
+import multiprocessing
 import os
 import signal
 import socket
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 
 import psutil
@@ -31,6 +32,27 @@ def kill_group(leader: int) -> None:
     kill(descendants(leader))
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, signal.SIGKILL)
+
+
+def restore_python_defaults(signals: Collection[int]) -> None:
+    """Let the user's code start and end processes as in plain Python, although this one ignores `signals`."""
+    multiprocessing.set_start_method(None, force=True)  # else it would be the one that started this process
+    masks = threading.local()
+
+    def hold() -> None:  # so that a signal sent at once is not lost on the inherited handler
+        masks.before = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+
+    def release() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, masks.before)
+
+    def in_child() -> None:
+        for number, handler in handlers.items():
+            if signal.getsignal(number) is handler:
+                signal.signal(number, signal.SIG_DFL)
+        release()
+
+    handlers = {number: signal.getsignal(number) for number in signals}
+    os.register_at_fork(before=hold, after_in_parent=release, after_in_child=in_child)
 
 
 def die_with(parent: int) -> None:

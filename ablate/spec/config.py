@@ -5,7 +5,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, SerializeAsAny, field_validator, model_validator
+from pydantic import ConfigDict, Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
 from ablate.spec.address import Address
 from ablate.spec.errors import SecretInConfig
@@ -57,6 +57,10 @@ class ComponentConfig(Section):
         if self.function and self.model:
             raise ValueError("give `function` or `model`, not both")
         return self
+
+    def ignores(self, name: str) -> bool:
+        # A listed one that is off is as good as absent. One of `task.rewards` would count without its entry.
+        return not self.enabled and (name != "enabled" or bool(self.function or self.model))
 
 
 class TaskConfig(Section):
@@ -357,6 +361,14 @@ class Config(Section):
     @classmethod
     def _one_as_list(cls, value: Any) -> Any:
         return value if isinstance(value, list) else [value]
+
+    @field_validator("reward")
+    @classmethod
+    def _no_weight_for_what_is_off(cls, reward: RewardConfig, known: ValidationInfo) -> RewardConfig:
+        components = known.data["task"].components if "task" in known.data else {}
+        off = {name for name, options in components.items() if not options.enabled}
+        weights = {name: weight for name, weight in reward.weights.items() if name not in off}
+        return reward.model_copy(update={"weights": weights}) if off else reward
 
     @model_validator(mode="after")
     def _has_a_start_policy(self) -> Self:

@@ -62,6 +62,7 @@ class Setup(BaseModel):
     identity: dict[str, Any] = {}  # what the run's id is the hash of, but for the seed
     split_dependence: str | None = None  # the setting under which no retry may change the micro-batch
     scoring: dict[str, dict[str, str]] = {}  # in an export: digests of what defines each metric
+    train_rows: int | None = None  # tells an evaluation its checkpoint's epoch
 
 
 class Lineage(BaseModel):

@@ -49,8 +49,14 @@ class Section(BaseModel):
         protected_namespaces=(),
     )
 
+    def ignores(self, name: str) -> bool:
+        """Whether other settings make this field idle. Then it is in no id, and its file is not needed."""
+        return False
+
 
 def roles(section: BaseModel, name: str) -> set[Role]:
+    if isinstance(section, Section) and section.ignores(name):
+        return {Role.UNHASHED}
     field = type(section).model_fields.get(name)
     return {mark for mark in field.metadata if isinstance(mark, Role)} if field else set()
 

@@ -73,9 +73,13 @@ def _relevant(config: Config) -> dict[str, Any]:
         "train": {"trl"},
         "eval": {"benchmarks", "temperature"},
     }
-    return config.model_dump(mode="json", include=parts) | {
-        "version": built_in_class(config.task.target).version
-    }
+    relevant = config.model_dump(mode="json", include=parts)
+    if config.task.rewards or config.task.components:  # which of the user's components count, and are used
+        reward, train = config.reward, config.train
+        used = {name: bool(weight) for name, weight in reward.weights.items()}
+        relevant["use"] = [used, bool(reward.default_weight), config.eval.metric]
+        relevant["length"] = [train.max_steps, train.epochs, train.prompts_per_step]
+    return relevant | {"version": built_in_class(config.task.target).version}
 
 
 def _ask(questions: dict[str, Any], store: Store, project: Path) -> dict[str, Any]:

@@ -107,7 +107,11 @@ class Freezer:
                 else {"probe": identity_of(config.task, evaluation, [Role.TRAIN_ONLY])}
             )
             setup = Setup(
-                config=config.model_dump(mode="json"), inputs=train, eval_inputs=evaluation, identity=identity
+                config=config.model_dump(mode="json"),
+                inputs=train,
+                eval_inputs=evaluation,
+                identity=identity,
+                train_rows=facts.train_rows,
             )
             setup.split_dependence = split_dependence(config, router_loss)
             frozen.append(Frozen(config, facts, setup, digest(start_identity(config, train)), trains))

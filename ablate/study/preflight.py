@@ -18,13 +18,14 @@ from ablate.spec.reader import Row, read_json
 from ablate.store.files import write_json
 from ablate.store.inputs import Inputs
 from ablate.store.root import Store
+from ablate.study.component_checks import check_components, check_warm_start
 from ablate.study.facts import Facts, Question
 from ablate.study.model_checks import Sources, check_model
 from ablate.study.overlap import leaked_rows
 from ablate.study.ranked import check_ranked_fields
 from ablate.tasks.base import Task, traits_of
 from ablate.tasks.loading import benchmarks, build_task, with_task_schema
-from ablate.tasks.scorer import Scorer, column_names
+from ablate.tasks.scorer import Scorer
 from ablate.train.demonstrations import demonstrated_episodes
 from ablate.train.trl_fields import check_fields
 
@@ -32,7 +33,7 @@ from ablate.train.trl_fields import check_fields
 def examine(question: Question, inputs: Inputs) -> Facts:
     config = inputs.localize(with_task_schema(Config.model_validate(question.config)), question.inputs)
     task = build_task(config.task)
-    scorer = Scorer(task)
+    scorer = Scorer(task, reward=config.reward)
     if not (scorer.components if question.trains else scorer.directions):
         raise UserError(
             "the task has no reward components; set task.rewards=rewards.py, or list task.components"
@@ -43,10 +44,6 @@ def examine(question: Question, inputs: Inputs) -> Facts:
     eval_rows = {name: task.rows(source, "test") for name, source in benchmarks(config).items()}
     sources = {config.task.data or "the training data": train_rows} if train_rows else {}
     sources |= {benchmarks(config)[name] or "the held-out data": rows for name, rows in eval_rows.items()}
-    for source, rows in sources.items():
-        for component in scorer.added:
-            if not (component.options.eval_only and rows is train_rows):
-                component.require_columns(column_names(rows), source)
     if question.trains:
         task.check_split(train_rows, config.task.data, "train")
     for name, rows in eval_rows.items():
@@ -61,6 +58,8 @@ def examine(question: Question, inputs: Inputs) -> Facts:
             check_ranked_fields(config.train.trl)
         check_fields(config.train.trl)
     model_warnings, traits = check_model(config, task, sources, train_rows, question.trains)
+    component_warnings, component_traits = check_components(config, scorer, sources, train_rows)
+    start_warnings, start_traits = check_warm_start(config, task)
 
     leading = list(task.metrics) or list(scorer.directions)
     added = [component.name for component in scorer.added if component.options.eval_only]
@@ -78,8 +77,9 @@ def examine(question: Question, inputs: Inputs) -> Facts:
             for source, rows in sources.items()
             for warning in task.row_warnings(rows)
         ]
-        + [*_leaks(config, task, train_rows, eval_rows), *_flat_order(config, ranks), *model_warnings],
-        traits=[*traits, *traits_of(task, sources)],
+        + [*_leaks(config, task, train_rows, eval_rows), *_flat_order(config, ranks), *model_warnings]
+        + [*component_warnings, *start_warnings],
+        traits=[*traits, *traits_of(task, sources), *component_traits, *start_traits],
     )
 
 

@@ -4,8 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from ablate.evaluate.scoring import score_file
+from ablate.rollout.codec import Codec
 from ablate.spec import usercode
-from ablate.spec.errors import UserError
+from ablate.spec.config import Config
+from ablate.spec.errors import UserError, one_line
 from ablate.store.root import Store
 from ablate.study.checks import with_all_weights
 from ablate.study.compose import Composer
@@ -20,7 +22,17 @@ def score_predictions(path: Path, overrides: list[str], project: Path) -> dict[s
     config = composer.config(single_changes(overrides, composer.groups))
     config = Freezer(Store(project / config.root), project, quick_test=False).on_disk(config)
     usercode.import_from(project)
-    scorer = Scorer(build_task(config.task))
+    scorer = Scorer(build_task(config.task), reward=config.reward)
     if not scorer.directions:
         raise UserError("the task has nothing to score with; set task.rewards=rewards.py")
-    return score_file(path, scorer, with_all_weights(config, scorer.components))
+    codec = _codec(config) if scorer.added and config.model.name else None
+    return score_file(path, scorer, with_all_weights(config, scorer.components), codec)
+
+
+def _codec(config: Config) -> Codec:
+    from ablate.rollout.policy import Policy
+
+    try:
+        return Policy.given(config).load_codec()
+    except (OSError, ValueError) as error:
+        raise UserError(f"model.name={config.model.name} cannot be loaded: {one_line(error)}") from None

@@ -1,22 +1,40 @@
-"""Calls the user's components, with the timeout, retries, concurrency and cache that each asks for."""
+"""Calls the user's components, with the timeout, retries, concurrency and cache that each asks for.
 
+A plain function runs on the main thread, as in TRL, so it may use signals, processes or a loop of its own.
+"""
+
+import _signal  # type: ignore[import-not-found]
 import asyncio
-import contextlib
 import inspect
 import math
-import numbers
+import random
+import sys
 import threading
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any, Protocol
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
 from ablate.spec.errors import ComponentError, one_line
 from ablate.spec.usercode import place_of
+from ablate.tasks.arguments import Batch
 from ablate.tasks.components import Component
+from ablate.tasks.suspects import SUSPECTS
+from ablate.tasks.time_limits import (
+    TimedOut,
+    call_within,
+    child_processes,
+    kill_children,
+    last_resort,
+    stop_thread,
+)
 
 RETRY_PAUSE_SECONDS = 0.5  # doubled for each further attempt
 
 Values = list[float | None]
+T = TypeVar("T")
 
 
 class Cache(Protocol):
@@ -26,15 +44,18 @@ class Cache(Protocol):
 
 
 def checked_score(value: Any, name: str, row_id: Any) -> float | None:
-    """None means "does not apply". Anything else that is not a finite number would train in silence."""
+    """Return `value` as a float. None means "does not apply"; anything else would train in silence."""
     if value is None:
         return None
-    number = value.item() if getattr(value, "ndim", None) == 0 else value
-    if not isinstance(number, numbers.Real) or not math.isfinite(number):
+    number = math.nan
+    with suppress(TypeError, ValueError, RuntimeError, OverflowError):
+        scalar = value.item() if hasattr(value, "ndim") else value
+        number = math.nan if isinstance(scalar, str | bytes) else float(scalar)
+    if not math.isfinite(number):
         raise ComponentError(
             f"the component {name} returned {value!r:.60} for row {row_id}; return a finite number or None"
         )
-    return float(number)
+    return number
 
 
 class Caller:
@@ -42,109 +63,231 @@ class Caller:
         self._cache = cache
         # One loop for the whole run, since a user's async client stays bound to the first that it met.
         self._runner = asyncio.Runner()
+        self._using_signals: set[str] = set()  # components that cannot run in threads
+        self._timeouts = 0
 
-    def call(
-        self, components: Sequence[Component], columns: dict[str, list[Any]], shared: dict[str, Any]
-    ) -> list[Values]:
-        """Each component's values. `columns` has an item for each completion; `shared` is passed whole."""
+    def call(self, components: Sequence[Component], batch: Batch) -> dict[str, Values]:
+        """Return each component's values. Plain functions go first, in order, and the rest together."""
 
-        async def together() -> list[Values]:
-            return await asyncio.gather(*(self._call(component, columns, shared) for component in waiting))
+        def randomness(weightless: bool) -> Any:
+            return _own_randomness() if weightless and batch.context.training else nullcontext()
 
-        # A plain function runs outside the loop, on the main thread: it may use signals or a loop of its own.
-        plain = {c.name: self._plain(c, columns, shared) for c in components if not _waits(c)}
-        waiting = [component for component in components if component.name not in plain]
-        awaited = iter(self._runner.run(together()) if waiting else [])
-        return [plain[c.name] if c.name in plain else next(awaited) for c in components]
+        values: dict[str, Values] = {}
+        for component in components:
+            if not self._overlaps(component):
+                with randomness(component.weightless):
+                    values[component.name] = self._in_turn(component, batch)
+        waiting = [component for component in components if component.name not in values]
+        for weightless in (False, True):
+            if group := [component for component in waiting if component.weightless == weightless]:
+                with randomness(weightless):
+                    values |= self._together(group, batch)
+        return {component.name: values[component.name] for component in components}
 
-    def _plain(self, component: Component, columns: dict[str, list[Any]], shared: dict[str, Any]) -> Values:
-        try:
-            result = component.function(**component.accepted(columns | shared))
-            if inspect.iscoroutine(result):
-                result = self._runner.run(result)
-        except Exception as error:
-            raise _raised(component, columns["id"], error) from error
-        return _checked(result, component.name, columns["id"])
+    def _overlaps(self, component: Component) -> bool:
+        in_threads = (component.options.concurrency or 1) > 1 and component.name not in self._using_signals
+        return in_threads or _is_async(component.function)
 
-    async def _call(
-        self, component: Component, columns: dict[str, list[Any]], shared: dict[str, Any]
-    ) -> Values:
-        options = component.options
-        if not (options.concurrency or options.cache):
-            return await self._with_retries(component, columns, shared)
-        turns = asyncio.Semaphore(options.concurrency or 1)
-        cache = self._cache if options.cache else None
+    # On the main thread
 
-        async def score_one(index: int) -> float | None:
-            single = {name: [items[index]] for name, items in columns.items()}
-            async with turns:
-                values = cache.get(component, single) if cache else None
-                if values is None:
-                    values = await self._with_retries(component, single, shared)
-                    if cache:
-                        cache.put(component, single, values)
-            return values[0]
+    def _in_turn(self, component: Component, batch: Batch) -> Values:
+        others = child_processes() if component.options.timeout else set()
+        values: Values = []
+        with SUSPECTS.running(component.name):
+            for part in _parts(component, batch):
+                known = self._recall(component, part)
+                values += known or self._remember(component, part, self._attempts(component, part, others))
+        return values
 
-        return await asyncio.gather(*map(score_one, range(len(columns["id"]))))
+    def _attempts(self, component: Component, batch: Batch, others: set[Any]) -> Values:
+        def work() -> Any:
+            result = component.function(**batch.arguments(component))
+            return _drained(self._runner.run(_awaited(result)) if inspect.isawaitable(result) else result)
 
-    async def _with_retries(
-        self, component: Component, columns: dict[str, list[Any]], shared: dict[str, Any]
-    ) -> Values:
-        arguments = component.accepted(columns | shared)
-        attempt = 0
+        timeout, attempt = component.options.timeout, 0
         while True:
             try:
-                async with asyncio.timeout(component.options.timeout):
-                    if _is_async(component.function):
-                        result = await component.function(**arguments)
-                    else:
-                        result = await _in_thread(component.function, arguments)
+                result = call_within(timeout, work) if timeout else work()
                 break
-            except Exception as error:
-                if attempt == component.options.retries:
-                    raise _raised(component, columns["id"], error) from error
-            await asyncio.sleep(RETRY_PAUSE_SECONDS * 2**attempt)
+            except KeyboardInterrupt:
+                raise
+            except BaseException as error:
+                if isinstance(error, TimedOut):
+                    kill_children(others)
+                time.sleep(_pause(component, batch, error, attempt))
             attempt += 1
-        return _checked(result, component.name, columns["id"])
+        return _checked(result, component.name, batch.ids)
+
+    # On the event loop
+
+    def _together(self, components: Sequence[Component], batch: Batch) -> dict[str, Values]:
+        timed = any(component.options.timeout for component in components)
+        others, timeouts = child_processes() if timed else set(), self._timeouts
+        try:
+            with SUSPECTS.running(" or ".join(c.name for c in components)), _signals_reported():
+                found = self._runner.run(_all(self._overlapping(c, batch) for c in components))
+        finally:
+            if self._timeouts > timeouts:
+                kill_children(others)
+        pairs = zip(components, found, strict=True)
+        return {c.name: self._in_turn(c, batch) if values is None else values for c, values in pairs}
+
+    async def _overlapping(self, component: Component, batch: Batch) -> Values | None:
+        """Return None if it turns out to need the main thread."""
+        turns = asyncio.Semaphore(component.options.concurrency or 1)
+
+        async def score(part: Batch) -> Values:
+            async with turns:
+                known = self._recall(component, part)
+                return known or self._remember(component, part, await self._awaited_attempts(component, part))
+
+        try:
+            return [value for values in await _all(map(score, _parts(component, batch))) for value in values]
+        except _NeedsMainThread:
+            print(f"The component {component.name} uses signals, so its calls cannot overlap.", flush=True)
+            self._using_signals.add(component.name)
+            return None
+
+    async def _awaited_attempts(self, component: Component, batch: Batch) -> Values:
+        timeout, attempt = component.options.timeout, 0
+        while True:
+            call = partial(component.function, **batch.arguments(component))
+            limit = asyncio.timeout(timeout)
+            try:
+                with last_resort(timeout) if timeout else nullcontext():
+                    async with limit:
+                        result = call() if _is_async(component.function) else await _in_thread(call)
+                        result = _drained(await result if inspect.isawaitable(result) else result)
+                break
+            except (KeyboardInterrupt, asyncio.CancelledError, _NeedsMainThread):
+                raise
+            except BaseException as error:
+                self._timeouts += limit.expired()
+                await asyncio.sleep(
+                    _pause(component, batch, TimedOut() if limit.expired() else error, attempt)
+                )
+            attempt += 1
+        return _checked(result, component.name, batch.ids)
+
+    # The cache
+
+    def _recall(self, component: Component, batch: Batch) -> Values | None:
+        if self._cache and component.options.cache:
+            return self._cache.get(component, batch.cache_key(component))
+        return None
+
+    def _remember(self, component: Component, batch: Batch, values: Values) -> Values:
+        if self._cache and component.options.cache:
+            self._cache.put(component, batch.cache_key(component), values)
+        return values
+
+
+def _parts(component: Component, batch: Batch) -> list[Batch]:
+    return batch.singles() if component.options.concurrency or component.options.cache else [batch]
 
 
 def _is_async(function: Callable[..., Any]) -> bool:
+    while isinstance(function, partial):
+        function = function.func
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
-def _waits(component: Component) -> bool:
-    options = component.options
-    asks = options.timeout or options.retries or options.concurrency or options.cache
-    return bool(asks) or _is_async(component.function)
+async def _awaited(result: Awaitable[T]) -> T:
+    return await result
 
 
-def _in_thread(function: Callable[..., Any], arguments: dict[str, Any]) -> "asyncio.Future[Any]":
-    """A daemon thread, unlike an executor's, lets the process end while a call still hangs."""
+def _drained(result: Any) -> Any:
+    """A generator does its work, and fails, only as it is read."""
+    return list(result) if isinstance(result, Iterator) else result
+
+
+async def _all(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Await them together. The first error ends the others."""
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+class _NeedsMainThread(BaseException):
+    """A reward in a thread has tried to set a signal handler. It might swallow Python's own error."""
+
+
+class _RewardThread(threading.Thread):
+    pass
+
+
+@contextmanager
+def _signals_reported() -> Iterator[None]:
+    def set_handler(*arguments: Any) -> Any:
+        thread = threading.current_thread()
+        if isinstance(thread, _RewardThread) and thread is not threading.main_thread():  # as after a fork
+            raise _NeedsMainThread
+        return original(*arguments)
+
+    original, _signal.signal = _signal.signal, set_handler  # all of `signal.signal` goes through it
+    try:
+        yield
+    finally:
+        _signal.signal = original
+
+
+async def _in_thread(call: Callable[[], Any]) -> Any:
+    """Run `call` in a daemon thread, which unlike an executor's lets the process end while it hangs."""
     future: Future[Any] = Future()
     future.set_running_or_notify_cancel()
 
     def work() -> None:
-        with contextlib.suppress(RuntimeError):  # the loop may be gone by the time a late call returns
+        with suppress(RuntimeError, TimedOut):  # nobody waits for a late call
             try:
-                future.set_result(function(**arguments))
-            except Exception as error:
+                future.set_result(_drained(call()))
+            except BaseException as error:
                 future.set_exception(error)
 
-    threading.Thread(target=work, daemon=True).start()
-    return asyncio.wrap_future(future)
+    thread = _RewardThread(target=work, daemon=True)
+    thread.start()
+    try:
+        return await asyncio.wrap_future(future)
+    finally:
+        if not future.done():
+            stop_thread(thread)
+
+
+@contextmanager
+def _own_randomness() -> Iterator[None]:
+    """Put the state of Python's, NumPy's and torch's generators back afterwards."""
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        if numpy := sys.modules.get("numpy"):
+            stack.callback(numpy.random.set_state, numpy.random.get_state())
+        if torch := sys.modules.get("torch"):
+            devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+            stack.enter_context(torch.random.fork_rng(devices))
+        yield
+
+
+def _pause(component: Component, batch: Batch, error: BaseException, attempt: int) -> float:
+    """Return the seconds to wait before the next attempt, or raise if there is none."""
+    if attempt < component.options.retries:
+        return RETRY_PAUSE_SECONDS * 2.0**attempt
+    if isinstance(error, TimedOut):
+        cause = f"no answer in {component.options.timeout:g} s"
+    else:
+        cause = f"it called sys.exit({error.code!r})" if isinstance(error, SystemExit) else one_line(error)
+    if place := place_of(error):
+        cause += f" ({place})"
+    if component.weightless:
+        cause += f"; at weight 0 it is still measured, so to switch it off set {component.off_switch}"
+    raise ComponentError(f"the component {component.name} failed on {_rows(batch.ids)}: {cause}") from error
 
 
 def _rows(row_ids: list[Any]) -> str:
     distinct = list(dict.fromkeys(map(str, row_ids)))
     shown = ", ".join(distinct[:4]) + (", ..." if len(distinct) > 4 else "")
-    return f"row{'s' * (len(distinct) > 1)} {shown}"
-
-
-def _raised(component: Component, row_ids: list[Any], error: Exception) -> ComponentError:
-    timeout = component.options.timeout
-    cause = f"no answer in {timeout:g} s" if timeout and isinstance(error, TimeoutError) else one_line(error)
-    line = f" ({place})" if (place := place_of(error)) else ""
-    return ComponentError(f"the component {component.name} failed on {_rows(row_ids)}: {cause}{line}")
+    return f"{'rows' if len(distinct) > 1 else 'row'} {shown}"
 
 
 def _checked(result: Any, name: str, row_ids: list[Any]) -> Values:

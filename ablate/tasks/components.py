@@ -7,15 +7,15 @@ from functools import cached_property, partial
 from typing import Any
 
 from ablate.spec import usercode
-from ablate.spec.config import ComponentConfig, TaskConfig
+from ablate.spec.config import ComponentConfig, RewardConfig, TaskConfig
 from ablate.spec.errors import UserError, one_line, suggest
+from ablate.spec.plan import Notice
 from ablate.spec.reader.cells import plain_name
+from ablate.tasks.rewards_file import RewardsFile
+from ablate.tasks.signatures import EXTRA_ARGUMENTS, TRL_ARGUMENTS, Signature, words_in
 
-# What a component may ask for besides the data's columns. TRL passes all but the last.
-STANDARD_ARGUMENTS = (
-    *("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"),
-    "episodes",
-)
+# The fields of `trainer_state` that tell how far a run has come.
+PROGRESS = frozenset({"global_step", "max_steps", "epoch", "num_train_epochs", "log_history"})
 
 
 @dataclass
@@ -23,31 +23,58 @@ class Component:
     name: str
     function: Callable[..., Any]
     options: ComponentConfig
+    weightless: bool = False  # it has the weight 0, so it is only measured
+    by_weight: bool = False  # it counts only because a weight or an option names it
 
     @cached_property
-    def _parameters(self) -> list[inspect.Parameter]:
-        return list(inspect.signature(self.function).parameters.values())
+    def signature(self) -> Signature:
+        return Signature.of(self.function)
 
-    def accepted(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """The arguments to call it with. A column never replaces one that the config sets."""
-        named = {parameter.name for parameter in self._parameters}
-        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters)
-        bound = self.function.keywords if isinstance(self.function, partial) else {}
-        return {
-            name: value
-            for name, value in arguments.items()
-            if name not in bound and (name in named or (takes_all and name != "episodes"))
-        }
+    @cached_property
+    def words(self) -> set[str]:
+        """The names and strings that its code mentions."""
+        return words_in(self.function) | self.signature.named
+
+    @property
+    def progress_read(self) -> frozenset[str]:
+        """The fields of `trainer_state` among `PROGRESS` that it appears to read."""
+        return PROGRESS & self.words if "trainer_state" in self.words else frozenset()
+
+    @property
+    def off_switch(self) -> str:
+        return f"task.components.{self.name}.enabled=false"
+
+    def accepts(self, name: str) -> bool:
+        """Whether to pass it this argument. A column never replaces one that the config sets."""
+        is_set = name in self.options.args and name in getattr(self.function, "keywords", ())
+        return not is_set and (name in self.signature.named or self.signature.takes_all)
+
+    def lacking(self, columns: Collection[str]) -> str | None:
+        """Return the first column that it needs and that is not among `columns`."""
+        known = {*TRL_ARGUMENTS, *EXTRA_ARGUMENTS, "id", *columns} - {"prompt", "completion"}
+        return next((name for name in self.signature.required if name not in known), None)
+
+    def unmeasured_notice(self, column: str, source: str) -> Notice:
+        message = f"{self.name} is not measured on {source}, which lacks its column {column}"
+        return Notice(code="unmeasured_component", message=f"{message}; {self.off_switch} leaves it out")
 
     def require_columns(self, columns: Collection[str], source: str) -> None:
-        for parameter in self._parameters:
-            variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
-            needed = parameter.default is parameter.empty and not variadic
-            if needed and parameter.name not in (*STANDARD_ARGUMENTS, *columns):
-                raise UserError(
-                    f"the component {self.name} needs the column {parameter.name}, which {source} lacks; "
-                    f"{_column_hint(parameter.name, columns)}"
-                )
+        name = self.lacking(columns)
+        if name == "environments":
+            raise UserError(
+                f"the component {self.name} takes `environments`, and TRL's environment_factory is not "
+                f"supported; write the environment as a Task, or set {self.off_switch}"
+            )
+        if name in ("prompt", "completion"):
+            raise UserError(
+                f"the component {self.name} takes `{name}`, and rewards get a whole batch; "
+                f"take the list `{name}s`"
+            )
+        if name:
+            raise UserError(
+                f"the component {self.name} needs the column {name}, which {source} lacks; "
+                f"{_column_hint(name, columns)}"
+            )
 
 
 def _column_hint(name: str, columns: Collection[str]) -> str:
@@ -57,66 +84,97 @@ def _column_hint(name: str, columns: Collection[str]) -> str:
     return suggest(name, filter(str.isidentifier, plain))
 
 
-def load_components(config: TaskConfig) -> list[Component]:
-    """The functions of `task.rewards`, in the file's order, then those listed in `task.components`."""
-    functions = _functions_in(config.rewards) if config.rewards else {}
-    components = {name: Component(name, f, ComponentConfig()) for name, f in functions.items()}
-    for name, options in config.components.items():
-        if options.model:
-            from ablate.tasks.reward_model import RewardModel
+def load_components(
+    config: TaskConfig, reward: RewardConfig, built_in: Collection[str] = ()
+) -> tuple[list[Component], dict[str, str]]:
+    """Return the user's components, and what `task.rewards` holds besides that might be one, with the reason.
 
-            source: Callable[..., Any] = partial(RewardModel, options.model, options.label)
-        elif options.function:
-            source = usercode.load(options.function)
-        elif name in functions:
-            source = functions[name]
-        else:
-            raise UserError(
-                f"task.components.{name} has no `function` or `model`, and task.rewards defines no {name}; "
-                f"{suggest(name, functions)}"
-            )
-        components[name] = Component(name, _with_arguments(name, source, options.args), options)
-    return list(components.values())
-
-
-def _functions_in(reference: str) -> dict[str, Callable[..., Any]]:
-    module = usercode.load(reference)
-    if not inspect.ismodule(module):
-        raise UserError(
-            f"task.rewards={reference} must be a whole file; list one function in task.components"
-        )
-    functions = {
-        name: value
-        for name, value in vars(module).items()
-        if not name.startswith("_")
-        and callable(value)
-        and not inspect.isclass(value)
-        and getattr(value, "__module__", None) == module.__name__
-        and _scores_completions(value)
-    }
-    if not functions:
-        raise UserError(f"{reference} defines no public function with a `completions` argument")
-    return functions
+    Those of `task.rewards` come first, in the file's order. `built_in` names the task's own scores.
+    """
+    file = RewardsFile.load(config.rewards) if config.rewards else RewardsFile()
+    weighted = [name for name in file.callables if name in reward.weights and name not in built_in]
+    components = []
+    for name in dict.fromkeys([*file.rewards, *config.components, *weighted]):
+        options = config.components.get(name, ComponentConfig())
+        if not (options.function or options.model or name in file.callables):
+            raise UserError(_undefined(name, file, built_in))
+        if options.enabled:
+            weight = reward.weights.get(name, reward.default_weight)
+            weightless = weight == 0 and not options.eval_only
+            by_weight = not (name in file.rewards or options.function or options.model)
+            components.append(Component(name, _function(name, options, file), options, weightless, by_weight))
+    if config.rewards and not (file.rewards or components or config.components):
+        raise UserError(_no_rewards(config.rewards, file))
+    decided = {*config.components, *weighted}
+    return components, {name: why for name, why in file.left_out.items() if name not in decided}
 
 
-def _scores_completions(function: Callable[..., Any]) -> bool:
-    return "completions" in inspect.signature(function).parameters
+def _undefined(name: str, file: RewardsFile, built_in: Collection[str]) -> str:
+    if name in built_in:
+        return f"task.components.{name} is the task's own, and takes no options; set reward.weights.{name}"
+    return (
+        f"task.components.{name} has no `function` or `model`, and task.rewards defines no {name}; "
+        f"{suggest(name, [*file.rewards, *file.left_out])}"
+    )
 
 
-def _with_arguments(name: str, source: Any, args: dict[str, Any]) -> Callable[..., Any]:
-    """Bind `args` to a reward function, or call a factory with them."""
-    key = f"task.components.{name}"
+def _no_rewards(reference: str, file: RewardsFile) -> str:
+    if verl := next((name for name, function in file.callables.items() if _is_verls(function)), None):
+        return _not_trls(verl)
+    message = f"{reference} defines no public function with a `completions` argument"
+    if name := next(filter(str.isidentifier, file.left_out), None):
+        message += f"; {name} {file.left_out[name]}, and counts once reward.weights.{name} is set"
+    return message
+
+
+def _is_verls(function: Callable[..., Any]) -> bool:
+    return "solution_str" in Signature.of(function).required and not Signature.of(function).scores
+
+
+def _not_trls(name: str) -> str:
+    return (
+        f"{name} has verl's signature, which is not supported; "
+        "call it from a function that takes `completions` and returns a list"
+    )
+
+
+def _function(name: str, options: ComponentConfig, file: RewardsFile) -> Callable[..., Any]:
+    """Return what to call for this component: its function with `args` bound, or its factory's product."""
+    key, args = f"task.components.{name}", options.args
+    if options.model:
+        from ablate.tasks.reward_model import RewardModel
+
+        return _made(key, partial(RewardModel, options.model, options.label), args)
+    source = usercode.load(options.function) if options.function else file.callables[name]
     if not callable(source):
         raise UserError(f"{key}.function must name a function, as in file.py:name")
-    parameters = inspect.signature(source).parameters
-    if not inspect.isclass(source) and {"completions", "completion_ids"} & parameters.keys():
-        # `**kwargs` is there for the data's columns, and would swallow a misspelled argument.
-        if unknown := next((arg for arg in args if arg not in parameters), None):
-            raise UserError(f"{key}.args.{unknown}: no such argument; {suggest(unknown, parameters)}")
-        return partial(source, **args)
+    if _is_verls(source):
+        raise UserError(_not_trls(options.function or name))
+    in_file = not options.function and (name in file.rewards or not args)
+    if not in_file and _is_factory(source, args):
+        return _made(key, source, args)
+    # `**kwargs` is there for the data's columns, and would swallow a misspelled argument.
+    named = Signature.of(source).named
+    if unknown := next((arg for arg in args if arg not in named), None):
+        raise UserError(f"{key}.args.{unknown}: no such argument; {suggest(unknown, sorted(named))}")
+    function: Callable[..., Any] = partial(source, **args) if args else source
+    return function
+
+
+def _is_factory(source: Callable[..., Any], args: dict[str, Any]) -> bool:
+    signature = Signature.of(source)
+    if inspect.isclass(source) or "prompts" in args:
+        return True
+    needs_columns = signature.takes_all and not set(signature.required) <= args.keys()
+    return not (signature.scores or "completion_ids" in signature.named or needs_columns)
+
+
+def _made(key: str, factory: Callable[..., Any], args: dict[str, Any]) -> Callable[..., Any]:
     try:
-        made = source(**args)
-    except Exception as error:
+        made = factory(**args)
+    except UserError as error:
+        raise UserError(f"{key}: {error}") from error
+    except (Exception, SystemExit) as error:
         raise UserError(f"{key}.args: calling the factory failed: {one_line(error)}") from error
     if not callable(made):
         raise UserError(f"{key}.function takes no `completions` and returns no function, so it is no reward")

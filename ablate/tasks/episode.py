@@ -65,6 +65,7 @@ class Episode:
     state: Any = None  # the task's own, from `Task.start`
     tools: Sequence[dict[str, Any]] = ()
     ranking: Sequence[str] = ()  # with `Choices`: the row's beams, best first; its own is number `sample`
+    messages: list[Message] | None = None  # the completion, where it is known as messages already
 
     prompt_ids: list[int] = field(default_factory=list)
     completion_ids: list[int] = field(default_factory=list)

@@ -1,31 +1,22 @@
 """Every score of an episode: the task's own, and the user's components."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import SimpleNamespace
+from pathlib import Path
 from typing import Any, Self
 
 from ablate.rewards.weights import CAP, Scores
-from ablate.spec.config import TaskConfig
+from ablate.spec.config import RewardConfig, TaskConfig
 from ablate.spec.errors import ComponentError, UserError
 from ablate.spec.ids import digest, identity, input_key
-from ablate.spec.plan import Direction
-from ablate.spec.reader import Row
+from ablate.spec.plan import Direction, Notice
 from ablate.spec.schema import Role
 from ablate.store.root import Store
+from ablate.tasks.arguments import Batch, Context
 from ablate.tasks.base import Task
 from ablate.tasks.calling import Cache, Caller, Values, checked_score
 from ablate.tasks.components import Component, load_components
-from ablate.tasks.episode import Episode, Message
-
-
-def _ignore(*_: Any) -> None:
-    """Outside training there is no log for a component to add to."""
-
-
-def _no_training() -> dict[str, Any]:
-    state = SimpleNamespace(global_step=0, max_steps=1, epoch=0.0)
-    return {"trainer_state": state, "log_metric": _ignore, "log_extra": _ignore}
+from ablate.tasks.episode import Episode
 
 
 @dataclass
@@ -60,11 +51,11 @@ class StoredVerdicts:
 
 
 class Scorer:
-    def __init__(self, task: Task, cache: Cache | None = None) -> None:
+    def __init__(self, task: Task, cache: Cache | None = None, reward: RewardConfig | None = None) -> None:
         self.task = task
-        self.added = load_components(task.config)
-        self._caller = Caller(cache)
         own = {*task.components, *task.metrics, CAP}
+        self.added, self._left_out = load_components(task.config, reward or RewardConfig(), own)
+        self._caller = Caller(cache)
         if taken := next((component.name for component in self.added if component.name in own), None):
             raise UserError(f"the task already has a score called {taken}; rename your component")
 
@@ -81,48 +72,33 @@ class Scorer:
         return {**self.task.metrics, **{name: self.task.metrics.get(name, higher) for name in names}}
 
     def score(
-        self, episodes: Sequence[Episode], group_size: int = 1, training: dict[str, Any] | None = None
+        self, episodes: Sequence[Episode], group_size: int = 1, context: Context | None = None
     ) -> list[Scores]:
-        """Score whole groups. `training` holds TRL's extra arguments; it leaves out `eval_only` ones."""
+        """Score whole groups. Training leaves out the `eval_only` components."""
+        context = context or Context()
         groups = (episodes[first : first + group_size] for first in range(0, len(episodes), group_size))
         scores = [self._own(e, s) for g in groups for e, s in zip(g, self.task.score_group(g), strict=True)]
-        added = [c for c in self.added if training is None or not c.options.eval_only]
+        added = [c for c in self.added if not (context.training and c.options.eval_only)]
         if added:
-            values = self._caller.call(added, _columns(episodes), training or _no_training())
-            for component, column in zip(added, values, strict=True):
-                for score, value in zip(scores, column, strict=True):
-                    score[component.name] = value
+            batch = Batch.of(episodes, context)
+            called = [c for c in added if not (c.weightless and c.lacking(batch.lists))]
+            values = self._caller.call(called, batch)
+            for place, score in enumerate(scores):
+                score |= {c.name: values[c.name][place] if c.name in values else None for c in added}
         return scores
+
+    def left_out_notices(self) -> Iterator[Notice]:
+        """Yield the warning that lists what `task.rewards` holds besides the components, if anything."""
+        if self._left_out:
+            listed = ", ".join(f"{name} ({why})" for name, why in self._left_out.items())
+            yield Notice(
+                code="rewards_left_out",
+                message=f"left out of {Path(self.task.config.rewards).name}: {listed}; to count one, set "
+                "reward.weights.NAME, and to hide this line, task.components.NAME.enabled=false",
+            )
 
     def _own(self, episode: Episode, scores: Scores) -> Scores:
         row_id = episode.row.get("id")
         if missing := next((n for n in (*self.task.components, *self.task.metrics) if n not in scores), None):
             raise ComponentError(f"the task's score() gave no {missing} for row {row_id}; return None for it")
         return {name: checked_score(value, name, row_id) for name, value in scores.items()}
-
-
-def column_names(rows: Sequence[Row]) -> list[str]:
-    return list(dict.fromkeys(name for row in rows for name in row))
-
-
-def _columns(episodes: Sequence[Episode]) -> dict[str, list[Any]]:
-    rows = [episode.row for episode in episodes]
-    names = [name for name in column_names([{"id": None}, *rows]) if name not in ("prompt", "completion")]
-    return {name: [row.get(name) for row in rows] for name in names} | {
-        "prompts": [episode.prompt for episode in episodes],
-        "completions": [_as_trl_completion(episode) for episode in episodes],
-        "completion_ids": [episode.completion_ids for episode in episodes],
-        "episodes": list(episodes),
-    }
-
-
-def _as_trl_completion(episode: Episode) -> str | list[Message]:
-    """Text for a text prompt, messages for a chat. The environment's text never passes for the model's."""
-    if isinstance(episode.prompt, str):
-        return episode.completion
-    messages: list[Message] = []
-    for turn in episode.turns:
-        messages.append({"role": "assistant", "content": turn.text})
-        if turn.observation is not None and turn is not episode.turns[-1]:
-            messages.append({"role": "tool", "content": turn.observation})
-    return messages

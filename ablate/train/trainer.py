@@ -5,9 +5,8 @@ The loss and the optimizer are TRL's own.
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +30,10 @@ from ablate.rollout.machine import Machine
 from ablate.spec.config import Config
 from ablate.spec.ids import derive_seed
 from ablate.spec.reader import Row
+from ablate.tasks.arguments import Context, column_names
 from ablate.tasks.episode import Episode
 from ablate.tasks.scorer import Scorer
+from ablate.tasks.trainer_state import Course
 from ablate.train.batches import ROLLOUT_ROWS_PER_MICRO_BATCH
 from ablate.train.endings import Diverged
 from ablate.train.keeping import KeepingTrainer
@@ -60,7 +61,8 @@ class EpisodeTrainer(KeepingTrainer, TreeLoss, GRPOTrainer):
     ) -> None:
         self._config, self._rows, self._scorer, self._codec = config, rows, scorer, codec
         self._fast, self.use_tree = machine.fast, "shared_prompt" in machine.fast
-        self._budget_read = False
+        self._budget_read, self._columns = False, column_names(rows)
+        self._shown_state: Any = None
         train = config.train
         length = math.ceil(train.max_steps / train.updates_per_batch) * train.prompts_per_step
         ranks = difficulties(rows, config.curriculum)
@@ -157,12 +159,9 @@ class EpisodeTrainer(KeepingTrainer, TreeLoss, GRPOTrainer):
     def _calculate_rewards(self, *_: Any) -> torch.Tensor:
         config, group_size = self._config, self._config.train.num_generations
         weights = weights_at(config.reward.weights, config.curriculum, self.state.global_step)
-        extras = {
-            "trainer_state": _WatchedState(self.state, self._note_budget_read),
-            "log_metric": self._log_metric,
-            "log_extra": self._log_completion_extra,
-        }
-        own = zip(self._episodes, self._scorer.score(self._episodes, group_size, extras), strict=True)
+        own = zip(
+            self._episodes, self._scorer.score(self._episodes, group_size, self._context()), strict=True
+        )
         batch: list[Scored] = gather_object(
             [
                 Scored(
@@ -184,10 +183,25 @@ class EpisodeTrainer(KeepingTrainer, TreeLoss, GRPOTrainer):
         totals = [[math.nan if item.reward is None else item.reward] for item in batch]
         return torch.tensor(totals, dtype=torch.float32, device=self.accelerator.device)
 
-    def _note_budget_read(self) -> None:
-        if not self._budget_read and self.accelerator.is_main_process:
-            self._keeping.folder.add_provenance(reads_budget=True)
-        self._budget_read = True
+    def _context(self) -> Context:
+        """Return what rewards are told. TRL's own state counts epochs over the placeholder data set."""
+        self.accelerator.wait_for_everyone()  # for the main process's line in the log
+        log, micro_batch = self._keeping.folder.read_metrics, self.args.per_device_train_batch_size
+        course, step = Course(self._config.train, len(self._rows), log, micro_batch), self.state.global_step
+        if self._shown_state is None:
+            self._shown_state = course.state_at(step, self._note_read)
+        course.move(self._shown_state, step)
+        for name in ("num_input_tokens_seen", "total_flos", "is_local_process_zero", "is_world_process_zero"):
+            setattr(self._shown_state, name, getattr(self.state, name))
+        logs = {"log_metric": self._log_metric, "log_extra": self._log_completion_extra}
+        return Context(self._shown_state, self._columns, self._codec.tokenizer, training=True, **logs)
+
+    def _note_read(self, field: str) -> None:
+        """A reward that reads where the run ends makes a longer run more than a continuation."""
+        if field in ("max_steps", "num_train_epochs") and not self._budget_read:
+            self._budget_read = True
+            if self.accelerator.is_main_process:
+                self._keeping.folder.add_provenance(reads_budget=True)
 
     def step_record(self, logs: dict[str, Any]) -> dict[str, Any]:
         kept = {name: value for name, value in logs.items() if not _REPLACED_LOGS.fullmatch(name)}
@@ -219,19 +233,6 @@ class EpisodeTrainer(KeepingTrainer, TreeLoss, GRPOTrainer):
         super()._load_rng_state(checkpoint)
         if checkpoint and self.args.sync_ref_model:
             load_reference(self.ref_model, Path(checkpoint))
-
-
-@dataclass
-class _WatchedState:
-    """TRL's `trainer_state`. A reward that reads `max_steps` makes a longer run more than a continuation."""
-
-    _state: Any
-    _on_budget_read: Callable[[], None]
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "max_steps":
-            self._on_budget_read()
-        return getattr(object.__getattribute__(self, "_state"), name)
 
 
 def _unused(**_: Any) -> list[float]:

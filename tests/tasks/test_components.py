@@ -1,10 +1,18 @@
+import random
+import threading
+
+import psutil
 import pytest
 
+from ablate.spec.config import RewardConfig, TrainConfig
 from ablate.spec.errors import ComponentError, UserError
 from ablate.store.root import Store
 from ablate.tasks import calling
+from ablate.tasks.arguments import Context
 from ablate.tasks.prompts import Prompts
 from ablate.tasks.scorer import Scorer, StoredVerdicts
+from ablate.tasks.trainer_state import Course
+from tests.project import wait_until
 
 ROWS = [{"id": "q1", "prompt": "1+1=", "answer": "2"}, {"id": "q2", "prompt": "2+2=", "answer": "4"}]
 
@@ -13,9 +21,10 @@ ROWS = [{"id": "q1", "prompt": "1+1=", "answer": "2"}, {"id": "q2", "prompt": "2
 def scorer(project, monkeypatch):
     monkeypatch.setattr(calling, "RETRY_PAUSE_SECONDS", 0)
 
-    def make(source, cache=None, **options):
+    def make(source, cache=None, weights=None, **options):
         rewards = source and str(project.write("mine.py", source))
-        return Scorer(Prompts(Prompts.Config(target="prompts", rewards=rewards, **options)), cache)
+        task = Prompts(Prompts.Config(target="prompts", rewards=rewards, **options))
+        return Scorer(task, cache, RewardConfig(weights=weights or {}))
 
     return make
 
@@ -81,7 +90,7 @@ def test_training_leaves_out_what_is_for_evaluation_only(scorer):
         components={"b": {"eval_only": True}},
     )
     assert made.components == ["a"]
-    assert score(made, training={"trainer_state": None}) == [{"a": 1}] * 2
+    assert score(made, context=Context(training=True)) == [{"a": 1}] * 2
     assert score(made) == [{"a": 1, "b": 2}] * 2
 
 
@@ -162,3 +171,169 @@ def test_a_cached_verdict_is_asked_for_once_for_each_version_of_the_code(scorer,
     assert judged(("a", "b"), "v1") == [1, 2]
     assert judged(("a", "c"), "v1") == [1, 3]
     assert judged(("a", "c"), "v2") == [4, 5]
+
+
+def test_helpers_and_imports_are_left_out_and_listed_until_a_weight_names_them(scorer):
+    source = """
+        from functools import partial
+        from tests.tasks.test_components import imported_reward
+
+        def ask(prompts, **kwargs): return [7 for _ in prompts]
+        ask_briefly = partial(ask, words=3)
+        def make(scale, **options):
+            def reward(completions: list): return [scale, scale]
+            return reward
+        def count(completion_ids): return [len(ids) for ids in completion_ids]
+        def by_answer(answer, **kwargs): return [int(a) for a in answer]
+        def judge(completions, prompts): return ask_briefly(prompts)
+        made = make(3)
+        REWARDS = [judge, lambda completions: [0, 0]]
+    """
+    made = scorer(source)
+    assert score(made) == [{"judge": 7, "made": 3}] * 2
+    (notice,) = made.left_out_notices()
+    for part in (
+        "imported_reward (is only imported)",
+        "ask (is a helper",
+        "by_answer (takes",
+        "REWARDS[1] (",
+    ):
+        assert part in notice.message
+
+    made = scorer(source, weights={"imported_reward": 1, "count": 0, "by_answer": 2})
+    assert score(made)[1] == {"judge": 7, "made": 3, "imported_reward": 1, "count": 1, "by_answer": 4}
+    assert "imported_reward" not in next(made.left_out_notices()).message
+
+
+def test_wrappers_get_what_they_and_the_wrapped_function_ask_for(scorer):
+    made = scorer("""
+        from functools import wraps
+
+        def _batched(one):
+            @wraps(one)
+            def reward(completions, answer, **kwargs): return list(map(one, completions, answer))
+            return reward
+        def _with_client(function):
+            @wraps(function)
+            def reward(*args, **kwargs): return function(*args, client=5, **kwargs)
+            return reward
+
+        @_batched
+        def same(completion, truth): return completion == truth
+        @_with_client
+        def served(completions, client, answer): return [client + int(a) for a in answer]
+    """)
+    assert [component.lacking(["answer"]) for component in made.added] == [None, None]
+    assert [component.lacking([]) for component in made.added] == ["answer", "answer"]
+    assert score(made) == [{"same": 1, "served": 7}, {"same": 0, "served": 9}]
+
+
+def test_a_component_that_is_off_is_not_loaded_or_called(scorer):
+    source = "def a(completions): return [1, 1]\ndef b(completions): raise RuntimeError('no sandbox')"
+    with pytest.raises(ComponentError, match=r"no sandbox.*task\.components\.b\.enabled=false"):
+        score(scorer(source, weights={"b": 0}))
+    off = {"b": {"enabled": False}, "c": {"function": "absent.py:c", "enabled": False}}
+    assert score(scorer(source, components=off)) == [{"a": 1}] * 2
+    with pytest.raises(UserError, match="defines no bb; did you mean b"):
+        scorer(source, components={"bb": {"enabled": False}})
+
+
+def test_signatures_of_other_frameworks_are_refused_as_such(scorer):
+    with pytest.raises(UserError, match="compute_score has verl's signature"):
+        scorer("def compute_score(data_source, solution_str, ground_truth, extra_info=None): ...")
+
+
+def test_trls_environments_are_refused_as_such(scorer):
+    (component,) = scorer("def reached(environments, answer, **kwargs): ...").added
+    with pytest.raises(UserError, match="environment_factory is not supported"):
+        component.require_columns(["answer"], "d.csv")
+
+
+def test_each_call_gets_its_own_arguments(scorer):
+    made = scorer(
+        """
+        def first(completions, answers, prompts, completion_ids, episodes):
+            taken = [len(a["all"]) + len(p) + len(ids) for a, p, ids in zip(answers, prompts, completion_ids)]
+            for a, p, ids, episode in zip(answers, prompts, completion_ids, episodes):
+                a["all"].pop(), p.pop(), ids.pop(), episode.row["answers"]["all"].pop()
+            return taken
+        second = first
+        """,
+        chat=True,
+    )
+    episodes = [made.task.replay(ROWS[0] | {"answers": {"all": [1, 2]}}, ["2"])] * 2
+    episodes[0].completion_ids = [5]
+    assert made.score(episodes) == made.score(episodes) == [{"first": 4, "second": 4}] * 2
+
+
+@pytest.mark.parametrize("kind", ["def", "async def"])
+@pytest.mark.parametrize("options", [{}, {"timeout": 60}, {"concurrency": 2}])
+def test_an_exit_is_a_failure_of_that_component(scorer, kind, options):
+    made = scorer(f"import sys\n{kind} quits(completions): sys.exit(0)", components={"quits": options})
+    with pytest.raises(ComponentError, match=r"quits failed on .* sys\.exit\(0\) \(mine\.py:2\)"):
+        score(made)
+
+
+@pytest.mark.parametrize("options", [{"timeout": 60}, {"retries": 1}, {"cache": True}, {"concurrency": 2}])
+def test_no_option_takes_signals_from_a_reward(scorer, options):
+    source = """
+        from math_verify import parse, verify
+        def _same(text, truth):
+            try: return verify(parse(truth), parse(text))
+            except Exception: return 0
+        def equal(completions, answer): return list(map(_same, completions, answer))
+    """
+    scores = score(scorer(source, components={"equal": options}), texts=(r"$\frac{4}{2}$", "5"))
+    assert scores == [{"equal": 1}, {"equal": 0}]
+
+
+@pytest.mark.parametrize(
+    ("hang", "concurrency"),
+    [
+        ("while True: pass", None),
+        ("while True: pass", 2),
+        ("re.match('(a+)+$', 'a' * 99 + '!')", None),
+        ("try: time.sleep(600)\n    except: return [0] * len(completions)", None),
+        ("subprocess.Popen(['sleep', '600']).wait()", None),
+        ("subprocess.Popen(['sleep', '600']).wait()", 2),
+    ],
+)
+def test_a_call_that_times_out_is_stopped(scorer, hang, concurrency):
+    def running():
+        children = [child for child in psutil.Process().children() if child.status() != psutil.STATUS_ZOMBIE]
+        return {*children, *threading.enumerate()}
+
+    source = f"import re, subprocess, time\ndef slow(completions):\n    {hang}"
+    made, before = (
+        scorer(source, components={"slow": {"timeout": 0.2, "concurrency": concurrency}}),
+        running(),
+    )
+    with pytest.raises(ComponentError, match=r"slow failed on .*: no answer in 0\.2 s"):
+        score(made)
+    wait_until(lambda: running() <= before, what="the end of the call")
+
+
+@pytest.mark.parametrize("kind", ["def", "async def"])
+def test_a_component_of_weight_0_leaves_the_random_state_alone(scorer, kind):
+    import numpy
+    import torch
+
+    source = f"""
+        import random, numpy, torch
+        {kind} watcher(completions): return [random.random() + numpy.random.rand(), torch.rand(1)]
+        {kind} noisy(completions): return [random.random() + numpy.random.rand(), torch.rand(1)]
+    """
+
+    def drawn(**options):
+        random.seed(0), numpy.random.seed(0), torch.manual_seed(0)
+        return [s["noisy"] for s in score(scorer(source, **options), context=Context(training=True))]
+
+    alone = drawn(components={"watcher": {"enabled": False}})
+    assert drawn(weights={"watcher": 0}) == alone != drawn()
+
+
+def test_a_cached_value_that_follows_the_step_is_kept_for_each_step(scorer, tmp_path):
+    source = "def late(completions, **kwargs): return [kwargs['trainer_state'].global_step]"
+    made = scorer(source, StoredVerdicts(Store(tmp_path), {"late": 1}), components={"late": {"cache": True}})
+    course = Course(TrainConfig(), 8)
+    assert [score(made, context=Context(course.state_at(step)))[0]["late"] for step in (1, 2)] == [1, 2]

@@ -23,9 +23,11 @@ def build_parser() -> Parser:
 
 def main(words: list[str]) -> int:
     arguments = build_parser().parse(words)
-    overrides = [f"task={arguments.task}"] * bool(arguments.task) + arguments.overrides
+    overrides = [f"task={arguments.task}", *arguments.overrides] if arguments.task else arguments.overrides
     with redirect_stdout(sys.stderr):  # the user's components may print
         result = score_predictions(arguments.file, overrides, Path.cwd())
+    for warning in result["warnings"]:
+        print(f"warning: {warning['message']}", file=sys.stderr)
     if arguments.json:
         print(json.dumps(result, indent=2))
         return 0
