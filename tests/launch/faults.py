@@ -5,11 +5,14 @@ import json
 from ablate.store.files import whole_lines
 
 SOURCE = """
-import json, os, random, signal, time
+import json, os, random, signal, sys, time
 from pathlib import Path
 
-def fault(completions, trainer_state, **kwargs):
-    training, step = hasattr(trainer_state, "is_world_process_zero"), trainer_state.global_step + 1
+def _out_of_memory(*args, **kwargs):
+    raise RuntimeError("CUDA out of memory. Tried to allocate 2 GiB")
+
+def fault(completions, trainer_state, log_metric, **kwargs):
+    training, step = hasattr(log_metric, "__self__"), trainer_state.global_step + 1
     if training:
         with open("steps.jsonl", "a") as steps:
             gpus, node = os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("SLURMD_NODENAME")
@@ -28,8 +31,8 @@ def fault(completions, trainer_state, **kwargs):
             raise ValueError("the judge is down")
         if kind == "die":
             os.kill(os.getpid(), signal.SIGKILL)
-        if kind == "memory":
-            raise RuntimeError("CUDA out of memory. Tried to allocate 2 GiB")
+        if kind == "memory":  # in the update, since a reward's own error is not retried
+            sys.modules["torch"].Tensor.backward = _out_of_memory
         if kind == "hang":
             time.sleep(3600)
         time.sleep({"slow": 0.2, "drag": 0.04}.get(kind, 0))
