@@ -25,7 +25,7 @@ BATCH = 256
 
 
 def score_file(path: Path, scorer: Scorer, config: Config, codec: Codec | None = None) -> dict[str, Any]:
-    """Return `n`, `warnings`, and the mean of every metric, every component and the reward of `config`.
+    """Return `n`, any `warnings`, and the mean of every metric, every component and the reward of `config`.
 
     `codec` gives tokens to the completions that the file holds only as text.
     """
@@ -57,7 +57,7 @@ def score_file(path: Path, scorer: Scorer, config: Config, codec: Codec | None =
         message = f"a component reads trainer_state.{read[0]}; these are the scores before the first step"
         notices.append(Notice(code="scored_at_step_0", message=message))
     warnings = [notice.model_dump() for notice in notices]
-    return {"n": len(scores.ids), "metrics": means(scores), "warnings": warnings}
+    return {"n": len(scores.ids), "metrics": means(scores)} | ({"warnings": warnings} if warnings else {})
 
 
 def _rows_by_id(task: Task) -> dict[str, list[Row]]:

@@ -10,8 +10,8 @@ from tests.project import TOY, metrics, weights
 pytestmark = pytest.mark.slow
 
 WITNESS = """
-def witness(prompts, completions, trainer_state):
-    if hasattr(trainer_state, "is_world_process_zero"):
+def witness(prompts, completions, trainer_state, log_metric):
+    if hasattr(log_metric, "__self__"):  # in training
         with open(f"prompts-{os.environ.get('WORLD_SIZE', 1)}.txt", "a") as seen:
             seen.write("".join(f"{trainer_state.global_step}:{prompt} " for prompt in prompts))
         import psutil

@@ -1,6 +1,5 @@
 """What the user's components mean for a plan and its jobs."""
 
-
 import pytest
 
 from ablate.launch import outcome

@@ -74,4 +74,4 @@ def test_a_component_that_is_off_or_unused_asks_for_nothing(scored):
     assert unused["metrics"] == {"correct": 1, "tested": None, "reward": 1}
     assert [warning["code"] for warning in unused["warnings"]] == ["unmeasured_component"]
     off = scored(source, rows, "reward.weights.tested=2", "task.components.tested.enabled=false")
-    assert (off["metrics"], off["warnings"]) == ({"correct": 1, "reward": 1}, [])
+    assert off == {"n": 1, "metrics": {"correct": 1, "reward": 1}}

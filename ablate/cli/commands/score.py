@@ -26,7 +26,7 @@ def main(words: list[str]) -> int:
     overrides = [f"task={arguments.task}", *arguments.overrides] if arguments.task else arguments.overrides
     with redirect_stdout(sys.stderr):  # the user's components may print
         result = score_predictions(arguments.file, overrides, Path.cwd())
-    for warning in result["warnings"]:
+    for warning in result.get("warnings", []):
         print(f"warning: {warning['message']}", file=sys.stderr)
     if arguments.json:
         print(json.dumps(result, indent=2))
