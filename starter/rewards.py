@@ -1,7 +1,7 @@
 """Each public function that takes `completions` is a reward component, with TRL's signature.
 
 Name any column of the data as an argument, and it arrives as a list: `Right Answer` as `right_answer`.
-CSV cells are text.
+CSV cells are text, unless `column_types` in conf/task/mine.yaml says otherwise.
 Return a number for each completion, or None where the component does not apply.
 """
 

@@ -12,10 +12,10 @@ from ablate.rollout.codec import Codec
 from ablate.spec.config import Config
 from ablate.spec.errors import ComponentError, UserError
 from ablate.spec.plan import Notice
-from ablate.spec.reader import Row, read_rows
+from ablate.spec.reader import Row
 from ablate.spec.reader.cells import unpacked
 from ablate.tasks.arguments import Context, column_names
-from ablate.tasks.base import Task, as_task_row
+from ablate.tasks.base import Task, as_task_row, data_warnings, read_file
 from ablate.tasks.components import PROGRESS
 from ablate.tasks.episode import Episode, Message, Turn
 from ablate.tasks.scorer import Scorer
@@ -56,7 +56,7 @@ def score_file(path: Path, scorer: Scorer, config: Config, codec: Codec | None =
     if read := sorted(state.fields_read & PROGRESS):
         message = f"a component reads trainer_state.{read[0]}; these are the scores before the first step"
         notices.append(Notice(code="scored_at_step_0", message=message))
-    warnings = [notice.model_dump() for notice in notices]
+    warnings = [notice.model_dump() for notice in (*notices, *data_warnings(task, {}))]
     return {"n": len(scores.ids), "metrics": means(scores)} | ({"warnings": warnings} if warnings else {})
 
 
@@ -124,7 +124,7 @@ class _Join(Mapping[str, Row]):
 
 def _episodes(task: Task, path: Path, rows: dict[str, list[Row]], codec: Codec | None) -> Iterator[Episode]:
     join = _Join(task, rows)
-    for number, (place, given) in enumerate(read_rows(path, ("id", "completion", *task.columns))):
+    for number, (place, given) in enumerate(read_file(task, path, "test", also=["completion"])):
         try:
             trace = as_task_row(given, number)
             join.move_to(trace)

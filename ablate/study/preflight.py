@@ -23,7 +23,7 @@ from ablate.study.facts import Facts, Question
 from ablate.study.model_checks import Sources, check_model
 from ablate.study.overlap import leaked_rows
 from ablate.study.ranked import check_ranked_fields
-from ablate.tasks.base import Task, traits_of
+from ablate.tasks.base import Task, data_warnings, traits_of
 from ablate.tasks.loading import benchmarks, build_task, with_task_schema
 from ablate.tasks.scorer import Scorer
 from ablate.train.demonstrations import demonstrated_episodes
@@ -78,7 +78,7 @@ def examine(question: Question, inputs: Inputs) -> Facts:
             for warning in task.row_warnings(rows)
         ]
         + [*_leaks(config, task, train_rows, eval_rows), *_flat_order(config, ranks), *model_warnings]
-        + [*component_warnings, *start_warnings],
+        + [*data_warnings(task, sources), *component_warnings, *start_warnings],
         traits=[*traits, *traits_of(task, sources), *component_traits, *start_traits],
     )
 
