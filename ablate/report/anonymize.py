@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from ablate.spec.secrets import HIDDEN, hidden, is_key, keys_in_environment
+from ablate.spec.secrets import HIDDEN, hidden, is_key, values_to_hide
 
 _PART = r"/[^\s/,;:='\"()<>\[\]{}]+"
 _PATH = rf"(?<![\w.:/~…)\]])(?:file://|~)?(?:{_PART}){{2,}}/?"
@@ -23,7 +23,7 @@ class Anonymizer:
             "|".join([*(rf"(?<![\w./…]){re.escape(f)}(?![\w.-]){_REST}" for f in known), _PATH])
         )
         self._short: dict[str, str] = {}
-        self._keys = keys_in_environment()
+        self._keys = values_to_hide()
 
     def __call__(self, value: Any) -> Any:
         if isinstance(value, dict):

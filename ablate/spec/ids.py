@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from ablate.spec.schema import ModelT, Role, roles
+from ablate.spec.sealing import unseal_text
 
 INPUT_ROLES = frozenset({Role.DATA, Role.FILE, Role.CODE, Role.MODEL, Role.COMMAND})
 
@@ -82,4 +83,6 @@ def _canonical(value: Any) -> Any:
         return {str(key): _canonical(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_canonical(item) for item in value]
+    if isinstance(value, str):
+        return unseal_text(value, strict=False)
     return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -52,6 +52,11 @@ _LIKELY_VARIABLE = re.compile(r"(^|_)(KEY|TOKEN|SECRET|PASS|PASSPHRASE|CREDENTIA
 # Ten or more letters and digits in a row, with a digit among them. Words and file names have no such part.
 _KEY_LIKE = re.compile(r"[\w+=:.~-]*?(?=[A-Za-z]*\d)[A-Za-z\d]{10}\S*", re.ASCII)
 _ISSUED = re.compile(r"hf_[A-Za-z0-9]{30,}|gh[pous]_\w{30,}|sk-[\w-]{20,}", re.ASCII)
+# What a key looks like under any name: one word, with a long run of letters and digits.
+_OPAQUE = re.compile(r"(?=.{20})(?=.*[A-Za-z])(?=.*\d)(?=.*[A-Za-z\d]{16})[\w+=][\w+=/.~-]*", re.ASCII)
+_URL_PASSWORD = re.compile(r"://[^\s/@:]*:([^\s/@]+)@")
+
+_hidden_variables: set[str] = set()
 
 
 def is_key_variable(name: str, value: str) -> bool:
@@ -65,12 +70,17 @@ def is_key_variable(name: str, value: str) -> bool:
     return bool(_LIKELY_VARIABLE.search(name) and _KEY_LIKE.fullmatch(value))
 
 
+def is_named_like_key(name: str) -> bool:
+    """Return whether a variable's name ends like a key's, as `JUDGE_TOKEN` does."""
+    return bool(_VARIABLE.search(name.upper()))
+
+
 def keys_in_environment() -> dict[str, str]:
     """The variables that are named like a key, the longest value first."""
     found = {
         name: value.strip()
         for name, value in os.environ.items()
-        if _VARIABLE.search(name.upper()) or is_key_variable(name, value)
+        if is_named_like_key(name) or is_key_variable(name, value)
     }
     by_length = sorted(found.items(), key=lambda item: -len(item[1]))
     return {
@@ -80,6 +90,31 @@ def keys_in_environment() -> dict[str, str]:
     }
 
 
+def hide_variable(name: str) -> None:
+    """Hide a variable's value in this process's errors and log, whatever its name and its look."""
+    if name not in _hidden_variables:
+        _hidden_variables.add(name)
+        os.putenv(name, os.environ[name])  # which a masked log listens to
+
+
+def parts_to_hide(name: str, value: str) -> list[str]:
+    """Return what of a variable's value must not be shown. A doubt counts against showing it."""
+    value = value.strip()
+    named = name in _hidden_variables or is_named_like_key(name) or is_key_variable(name, value)
+    if named or (_OPAQUE.fullmatch(value) and not os.access(value, os.F_OK)):
+        parts = [value, *value.splitlines(), *value.split(",")]
+    else:
+        parts = _URL_PASSWORD.findall(value)
+    long = (part for part in dict.fromkeys(parts) if len(part) >= _SHORTEST_SOUGHT)
+    return [part for part in long if not _PLACEHOLDER.fullmatch(part)]
+
+
+def values_to_hide() -> list[str]:
+    """Return all of the environment that logs, errors and exports must not show, the longest first."""
+    parts = {part for name, value in os.environ.items() for part in parts_to_hide(name, value)}
+    return sorted(parts, key=len, reverse=True)
+
+
 def is_key(name: str, text: str) -> bool:
     """Whether the whole of a setting is one, going by its name."""
     if _SURE_NAME.search(name):
@@ -87,10 +122,18 @@ def is_key(name: str, text: str) -> bool:
     return bool(_LIKELY_NAME.search(name) and _RANDOM.fullmatch(text))
 
 
-def hidden(text: str, keys: dict[str, str] | None = None) -> str:
-    for key in (keys_in_environment() if keys is None else keys).values():
+def hidden(text: str, keys: Iterable[str] | None = None) -> str:
+    """Return `text` without `keys`, by default the environment's, and without what is written like a key."""
+    for key in values_to_hide() if keys is None else keys:
         text = text.replace(key, HIDDEN)
     return _KEY_IN_TEXT.sub(_covered, text)
+
+
+def starred(text: str, keys: Iterable[str]) -> str:
+    """Return what `hidden` does, but with a star for each hidden character."""
+    for key in keys:
+        text = text.replace(key, "*" * len(key))
+    return _KEY_IN_TEXT.sub(lambda match: _covered(match, "*" * len(match["value"] or match[0])), text)
 
 
 def require_no_keys(settings: Any) -> None:
@@ -122,7 +165,7 @@ def _holds_key(name: str, text: str) -> bool:
     return is_key(name, text) or _KEY_IN_TEXT.sub(_covered, text) != text
 
 
-def _covered(match: re.Match[str]) -> str:
+def _covered(match: re.Match[str], cover: str = HIDDEN) -> str:
     if not match["value"]:
-        return HIDDEN
-    return match[0] if _PLACEHOLDER.fullmatch(match["value"]) else match["before"] + HIDDEN
+        return cover
+    return match[0] if _PLACEHOLDER.fullmatch(match["value"]) else match["before"] + cover

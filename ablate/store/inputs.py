@@ -11,6 +11,7 @@ from ablate.spec.ids import digest, input_key, map_inputs
 from ablate.spec.reader import is_table
 from ablate.spec.reader.arrow_files import saved_files, saved_split
 from ablate.spec.schema import ModelT, Role
+from ablate.spec.sealing import unseal, unseal_text
 from ablate.store.files import checksum
 from ablate.store.hub import Hub
 from ablate.store.root import Store
@@ -35,6 +36,7 @@ class Inputs:
         """`reference` as it is frozen: an absolute path that exists, a hub name or an import path."""
         if role is Role.COMMAND:
             return reference
+        reference = unseal_text(reference)  # the name of data or of a model is part of the experiment
         if role is Role.CODE:
             file, name = usercode.split_file(reference)
             return f"{self._existing(str(file), key)}{':' * bool(name)}{name}" if file else reference
@@ -83,7 +85,7 @@ class Inputs:
                 )
 
     def localize(self, section: ModelT, planned: Mapping[str, str], weights: bool = False) -> ModelT:
-        """`section` with each planned hub name replaced by its place on disk."""
+        """`section` with each planned hub name replaced by its place on disk, and with its seals opened."""
 
         def place(role: Role, reference: str, _: str) -> str:
             fingerprint = planned.get(input_key(role, reference))
@@ -93,7 +95,8 @@ class Inputs:
                 return str(self.hub.dataset(reference))
             return str(self.hub.model(reference, fingerprint.rpartition("@")[2], weights))
 
-        return map_inputs(section, place)
+        localized: ModelT = unseal(map_inputs(section, place))
+        return localized
 
     def _fingerprint(self, role: Role, reference: str, revision: str | None) -> str:
         path = Path(reference)
@@ -113,7 +116,7 @@ class Inputs:
 
     def _command(self, command: str) -> str:
         try:
-            words = shlex.split(command)
+            words = shlex.split(unseal_text(command))
         except ValueError as error:
             raise UserError(f"train.command: {error}") from None
         parts = []

@@ -1,0 +1,76 @@
+"""Finds the text that `${oc.env:NAME}` has put into a config, and seals it."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+from omegaconf.resolvers import oc
+
+from ablate.spec.config import Config
+from ablate.spec.sealing import seal
+from ablate.spec.secrets import is_named_like_key, keys_in_environment
+from ablate.study.tree import Tree
+from ablate.tasks.loading import built_in_class
+
+# Settings that ablate only hands on. All others name the experiment, and planning must read them.
+_HANDED_ON = re.compile(
+    r"(task\.components\..+?\.args|advantage\.args|variables|train\.command|task\.system_prompt)(\.|$)"
+)
+# Such a value may have to be read as a number or a Boolean. A long row of digits may be a password.
+_SCALAR = re.compile(r"(?i)true|false|null|none|[-+]?(\d{1,7}|\d*\.\d+)(e[-+]?\d+)?")
+
+_read: dict[str, str] = {}  # the variables that the present resolution has asked for
+
+
+def _env(name: str, *default: Any) -> Any:
+    if name in os.environ:
+        _read[name] = os.environ[name]
+    return oc.env(name, *default)
+
+
+OmegaConf.register_new_resolver("oc.env", _env, replace=True)
+
+
+def with_seals(resolved: Tree, settings: Tree, project: Path) -> Any:
+    """Return `resolved`, just made of `settings` by OmegaConf, with the environment's text sealed."""
+    read = dict(_read)
+    _read.clear()
+    # A key is left as it is, for `require_no_keys` to refuse.
+    private = {
+        name: value
+        for name, value in read.items()
+        if not (is_named_like_key(name) and name in keys_in_environment())
+        and not _is_harmless(value, project)
+    }
+    if not private:
+        return resolved
+    task = resolved.get("task")
+    schema = built_in_class(task.get("_target_") if isinstance(task, dict) else None).Config
+    known = {f"task.{field.alias or name}" for name, field in schema.model_fields.items()}
+
+    def is_handed_on(key: str) -> bool:
+        parts = key.split(".")
+        of_users_task = parts[0] == "task" and ".".join(parts[:2]) not in known
+        return of_users_task or parts[0] not in Config.model_fields or bool(_HANDED_ON.match(key))
+
+    def sealed(value: Any, written: Any, key: str) -> Any:
+        if value == written:
+            return value
+        if isinstance(value, dict):
+            before = written if isinstance(written, dict) else {}
+            return {k: sealed(item, before.get(k), f"{key}.{k}".lstrip(".")) for k, item in value.items()}
+        if isinstance(value, list):
+            items = written if isinstance(written, list) else [None] * len(value)
+            return [sealed(item, was, key) for item, was in zip(value, items, strict=True)]
+        return seal(value, private) if isinstance(value, str) and is_handed_on(key) else value
+
+    return sealed(resolved, settings, "")
+
+
+def _is_harmless(value: str, project: Path) -> bool:
+    try:
+        return bool(_SCALAR.fullmatch(value)) or (project / Path(value).expanduser()).exists()
+    except (OSError, RuntimeError):  # too long for a path, or the home of nobody
+        return False
