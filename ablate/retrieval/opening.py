@@ -8,6 +8,7 @@ from ablate.retrieval.config import RetrieverConfig
 from ablate.retrieval.corpus import StoredPassages, read_corpus
 from ablate.retrieval.indexes import built_once, with_progress
 from ablate.retrieval.unrelated import Unrelated
+from ablate.spec.address import service_name
 from ablate.spec.schema import Role
 from ablate.store.indexes import IndexFolder, index_id
 from ablate.store.inputs import Inputs
@@ -17,10 +18,15 @@ from ablate.store.root import Store
 def open_retriever(config: RetrieverConfig, store: Store, report: Report) -> Retriever:
     """`config` names files on disk. Without a corpus, the invented one is searched."""
     if config.kind == "remote":
+        from ablate.retrieval.counting import count_and_remember, shortfall
         from ablate.retrieval.remote import Remote
 
         remote = Remote(config)
         remote.check()
+        if service_name(config.url):  # it was not up while the study was planned
+            counts = count_and_remember(config, store)
+            if counts.given < config.top_k:
+                report(f"Warning: {shortfall(config, counts)}.")
         return remote
 
     inputs = Inputs(store, Path.cwd())

@@ -1,15 +1,17 @@
 """Clients for Search-R1's `/retrieve` and reason-over-search's `/batch_search`."""
 
 from collections.abc import Sequence
+from http import HTTPStatus
 from typing import Any
 
-from pydantic import BaseModel, Field, TypeAdapter
+from pydantic import BaseModel, Field, TypeAdapter, model_validator
 
 from ablate.retrieval.base import IDENTITY_FIELD, IDENTITY_PATH, Passage
 from ablate.retrieval.config import RetrieverConfig
-from ablate.spec.endpoint import Endpoint
+from ablate.spec.endpoint import Endpoint, Refused
 
 QUERIES_PER_REQUEST = 512
+RERANKED = 10  # how many candidates Search-R1's reranking server looks at, unless it is told more
 # A lexical server may have nothing for a query. To tell that from a broken one, ask what any corpus has.
 _COMMON_WORDS = "first new one time people world history name is the"
 
@@ -17,6 +19,12 @@ _COMMON_WORDS = "first new one time people world history name is the"
 class _Document(BaseModel):
     id: str | int = ""
     contents: str = Field(pattern=r"\S")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, document: Any) -> Any:
+        """Search-R1's reranking server gives the text alone."""
+        return {"contents": document} if isinstance(document, str) else document
 
 
 class _Scored(BaseModel):
@@ -46,6 +54,12 @@ class Remote:
         self._endpoint, self._api = Endpoint("the retriever", config), config.api
         self._url = f"{self._endpoint.url.removesuffix(f'/{config.api}')}/{config.api}"
         self._answerable = _COMMON_WORDS
+        self._tells_reranker = True
+
+    def count(self, top_k: int, tell_reranker: bool = True) -> int:
+        """Return how many passages the server gives when it is asked for `top_k`, of words that all have."""
+        self._tells_reranker = tell_reranker
+        return len(self._request([_COMMON_WORDS], top_k)[0])
 
     def holds(self) -> Any:
         """Return what the server says it holds, or else its URL."""
@@ -70,12 +84,14 @@ class Remote:
                 raise ValueError("no passages")
             return [found[:top_k] for found in results]
 
-        body = (
-            {"queries": queries, "topk": top_k, "return_scores": True}
-            if self._api == "retrieve"
-            else {"query": queries, "top_n": top_k, "return_score": False}
-        )
-        results = self._endpoint.ask(self._url, body, read)
+        try:
+            results = self._endpoint.ask(self._url, self._body(queries, top_k), read)
+        except Refused as refusal:
+            unknown_field = refusal.status in (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY)
+            if not (unknown_field and self._tells_reranker and self._api == "retrieve"):
+                raise
+            self._tells_reranker = False
+            results = self._endpoint.ask(self._url, self._body(queries, top_k), read)
         self._answerable = next(
             (q for q, found in zip(queries, results, strict=True) if found), self._answerable
         )
@@ -83,7 +99,17 @@ class Remote:
             return results
         # Believe it only if a server that demonstrably works says so again.
         self.check()
-        return self._endpoint.ask(self._url, body, read)
+        return self._endpoint.ask(self._url, self._body(queries, top_k), read)
+
+    def _body(self, queries: list[str], top_k: int) -> dict[str, Any]:
+        if self._api == "batch_search":
+            return {"query": queries, "top_n": top_k, "return_score": False}
+        body = {"queries": queries, "topk": top_k, "return_scores": True}
+        if self._tells_reranker:  # Search-R1's reranking server reads these, and not `topk`
+            body["topk_rerank"] = top_k
+            if top_k > RERANKED:
+                body["topk_retrieval"] = top_k
+        return body
 
     def _passages(self, reply: Any) -> list[list[Passage]]:
         if self._api == "batch_search":

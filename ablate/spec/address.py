@@ -17,6 +17,11 @@ def service_variable(name: str) -> str:
     return f"ABLATE_{name.upper()}_URL"
 
 
+def command_variable(name: str) -> str:
+    """Return the environment variable in which a job finds the command that started a service."""
+    return f"ABLATE_{name.upper()}_COMMAND"
+
+
 def service_name(address: str | None) -> str | None:
     return address.removeprefix(SERVICE) if address and address.startswith(SERVICE) else None
 

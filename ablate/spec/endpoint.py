@@ -28,6 +28,10 @@ T = TypeVar("T")
 class Refused(ServiceError):
     """The server understood the request and will not serve it, so asking again would not help."""
 
+    def __init__(self, message: str, status: int = HTTPStatus.BAD_REQUEST) -> None:
+        super().__init__(message)
+        self.status = status
+
 
 class Endpoint:
     def __init__(self, what: str, config: EndpointConfig) -> None:
@@ -56,7 +60,9 @@ class Endpoint:
                     return read(reply.json())
                 fault = f"answered {reply.status_code} {self._shown(reply.text)}"
                 if reply.status_code < 500 and reply.status_code not in _PASSING_STATUSES:
-                    raise Refused(f"{self._what} at {url} {fault}; check its address and settings")
+                    raise Refused(
+                        f"{self._what} at {url} {fault}; check its address and settings", reply.status_code
+                    )
             except httpx.TimeoutException:
                 fault = f"gave no answer in {self._config.timeout:g} s"
             except httpx.HTTPError as error:

@@ -1,11 +1,22 @@
-"""What a server says it is, remembered under the root for the days on which it is down."""
+"""What identifies a server: what it says it is, or the command that starts it."""
 
+import re
+import shlex
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from ablate.spec.errors import ServiceError
 from ablate.spec.ids import digest
+from ablate.spec.schema import Role
+from ablate.store.inputs import Inputs
 from ablate.store.root import Store
+
+# Options and variables of a command that say where a server runs, or where it writes.
+_PLACEMENT = re.compile(
+    r"(?i)(^|[-_])(port|host|gpus?|devices?|parallel[-_]size|[tdp]p([-_]size)?"
+    r"|log|logs|logfile|out|output|pid|pidfile|cache[-_]dir|download[-_]dir|root)([-_]|$)"
+)
 
 
 def identity_of(store: Store, question: Any, ask: Callable[[], Any], otherwise: Any) -> Any:
@@ -33,3 +44,41 @@ def identity_of(store: Store, question: Any, ask: Callable[[], Any], otherwise: 
     if answer is None:
         return otherwise
     return (store.recall("service_answers", digest(answer)) or {"identity": answer})["identity"]
+
+
+def describe_command(command: str, store: Store, project: Path) -> list[str]:
+    """Return the words of a service's command, with files by their content and without ports or GPUs."""
+    inputs = Inputs(store, project)
+    words = shlex.split(command)
+    described = []
+    for before, word in zip(["", *words], words, strict=False):
+        option, equals, value = word.partition("=")
+        follows_placement = before.startswith("-") and "=" not in before and _PLACEMENT.search(before)
+        if "{port}" in word or (follows_placement and not word.startswith("-") and not equals):
+            continue
+        if (equals or word.startswith("-")) and _PLACEMENT.search(option):
+            continue
+        if before == "-m" and all(part.isidentifier() for part in word.split(".")):
+            described.append(inputs.fingerprint(Role.CODE, word))
+        elif not before and not (project / word).is_relative_to(project):
+            described.append(Path(word).name)  # an installed program, wherever this machine keeps it
+        elif equals:
+            described.append(f"{option}={_by_content(value, inputs, store, project)}")
+        else:
+            described.append(_by_content(word, inputs, store, project))
+    return described
+
+
+def _by_content(word: str, inputs: Inputs, store: Store, project: Path) -> str:
+    """Return the fingerprint of the file or folder that `word` names, or else `word`."""
+    path = project / word
+    try:
+        is_file, is_folder = path.is_file(), path.is_dir()
+    except OSError:  # too long for a name, as a chat template is
+        return word
+    if is_file:
+        return inputs.fingerprint(Role.CODE if path.suffix == ".py" else Role.FILE, str(path))
+    # A folder that holds the project or its results changes with every run.
+    if is_folder and not any(own.resolve().is_relative_to(path.resolve()) for own in (project, store.root)):
+        return inputs.fingerprint(Role.MODEL if (path / "config.json").exists() else Role.FILE, str(path))
+    return word

@@ -26,6 +26,7 @@ from ablate.study.identities import (
     start_identity,
     trained_part,
 )
+from ablate.study.serving import with_passage_counts
 from ablate.train.batches import has_router_loss, split_dependence
 
 
@@ -98,6 +99,7 @@ class Freezer:
         for config, (train, evaluation), facts in zip(
             configs, inputs, gather_facts(questions, self._store, self._project), strict=True
         ):
+            facts = with_passage_counts(facts, config, self._store)
             config = complete(config, facts, self._quick_test, trains)
             folder = self._inputs.localize(config.model, train).name
             router_loss = bool(folder and has_router_loss(Path(folder)))

@@ -1,7 +1,5 @@
 """Describes the servers that decide a config's results: a retriever, a judge, a model server."""
 
-import re
-import shlex
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from pathlib import Path
@@ -14,24 +12,16 @@ from ablate.spec.address import service_name
 from ablate.spec.config import Config, EndpointConfig, ModelServerConfig
 from ablate.spec.errors import ServiceError, UserError
 from ablate.spec.plan import Stage, Trait
-from ablate.spec.schema import Role
-from ablate.store.inputs import Inputs
 from ablate.store.root import Store
-from ablate.store.services import identity_of
+from ablate.store.services import describe_command, identity_of
 from ablate.tasks.search_qa.config import SearchQAConfig
 from ablate.tasks.verify.config import JudgeConfig
-
-# Options and variables of a command that say where a server runs, or where it writes.
-_PLACEMENT = re.compile(
-    r"(?i)(^|[-_])(port|host|gpus?|devices?|parallel[-_]size|[tdp]p([-_]size)?"
-    r"|log|logs|logfile|out|output|pid|pidfile|cache[-_]dir|download[-_]dir|root)([-_]|$)"
-)
 
 
 def describe_services(config: Config, store: Store, project: Path) -> list[Trait]:
     """Return a trait for each server that the config names. Its value is what the server holds."""
     traits = []
-    for key, endpoint, stages in _endpoints(config):
+    for key, endpoint, stages in endpoints_of(config):
         started = service_name(endpoint.url)
         if started is None:
             value = _describe_running(endpoint, store)
@@ -46,45 +36,7 @@ def describe_services(config: Config, store: Store, project: Path) -> list[Trait
     return traits
 
 
-def describe_command(command: str, store: Store, project: Path) -> list[str]:
-    """Return the words of a service's command, with files by their content and without ports or GPUs."""
-    inputs = Inputs(store, project)
-    words = shlex.split(command)
-    described = []
-    for before, word in zip(["", *words], words, strict=False):
-        option, equals, value = word.partition("=")
-        follows_placement = before.startswith("-") and "=" not in before and _PLACEMENT.search(before)
-        if "{port}" in word or (follows_placement and not word.startswith("-") and not equals):
-            continue
-        if (equals or word.startswith("-")) and _PLACEMENT.search(option):
-            continue
-        if before == "-m" and all(part.isidentifier() for part in word.split(".")):
-            described.append(inputs.fingerprint(Role.CODE, word))
-        elif not before and not (project / word).is_relative_to(project):
-            described.append(Path(word).name)  # an installed program, wherever this machine keeps it
-        elif equals:
-            described.append(f"{option}={_by_content(value, inputs, store, project)}")
-        else:
-            described.append(_by_content(word, inputs, store, project))
-    return described
-
-
-def _by_content(word: str, inputs: Inputs, store: Store, project: Path) -> str:
-    """Return the fingerprint of the file or folder that `word` names, or else `word`."""
-    path = project / word
-    try:
-        is_file, is_folder = path.is_file(), path.is_dir()
-    except OSError:  # too long for a name, as a chat template is
-        return word
-    if is_file:
-        return inputs.fingerprint(Role.CODE if path.suffix == ".py" else Role.FILE, str(path))
-    # A folder that holds the project or its results changes with every run.
-    if is_folder and not any(own.resolve().is_relative_to(path.resolve()) for own in (project, store.root)):
-        return inputs.fingerprint(Role.MODEL if (path / "config.json").exists() else Role.FILE, str(path))
-    return word
-
-
-def _endpoints(config: Config) -> Iterator[tuple[str, EndpointConfig, list[Stage]]]:
+def endpoints_of(config: Config) -> Iterator[tuple[str, EndpointConfig, list[Stage]]]:
     """Yield the key of each URL that is used, its section, and the stages that use it."""
     task = config.task
     retrievers: dict[str, tuple[EndpointConfig, list[Stage]]] = {}

@@ -1,9 +1,14 @@
-"""Refuses addresses and services that cannot work together, before any job starts."""
+"""Checks addresses and services, and what a retriever gives, before any job starts."""
 
+from ablate.retrieval.config import RetrieverConfig
 from ablate.spec.address import service_name
 from ablate.spec.config import Config
 from ablate.spec.errors import UserError, suggest
+from ablate.spec.plan import Notice, Trait
 from ablate.spec.schema import flatten
+from ablate.store.root import Store
+from ablate.study.facts import Facts
+from ablate.study.service_identity import endpoints_of
 
 
 def check_servers(config: Config, trains: bool) -> None:
@@ -22,3 +27,20 @@ def check_servers(config: Config, trains: bool) -> None:
         )
     if not url and (idle := next((name for name, s in services.items() if s.serves_model), None)):
         raise UserError(f"nothing would use the model server {idle}; set eval.server.url=service:{idle}")
+
+
+def with_passage_counts(facts: Facts, config: Config, store: Store) -> Facts:
+    """Return `facts` with a warning for each remote retriever that gives fewer passages than `top_k`."""
+    warnings, traits = list(facts.warnings), list(facts.traits)
+    for key, retriever, stages in endpoints_of(config):
+        if not isinstance(retriever, RetrieverConfig):
+            continue
+        from ablate.retrieval.counting import counted, shortfall  # httpx takes a while to import
+
+        counts = counted(retriever, store)
+        if counts and counts.given < retriever.top_k:
+            warnings.append(Notice(code="few_passages", message=shortfall(retriever, counts)))
+        if counts and counts.by_topk_alone < counts.given:
+            reason = f"the reranking server gave {counts.by_topk_alone} passages, and not {retriever.top_k}"
+            traits.append(Trait(name=f"{key.removesuffix('url')}topk_rerank", stages=stages, reason=reason))
+    return facts.model_copy(update={"warnings": warnings, "traits": traits})

@@ -1,6 +1,7 @@
 """Questions and predictions, as they stand in users' files."""
 
 import re
+import unicodedata
 from typing import Any
 
 from ablate.spec.errors import UserError
@@ -32,7 +33,8 @@ def golden_answers(row: Row) -> list[str]:
     if isinstance(value, str):
         value = _list_in_cell(value.strip())
     answers = value if isinstance(value, list) else [] if value is None else [value]
-    return [as_text(answer, "golden_answers") for answer in answers]
+    # Composed, as the passages are and as a model writes.
+    return [unicodedata.normalize("NFC", as_text(answer, "golden_answers")) for answer in answers]
 
 
 def _list_in_cell(cell: str) -> list[Any]:

@@ -1,15 +1,20 @@
 """A language model that says whether an answer means the same as the truth."""
 
+import os
 import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import urlsplit
 
 from pydantic import BaseModel, Field
 
+from ablate.spec.address import command_variable, service_name
+from ablate.spec.errors import UserError
 from ablate.spec.ids import digest
 from ablate.store.root import Store
+from ablate.store.services import describe_command, identity_of
 from ablate.tasks.verify.config import JudgeConfig
 
 INSTRUCTIONS = (
@@ -27,11 +32,14 @@ class Case(NamedTuple):
 
 
 class _Message(BaseModel):
-    content: str
+    content: str | None = None
+    reasoning_content: str | None = None  # where a server parts the thought from the answer
+    reasoning: str | None = None
 
 
 class _Choice(BaseModel):
     message: _Message
+    finish_reason: str | None = None
 
 
 class _Completion(BaseModel):
@@ -43,20 +51,41 @@ class Judge:
 
     def __init__(self, config: JudgeConfig, store: Store | None) -> None:
         """With a `store`, all runs under its root share the verdicts."""
-        from ablate.spec.endpoint import Endpoint
+        from ablate.spec.endpoint import Endpoint, openai_base
 
         self._config, self._store = config, store
         self._endpoint = Endpoint("the judge", config)
+        self._base = openai_base(self._endpoint.url)
         self._known: dict[Case, bool] = {}
 
     def verdicts(self, cases: Iterable[Case]) -> list[bool]:
         cases = list(cases)
         if new := [case for case in dict.fromkeys(cases) if case not in self._known]:
             with ThreadPoolExecutor(self._config.concurrency) as pool:
-                self._known.update(zip(new, pool.map(self._verdict, new), strict=True))
+                self._known.update(
+                    zip(new, pool.map(partial(self._verdict, self._identity), new), strict=True)
+                )
         return [self._known[case] for case in cases]
 
-    def _verdict(self, case: Case) -> bool:
+    @cached_property
+    def _identity(self) -> Any:
+        """What the server is. Another model under the same name must not get this one's stored verdicts."""
+        from ablate.spec.endpoint import served_models
+
+        if self._store is None:
+            return None
+        started = service_name(self._config.url)
+        if started and command_variable(started) in os.environ:
+            return describe_command(os.environ[command_variable(started)], self._store, Path.cwd())
+        url, model = f"{self._base}/models", self._config.model
+        return identity_of(
+            self._store,
+            [url, model],
+            lambda: served_models(self._endpoint.look(url), model),
+            self._endpoint.url,
+        )
+
+    def _verdict(self, identity: Any, case: Case) -> bool:
         asked = (
             f"Question:\n{case.question}\n\nCorrect answer:\n{case.truth}\n\nAnswer to grade:\n{case.answer}"
         )
@@ -66,20 +95,28 @@ class Judge:
             "temperature": 0,
             "max_tokens": self._config.max_tokens,
         }
-        key = digest(body) + digest([body])  # 96 bits: a long study asks for millions
+        key = digest([identity, body]) + digest([body, identity])  # 96 bits: a long study asks for millions
         place = (f"verdicts/judge/{key[:2]}", key)
         if self._store and isinstance(stored := self._store.recall(*place), bool):
             return stored
-        base = self._endpoint.url.rstrip("/").removesuffix("/chat/completions")
-        base += "" if urlsplit(base).path else "/v1"
-        verdict = self._endpoint.ask(f"{base}/chat/completions", body, _read_verdict)
+        verdict = self._endpoint.ask(f"{self._base}/chat/completions", body, self._read_verdict)
         if self._store:
             self._store.remember(*place, verdict)
         return verdict
 
-
-def _read_verdict(reply: Any) -> bool:
-    text = _Completion.model_validate(reply).choices[0].message.content
-    if not (verdict := _VERDICT.match(text.rpartition("</think>")[2])):
-        raise ValueError(f"neither yes nor no: {text[-80:]!r}")
-    return verdict[1].lower() == "yes"
+    def _read_verdict(self, reply: Any) -> bool:
+        choice = _Completion.model_validate(reply).choices[0]
+        text = choice.message.content or ""
+        _, closed, answer = text.rpartition("</think>")
+        verdict = _VERDICT.match(answer)
+        # A thought may begin with "No, wait", and the template may have opened it, so that no tag shows.
+        has_thought = bool(closed or choice.message.reasoning_content or choice.message.reasoning)
+        is_final = verdict and (has_thought or not answer[verdict.end() :].strip(" \n.*!\"'"))
+        if "<think>" in answer or (choice.finish_reason == "length" and not is_final):
+            raise UserError(
+                f"the judge's reply was cut off before its verdict, at {text[-60:]!r}; "
+                f"raise task.judge.max_tokens, which is {self._config.max_tokens}"
+            )
+        if not verdict:
+            raise ValueError(f"neither yes nor no: {text[-80:]!r}")
+        return verdict[1].lower() == "yes"
