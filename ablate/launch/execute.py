@@ -19,7 +19,7 @@ from ablate.spec.ids import input_key
 from ablate.spec.launcher import LauncherConfig
 from ablate.spec.plan import Run
 from ablate.spec.schema import Role
-from ablate.store.files import remove, scratch_beside, write_json
+from ablate.store.files import damaged_file, remove, scratch_beside, write_json
 from ablate.store.inputs import Inputs
 from ablate.store.jobs import ProgressClock
 from ablate.store.study import policy_of
@@ -193,7 +193,10 @@ class Execution:
         return Course(config.train, rows, log, micro_batch).state_at(self.job.step)
 
     def _start_policy(self, config: Config) -> Policy:
-        return Policy.start(config, self.study.store.start(policy_of(self.job.run, 0)))
+        folder = self.study.store.start(policy_of(self.job.run, 0))
+        if config.has_warm_start and (damage := damaged_file(folder.final)):
+            raise UserError(f"{damage} is damaged; delete {folder.path} to make the warm start again")
+        return Policy.start(config, folder)
 
     def _evaluated_policy(self, config: Config) -> Policy:
         start, step = self._start_policy(config), self.job.step

@@ -94,6 +94,27 @@ def try_model(schema: type[ModelT], path: Path) -> ModelT | None:
     return validated(schema, content, path) if content else None
 
 
+def damaged_file(folder: Path) -> Path | None:
+    """Return a file of a saved model that is cut short or missing, if there is one."""
+    for path in sorted(folder.glob("*.json")):
+        if try_json(path) is None:
+            return path
+    weights = sorted(folder.glob("*.safetensors"))
+    if not weights:
+        return folder / "model.safetensors"
+    return next((path for path in weights if not _holds_all_tensors(path)), None)
+
+
+def _holds_all_tensors(path: Path) -> bool:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "numpy"):  # compares the header with the file's size, and reads no more
+            return True
+    except SafetensorError:
+        return False
+
+
 def whole_lines(path: Path) -> Iterator[bytes]:
     """The lines of a file that may be missing, or end in a line that is still being written."""
     try:

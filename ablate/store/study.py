@@ -1,6 +1,7 @@
 """A study's folder: its plan, and a view of the results that the plan names."""
 
 from pathlib import Path
+from typing import Any
 
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.plan import Cell, Plan, Run, State, escape
@@ -45,7 +46,7 @@ class Study:
     def set_aside(self) -> list[Run]:
         """Runs and cells of earlier commands that the present plan leaves out. Each has its own setup."""
         path = self.path / _SET_ASIDE
-        runs = [validated(Run, run, path) for run in read_json(path)] if path.exists() else []
+        runs = [validated(Run, run, path) for run in _read_own(path)] if path.exists() else []
         _require_plain_paths(runs, path)
         return runs
 
@@ -112,13 +113,24 @@ def study_paths(root: Path) -> list[Path]:
 
 
 def read_plan(path: Path) -> Plan:
-    content = read_json(path)
+    content = _read_own(path)
     require_known_format(path, content)
     plan = validated(Plan, content, path)
     _require_plain_paths(plan.runs, path)
     if fault := _contradiction(plan, whole=path.name == META):
         raise UserError(f"{path}: {fault}; the file is damaged, so run the command that made it again")
     return plan
+
+
+def _read_own(path: Path) -> Any:
+    try:
+        return read_json(path)
+    except UserError as error:
+        if not path.is_file():
+            raise
+        cause = str(error).partition("; ")[0]
+        fix = "delete it and run the command that made it again, which finds the finished runs"
+        raise UserError(f"{cause}; the file is damaged, so {fix}") from None
 
 
 def _require_plain_paths(runs: list[Run], path: Path) -> None:

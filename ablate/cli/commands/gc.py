@@ -1,10 +1,12 @@
 """`ablate gc`"""
 
+import os
+
 from rich.filesize import decimal
 
 from ablate.cli.arguments import Parser
 from ablate.cli.console import listing, make_console, plain, print_within, say, shown
-from ablate.launch.garbage import find_garbage, free
+from ablate.launch.garbage import Garbage, find_garbage, free
 from ablate.spec.errors import UserError
 from ablate.store.root import Store
 
@@ -40,6 +42,7 @@ def main(words: list[str]) -> int:
         table.add_row(decimal(item.size), item.reason, plain(shown(item.path)))
     print_within(console, [table])
     if arguments.delete:
+        _require_writable(garbage)
         say(console, f"Freed {decimal(sum(item.size for item in garbage if free(item)))}.")
     else:
         say(
@@ -47,3 +50,13 @@ def main(words: list[str]) -> int:
             f"--delete would free {decimal(sum(item.size for item in garbage))}. Nothing was deleted.",
         )
     return 0
+
+
+def _require_writable(garbage: list[Garbage]) -> None:
+    """Refuse before the first deletion, so that what is said to be freed is freed."""
+    for item in garbage:
+        for folder in (item.path.parent, *(folder for folder, _, _ in os.walk(item.path))):
+            if not os.access(folder, os.W_OK):
+                raise UserError(
+                    f"{folder} is read-only, so nothing was deleted; make it writable, or ask its owner"
+                )
