@@ -14,13 +14,16 @@ from pathlib import Path
 from typing import NoReturn
 
 from ablate.launch import distributed, services
+from ablate.launch.environment import warning_signal
 from ablate.launch.jobs import Job, jobs_of
 from ablate.launch.outcome import SUSPECT_NOTE, Outcome
 from ablate.launch.processes import die_with, restore_python_defaults
 from ablate.spec import usercode
 from ablate.spec.errors import UserError
+from ablate.spec.secrets import hidden
 from ablate.spec.version import __version__
 from ablate.store.launches import Launch
+from ablate.store.logs import flush_output, mask_output
 from ablate.tasks.suspects import SUSPECTS
 from ablate.train.endings import Killed
 
@@ -31,15 +34,13 @@ def attempt(launch_path: Path, key: str, supervisor: int) -> NoReturn:
         os.setsid()
     die_with(supervisor)
     # Only the supervisor answers signals: it asks for a checkpoint first.
-    ignored = (signal.SIGTERM, signal.SIGUSR2, signal.SIGCONT)
+    ignored = {signal.SIGTERM, signal.SIGUSR2, warning_signal(), signal.SIGCONT}
     for number in ignored:
         signal.signal(number, lambda *_: None)
     restore_python_defaults(ignored)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     launch, job = _find(launch_path, key)
-    log = os.open(job.folder.log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
-    for stream in (sys.stdout, sys.stderr):
-        os.dup2(log, stream.fileno())
+    mask_output(job.folder.log)
     _report(job, lambda: _lead(launch, job), final=True)
 
 
@@ -72,16 +73,20 @@ def _lead(launch: Launch, job: Job) -> None:
     execution.finish_training()
 
 
-def _node(launch: Launch, job: Job, host: str, port: str) -> None:
+def _node(launch: Launch, job: Job, rendezvous: Path) -> None:
     wanted = launch.order.launcher.services_of(job.stage)
     with services.running(wanted, services.take_gpus(wanted), job.folder):
-        if status := distributed.run_ranks(launch, job, host, port):
+        if status := distributed.run_ranks(launch, job, rendezvous):
             raise Killed(f"a training process ended with status {status}")
 
 
-def _rank(launch: Launch, job: Job) -> None:
-    from ablate.launch.execute import Execution
+def _rank(launch: Launch, job: Job, rendezvous: Path) -> None:
+    mask_output()  # for keys that the user's code sets in this process
 
+    from ablate.launch.execute import Execution
+    from ablate.launch.ranks import meet_in
+
+    meet_in(rendezvous)
     Execution(job, launch.order.launcher).train()
 
 
@@ -107,17 +112,18 @@ def _report(job: Job, work: Callable[[], None], final: bool) -> NoReturn:
     with suppress(OSError):
         if outcome:
             outcome.seconds = time.monotonic() - began
+            outcome.cause = hidden(outcome.cause)
             outcome.write(job.folder)
-        sys.stdout.flush()
+    flush_output()
     os._exit(0 if outcome is None or outcome.kind in ("done", "interrupted") else 1)
 
 
-def main(role: str, launch_path: str, key: str, *rendezvous: str) -> None:
+def main(role: str, launch_path: str, key: str, rendezvous: str) -> None:
     die_with(os.getppid())
     launch, job = _find(Path(launch_path), key)
     if role == "node":
-        _report(job, lambda: _node(launch, job, *rendezvous), final=False)
-    _report(job, lambda: _rank(launch, job), final=False)
+        _report(job, lambda: _node(launch, job, Path(rendezvous)), final=False)
+    _report(job, lambda: _rank(launch, job, Path(rendezvous)), final=False)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,11 @@
 """The environment variables that jobs get, and those that they must not inherit."""
 
 import os
+import signal
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+
+from ablate.spec.errors import UserError
 
 # These must be set before the libraries are imported.
 SETTINGS = {
@@ -14,6 +17,15 @@ SETTINGS = {
 }
 # A parent's own rendezvous would make two runs on one host meet.
 RENDEZVOUS = ("MASTER_ADDR", "MASTER_PORT", "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+WARNING_SIGNAL = "SUBMITIT_PREEMPT_SIGNAL"
+
+
+def warning_signal() -> signal.Signals:
+    """Return the signal with which SLURM warns a job of its time limit."""
+    name = os.environ.get(WARNING_SIGNAL, "USR2")
+    if f"SIG{name}" not in signal.Signals.__members__ or name in ("KILL", "STOP"):
+        raise UserError(f"{WARNING_SIGNAL}={name} is no signal that a job can catch; set it to USR1 or USR2")
+    return signal.Signals[f"SIG{name}"]
 
 
 def for_jobs() -> dict[str, str]:

@@ -18,6 +18,7 @@ from ablate.spec.errors import UserError
 from ablate.spec.launcher import LauncherConfig
 from ablate.store.claims import Process
 from ablate.store.launches import Launch
+from ablate.store.logs import mask_output, private_mode
 from ablate.store.study import Study
 
 POLL_SECONDS = 0.2
@@ -42,6 +43,7 @@ def drive(launch: Launch, on_poll: Callable[[], None]) -> None:
     launch.set_driver(os.getpid())
     jobs = jobs_of(launch.study, launch.order.train)
     devices = slots_for(launch.study, launch.order.launcher)
+    launch.submitit.mkdir(private_mode(launch.path), exist_ok=True)
     executor = submitit.LocalExecutor(launch.submitit)
     executor.update_parameters(timeout_min=NO_TIME_LIMIT_MINUTES, stderr_to_stdout=True)
     slots: dict[int, submitit.Job[None]] = {}
@@ -72,6 +74,7 @@ def run_slot(launch_path: Path, devices: str, slots: int) -> None:
     terminated: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: terminated.append(number))
     signal.signal(signal.SIGINT, lambda *_: None)  # multiprocessing unblocks it when it first spawns
+    mask_output()
 
     def stopping() -> bool:
         orphaned = os.getppid() != controller or not launch.driver_alive()

@@ -15,10 +15,11 @@ from urllib.request import ProxyHandler, build_opener
 import psutil
 
 from ablate.launch import processes
-from ablate.spec.address import LOOPBACK, service_variable
+from ablate.spec.address import LOOPBACK, command_variable, service_variable
 from ablate.spec.errors import ServiceError, UserError
 from ablate.spec.launcher import ServiceConfig
 from ablate.store.jobs import JobFolder
+from ablate.store.logs import MaskedLog
 from ablate.train.endings import Killed
 
 POLL_SECONDS = 0.2
@@ -55,12 +56,15 @@ def running(
     with ExitStack() as stack:
         started = [_Service(name, config, gpus[name], folder, model) for name, config in services.items()]
         for service in started:
+            stack.callback(service.close_log)
             service.start()
             stack.callback(service.stop)
         for service in started:
             service.wait_until_healthy()
             os.environ[service_variable(service.name)] = service.url
             stack.callback(os.environ.pop, service_variable(service.name))
+            os.environ[command_variable(service.name)] = service.config.command
+            stack.callback(os.environ.pop, command_variable(service.name))
             print(f"The service {service.name} is up at {service.url}; its log is {service.log}.", flush=True)
         try:
             yield
@@ -78,6 +82,7 @@ class _Service:
     devices: str
     folder: JobFolder
     model: Path | None
+    _writer: MaskedLog | None = None
 
     @property
     def log(self) -> Path:
@@ -91,20 +96,26 @@ class _Service:
         words = shlex.split(self.config.command)
         for placeholder, value in values.items():
             words = [word.replace(placeholder, value) for word in words]
+        self.close_log()
+        self._writer = MaskedLog.open(self.log, append=False)
         # It stays in the job's process group, so that it also ends when the job is killed.
-        with self.log.open("wb") as log:
-            try:
-                self._process = psutil.Popen(
-                    words,
-                    env=os.environ | {_DEVICES: self.devices},
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                )
-            except OSError as error:
-                raise UserError(
-                    f"launcher.services.{self.name}.command: cannot run {words[0]}: {error.strerror}"
-                ) from None
+        try:
+            self._process = psutil.Popen(
+                words,
+                env=os.environ | {_DEVICES: self.devices},
+                stdin=subprocess.DEVNULL,
+                stdout=self._writer.pipe,
+                stderr=self._writer.pipe,
+            )
+        except OSError as error:
+            raise UserError(
+                f"launcher.services.{self.name}.command: cannot run {words[0]}: {error.strerror}"
+            ) from None
+
+    def close_log(self) -> None:
+        if self._writer:
+            self._writer.close()
+            self._writer = None
 
     def wait_until_healthy(self) -> None:
         deadline, attempts = time.monotonic() + self.config.startup_seconds, 1
@@ -148,4 +159,6 @@ class _Service:
             return False
 
     def _output(self) -> str:
+        if self._writer:
+            self._writer.flush()
         return self.log.read_text(errors="replace")

@@ -15,6 +15,7 @@ from ablate.spec.errors import UserError
 from ablate.spec.launcher import LauncherConfig
 from ablate.store.inputs import Inputs
 from ablate.store.launches import Launch
+from ablate.store.logs import MaskedLog
 from ablate.store.study import Study
 from ablate.store.view import link_run
 from ablate.tasks.loading import with_task_schema
@@ -61,10 +62,10 @@ def follow(launch: Launch, on_poll: Callable[[], None]) -> None:
 def detach(launch: Launch) -> None:
     """Let the launch go on after logout."""
     if launch.order.launcher.kind == "local":
-        with launch.log.open("ab") as log:
+        with MaskedLog.open(launch.log) as log:
             command = [sys.executable, "-m", __name__, str(launch.path)]
             driver = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+                command, stdin=subprocess.DEVNULL, stdout=log.pipe, stderr=log.pipe, start_new_session=True
             )
         launch.set_driver(driver.pid)
 

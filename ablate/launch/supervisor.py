@@ -87,7 +87,6 @@ class Supervisor:
             child.kill()
             child.join()
             folder.free_reserve()
-            folder.mask_keys()
             if job.stage != "evaluate":
                 remove(job.run_folder.staging)
         return Outcome.read(folder) or Outcome(kind="killed", cause=_death(child.exitcode))

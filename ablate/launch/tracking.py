@@ -12,6 +12,7 @@ from ablate.launch.jobs import Job
 from ablate.spec.config import TrackingConfig
 from ablate.spec.ids import digest
 from ablate.spec.plan import Run
+from ablate.store.logs import MaskedLog
 from ablate.store.study import Study
 
 FLUSH_SECONDS = 45  # for each run
@@ -91,8 +92,10 @@ def _start(study: Study, action: str, runs: list[Run]) -> "subprocess.Popen[byte
     command += [_mode(tracking), action, *(run.path for run in runs)]
     try:
         folder.mkdir(exist_ok=True)
-        with (folder / "mirror.log").open("ab") as log:
-            return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=log, stderr=log)
+        with MaskedLog.open(folder / "mirror.log") as log:
+            return subprocess.Popen(
+                command, env=environment, stdin=subprocess.PIPE, stdout=log.pipe, stderr=log.pipe
+            )
     except OSError:
         return None
 

@@ -1,17 +1,25 @@
 """The schema of a launcher profile. Nothing here enters a run's id."""
 
 import os
+import re
 import shlex
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
+from ablate.spec.errors import UserError
 from ablate.spec.schema import Count, Positive, Section, Whole
 
 
 def cpu_cores() -> int:
     """The cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def require_one_line(key: str, value: str) -> None:
+    """Refuse a value that would not stay within its `#SBATCH` line."""
+    if re.search(r"[\x00-\x08\x0a-\x1f]", value):
+        raise UserError(f"{key}={value!r}: sbatch takes no line break or control character; remove it")
 
 
 class ServiceConfig(Section):

@@ -9,9 +9,10 @@ from typing import Any
 from pydantic import BaseModel
 
 from ablate.spec.plan import State
-from ablate.spec.secrets import hidden, keys_in_environment
+from ablate.spec.secrets import hidden, values_to_hide
 from ablate.store.claims import Claims
 from ablate.store.files import overwrite, try_model, write_json
+from ablate.store.logs import open_private
 
 _RESERVE_BYTES = 1 << 17
 
@@ -55,15 +56,13 @@ class JobFolder:
         write_json(self._record, self.record().model_dump() | changes)
 
     def add_to_log(self, line: str) -> None:
-        with suppress(OSError), self.log.open("a", encoding="utf-8") as log:
+        with suppress(OSError), os.fdopen(open_private(self.log), "w", encoding="utf-8") as log:
             print(hidden(line), file=log)
 
     def mask_keys(self) -> None:
-        """Overwrite the environment's keys where the job, or a server beside it, has printed them."""
-        if keys := [os.fsencode(key) for key in keys_in_environment().values()]:
-            for path in filter(Path.is_file, (*self.path.glob("*.log"), self.outcome)):
-                with suppress(OSError):
-                    overwrite(path, keys)
+        """Overwrite the environment's keys in a log that was written without a `MaskedLog`."""
+        with suppress(OSError):
+            overwrite(self.log, [os.fsencode(key) for key in values_to_hide()])
 
     def unfinished_state(self) -> State:
         """The state of a job whose results are not all there."""

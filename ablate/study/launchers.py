@@ -1,13 +1,15 @@
 """Launcher profiles, and the spellings of Hydra's submitit plugin."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ablate.launch.distributed import read_profile
+from ablate.launch.environment import warning_signal
 from ablate.spec.errors import UserError
-from ablate.spec.launcher import LauncherConfig
+from ablate.spec.launcher import LauncherConfig, require_one_line
 from ablate.spec.libraries import require_extra
 from ablate.spec.reader import read_yaml
 from ablate.spec.schema import validate
@@ -76,16 +78,27 @@ def compose_launcher(
             )
     elif launcher.runs_per_gpu > 1:
         raise UserError("launcher.runs_per_gpu is for local GPUs; on SLURM, see launcher.jobs_per_allocation")
-    if own := next((name for name in launcher.sbatch if name.replace("-", "_") in _OWN_SBATCH_OPTIONS), None):
-        raise UserError(
-            f"launcher.sbatch.{own} is ablate's to set; see launcher.slots, nodes and signal_delay_s"
-        )
+    _check_sbatch_options(launcher)
+    warning_signal()
     if launcher.accelerate is None:
         return launcher
     path = folders.find("launchers/accelerate", "launcher.accelerate", launcher.accelerate, project)
     if read_profile(path).get("distributed_type") == "DEEPSPEED":
         require_extra("deepspeed", f"launcher.accelerate={path.stem}")
     return launcher.model_copy(update={"accelerate": str(path)})
+
+
+def _check_sbatch_options(launcher: LauncherConfig) -> None:
+    for key in ("partition", "account", "qos", "constraint"):
+        require_one_line(f"launcher.{key}", getattr(launcher, key) or "")
+    for section in ("sbatch", "cpu_sbatch"):
+        for name, value in getattr(launcher, section).items():
+            key = f"launcher.{section}.{name}"
+            if not re.fullmatch(r"[A-Za-z][\w-]*", name):
+                raise UserError(f"{key!r} is not the name of an option; write it as in `mail-type: FAIL`")
+            if name.replace("-", "_") in _OWN_SBATCH_OPTIONS:
+                raise UserError(f"{key} is ablate's to set; see launcher.slots, nodes and signal_delay_s")
+            require_one_line(key, str(value))
 
 
 def _profile(name: str, project: Path, seen: list[str]) -> dict[str, Any]:

@@ -5,13 +5,18 @@ import re
 import shlex
 import shutil
 import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from ablate.spec.config import Config
 from ablate.spec.errors import UserError
 from ablate.spec.reader import read_rows
-from ablate.store.files import remove, share, try_json
+from ablate.spec.sealing import unseal
+from ablate.store.files import remove, share, try_json, write_json
+from ablate.store.logs import flush_output
 from ablate.store.runs import RunFolder
 from ablate.train.endings import Killed
 
@@ -21,13 +26,31 @@ _NOT_WEIGHTS = shutil.ignore_patterns("checkpoint-*", "optimizer*", "global_step
 
 def run_script(config: Config, folder: RunFolder, model: Path) -> None:
     """Run the command to its end, and take over the models that it saved."""
+    with _unsealed(folder.config) as settings:
+        _run(config, folder, model, settings)
+
+
+@contextmanager
+def _unsealed(path: Path) -> Iterator[Path]:
+    """Yield the run's config file, or a private copy with the values that came from the environment."""
+    stored = try_json(path)
+    if unseal(stored) == stored:
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as private:
+        copy = Path(private, path.name)
+        write_json(copy, unseal(stored))
+        yield copy
+
+
+def _run(config: Config, folder: RunFolder, model: Path, settings: Path) -> None:
     assert config.train.command
     output = folder.script_output
     output.mkdir(exist_ok=True)
     saved = _saved_checkpoints(output)
     resume = saved[max(saved)] if saved else ""
     values = {
-        "config": folder.config,
+        "config": settings,
         "seed": config.seed,
         "output": output,
         "resume": resume,
@@ -46,6 +69,7 @@ def run_script(config: Config, folder: RunFolder, model: Path) -> None:
     if status < 0 or status > 128:  # a shell adds 128 to the signal that killed its child
         raise Killed(f"train.command was killed by signal {abs(status) % 128}")
     if status:
+        flush_output()
         last_line = folder.log.read_text(errors="replace").strip().rpartition("\n")[2]
         raise UserError(f"train.command ended with status {status}: {last_line[:300]}")
     _adopt(folder, config.train.max_steps)

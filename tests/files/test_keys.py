@@ -1,13 +1,21 @@
 import gzip
+import os
+import signal
+from itertools import pairwise
 
 import pytest
+from hypothesis import given
+from hypothesis import settings as examples
+from hypothesis import strategies as st
 
 from ablate.report.anonymize import Anonymizer
 from ablate.spec.errors import UserError
 from ablate.spec.secrets import require_no_keys
+from ablate.store.logs import MaskedLog
+from ablate.store.masker import Mask
 from ablate.study.compose import Composer
 from ablate.study.overrides import Change
-from tests.project import TOY
+from tests.project import TOY, wait_until
 
 KEY = "made-up-0123456789"
 
@@ -92,6 +100,29 @@ def test_an_export_hides_a_key_of_the_environment_wherever_it_stands(monkeypatch
     assert Anonymizer([])({"error": f"401 for {KEY}"}) == {"error": "401 for (hidden)"}
 
 
+@given(st.lists(st.integers(0, 130), max_size=8))
+@examples(derandomize=True, max_examples=200, deadline=None)
+def test_a_key_is_masked_wherever_the_writes_divide_it(cuts):
+    keys = [KEY, "two words\nand liñes"]
+    secret = [KEY.encode(), keys[1].encode(), b"hf_" + b"a1" * 17, b"abc123"]
+    form = b"\xff %s\r(%s) %s Authorization: Bearer %s made"
+    text, mask = form % tuple(secret) + b".", Mask(keys)
+    pieces = [text[a:b] for a, b in pairwise([0, *sorted(cuts), len(text)])]
+    written = b"".join(map(mask.feed, pieces)) + mask.close()
+    assert written == form % tuple(b"*" * len(part) for part in secret) + b"."
+
+
+def test_a_log_is_whole_once_it_is_flushed_and_only_a_team_shares_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("DATABASE", "postgres://me:correcthorse@db/x")
+    for folder_mode, log_mode in [(0o755, 0o600), (0o775, 0o660)]:
+        tmp_path.chmod(folder_mode)
+        with MaskedLog.open(tmp_path / "a.log", append=False) as log:
+            os.write(log.pipe, b"x" * 300_000 + b" correcthorse, no newline")
+            log.flush()
+            assert (tmp_path / "a.log").read_bytes() == b"x" * 300_000 + b" ************, no newline"
+        assert (tmp_path / "a.log").stat().st_mode & 0o777 == log_mode
+
+
 def test_no_shipped_model_trusts_remote_code(tmp_path):
     composer = Composer(tmp_path)
     for option in composer.groups["model"]:
@@ -114,3 +145,46 @@ def test_a_key_that_a_reward_prints_and_raises_is_in_no_file(project):
     assert KEY not in ended.stdout + ended.stderr
     assert f"a child says {'*' * len(KEY)}" in project.run("logs", "study").stdout
     assert not files_with_key(project.root)
+
+
+LOUD = """
+import ctypes, os, subprocess, time
+
+def loud(completions, **kwargs):
+    key = os.environ["MY_LLM"]
+    os.environ["LOADED_API_KEY"] = loaded = "from a " + "dotenv file"
+    print("python", key, loaded)
+    subprocess.run("echo child $MY_LLM >&2", shell=True)
+    ctypes.CDLL(None).dprintf(1, b"c %s\\n", key.encode())
+    os.write(1, b"last " + key[:12].encode())
+    with open("pid", "w") as pid:
+        print(os.getpid(), file=pid)
+    time.sleep(600)
+"""
+LOUD_SERVICE = """
+import http.server, os, sys
+print("service", os.environ["MY_LLM"], flush=True)
+http.server.HTTPServer(("127.0.0.1", int(sys.argv[1])), http.server.SimpleHTTPRequestHandler).serve_forever()
+"""
+
+
+@pytest.mark.slow
+def test_no_log_holds_a_key_while_the_job_runs_or_after_a_kill(project):
+    key, stars = "Zq81mXv0Tb47LcWn25Hd9", "*" * 21
+    project.add_rewards(LOUD)
+    project.write("serve.py", LOUD_SERVICE)
+    service = "launcher.services.loud={command:'{python} serve.py {port}',health:/}"
+    launched = project.start(*TOY, service, "launcher.slots=1", "launcher.retries=0", env={"MY_LLM": key})
+    noted = project.path / "pid"
+    wait_until(lambda: launched.poll() is not None or (noted.exists() and noted.read_text()))
+    assert launched.poll() is None, launched.communicate()
+    wait_until(lambda: "last " in "".join(project.logs()))
+    expected = [f"python {stars} {'*' * 18}\n", *(f"{who} {stars}\n" for who in ("child", "c", "service"))]
+    assert [line for line in expected if line not in "".join(project.logs())] == []
+
+    launched.kill()
+    os.kill(int(noted.read_text()), signal.SIGKILL)
+    wait_until(lambda: not project.processes())
+    assert f"last {'*' * 12}" in "".join(project.logs())
+    assert key[:12] not in "".join(project.logs())
+    assert {log.stat().st_mode & 0o007 for log in project._log_files()} == {0}

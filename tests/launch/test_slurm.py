@@ -10,8 +10,11 @@ from pathlib import Path
 
 import pytest
 
+from ablate.spec.errors import UserError
 from ablate.store.launches import Launch
+from ablate.study.launchers import compose_launcher
 from tests.launch import faults
+from tests.launch.test_distributed import WITNESS
 from tests.project import TOY, assert_plain, wait_until
 
 SANDBOX = Path(__file__).with_name("slurm-sandbox")
@@ -82,7 +85,7 @@ def test_a_sweep_survives_its_submitter_a_time_limit_a_preemption_and_a_cancelle
     slow = faults.arm(project, "slow", once=False)
     sweep = ("-m", *ON_SLURM, "seed=1,2,3", "train.max_steps=150", "train.save_steps=50", "launcher.slots=1")
     sweep += ("launcher.setup=['export SET_UP=1']", "launcher.sbatch.comment=mine")
-    submitter = project.start(*sweep)
+    submitter = project.start(*sweep, env={"SUBMITIT_PREEMPT_SIGNAL": "USR1"})
 
     def submitted():
         """SLURM lists a job before the submitter has stored it."""
@@ -99,7 +102,7 @@ def test_a_sweep_survives_its_submitter_a_time_limit_a_preemption_and_a_cancelle
     first = project.folders()["uniform/seed1"]
     job = training(project, "uniform/seed1", past=2)
     assert cluster.jobs("--states=running") == [job]  # nothing holds a GPU while it waits
-    cluster("scancel", "--signal=USR2", job)
+    cluster("scancel", "--signal=USR1", job)
     (saved,) = wait_until(first.checkpoints)
     assert training(project, "uniform/seed1", past=saved.step + 1) == job  # requeued, and not resubmitted
 
@@ -161,7 +164,10 @@ def test_watching_cancelling_and_sharing_an_allocation_with_accounting(project, 
 def test_one_run_on_two_nodes_resumes_after_a_kill(project, start_cluster):
     start_cluster(second_node=True)
     faults.arm(project, "die", step=4)
+    project.write("rewards.py", (project.path / "rewards.py").read_text() + WITNESS)
     project.run(*ON_SLURM, "launcher.nodes=2", "launcher.jobs_per_allocation=2")
+    addresses = set((project.path / "listening.txt").read_text().split())
+    assert addresses and addresses <= {"127.0.0.1", "127.0.0.2"}
     (folder,) = project.folders().values()
     assert {seen["node"] for seen in faults.steps(project)} == {"localhost", "second"}
     assert (folder.record().attempts, folder.provenance()["numerics"]["processes"]) == (2, 2)
@@ -187,8 +193,11 @@ def test_the_project_of_init_runs_under_odd_paths_and_its_logs_are_plain(project
 @pytest.mark.slow
 def test_a_job_that_never_starts_is_given_up(project, start_cluster):
     start_cluster()
-    broken_on_gpus = "launcher.setup=['[[ $SLURM_JOB_NAME == *.collect ]] || exit 1']"
-    project.run(*ON_SLURM, broken_on_gpus, "launcher.rounds=1", status=1)
+    broken_on_gpus = "launcher.setup=['echo with $MY_TOKEN', '[[ $SLURM_JOB_NAME == *.collect ]] || exit 1']"
+    project.run(*ON_SLURM, broken_on_gpus, "launcher.rounds=1", status=1, env={"MY_TOKEN": "correcthorse"})
+    logs = list(project.root.glob(".store/launches/**/*.out"))
+    assert {"with ************\n" in log.read_text() for log in logs} == {True}
+    assert {log.stat().st_mode & 0o007 for log in logs} == {0}
     (run,) = project.summary()["runs"]
     assert (run["state"], "SLURM ended it 2 times without progress" in run["error"]) == ("failed", True)
 
@@ -237,3 +246,24 @@ def test_a_dry_run_writes_the_scripts(project):
         "--partition=cpu" in scripts["6_collect"]
         and "gpu" not in scripts["6_collect"].partition("# setup")[0]
     )
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"partition": "gpu\necho hello"},
+        {"sbatch": {"comment": "a\rb"}},
+        {"cpu_sbatch": {"comment\necho": "b"}},
+    ],
+    ids=str,
+)
+def test_no_value_becomes_a_line_of_the_script(tmp_path, setting):
+    with pytest.raises(UserError, match=f"launcher.{next(iter(setting))}") as refusal:
+        compose_launcher([], tmp_path, {"kind": "slurm"} | setting)
+    assert len(str(refusal.value).splitlines()) == 1
+
+
+def test_a_warning_signal_that_cannot_be_caught_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("SUBMITIT_PREEMPT_SIGNAL", "KILL")
+    with pytest.raises(UserError, match="SUBMITIT_PREEMPT_SIGNAL=KILL"):
+        compose_launcher([], tmp_path, {"kind": "slurm"})

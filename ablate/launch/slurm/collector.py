@@ -10,12 +10,14 @@ from ablate.launch.slurm import queue
 from ablate.launch.slurm.submission import submit_missing
 from ablate.launch.wrap_up import wrap_up
 from ablate.store.launches import Launch
+from ablate.store.logs import mask_output
 from ablate.store.study import Study
 
 POLL_SECONDS = 5
 
 
 def collect(launch_path: Path, idle_rounds: int, progress_before: int) -> None:
+    mask_output()
     launch = Launch(launch_path)
     jobs = jobs_of(launch.study, launch.order.train)
     queue.release_ended(launch.study)

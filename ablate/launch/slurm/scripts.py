@@ -1,15 +1,23 @@
 """From a launcher profile to the sbatch options of each stage."""
 
 import shlex
+from itertools import takewhile
 from typing import Any
 
 from submitit.slurm.slurm import _make_sbatch_string
 
-from ablate.launch.environment import RENDEZVOUS, SETTINGS
+from ablate.launch.environment import RENDEZVOUS, SETTINGS, WARNING_SIGNAL, warning_signal
 from ablate.spec.launcher import LauncherConfig
+from ablate.store.logs import MASKER
 
 COLLECT = "collect"
 COLLECT_MINUTES = 60
+# For what the script itself prints. `cat` steps in where Python starts only after the user's `setup` lines.
+_MASK_OUTPUT = [
+    f"exec > >({shlex.join(MASKER)} 2>/dev/null || cat) 2>&1",
+    # SLURM kills what is left when the script ends, and the last lines say why a job did not start.
+    'trap "exec >&- 2>&-; timeout 5 tail --pid=$! -s 0.05 -f /dev/null >/dev/null" EXIT',
+]
 
 
 def parameters(launcher: LauncherConfig, study: str, stage: str, after: list[str]) -> dict[str, Any]:
@@ -17,6 +25,10 @@ def parameters(launcher: LauncherConfig, study: str, stage: str, after: list[str
     gpus = 1 if launcher.gpus_per_run is None else launcher.gpus_per_run
     extra = {name.replace("_", "-"): value for name, value in launcher.sbatch.items()}
     asks_itself = any(map(_is_gpu_option, extra))
+    # submitit reads the signal's name here for the script, and again in the job for its handler.
+    variables = SETTINGS | {WARNING_SIGNAL: warning_signal().name.removeprefix("SIG")}
+    # sbatch reads `#SBATCH` lines only up to the first command.
+    comments = list(takewhile(lambda line: line.startswith("#"), launcher.setup))
     options: dict[str, Any] = {
         "job_name": f"{study}.{stage}",
         "partition": launcher.partition,
@@ -33,15 +45,17 @@ def parameters(launcher: LauncherConfig, study: str, stage: str, after: list[str
         "array_parallelism": launcher.slots or 10**6,
         "stderr_to_stdout": True,
         "setup": [
-            *launcher.setup,
-            "export " + " ".join(f"{name}={shlex.quote(value)}" for name, value in SETTINGS.items()),
+            *comments,
+            *_MASK_OUTPUT,
+            *launcher.setup[len(comments) :],
+            "export " + " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items()),
             f"unset {' '.join(RENDEZVOUS)}",
         ],
         # One supervisor for the whole allocation; it starts the other nodes for each attempt.
         "srun_args": [
             "--nodes=1",
             "--ntasks=1",
-            *[f"--cpus-per-task={launcher.cpus_per_task}"] * bool(launcher.cpus_per_task),
+            *([f"--cpus-per-task={launcher.cpus_per_task}"] if launcher.cpus_per_task else []),
         ],
     }
     if stage == COLLECT:

@@ -17,9 +17,10 @@ from ablate.launch.slurm import queue
 from ablate.launch.slurm.scripts import COLLECT, parameters, script
 from ablate.launch.slurm.worker import run_jobs
 from ablate.spec.errors import UserError
-from ablate.spec.launcher import LauncherConfig
+from ablate.spec.launcher import LauncherConfig, require_one_line
 from ablate.store.files import write_text
 from ablate.store.launches import Launch, Submission
+from ablate.store.logs import private_mode
 from ablate.store.study import Study
 
 
@@ -28,6 +29,7 @@ def submit_missing(launch: Launch, idle_rounds: int = 0, submitter: str | None =
     from ablate.launch.slurm.collector import collect, progress_of
 
     study, launcher = launch.study, launch.order.launcher
+    require_one_line("root", str(study.store.root))
     jobs = jobs_of(study, launch.order.train)
     missing = {job.key: job for job in jobs if job.outstanding()}
     held = [entry for _, entry in queue.active_submissions(study.store) if entry.slurm_job != submitter]
@@ -54,6 +56,7 @@ def submit_missing(launch: Launch, idle_rounds: int = 0, submitter: str | None =
 
 def write_scripts(study: Study, launcher: LauncherConfig) -> list[Path]:
     """The scripts that launching would submit, for reading."""
+    require_one_line("root", str(study.store.root))
     missing = [job for job in jobs_of(study) if not job.done()]
     folder = study.store.launches / "LAUNCH" / "submitit"
     command = shlex.join([sys.executable, "-u", "-m", "submitit.core._submit", str(folder)])
@@ -90,6 +93,7 @@ def _submit(
     packs: list[list[str]],
     *arguments: Any,
 ) -> str:
+    launch.submitit.mkdir(private_mode(launch.path), exist_ok=True)
     executor = submitit.SlurmExecutor(launch.submitit)
     executor.update_parameters(**options)
     try:
