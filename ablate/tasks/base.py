@@ -251,7 +251,9 @@ def traits_of(task: Task, sources: Mapping[str, Sequence[Row]]) -> list[Trait]:
 def data_warnings(task: Task, sources: Mapping[str, Sequence[Row]]) -> list[Notice]:
     """Return what is suspect about the files that `task` has read, and about the prompts of `sources`."""
     config = task.config
-    data_checks.require_typed_columns(config.column_types, task._readings)
+    # An evaluation alone does not read the training data, which may be what has the column.
+    if not config.data or any(path == Path(config.data) for path, _ in task._readings):
+        data_checks.require_typed_columns(config.column_types, task._readings)
     warnings = list(data_checks.dropped_rows(task._readings))
     functions = any(not options.model for options in config.components.values())
     if config.rewards or functions or not type(task).__module__.startswith("ablate.tasks."):

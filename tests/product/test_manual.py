@@ -29,7 +29,7 @@ STUDIES = {
 BRIEF = ("warm_start.steps=1", "train.prompts_per_step=1", "train.num_generations=2", "eval.limit=2")
 BRIEF += ("task.max_turn_length=2", "train.keep_trajectories=true")
 # These would need the hub, a GPU or a port, so their configs are only composed.
-OUT_OF_REACH = re.compile("search_qa_wiki|use_vllm|encoder=")
+OUT_OF_REACH = re.compile("search_qa_wiki|use_vllm|encoder=|sweep=sentiment")
 HUB_PRESET = re.compile("model=(qwen|smollm)")
 
 
