@@ -17,9 +17,12 @@ _HIGHER = _set("""
     acc accuracy em match f1 precision recall bleu sacrebleu rouge rougel rougelsum meteor chrf bertscore
     pass maj success solved solve resolved correct correctness win winrate hr hit hits ndcg mrr map auc auroc
     auprc mcc spearman pearson iou dice elo helpfulness
+""")
+_BENCHMARKS = _set("""
     gsm8k math math500 aime amc mmlu gpqa humaneval mbpp hellaswag arc bbh ifeval truthfulqa winogrande
     nq triviaqa popqa hotpotqa musique bamboogle squad
 """)
+_HIGHER |= _BENCHMARKS
 _LOWER = _set("loss error errors perplexity ppl wer cer mae mse rmse nll")
 # What is spent. Less of it may be a saving or a collapse, so only the user knows the better way.
 _COSTS = _set("""
@@ -56,8 +59,8 @@ _BOOKKEEPING = {
     r"|flos|flops|throughput)(_.*)?|(start|end|wall|relative)_?time|.*_(at|per_sec(ond)?)",
     "an id": r"(.*_)?(id|idx|index|seed|version|pid|hash)|unnamed(_\d+)?|run|trial|fold|repeat|rank",
     "a setting": r"(.*_)?(lr|learning_rate|batch|bs|beta\d?|alpha|gamma|lambda|epsilon|eps|temperature|temp"
-    r"|coef|coeff|coefficient|weight|decay|warmup_ratio|dropout|momentum|shots?|fewshot|threshold|limit)"
-    r"|top_[pk]|k|(config|args|lora|gradient_accumulation)_.*|max_(.*_)?(length|len|tokens|turns)",
+    r"|coef|coeff|coefficient|weight|decay|warmup_ratio|dropout|momentum|shots?|fewshot|threshold|limit"
+    r"|scale|factor|cutoff)|top_[pk]|k|(config|args|lora|gradient_accumulation)_.*|max_(.*_)?(length|len|tokens|turns)",
     "a trainer's diagnostic": r"(.*_)?(clip_ratio|clipped_ratio|clipfrac|grad_norm|loss_scale)(_.*)?",
 }
 
@@ -79,13 +82,27 @@ def bookkeeping(name: str) -> str | None:
 
 def direction_of(name: str) -> Direction | None:
     """The better direction of a score with a well-known name, such as `accuracy` or `perplexity`."""
-    parts = [word for word in words(name) if not (word in _PLAIN or word.isdigit() or split_of(word))]
+    parts = _telling_words(name)
     found = {*parts, *(word.rstrip("0123456789") for word in parts)}
     if found & (_COSTS | _DOUBTS | _NEGATIONS):
         return None
     if found & _LOWER:  # `gsm8k_error` is an error, and `error_recovery` is not
-        return "lower" if _LOWER & {parts[-1]} or len(found - _LOWER - _HIGHER) == 0 else None
+        is_error_bar = found & (_HIGHER - _BENCHMARKS)  # as `acc_error` may be
+        return (
+            "lower" if not is_error_bar and (parts[-1] in _LOWER or found <= _LOWER | _BENCHMARKS) else None
+        )
     return "higher" if found & _HIGHER or parts == ["score"] else None
+
+
+def is_plain_score(name: str) -> bool:
+    """Whether it ends in the name of a score, as `nq_acc` does, and is no variant such as `acc_hard`."""
+    parts = _telling_words(name)
+    is_extreme = {"min", "max", "best", "worst", "format"}.intersection(parts)
+    return bool(parts) and direction_of(parts[-1]) is not None and not is_extreme
+
+
+def _telling_words(name: str) -> list[str]:
+    return [word for word in words(name) if not (word in _PLAIN or word.isdigit() or split_of(word))]
 
 
 def is_cost(name: str) -> bool:

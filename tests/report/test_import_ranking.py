@@ -57,6 +57,7 @@ def test_bookkeeping_is_left_out_and_the_held_out_score_ranks(imported, source):
         ("arm,seed,correct,total,accuracy", "{arm},{seed},{count},900,{score}", "accuracy"),
         ("arm,seed,train_acc,test_acc,train_f1,test_f1", "{arm},{seed},{other},{score},1,1", "test_acc"),
         ("arm,seed,dev_em,test_em,avg_em", "{arm},{seed},{other},{score},0.5", "test_em"),
+        ("arm,seed,math_ratio,max_acc,acc_error,acc", "{arm},{seed},{other},{other},{other},{score}", "acc"),
         ("arm,seed,pass_1,pass_8,maj_1,maj_8", "{arm},{seed},{score},1,1,1", "pass_1"),
         ("arm,seed,acc_std,acc_mean,f1_std,f1_mean", "{arm},{seed},{other},{score},1,1", "acc_mean"),
         ("arm,seed,split,acc", "{arm},{seed},train,{other}\n{arm},{seed},test,{score}", "test_acc"),
@@ -129,7 +130,9 @@ def test_a_training_score_gets_no_verdict(imported, source):
             "n_solved is a count and lr is a setting; if",
         ),
         (table("model,seed,acc", "{arm},{count},{score}"), "the column model differs between rows"),
-        (table("Name,State,_step,eval/acc", "{arm},finished,9,{score}"), "add a seed column"),
+        (table("Name,State,_step,eval/acc", "{arm},finished,9,{score}"), "name the runs like ARM_s1"),
+        (table("seed,_step,eval/acc", "{seed},9,{score}"), "arm, seed and step of an earlier row"),
+        (table("method,_step,eval/acc", "{arm},{count},{score}"), "the column method differs between rows"),
         ({"a.json": '{"version": 2, "results": {"scores": [0.6]}}'}, "nested under results is not read"),
         ({"a.csv": "Wall time,Step,Value\n1.5,50,0.2\n"}, "has a value column but no metric column"),
     ],
@@ -137,6 +140,11 @@ def test_a_training_score_gets_no_verdict(imported, source):
 def test_what_cannot_be_told_is_refused_with_the_cause(command, source, tmp_path, files, message):
     path = source(files) / next(iter(files))
     assert message in command("import", path, "--out", tmp_path / "study", status=2)
+
+
+def test_a_checkpoints_path_does_not_make_several_arms(imported, source):
+    summary = imported(source({"a.csv": "seed,step,model,acc\n1,5,out/s1/ckpt5,0.2\n2,5,out/s2/ckpt5,0.4\n"}))
+    assert arm_of(summary, "a")["metrics"]["acc"]["values"] == {"1": 0.2, "2": 0.4}
 
 
 def test_a_count_that_the_user_names_is_a_score(imported, source):

@@ -1,7 +1,10 @@
 """`import`, `export` and `report` replace what they wrote, and no file of the user's."""
 
+import tarfile
+
 import pytest
 
+from tests.project import CHECKOUT
 from tests.report.studies import answers, log
 
 NOTES = [
@@ -85,3 +88,14 @@ def test_a_later_report_keeps_a_users_file_that_has_the_name_of_a_plot(build, co
     assert "did not write" in command(*report, status=2)
     command(*report, "--no_plots", "--horizon", "100")
     assert mine(tmp_path / "paper") == {"plots/differences.png"}
+
+
+def test_an_export_of_the_first_release_is_replaced_around_the_users_files(command, tmp_path):
+    with tarfile.open(CHECKOUT / "tests/formats/format_1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    out, arm = tmp_path / "project/exported", "reward.weights.brevity=0"
+    notes = [f"{arm}/notes.md", f"{arm}/seed1/step_4/test/notes.md", "start_policy/notes.md"]
+    put(out, notes)
+    command("export", tmp_path / "project/artifacts/study", "--out", out, "--no_plots", "--traces", "none")
+    assert mine(out) == set(notes)
+    assert not list(out.rglob("traces*"))

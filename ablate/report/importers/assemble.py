@@ -83,7 +83,9 @@ def _require_results(found: Found, source: Path) -> None:
         return
     if found.not_scores and not found.damage:
         kinds = listed(f"{name} is {kind}" for name, kind in found.not_scores.items())
-        raise UserError(f"found no score in {source}: {kinds}; if one is the score, name it with --metric")
+        raise UserError(
+            f"found no score with a value in {source}: {kinds}; if one is the score, name it with --metric"
+        )
     if not cells:
         why = next(iter(found.damage + found.skipped), "the folder is empty")
         raise UserError(f"found no results in {source}: {why}; `ablate import --help` lists the layouts")

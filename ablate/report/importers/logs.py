@@ -9,7 +9,7 @@ from typing import Any
 
 from ablate.report.importers.found import Found
 from ablate.report.importers.names import Place
-from ablate.report.importers.run_columns import column_called, name_column, named_place, unfinished
+from ablate.report.importers.run_columns import OneArm, column_called, name_column, named_place, unfinished
 from ablate.report.vocabulary import may_be_unwanted
 from ablate.spec.errors import UserError
 from ablate.spec.reader import read_json
@@ -71,7 +71,7 @@ def _add_rows(found: Found, rows: Iterable[tuple[str, dict[str, Any]]], place: P
     """Returns how many rows overwrote an earlier one, as those after a resume do."""
     repeated = 0
     unread: dict[str, str] = {}
-    listed_runs: dict[tuple[str | None, int | None], str] = {}
+    one_arm = OneArm()
     for where, row in rows:
         column, seed_column = column_called(STEP_COLUMNS, row), column_called(["seed"], row)
         run_column = name_column(row)
@@ -83,20 +83,15 @@ def _add_rows(found: Found, rows: Iterable[tuple[str, dict[str, Any]]], place: P
             found.skipped.append(str(error))
             continue
         own = Place(seed=seed).over(named_place(row[run_column] if run_column else None)).over(place)
-        state = unfinished(row) if run_column else None
+        state = unfinished(row) if run_column or seed_column else None
         if state:
             found.add_unfinished(own, state, where)
             continue
         if step is None:
             found.skipped.append(f"{where}: has no step")
             continue
-        # A table of runs has one row for each, so a second is another run and no resume.
-        is_listed = run_column and column_called(["state", "runtime", "created"], row)
-        if is_listed and listed_runs.setdefault((own.arm, own.seed), where) != where:
-            raise Ambiguous(
-                f"{where}: this run has the arm and seed of an earlier row; "
-                "add a seed column, or name the runs like ARM_s1"
-            )
+        if not run_column:
+            one_arm.check(row, replace(own, step=step), where)
         overwrote = False
         for name, cell in row.items():
             if (
@@ -117,6 +112,12 @@ def _add_rows(found: Found, rows: Iterable[tuple[str, dict[str, Any]]], place: P
                 if owner.arm and row.get(f"{name}__MIN") != row.get(f"{name}__MAX"):
                     found.means.add(owner.arm)
                 overwrote |= _add(found, owner, step, key, math.nan if value is None else value)
+        # In a table of runs, a second row for a step is another run and no resume.
+        if overwrote and (column_called(["state", "created"], row) or (seed_column and not run_column)):
+            raise Ambiguous(
+                f"{where}: this run has the arm, seed and step of an earlier row; "
+                "tell them apart with the columns arm and seed, or name the runs like ARM_s1"
+            )
         repeated += overwrote
     found.skipped += unread.values()
     return repeated
@@ -130,7 +131,10 @@ def _add(found: Found, place: Place, step: int, key: str, value: float) -> bool:
             if match.re is _COMPONENT and not may_be_unwanted(match["metric"]):
                 found.directions[match["metric"]] = "higher"
             dataset = match.groupdict().get("dataset") or place.dataset
-            found.cell(replace(place, step=step, dataset=dataset)).metrics[match["metric"]] = value
+            metrics = found.cell(replace(place, step=step, dataset=dataset)).metrics
+            overwrote = match["metric"] in metrics
+            metrics[match["metric"]] = value
+            return overwrote
         return False
     key = key.removeprefix("train/")
     key = (

@@ -4,7 +4,14 @@ from collections.abc import Iterable
 
 from ablate.report.importers.found import Found
 from ablate.report.metrics import stated_directions
-from ablate.report.vocabulary import direction_of, held_out, is_training_score, split_of, words
+from ablate.report.vocabulary import (
+    direction_of,
+    held_out,
+    is_plain_score,
+    is_training_score,
+    split_of,
+    words,
+)
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.plan import Direction
 
@@ -60,7 +67,7 @@ def _default(found: Found, directions: Directions) -> str:
             name in whole,
             place,
             not is_known,
-            "format" in words(name),
+            not is_plain_score(name),
         )
 
     return min(directions, key=doubt)

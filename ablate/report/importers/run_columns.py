@@ -1,19 +1,54 @@
 """The columns by which a table of several runs tells whose row is whose, as W&B's table of runs does."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ablate.report.importers.names import Place, run_place
 from ablate.spec.plan import State
 from ablate.spec.reader.cells import plain_name
+from ablate.spec.reader.numbers import Ambiguous
 
 _NAMES = ("run_name", "name", "display_name", "run")
+_LIKE_ARMS = (
+    "method",
+    "variant",
+    "experiment",
+    "condition",
+    "algorithm",
+    "group",
+    "config",
+    "model",
+    *_NAMES,
+)
 _STATES: dict[str, State] = {
     **dict.fromkeys(("crashed", "failed", "error"), "failed"),
     **dict.fromkeys(("killed", "cancelled", "canceled", "preempted"), "cancelled"),
     **dict.fromkeys(("running", "pending", "queued"), "running"),
     "diverged": "diverged",
 }
+
+
+class OneArm:
+    """Watches the rows of a table that names no arm, for a column that shows them to be of several."""
+
+    def __init__(self) -> None:
+        self._labels: dict[str, set[str]] = {}
+        self._patterns: dict[str, set[str]] = {}  # without the row's seed and step, as in `runs/s1/step_50`
+
+    def check(self, row: Mapping[str, Any], place: Place, where: str) -> None:
+        for column, value in row.items():
+            label = str(value or "")
+            if plain_name(column) not in _LIKE_ARMS or not any(map(str.isalpha, label)):
+                continue
+            pattern = re.sub(rf"(?<!\d)({place.seed}|{place.step})(?!\d)", "", label)
+            self._labels.setdefault(column, set()).add(label)
+            self._patterns.setdefault(column, set()).add(pattern)
+            if len(self._labels[column]) > 1 and len(self._patterns[column]) > 1:
+                raise Ambiguous(
+                    f"{where}: the column {column} differs between rows that would be one arm; "
+                    "rename it to arm, or remove it"
+                )
 
 
 def column_called(names: Iterable[str], columns: Iterable[str]) -> str | None:

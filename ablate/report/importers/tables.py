@@ -12,12 +12,12 @@ from ablate.report.importers.endings import ADVICE
 from ablate.report.importers.found import Found
 from ablate.report.importers.logs import STEP_COLUMNS, is_log, read_history
 from ablate.report.importers.names import Place
-from ablate.report.importers.run_columns import column_called, name_column, named_place, unfinished
+from ablate.report.importers.run_columns import OneArm, column_called, name_column, named_place, unfinished
 from ablate.report.vocabulary import direction_of, is_training_score
 from ablate.spec.errors import UserError
 from ablate.spec.reader import read_rows
 from ablate.spec.reader.cells import plain_name
-from ablate.spec.reader.numbers import Ambiguous, is_non_finite, number, whole
+from ablate.spec.reader.numbers import is_non_finite, number, whole
 
 Rows = Iterable[tuple[str, dict[str, Any]]]
 
@@ -28,7 +28,6 @@ _ROLES = {
 }
 _AVERAGES = {"avg", "average", "mean"}
 _DERIVED = {"n_complete"}
-_LIKE_ARMS = ("model", "method", "variant", "experiment", "condition", "config", "group", "algorithm")
 _STATISTICS = {"min", "max", "mean", "median", "best", "last", "final", "total"}
 
 
@@ -55,7 +54,6 @@ def read_table(found: Found, path: Path, place: Place, cut: bool = False) -> Non
     further = {"step": step, "split": column_called(["split"], columns)}
     if not ("arm" in roles or step):  # a row is a run
         further |= {"run": name_column(first[1])}
-        further |= {} if further["run"] else {"like_arm": column_called(_LIKE_ARMS, columns)}
     styled = not any(name.islower() for name in roles.values())
     roles = {role: name for role, name in further.items() if name} | roles
     others = [name for name in columns if name not in roles.values()]
@@ -95,7 +93,7 @@ def _without_last_cell(found: Found, rows: Rows, column: str) -> Iterator[tuple[
 def _placed(
     found: Found, rows: Rows, roles: dict[str, str], place: Place
 ) -> Iterator[tuple[str, dict[str, Any], Place]]:
-    labels = set()
+    one_arm = OneArm()
     for where, row in rows:
         cells = {role: row.get(name) for role, name in roles.items()}
         if all(_label(value).lower() == name.lower() for name, value in row.items()):
@@ -120,13 +118,9 @@ def _placed(
         split = _label(cells.get("split"))
         if split and (dataset is None or is_training_score(split)):
             dataset = "_".join(filter(None, [dataset or place.dataset, split]))
-        labels.add(_label(cells.get("like_arm")))
-        if len(labels - {""}) > 1:
-            raise Ambiguous(
-                f"{where}: the column {roles['like_arm']} differs between rows that would be one arm; "
-                "rename it to arm, or remove it"
-            )
         at = Place(arm, seed, step, dataset).over(named_place(cells.get("run"))).over(place)
+        if not roles.keys() & {"arm", "run"}:
+            one_arm.check(row, at, where)
         if state := unfinished(row):
             found.add_unfinished(at, state, where)
         else:
@@ -169,10 +163,8 @@ def _score_columns(names: list[str], split: bool) -> dict[str, tuple[str | None,
     suffix = re.compile(rf"(.+?)_({'|'.join([*map(re.escape, averaged), '(?!)'])})", re.IGNORECASE)
     matches = {name: suffix.fullmatch(name) or re.fullmatch(r"(.+)_([^_]+)", name) for name in scores}
     pairs: dict[str, tuple[str | None, str]] = {name: (m[1], m[2]) for name, m in matches.items() if m}
-    datasets, metrics = ({pair[i] for pair in pairs.values()} for i in (0, 1))
-    announced = bool(averaged) and {name.lower() for name in averaged} <= {
-        str(name).lower() for name in metrics
-    }
+    datasets, metrics = ({str(pair[i]) for pair in pairs.values()} for i in (0, 1))
+    announced = bool(averaged) and {name.lower() for name in averaged} <= {name.lower() for name in metrics}
     full_grid = min(len(datasets), len(metrics)) > 1 and len(pairs) == len(datasets) * len(metrics)
     # `pass_1` and `maj_8` make a grid too, and `avg_tries` may stand beside `max_tries`.
     plausible = not any(map(str.isdigit, metrics)) and not _STATISTICS & {*datasets, *metrics}
