@@ -1,9 +1,12 @@
-"""Which runs ended with the same weights. No checkpoint is loaded."""
+"""Which runs ended with the same weights. No model is loaded."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from pathlib import PurePath
+from pathlib import Path, PurePath
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
 
 from ablate.report.collect import RunResults
 from ablate.spec.ids import digest
@@ -12,18 +15,26 @@ from ablate.store.files import checksum, try_json
 
 PROVENANCE_KEY = "weights"  # where an export, which has no weights, keeps their digest
 _WEIGHTS = ("*model*.safetensors", "*model*.bin")
+_RELATIVE, _ABSOLUTE = 2e-7, 1e-7  # the rounding of float32, and less than one step at a rate of 1e-6
+_MOST_COMPARED = 8  # distinct weights that a run is held against
 
 
 def weight_digests(runs: Sequence[RunResults]) -> dict[RunResults, str]:
-    """A digest of the last weights of each finished run that may have a twin at its seed."""
+    """A digest of each finished run's last weights. Runs that differ by rounding alone share one."""
     trained = [results for results in runs if results.state == "done" and results.run.steps]
     digests = {results: _recorded(results) for results in trained}
     alike = defaultdict(list)
     for results in trained:
         alike[results.run.seed, repr([c.scores for c in results.checkpoints[-1:]])].append(results)
-    # Without a manifest the files must be read, which is worth it only where all scores agree.
-    for results in (results for group in alike.values() if len(group) > 1 for results in group):
-        digests[results] = digests[results] or _computed(results)
+    # Reading the files is worth it only where all scores agree.
+    for group in (group for group in alike.values() if len(group) > 1):
+        distinct: dict[str | None, Path] = {}
+        for results in group:
+            own, final = digests[results] or _computed(results), results.folder.final
+            if own not in distinct and len(distinct) <= _MOST_COMPARED:
+                own = next((found for found, other in distinct.items() if _nearly_equal(final, other)), own)
+            digests[results] = own
+            distinct.setdefault(own, final)
     return {results: found for results, found in digests.items() if found}
 
 
@@ -53,6 +64,24 @@ def _computed(results: RunResults) -> str | None:
         files = [path for path in results.folder.final.iterdir() if _holds_weights(path.name)]
         return _digest({path.name: checksum(path) for path in files})
     return None
+
+
+def _nearly_equal(folder: Path, other: Path) -> bool:
+    """One objective, summed in another order, moves the last bits. It stops at the first real difference."""
+    names = [path.name for path in folder.glob("*.safetensors") if _holds_weights(path.name)]
+    # NumPy cannot read bfloat16, which has no such bits.
+    with suppress(OSError, SafetensorError, TypeError, ValueError):
+        return bool(names) and all(_same_tensors(folder / name, other / name) for name in names)
+    return False
+
+
+def _same_tensors(file: Path, other: Path) -> bool:
+    with safe_open(file, "numpy") as ours, safe_open(other, "numpy") as theirs:
+        names = ours.keys()
+        return names == theirs.keys() and all(
+            np.allclose(ours.get_tensor(name), theirs.get_tensor(name), rtol=_RELATIVE, atol=_ABSOLUTE)
+            for name in names
+        )
 
 
 def _holds_weights(name: str) -> bool:

@@ -2,7 +2,9 @@
 
 import json
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 from scipy import stats
 
 from ablate.report.render.markdown import markdown
@@ -94,6 +96,13 @@ def test_arms_with_equal_weights_are_named_by_their_manifests_or_their_files(bui
     assert warnings_of(build.summary())["identical_weights"].startswith(
         "c and d end with the same weights at seed 43:"
     )
+
+
+def test_weights_that_differ_by_rounding_are_the_same_and_by_one_small_step_are_not(build):
+    for name, shift in [("a", 0), ("b", 1.5e-8), ("c", 1e-6)]:
+        final = build.study.run_folder(build.run(name, 42, {100: 0.5})).final
+        save_file({"w": np.array([0.02 + shift, 1], dtype=np.float32)}, final / "model.safetensors")
+    assert warnings_of(build.summary())["identical_weights"].startswith("a and b end")
 
 
 def test_an_export_knows_what_was_scored_alike_and_which_weights_were_equal(build, command, tmp_path):
