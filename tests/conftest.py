@@ -64,8 +64,8 @@ def preflight_in_process(monkeypatch):
     """For tests that have TRL imported already: a subprocess would spend eight seconds doing so again."""
     from ablate.study import facts, preflight
 
-    def ask(questions, store, project):
-        inputs = preflight.Inputs(store, project)
+    def ask(questions, present):
+        inputs = present.planned.inputs
         return {
             key: preflight.examine(facts.Question(**q), inputs).model_dump() for key, q in questions.items()
         }

@@ -82,7 +82,7 @@ def _make_start_policies(study: Study, launcher: LauncherConfig, starts: set[str
     if not jobs:
         return
     from ablate.launch import local, session
-    from ablate.store.launches import Launch
+    from ablate.launch.watching import create_launch
 
     # A warm start is one process, and it runs here, where its model is then sampled.
     one_process = {"processes": None, "nodes": 1, "accelerate": None, "kind": "local"}
@@ -94,7 +94,7 @@ def _make_start_policies(study: Study, launcher: LauncherConfig, starts: set[str
     for job in jobs:
         job.folder.reopen()
     with display.warm_start(jobs) as poll:
-        local.drive(Launch.create(only_starts, here, None), poll)
+        local.drive(create_launch(only_starts, here, None, {}), poll)
     if failed := next((job for job in jobs if not job.done()), None):
         cause = failed.folder.record().error or failed.state()
         raise CheckFailed(f"the {failed.label} did not finish: {cause} (see {failed.folder.log})")

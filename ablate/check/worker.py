@@ -26,10 +26,10 @@ from ablate.spec.reader import read_json
 from ablate.store.files import write_json, write_text
 from ablate.store.inputs import Inputs
 from ablate.store.root import Store
-from ablate.study.identities import trained_part
 from ablate.tasks.base import Task
-from ablate.tasks.loading import build_task, with_task_schema
-from ablate.tasks.scorer import Scorer, StoredVerdicts
+from ablate.tasks.loading import build_task, trained_part, with_task_schema
+from ablate.tasks.scorer import Scorer
+from ablate.tasks.verdicts import StoredVerdicts
 
 if TYPE_CHECKING:
     from ablate.rollout.policy import Policy
@@ -60,8 +60,7 @@ class Worker:
         for need in needs:
             if not read(Sample, folder.scored(need.scores)):
                 config = self._config(need)
-                task = Config.model_validate(need.setup.config).task
-                verdicts = StoredVerdicts.of(self._store, task, need.setup.eval_inputs | need.setup.inputs)
+                verdicts = StoredVerdicts(self._store, need.setup.verdicts)
                 scorer = Scorer(build_task(config.task), verdicts, config.reward)
                 scored = score(config, scorer, rollouts, need.metric)
                 write_text(folder.scored(need.scores), json.dumps(scored.model_dump()))

@@ -12,7 +12,7 @@ from ablate.launch import session
 from ablate.launch.jobs import jobs_of
 from ablate.launch.wrap_up import wrap_up
 from ablate.store.study import Study
-from ablate.study.planner import Planned
+from ablate.study.planner import Planned, shown_results
 from ablate.study.saving import save
 
 
@@ -21,7 +21,7 @@ def launch(console: Console, planned: Planned, detach: bool) -> int:
     session.check_launcher(planned.study, planned.launcher)
     announce(console, planned)
     study, train = save(planned), planned.train
-    started = session.begin(study, planned.launcher, train)
+    started = session.begin(study, planned.launcher, train, planned.matcher.sources())
     name = shlex.quote(shown(study.path))
     if started and detach:
         session.detach(started)
@@ -39,7 +39,11 @@ def launch(console: Console, planned: Planned, detach: bool) -> int:
             else:
                 say(console, "Stopped. The same command carries on from here.", "yellow")
             raise
-    return conclude(console, study, train)
+    status = conclude(console, study, train)
+    if started and (changes := planned.matcher.changed_since(shown_results(study.plan))):
+        advice = "The table is of the inputs as they were; run the command again to bring it up to date"
+        say(console, f"Since this command began, {'; '.join(changes[:4])}. {advice}", "yellow")
+    return status
 
 
 def conclude(console: Console, study: Study, train: list[str] | None) -> int:

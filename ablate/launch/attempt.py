@@ -13,11 +13,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
+from ablate.dependencies import watcher
 from ablate.launch import distributed, services
 from ablate.launch.environment import warning_signal
 from ablate.launch.jobs import Job, jobs_of
 from ablate.launch.outcome import SUSPECT_NOTE, Outcome
 from ablate.launch.processes import die_with, restore_python_defaults
+from ablate.launch.watching import watch_job
 from ablate.spec import usercode
 from ablate.spec.errors import UserError
 from ablate.spec.secrets import hidden
@@ -63,8 +65,9 @@ def _lead(launch: Launch, job: Job) -> None:
 
     from ablate.launch.execute import Execution
 
-    execution = Execution(job, launcher)
+    execution = Execution(job, launcher, launch)
     with execution.services(gpus):
+        watch_job(launch, job)  # the services, which have begun, are not watched
         if not spread:
             execution.whole()
             return
@@ -87,7 +90,7 @@ def _rank(launch: Launch, job: Job, rendezvous: Path) -> None:
     from ablate.launch.ranks import meet_in
 
     meet_in(rendezvous)
-    Execution(job, launch.order.launcher).train()
+    Execution(job, launch.order.launcher, launch).train()
 
 
 def _find(launch_path: Path, key: str) -> tuple[Launch, Job]:
@@ -109,6 +112,7 @@ def _report(job: Job, work: Callable[[], None], final: bool) -> NoReturn:
         job.folder.free_reserve()
         with suppress(OSError):
             print(outcome.cause if outcome.kind == "interrupted" else traceback.format_exc(), flush=True)
+    watcher.finish()
     with suppress(OSError):
         if outcome:
             outcome.seconds = time.monotonic() - began

@@ -3,9 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ablate.dependencies import journal, watcher
+from ablate.dependencies.present import Present
+from ablate.dependencies.records import Records
 from ablate.evaluate.backends import Backends, whole_model
 from ablate.evaluate.cell import CellEvaluation, benchmark_rows
 from ablate.launch.jobs import Job
@@ -17,17 +21,18 @@ from ablate.spec.config import Config
 from ablate.spec.errors import ComponentError, UserError
 from ablate.spec.ids import input_key
 from ablate.spec.launcher import LauncherConfig
-from ablate.spec.plan import Run
+from ablate.spec.plan import Cell, Run
 from ablate.spec.schema import Role
-from ablate.store.files import damaged_file, remove, scratch_beside, write_json
-from ablate.store.inputs import Inputs
+from ablate.store.files import damaged_file, discard, remove, scratch_beside, write_json
 from ablate.store.jobs import ProgressClock
+from ablate.store.launches import Launch
 from ablate.store.study import policy_of
 from ablate.tasks.arguments import Context
 from ablate.tasks.base import Task
-from ablate.tasks.loading import benchmarks, build_task, with_task_schema
-from ablate.tasks.scorer import Scorer, StoredVerdicts
+from ablate.tasks.loading import benchmarks, build_task, trained_part, with_task_schema
+from ablate.tasks.scorer import Scorer
 from ablate.tasks.trainer_state import Course
+from ablate.tasks.verdicts import StoredVerdicts
 from ablate.train import grpo
 from ablate.train.batches import default_micro_batch
 from ablate.train.continuation import checkpoint_to_resume, register_family
@@ -40,10 +45,14 @@ from ablate.train.warm_start import warm_start
 class Execution:
     job: Job
     launcher: LauncherConfig
+    launch: Launch | None = None  # it holds the snapshot of the code
 
     def __post_init__(self) -> None:
         self.study = self.job.study
-        self.inputs = Inputs(self.study.store, Path.cwd())
+        self._present = Present(self.study.store, Path.cwd(), self.launcher, self.launch)
+        self._records = Records(self.study.store)
+        self.inputs = self._present.planned.inputs
+        self._caches: list[StoredVerdicts] = []
         self._served: Path | None = None  # the folder that a model server was started with
 
     def whole(self) -> None:
@@ -66,7 +75,11 @@ class Execution:
         folder.add_provenance(start=run.start)
         if config.train.command:
             return True
-        resume = checkpoint_to_resume(self.study, run)
+        for other in self.study.plan.runs:
+            if other.fork and other.fork.run == run.id:
+                folder.pin(other.fork.step)
+        resume = checkpoint_to_resume(self.study, run, self._present)
+        self._drop_scores_after(resume.step if resume else 0)
         print(f"Going on from step {resume.step}." if resume else "Starting at step 0.", flush=True)
         return not resume or resume.step < config.train.max_steps
 
@@ -81,9 +94,10 @@ class Execution:
         on_hub = name and not Path(name).is_absolute() and not config.has_warm_start
         hub_base = planned[input_key(Role.MODEL, name)] if name and on_hub else None
         resume = next(reversed(folder.checkpoints()), None)
-        scorer = self._scorer(run, config, planned)
+        scorer = self._scorer(run, config)
         self._prepare(scorer.task, config, "train")
         grpo.train(config, scorer, start, folder, resume, hub_base)
+        self._complete_journal()
 
     def finish_training(self) -> None:
         folder, run = self.job.run_folder, self.job.run
@@ -98,9 +112,9 @@ class Execution:
         work, scorers = [], {}
         for run, cell in job.missing_cells():
             planned = plan.setup_of(run).eval_inputs
-            config = self._config(run, planned)
+            config = self._config(run, planned, cell.id)
             if run.path not in scorers:
-                scorers[run.path] = self._scorer(run, config, planned)
+                scorers[run.path] = self._scorer(run, config)
                 self._prepare(scorers[run.path].task, config, "test")
             scorer = scorers[run.path]
             rows = benchmark_rows(scorer.task, benchmarks(config)[cell.dataset], cell.limit, job.folder.path)
@@ -119,7 +133,8 @@ class Execution:
         backends, finished = Backends(self._served_names()), 0
         errors: list[ComponentError] = []
 
-        def on_progress(questions: int) -> None:
+        def on_progress(cell: Cell, questions: int) -> None:
+            self._complete_journal(cell)
             clock.reach(finished + questions)
             if job.folder.stop_request.exists():
                 raise Interrupted("stopped between two batches")
@@ -130,13 +145,14 @@ class Execution:
             task = evaluation.scorer.task
             backend, environment = backends.open(task, policy, codec, evaluation.settings, machine)
             try:
-                evaluation.generate(backend, codec, on_progress)
+                evaluation.generate(backend, codec, partial(on_progress, cell))
             except ComponentError as error:  # one arm's broken reward must not cost the others their cells
                 errors.append(error)
                 continue
             labels = {"policy": policy_of(job.run, cell.step), "step": cell.step, "dataset": cell.dataset}
             compress = config.eval.compress_intermediate and 0 < cell.step != job.run.steps
             evaluation.finish(environment, labels, compress)
+            self._complete_journal(cell)
             finished += len(evaluation.rows)
             print(f"{cell.dataset}: {len(evaluation.rows)} questions", flush=True)
         if errors:
@@ -173,17 +189,14 @@ class Execution:
         task.prepare(self.study.store, split, report)
 
     def _training_config(self) -> Config:
-        return self._config(self.job.run, self.study.plan.setup_of(self.job.run).inputs)
+        run = self.job.run
+        result = run.id if self.job.stage == "train" else run.start
+        return self._config(run, self.study.plan.setup_of(run).inputs, result)
 
-    def _config(self, run: Run, planned: dict[str, str]) -> Config:
-        self.inputs.verify(planned)
+    def _config(self, run: Run, planned: dict[str, str], result: str | None = None) -> Config:
+        self._present.planned.verify(planned, self._records.read(result) if result else None)
         config = with_task_schema(self.study.plan.config_of(run))
         return self.inputs.localize(config, planned).model_copy(update={"launcher": self.launcher})
-
-    def _scorer(self, run: Run, config: Config, planned: dict[str, str]) -> Scorer:
-        task = self.study.plan.config_of(run).task
-        verdicts = StoredVerdicts.of(self.study.store, task, planned, training=self.job.stage != "evaluate")
-        return Scorer(build_task(config.task), verdicts, config.reward)
 
     def _trainer_state(self, run: Run, config: Config) -> Any:
         """Return the state of `run` at the checkpoint under evaluation."""
@@ -191,6 +204,31 @@ class Execution:
         share = config.train.completions_per_step // self.launcher.world_size
         micro_batch = config.train.micro_batch or default_micro_batch(config, share)
         return Course(config.train, rows, log, micro_batch).state_at(self.job.step)
+
+    def _scorer(self, run: Run, config: Config) -> Scorer:
+        # Held-out judges are not even imported in training, so they are no input of it.
+        task = config.task if self.job.stage == "evaluate" else trained_part(config.task)
+        results = [run.id, *(cell.id for _, cell in self.job.cells)]
+        records = filter(None, map(self._records.read, results))
+        planned = frozenset(name for record in records for name in (*record.code, *record.files))
+        self._caches.append(StoredVerdicts(self.study.store, self.study.plan.setup_of(run).verdicts, planned))
+        return Scorer(build_task(task), self._caches[-1], config.reward)
+
+    def _complete_journal(self, cell: Cell | None = None) -> None:
+        """Add to the job's journal what its caches stand for, and copy it all to the cell's."""
+        for cache in self._caches:
+            cache.pass_on()
+        own = watcher.journal_folder()
+        if cell and own:
+            watcher.finish()
+            self._records.extend(cell.id, journal.read(own))
+
+    def _drop_scores_after(self, step: int) -> None:
+        """A score belongs to the weights that earned it, and the later ones are about to be made again."""
+        for folder in (self.study.store.evals / self.job.run.id).glob("step_*"):
+            if int(folder.name.removeprefix("step_")) > step:
+                for cell in filter(Path.is_dir, folder.glob("[!.]*")):
+                    discard(cell)
 
     def _start_policy(self, config: Config) -> Policy:
         folder = self.study.store.start(policy_of(self.job.run, 0))

@@ -47,11 +47,14 @@ def find_garbage(store: Store, checkpoints: bool, set_aside: bool, indexes: bool
     launches = Launch.all(store)
     queued = {launch.path for launch, _ in queue.active_submissions(store)}
     live = [launch for launch in launches if launch.path in queued or launch.driver_alive()]
-    studies = [study for study in map(Study.open, study_paths(store.root)) if not study.plan.standalone]
+    studies = list(map(Study.open, study_paths(store.root)))
+    studies = [study for study in studies if not (study.plan.standalone or study.is_copy)]
     wanted = [
         (study, run) for study in (*studies, *(launch.study for launch in live)) for run in study.plan.runs
     ]
-    needs = _Needs(wanted + [(study, run) for study in studies for run in study.set_aside() if not set_aside])
+    needs = _Needs(
+        wanted + [(study, run) for study in studies if not set_aside for run in _kept_aside(study)]
+    )
 
     garbage = [*_unused_runs(store, needs), *_unused_evaluations(store, needs)]
     checks = [store.check(path.name) for path in _folders(store.checks)]
@@ -67,6 +70,12 @@ def find_garbage(store: Store, checkpoints: bool, set_aside: bool, indexes: bool
         for path in (item.path, *([item.job.claims.folder] if item.job else [])):
             require_within(path, real)
     return [item for item in garbage if not (item.job and item.job.claims.holder())]
+
+
+def _kept_aside(study: Study) -> list[Run]:
+    """What a study has set aside, but for the runs whose successors are finished."""
+    finished = {run.path: run.id for run in study.plan.runs if study.run_folder(run).done}
+    return [run for run in study.set_aside() if finished.get(run.path, run.id) == run.id]
 
 
 def free(item: Garbage) -> bool:

@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from ablate.spec.plan import Cell, Run, State
+from ablate.spec.plan import Stage as Stage
 from ablate.store.jobs import JobFolder
 from ablate.store.runs import RunFolder
 from ablate.store.study import Study, policy_of
 
-Stage = Literal["warm_start", "train", "evaluate"]
 STAGES: tuple[Stage, ...] = ("warm_start", "train", "evaluate")
 
 Readiness = Literal["ready", "waiting", "impossible"]
@@ -121,4 +121,10 @@ def jobs_of(study: Study, train: list[str] | None = None) -> list[Job]:
             job = jobs.setdefault(job.key, job)
             if all(cell.id != known.id for _, known in job.cells):
                 job.cells.append((run, cell))
+    for job in jobs.values():
+        # A fork that is made again waits for its new parent.
+        if job.stage == "train" and job.run.fork and not job.run_folder.checkpoints():
+            parent = jobs.get(f"train-{job.run.fork.run}")
+            if parent and parent.wanted and not parent.done():
+                job.needs = parent
     return sorted(jobs.values(), key=lambda job: (job.stage != "warm_start", 0 < job.step != job.run.steps))

@@ -4,12 +4,13 @@ import re
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from ablate.launch import local
 from ablate.launch.jobs import jobs_of
 from ablate.launch.slurm import queue, submission, watch
+from ablate.launch.watching import create_launch
 from ablate.launch.wrap_up import wrap_up
 from ablate.spec.errors import UserError
 from ablate.spec.launcher import LauncherConfig
@@ -35,8 +36,13 @@ def check_launcher(study: Study, launcher: LauncherConfig) -> None:
         local.slots_for(study, launcher)
 
 
-def begin(study: Study, launcher: LauncherConfig, train: list[str] | None) -> Launch | None:
-    """Freeze the work that is missing, and on SLURM submit it. None if there is none."""
+def begin(
+    study: Study, launcher: LauncherConfig, train: list[str] | None, sources: Mapping[str, str] | None = None
+) -> Launch | None:
+    """Freeze the work that is missing, and on SLURM submit it. None if there is none.
+
+    `sources` gives the copy that planning made of each file of code, by the file's path.
+    """
     queue.release_ended(study)
     jobs = jobs_of(study, train)
     for job in jobs:
@@ -48,7 +54,7 @@ def begin(study: Study, launcher: LauncherConfig, train: list[str] | None) -> La
     fetch_weights(study)
     for run in study.plan.runs:
         link_run(study, run, expected=train is None or run.id in train)
-    launch = Launch.create(study, launcher, train)
+    launch = create_launch(study, launcher, train, sources or {})
     if launcher.kind == "slurm":
         submission.submit_missing(launch)
     return launch

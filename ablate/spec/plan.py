@@ -59,7 +59,8 @@ class Setup(BaseModel):
     # Fingerprints by `ids.input_key`, which a job checks before it starts.
     inputs: dict[str, str] = {}
     eval_inputs: dict[str, str] = {}
-    identity: dict[str, Any] = {}  # what the run's id is the hash of, but for the seed
+    identity: dict[str, Any] = {}  # what a new run's id is the hash of, but for the seed
+    verdicts: dict[str, str] = {}  # the id of each cached component's values
     split_dependence: str | None = None  # the setting under which no retry may change the micro-batch
     scoring: dict[str, dict[str, str]] = {}  # in an export: digests of what defines each metric
     train_rows: int | None = None  # tells an evaluation its checkpoint's epoch
@@ -71,6 +72,7 @@ class Lineage(BaseModel):
     arm: str
     run: str
     step: int
+    changes: list[str] | None = None  # the fork's own overrides; in older plans only its arm has them
 
 
 class Run(BaseModel):

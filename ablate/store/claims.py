@@ -8,6 +8,8 @@ takers only one succeeds.
 import os
 import socket
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -100,6 +102,16 @@ class Claims:
         finally:
             remove(scratch)
         return Claim(path, holder)
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Wait for the claim, and hold it for a short piece of work."""
+        while (claim := self.take()) is None:
+            time.sleep(0.05)
+        try:
+            yield
+        finally:
+            claim.release()
 
     def _highest(self) -> int:
         try:

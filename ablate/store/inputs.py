@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -12,12 +13,14 @@ from ablate.spec.reader import is_table
 from ablate.spec.reader.arrow_files import saved_files, saved_split
 from ablate.spec.schema import ModelT, Role
 from ablate.spec.sealing import unseal, unseal_text
+from ablate.spec.source_files import source_files
 from ablate.store.files import checksum
 from ablate.store.hub import Hub
 from ablate.store.root import Store
 
 # A larger file is hashed once for each size and time of change. A small one is always read.
 _LARGE_BYTES = 32 << 20
+_CLOCK_TICK_SECONDS = 2  # a younger file may change again and keep its times
 _SCRIPT_SUFFIXES = (".py", ".sh", ".yaml", ".yml", ".toml")
 _HUB_MODEL = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _HUB_DATASET = re.compile(r"\w[\w.-]*/[\w.-]+(:[^:/]+){0,2}")
@@ -103,7 +106,7 @@ class Inputs:
         if role is Role.COMMAND:
             return self._command(reference)
         if role is Role.CODE:
-            sources = [self._content(file) for file in usercode.source_files(reference, self._project)]
+            sources = [self._content(file) for file in source_files(reference, self._project)]
             name = usercode.split_file(reference)[1]
             return f"{name}@{digest(sources)}" if sources else name
         if role is Role.DATA and path.is_absolute() and path.is_dir():
@@ -137,9 +140,13 @@ class Inputs:
         stat = path.stat()
         if stat.st_size < _LARGE_BYTES:
             return checksum(path)[:16]
-        key = digest([str(path), stat.st_size, stat.st_mtime_ns, stat.st_ino])
-        if not (known := self._store.recall("checksums", key)):
-            self._store.remember("checksums", key, known := checksum(path)[:16])
+        # A copy can keep a file's size and time of modification, but nothing keeps `st_ctime`.
+        key = digest([str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino])
+        known = self._store.recall("checksums", key)
+        if not known:
+            known = checksum(path)[:16]
+            if time.time() - stat.st_ctime > _CLOCK_TICK_SECONDS:
+                self._store.remember("checksums", key, known)
         return str(known)
 
     def _existing(self, reference: str, key: str) -> Path:

@@ -16,7 +16,7 @@ from ablate.store.study import Study, read_plan
 
 
 class Order(BaseModel):
-    study: str  # its folder's name under the root
+    study: str  # its folder, below the root
     launcher: LauncherConfig
     train: list[str] | None = None  # the ids of the only runs to train; None for all
 
@@ -38,6 +38,8 @@ class Launch:
         self.log = path / "launch.log"
         self.submitit = path / "submitit"
         self.stop_request = path / ".stop"
+        self.snapshot = path / "code"  # the user's Python files as they were
+        self.variables = path / "variables.json"  # hashes of the command's environment
         self._driver = path / "driver.json"
         self._submissions = path / "submissions"
 
@@ -45,7 +47,7 @@ class Launch:
     def create(cls, study: Study, launcher: LauncherConfig, train: list[str] | None) -> "Launch":
         launch = cls(study.store.launches / f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}")
         write_json(launch.path / "plan.json", study.plan.model_dump(mode="json"))
-        order = Order(study=study.path.name, launcher=launcher, train=train)
+        order = Order(study=str(study.path.relative_to(study.store.root)), launcher=launcher, train=train)
         write_json(launch.path / "order.json", order.model_dump(mode="json"))
         return launch
 

@@ -61,6 +61,10 @@ class Store:
     def check(self, samples_id: str) -> CheckFolder:
         return CheckFolder(self.checks / samples_id)
 
+    def verdicts(self, cache_id: str) -> Path:
+        """The folder of a cached component's values."""
+        return self.path / "memo" / "verdicts" / cache_id
+
     def recall(self, topic: str, key: str) -> Any:
         """A remembered value, such as a pinned revision or the result of a check; None if there is none."""
         return try_json(self.path / "memo" / topic / f"{key}.json")

@@ -40,6 +40,13 @@ class RunFolder(JobFolder):
         steps = (int(path.name.removeprefix("step_")) for path in self.path.glob("checkpoints/step_*"))
         return [self.checkpoint(step) for step in sorted(steps)]
 
+    def pin(self, step: int) -> None:
+        """Have the run save at this step, and keep the optimizer's state there, since a fork waits for it."""
+        (self.path / f".pinned_{step}").touch()
+
+    def is_pinned(self, step: int) -> bool:
+        return (self.path / f".pinned_{step}").exists()
+
     def last_saved_step(self) -> int:
         saved = [*self.path.glob("checkpoints/step_*"), *self.script_output.glob("checkpoint-*")]
         return max((int(m[1]) for path in saved if (m := re.search(r"[_-](\d+)$", path.name))), default=0)

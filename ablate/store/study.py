@@ -1,5 +1,7 @@
 """A study's folder: its plan, and a view of the results that the plan names."""
 
+import os
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +23,15 @@ class Study:
     def __init__(self, path: Path, plan: Plan) -> None:
         self.path = path.resolve()
         self.plan = plan
-        self.store = Store(self.path.parent)
+        # A study may have been moved into a folder below its root.
+        roots = (folder for folder in self.path.parents if (folder / ".store").is_dir())
+        self.store = Store(next(roots, self.path.parent))
 
     @classmethod
     def open(cls, path: Path) -> "Study":
-        return cls(path, read_plan(path / META))
+        study = cls(path, read_plan(path / META))
+        study._require_results()
+        return study
 
     @classmethod
     def find(cls, reference: str, root: Path) -> "Study":
@@ -56,17 +62,41 @@ class Study:
         else:
             (self.path / _SET_ASIDE).unlink(missing_ok=True)
 
+    @cached_property
+    def is_copy(self) -> bool:
+        """Whether it was copied with its links followed, as by `cp -rL`, and so holds its results itself."""
+        if self.plan.standalone:
+            return False
+        for run in self.plan.runs:
+            for cell in (*run.start_cells, *run.cells):
+                view = self.cell_view(run, cell)
+                if view.is_symlink() or (view / "summary.json").exists():
+                    return not view.is_symlink()
+        return False
+
+    @cached_property
+    def _holds_results(self) -> bool:
+        return self.plan.standalone or self.is_copy
+
+    def _require_results(self) -> None:
+        """Refuse a study whose links lead to a store that is not there, as after `cp -r` to another place."""
+        if not (self._holds_results or self.store.path.is_dir()):
+            raise UserError(
+                f"{self.path} has only links to results in {self.store.path}, which is not there; "
+                "copy the whole root, or copy the study with `cp -rL` or `ablate export`"
+            )
+
     @property
     def results(self) -> Path:
         """The folder that all of its results lie below."""
-        return self.path if self.plan.standalone else self.store.path.resolve()
+        return self.path if self._holds_results else self.store.path.resolve()
 
     def run_folder(self, run: Run) -> RunFolder:
-        return RunFolder(self.path / run.path) if self.plan.standalone else self.store.run(run.id)
+        return RunFolder(self.path / run.path) if self._holds_results else self.store.run(run.id)
 
     def cell_folder(self, run: Run, cell: Cell) -> CellFolder:
         """Where one of `run.cells` or `run.start_cells` really lies."""
-        if self.plan.standalone:
+        if self._holds_results:
             return CellFolder(self.cell_view(run, cell))
         return self.store.cell(policy_of(run, cell.step), cell.step, cell.id)
 
@@ -109,7 +139,15 @@ def policy_of(run: Run, step: int) -> str:
 
 
 def study_paths(root: Path) -> list[Path]:
-    return sorted(path.parent for path in root.glob(f"*/{META}"))
+    """The studies of a root, also those that were moved into its folders."""
+    found = []
+    for parent, folders, files in os.walk(root):
+        is_below = Path(parent) != root
+        if is_below and (META in files or ".store" in folders):  # a study, or another root
+            found += [Path(parent)] if META in files else []
+            folders.clear()
+        folders[:] = [name for name in folders if not name.startswith(".")]
+    return sorted({*found, *(path.parent for path in root.glob(f"*/{META}"))})
 
 
 def read_plan(path: Path) -> Plan:

@@ -18,7 +18,7 @@ from ablate.study.identities import run_identity
 from ablate.study.launchers import compose_launcher, is_launcher_key
 from ablate.study.moving import relocated
 from ablate.study.overrides import Change, single_changes
-from ablate.study.planner import Planned
+from ablate.study.planner import Planned, shown_results
 from ablate.study.request import is_study_key
 from ablate.tasks.loading import DEFAULT_BENCHMARK
 
@@ -29,6 +29,10 @@ class Amendment:
     def __init__(self, study: Study, overrides: list[str], dry_run: bool) -> None:
         if study.plan.standalone:
             raise UserError(f"{study.plan.name} is an imported study, and has no weights")
+        if study.is_copy:
+            raise UserError(
+                f"{study.path} is a copy without its store; work on the original, or copy its root"
+            )
         self._before = relocated(study.plan, study)
         self.study = Study(study.path, self._before.model_copy(deep=True, update={"dry_run": dry_run}))
         plan, project = self.study.plan, Path(self._before.project or ".")
@@ -45,7 +49,8 @@ class Amendment:
             raise UserError(f"{fixed} belongs to the study's own command; run that again with it")
         stored = plan.setup_of(plan.runs[0]).config["launcher"]
         self.launcher = compose_launcher([c for c in changes if is_launcher_key(c.key)], Path.cwd(), stored)
-        self.freezer = Freezer(study.store, project, plan.quick_test, given_from=Path.cwd())
+        self.freezer = Freezer(study.store, project, plan.quick_test, self.launcher, given_from=Path.cwd())
+        self.freezer.matcher.shown = shown_results(self._before)
 
     def config(self, run: Run, changes: Sequence[Change]) -> Config:
         plan = self.study.plan
@@ -75,7 +80,7 @@ class Amendment:
                 run.setup = None
 
     def planned(self, train: list[str]) -> Planned:
-        return Planned(self.study, self.launcher, self._before, train=train)
+        return Planned(self.study, self.launcher, self.freezer.matcher, self._before, train=train)
 
 
 def plan_evaluation(study: Study, overrides: list[str], dry_run: bool) -> Planned:
@@ -86,7 +91,9 @@ def plan_evaluation(study: Study, overrides: list[str], dry_run: bool) -> Planne
 
 
 def _require_same_training(config: Config, was: Setup, quick_test: bool) -> None:
-    trained: dict[str, Any] = {key: value for key, value in was.identity.items() if key != "fork"}
+    trained: dict[str, Any] = {
+        key: value for key, value in was.identity.items() if key not in ("fork", "traits")
+    }
     try:
         old, new = flatten(trained), flatten(run_identity(config, was.inputs, quick_test))
         # An evaluation may have another launcher than training had.

@@ -1,6 +1,7 @@
 """What only the task's own code, a tokenizer or TRL can tell about a config.
 
-Planning runs none of these itself. One subprocess answers for all arms, and each answer is kept by content.
+Planning runs none of these itself. One subprocess answers for all arms, and each answer is kept
+for as long as all that it read stays the same.
 """
 
 import subprocess
@@ -12,16 +13,22 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from ablate.dependencies import journal
+from ablate.dependencies.planned import runs_users_code
+from ablate.dependencies.present import Present
 from ablate.launch.environment import for_jobs
 from ablate.spec.config import Config
 from ablate.spec.errors import UserError
 from ablate.spec.ids import digest
 from ablate.spec.libraries import require_supported_versions
 from ablate.spec.plan import Direction, Notice, Trait
+from ablate.spec.schema import Role
 from ablate.spec.version import library_versions
 from ablate.store.files import try_json, write_json
-from ablate.store.root import Store
 from ablate.tasks.loading import built_in_class
+
+# The files through which the subprocess is asked, and answers.
+QUESTIONS, VARIABLES, ANSWERS, JOURNAL = "questions.json", "variables.json", "answers.json", "journal"
 
 
 class Facts(BaseModel):
@@ -35,6 +42,10 @@ class Facts(BaseModel):
     eval_rows: dict[str, int]
     warnings: list[Notice]
     traits: list[Trait] = []
+    # Of a user's task, whose `Config` planning cannot import: each own key's roles, and the paths in it.
+    task_roles: dict[str, list[Role]] = {}
+    task_paths: dict[str, list[str]] = {}
+    used: list[tuple[str, str, Any]] = []  # the journal of the process that found all this
 
 
 class Question(BaseModel):
@@ -43,23 +54,26 @@ class Question(BaseModel):
     trains: bool
 
 
-def gather_facts(
-    questions: Sequence[tuple[Config, dict[str, str], bool]], store: Store, project: Path
-) -> list[Facts]:
+def gather_facts(questions: Sequence[tuple[Config, dict[str, str], bool]], present: Present) -> list[Facts]:
     require_supported_versions()
     versions = library_versions()
     keys = [digest([_relevant(config), inputs, trains, versions]) for config, inputs, trains in questions]
-    known = {key: store.recall("facts", key) for key in set(keys)}
+    known = {key: _recall(key, present) for key in set(keys)}
     unknown = {
         key: Question(config=config.model_dump(mode="json"), inputs=inputs, trains=trains).model_dump()
         for key, (config, inputs, trains) in zip(keys, questions, strict=True)
         if known[key] is None
     }
     if unknown:
-        for key, facts in _ask(unknown, store, project).items():
-            store.remember("facts", key, facts)
+        for key, facts in _ask(unknown, present).items():
+            present.store.remember("facts", key, facts)
             known[key] = facts
     return [Facts.model_validate(known[key]) for key in keys]
+
+
+def _recall(key: str, present: Present) -> dict[str, Any] | None:
+    facts: dict[str, Any] | None = present.store.recall("facts", key)
+    return None if facts is None or present.differs_from(facts.get("used", [])) else facts
 
 
 def _relevant(config: Config) -> dict[str, Any]:
@@ -82,19 +96,23 @@ def _relevant(config: Config) -> dict[str, Any]:
     return relevant | {"version": built_in_class(config.task.target).version}
 
 
-def _ask(questions: dict[str, Any], store: Store, project: Path) -> dict[str, Any]:
+def _ask(questions: dict[str, Any], present: Present) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
-        asked, answered = Path(folder, "questions.json"), Path(folder, "answers.json")
-        write_json(asked, questions)
-        command = [sys.executable, "-m", "ablate.study.preflight", str(store.root), str(asked), str(answered)]
+        write_json(Path(folder, QUESTIONS), questions)
+        if any(runs_users_code(question["inputs"]) for question in questions.values()):
+            write_json(Path(folder, VARIABLES), present.hashes)
         ended = subprocess.run(
-            command, cwd=project, env=for_jobs(), stdin=subprocess.DEVNULL, capture_output=True, check=False
+            [sys.executable, "-m", "ablate.study.preflight", str(present.store.root), folder],
+            cwd=present.project,
+            env=for_jobs(),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            check=False,
         )
-        answer = try_json(answered)
+        answer, used = try_json(Path(folder, ANSWERS)), journal.read(str(Path(folder, JOURNAL)))
     if answer is None:
         last_line = ended.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise UserError(f"loading the task's code ended with status {ended.returncode}: {last_line}")
     if "error" in answer:
         raise UserError(answer["error"])
-    facts: dict[str, Any] = answer["facts"]
-    return facts
+    return {key: facts | {"used": used} for key, facts in answer["facts"].items()}

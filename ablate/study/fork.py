@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from ablate.spec.errors import UserError
-from ablate.spec.ids import digest
 from ablate.spec.plan import Arm, Lineage, Plan, Run, run_path
 from ablate.store.study import Study
 from ablate.study.amend import Amendment
-from ablate.study.freezing import Frozen
+from ablate.study.frozen import Frozen
+from ablate.study.history import plan_fork_run
 from ablate.study.overrides import Change
 from ablate.study.planner import Planned, require_free_name
 from ablate.train.resume import inherit
@@ -34,9 +34,10 @@ def plan_fork(
     name = name or ",".join([f"{arm.name}@{step}", *(f"{c.key}={c.value_text}" for c in amendment.changes)])
     require_free_name(name, arm.block)
     frozen = amendment.freezer.freeze([amendment.config(parent, amendment.changes) for parent in parents])
-    forks = [_fork(parent, new, step, name) for parent, new in zip(parents, frozen, strict=True)]
-    changes = [*arm.overrides, *map(str, amendment.changes)]
-    _join(plan, Arm(name=name, block=arm.block, overrides=changes, setup=forks[0].setup), forks)
+    changes = [str(change) for change in amendment.changes]
+    forks = [_fork(parent, new, step, name, changes) for parent, new in zip(parents, frozen, strict=True)]
+    overrides = [*arm.overrides, *changes]
+    _join(plan, Arm(name=name, block=arm.block, overrides=overrides, setup=forks[0].setup), forks)
     for parent, fork in zip(parents, forks, strict=True):
         # Now, since a parent that is still training drops its older optimizer states.
         if not dry_run and not (folder := study.run_folder(fork)).checkpoints():
@@ -61,25 +62,15 @@ def _require_forkable(study: Study, parent: Run, step: int) -> None:
         raise UserError(f"{parent.label} cannot be forked at step {step}; {hint}")
 
 
-def _fork(parent: Run, new: Frozen, step: int, name: str) -> Run:
+def _fork(parent: Run, new: Frozen, step: int, name: str, changes: list[str]) -> Run:
     train = new.config.train
     if train.max_steps <= step:
         raise UserError(f"the run ends at step {train.max_steps}; add train.max_steps above {step}")
     if step % train.updates_per_batch:
         raise UserError(f"--step {step} must be a multiple of train.trl.num_iterations")
-    identity = new.setup.identity | {"fork": {"run": parent.id, "step": step}}
-    fork = Run(
-        arm=name,
-        block=parent.block,
-        seed=parent.seed,
-        id=digest([identity, parent.seed]),
-        path=run_path(parent.block, name, parent.seed),
-        steps=train.max_steps,
-        start=parent.start,
-        fork=Lineage(arm=parent.arm, run=parent.id, step=step),
-        setup=new.setup.model_copy(update={"identity": identity}),
-    )
-    return new.evaluated(fork)
+    lineage = Lineage(arm=parent.arm, run=parent.id, step=step, changes=changes)
+    like = parent.model_copy(update={"arm": name, "path": run_path(parent.block, name, parent.seed)})
+    return plan_fork_run(new, lineage, parent.start, like)
 
 
 def _join(plan: Plan, arm: Arm, forks: list[Run]) -> None:
@@ -89,10 +80,13 @@ def _join(plan: Plan, arm: Arm, forks: list[Run]) -> None:
         settings = {key: value for key, value in plan.setup_of(run).identity.items() if key != "fork"}
         return run.fork and (run.fork.arm, run.fork.step, settings)
 
+    def request(run: Run) -> object:
+        return run.fork and (run.fork.arm, run.fork.step, run.fork.changes)
+
     namesakes = [run for run in plan.runs if (run.block, run.arm) == (arm.block, arm.name)]
     if not namesakes:
         plan.arms.append(arm)
-    elif design(namesakes[0]) != design(forks[0]):
+    elif design(namesakes[0]) != design(forks[0]) and request(namesakes[0]) != request(forks[0]):
         raise UserError(f"the study has another arm called {arm.name}; name this one with --name")
     paths = {fork.path for fork in forks}
     plan.runs = [run for run in plan.runs if run.path not in paths] + forks

@@ -1,93 +1,46 @@
-"""Turns validated configs into planned runs: pinned inputs, ids and cells."""
+"""Freezes validated configs: pins their inputs, and asks the preflight what only their code can tell."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
-from typing import Any
 
+from ablate.dependencies.present import Present
 from ablate.spec.config import Config
 from ablate.spec.errors import UserError
-from ablate.spec.ids import digest, input_key, map_inputs
 from ablate.spec.ids import identity as identity_of
-from ablate.spec.limits import MAX_CELLS
-from ablate.spec.plan import Run, Setup
+from ablate.spec.ids import input_key, map_inputs
+from ablate.spec.launcher import LauncherConfig
+from ablate.spec.plan import Setup
 from ablate.spec.reader import read_json
 from ablate.spec.schema import ModelT, Role
 from ablate.store.inputs import Inputs
 from ablate.store.root import Store
 from ablate.study.checks import complete
-from ablate.study.facts import Facts, gather_facts
-from ablate.study.identities import (
-    evaluation_identity,
-    plan_cells,
-    run_identity,
-    start_identity,
-    trained_part,
-)
+from ablate.study.facts import gather_facts
+from ablate.study.frozen import Frozen
+from ablate.study.identities import run_identity, with_traits
+from ablate.study.matcher import Matcher
+from ablate.study.needs import Needs, training_stages
+from ablate.study.service_identity import describe_services
 from ablate.study.serving import with_passage_counts
+from ablate.tasks.loading import trained_part
 from ablate.train.batches import has_router_loss, split_dependence
 
 
-@dataclass
-class Frozen:
-    """One config with all that is known about it, for any number of seeds."""
-
-    config: Config
-    facts: Facts
-    setup: Setup
-    start_id: str
-    trains: bool
-
-    def run(self, seed: int, **place: Any) -> Run:
-        if not self.trains:
-            run = Run(seed=seed, id=digest([self.start_id, self.setup.identity, seed]), steps=0, **place)
-        else:
-            run = Run(
-                seed=seed, id=digest([self.setup.identity, seed]), steps=self.config.train.max_steps, **place
-            )
-        return self.evaluated(run.model_copy(update={"start": self.start_id}))
-
-    def evaluated(self, run: Run) -> Run:
-        """`run` with the cells that this config's evaluation settings ask of it."""
-        assert run.start and run.steps is not None
-        known = (self.config, self.setup.eval_inputs, self.facts)
-        if not run.steps:
-            seed = run.seed if self.config.eval.temperature else None
-            shared = evaluation_identity(self.config, self.setup.eval_inputs, seed)
-            return run.model_copy(update={"cells": plan_cells(*known, shared, run.start, [0], 0)})
-        every, forked_at = self.config.eval.every or run.steps, run.fork.step if run.fork else 0
-        if (count := run.steps // every * len(self.facts.eval_rows)) > MAX_CELLS:
-            raise too_many_cells(count)
-        steps = [*(step for step in range(every, run.steps, every) if step > forked_at), run.steps]
-        cells = plan_cells(*known, self.evaluation, run.id, steps, run.steps)
-        start_cells = plan_cells(*known, self.evaluation, run.start, [0], 0)
-        return run.model_copy(update={"cells": cells, "start_cells": start_cells})
-
-    @property
-    def cell_count(self) -> int:
-        """Of one run."""
-        steps = self.config.train.max_steps if self.trains else 1
-        return math.ceil(steps / (self.config.eval.every or steps)) * len(self.facts.eval_rows)
-
-    @cached_property
-    def evaluation(self) -> list[Any]:
-        return evaluation_identity(self.config, self.setup.eval_inputs)
-
-
-def too_many_cells(count: int) -> UserError:
-    return UserError(
-        f"this study has {count:,} evaluations, and may have at most {MAX_CELLS:,}; raise eval.every"
-    )
-
-
 class Freezer:
-    def __init__(self, store: Store, project: Path, quick_test: bool, given_from: Path | None = None) -> None:
+    def __init__(
+        self,
+        store: Store,
+        project: Path,
+        quick_test: bool,
+        launcher: LauncherConfig | None = None,
+        given_from: Path | None = None,
+    ) -> None:
         """Code is imported from `project`. Relative paths start from `given_from`, if that is elsewhere."""
         self._store, self._project, self._quick_test = store, project, quick_test
-        self._inputs = Inputs(store, project)
+        self._present = Present(store, project, launcher or LauncherConfig())
+        self._inputs = self._present.planned.inputs
         self._anchor = Inputs(store, given_from or project).anchor
+        self.matcher = Matcher(self._present)
 
     def freeze(self, configs: Sequence[Config], trains: bool = True) -> list[Frozen]:
         configs = [self.anchored(config) for config in configs]
@@ -95,19 +48,21 @@ class Freezer:
         questions = [
             (c, train | evaluation, trains) for c, (train, evaluation) in zip(configs, inputs, strict=True)
         ]
+        planned = self._present.planned
+        named = planned.names_behind({key for _, known, _ in questions for key in known})
         frozen = []
         for config, (train, evaluation), facts in zip(
-            configs, inputs, gather_facts(questions, self._store, self._project), strict=True
+            configs, inputs, gather_facts(questions, self._present), strict=True
         ):
             facts = with_passage_counts(facts, config, self._store)
             config = complete(config, facts, self._quick_test, trains)
             folder = self._inputs.localize(config.model, train).name
             router_loss = bool(folder and has_router_loss(Path(folder)))
-            identity = (
-                run_identity(config, train, self._quick_test, router_loss)
-                if trains
-                else {"probe": identity_of(config.task, evaluation, [Role.TRAIN_ONLY])}
-            )
+            if trains:
+                identity = run_identity(config, train, self._quick_test, router_loss)
+                identity = with_traits(identity, facts.traits, *training_stages(config))
+            else:
+                identity = {"probe": identity_of(config.task, evaluation, [Role.TRAIN_ONLY])}
             setup = Setup(
                 config=config.model_dump(mode="json"),
                 inputs=train,
@@ -116,7 +71,13 @@ class Freezer:
                 train_rows=facts.train_rows,
             )
             setup.split_dependence = split_dependence(config, router_loss)
-            frozen.append(Frozen(config, facts, setup, digest(start_identity(config, train)), trains))
+            services = describe_services(config, self._store, self._project)
+            self.matcher.reasons |= {trait.name: trait.reason for trait in (*facts.traits, *services)}
+            needs = Needs(config, facts, train | evaluation, services, planned, self._quick_test, router_loss)
+            self.matcher.loaded |= {name: copy for kind, name, copy in facts.used if kind == "code"}
+            own_keys = {planned.name(path) for paths in facts.task_paths.values() for path in paths}
+            on_import = [entry for entry in facts.used if entry[1] not in named and entry[1] not in own_keys]
+            frozen.append(Frozen(config, facts, setup, trains, needs, self.matcher, on_import))
         return frozen
 
     def anchored(self, config: Config) -> Config:

@@ -1,26 +1,23 @@
 """What goes into the id of a start policy, a run and an evaluation."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ablate.spec.config import Config, TaskConfig
 from ablate.spec.ids import digest, identity, input_key
-from ablate.spec.plan import Cell
-from ablate.spec.schema import Role, flatten
+from ablate.spec.plan import Cell, Stage, Trait
+from ablate.spec.schema import Role
 from ablate.study.facts import Facts
-from ablate.tasks.loading import benchmarks, built_in_class
+from ablate.tasks.loading import benchmarks, built_in_class, trained_part
 from ablate.train.batches import split_identity
 
 Inputs = Mapping[str, str]
 
 
-def trained_part(task: TaskConfig, keep: str | None = None) -> TaskConfig:
-    """The task without the components that only evaluations compute, but for `keep`."""
-    # One that `task.rewards` defines stays: being marked for evaluation is what takes it out of the reward.
-    kept = {
-        n: c for n, c in task.components.items() if n == keep or not (c.eval_only and (c.function or c.model))
-    }
-    return task.model_copy(update={"components": kept})
+def with_traits(parts: dict[str, Any], traits: Sequence[Trait], *stages: Stage) -> dict[str, Any]:
+    """`parts` with the traits that concern any of `stages`."""
+    found = {trait.name: trait.value for trait in traits if set(trait.stages) & set(stages)}
+    return parts | {"traits": found} if found else parts
 
 
 def start_identity(config: Config, inputs: Inputs) -> dict[str, Any]:
@@ -56,10 +53,12 @@ def run_identity(
     return parts | ({"quick_test": True} if quick_test else {})
 
 
-def evaluation_identity(config: Config, inputs: Inputs, seed: int | None = None) -> list[Any]:
+def evaluation_identity(
+    config: Config, inputs: Inputs, traits: Sequence[Trait] = (), seed: int | None = None
+) -> list[Any]:
     """What all of a config's cells share. `seed` is given where it decides the samples, as in a probe."""
     return [
-        _task(config.task, inputs, Role.TRAIN_ONLY),
+        with_traits(_task(config.task, inputs, Role.TRAIN_ONLY), traits, "evaluate"),
         identity(config.eval if seed is None else config.eval.model_copy(update={"seed": seed}), inputs),
         config.train.precision,
     ]
@@ -79,19 +78,6 @@ def plan_cells(
                 Cell(id=digest([policy, step, data, limit, shared]), step=step, dataset=dataset, limit=limit)
             )
     return cells
-
-
-def what_changed(before: Mapping[str, Any], after: Mapping[str, Any], config: Mapping[str, Any]) -> str:
-    """The difference between two runs' identities, in the terms of the config."""
-    old, new, settings = flatten(before), flatten(after), flatten(config)
-    changes = []
-    for key in dict.fromkeys([*new, *old]):
-        if old.get(key) != new.get(key):
-            if key in old and key in new and key in settings and settings[key] != new[key]:
-                changes.append(f"the content of {key}")  # the identity holds its fingerprint
-            else:
-                changes.append(f"{key} {old.get(key, 'default')} → {new.get(key, settings.get(key, 'none'))}")
-    return ", ".join(changes)
 
 
 def _task(task: TaskConfig, inputs: Inputs, *without: Role) -> dict[str, Any]:

@@ -1,9 +1,14 @@
 """From a request to a frozen study. Every arm is composed and checked before anything starts."""
 
+import shlex
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
+from ablate.dependencies.planned import runs_users_code
+from ablate.report.units import counted
 from ablate.spec.config import Config
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.launcher import LauncherConfig
@@ -15,9 +20,11 @@ from ablate.store.root import Store
 from ablate.store.study import META, START, Study
 from ablate.study.checks import describe_block
 from ablate.study.compose import Composer, depends_on_seed
-from ablate.study.freezing import Freezer, Frozen, too_many_cells
-from ablate.study.history import carry_over
+from ablate.study.freezing import Freezer
+from ablate.study.frozen import Frozen, too_many_cells
+from ablate.study.history import History
 from ablate.study.launchers import compose_launcher
+from ablate.study.matcher import Matcher
 from ablate.study.moving import relocated
 from ablate.study.overrides import Change
 from ablate.study.power import size_advice
@@ -32,6 +39,7 @@ _RESERVED = (START, "csv", "plots", "sbatch", "wandb", "report.html", "summary.c
 class Planned:
     study: Study
     launcher: LauncherConfig
+    matcher: Matcher  # it holds the records of the work to come, until the plan is saved
     before: Plan | None = None  # what the study's folder held
     notes: list[str] = field(default_factory=list)  # on finished runs that it replaces or leaves out
     train: list[str] | None = None  # the ids of the only runs to train; None for all
@@ -63,7 +71,10 @@ def plan_study(request: Request) -> Planned:
         tree |= {"name": name, "seeds": seeds, "root": str(store.root)}
         for seed in seeds if depends_on_seed(tree) else seeds[:1]:
             configs[number, seed] = composer.resolve(tree, seed)
-    freezer = Freezer(store, request.project, request.quick_test)
+    path = store.root / escape(name)
+    before = _earlier_plan(path)
+    freezer = Freezer(store, request.project, request.quick_test, launcher)
+    freezer.matcher.shown = shown_results(before) if before else {}
     frozen = dict(zip(configs, freezer.freeze(list(configs.values()), trains=not design.probe), strict=True))
 
     _require_few_cells([frozen[number, seeds[0]] for number in range(len(settings))], len(seeds))
@@ -71,6 +82,16 @@ def plan_study(request: Request) -> Planned:
     members = [Member(*arm, tree) for arm, tree in zip(leading, settings, strict=True)]
     blocks = _blocks(leading, first.baseline, picked=bool(request.experiments))
     findings = design_warnings(members, blocks, request.project)
+    places = [
+        (variant, seed, frozen.get((number, seed), own), own)
+        for number, (variant, own) in enumerate(leading)
+        for seed in seeds
+    ]
+    again = _to_retrain(request.retrain, design.variants, before)
+    # These go first, so that no other arm takes what they share, such as the start policy's scores.
+    for variant, seed, config, _ in places:
+        if again(variant.block, variant.name):
+            config.run(seed, again=True, arm=variant.name, path="")
     plan = Plan(
         name=name,
         command=request.command,
@@ -83,25 +104,71 @@ def plan_study(request: Request) -> Planned:
         blocks=blocks,
         arms=[_arm(variant, own) for variant, own in leading],
         runs=[
-            _run(
-                variant,
-                seed,
-                frozen.get((number, seed), own),
-                shares_setup=frozen.get((number, seed), own) is own,
-            )
-            for number, (variant, own) in enumerate(leading)
-            for seed in seeds
+            _run(variant, seed, config, shares_setup=config is own) for variant, seed, config, own in places
         ],
         warnings=[Notice(code=f.code, message=f.message) for f in findings if f.severity == "warning"],
     )
-    path = store.root / escape(name)
-    study = Study(path, plan)
-    before = relocated(Study.open(path).plan, study) if (path / META).exists() else None
-    if before and before.standalone:
-        raise UserError(f"{path} holds an imported study; choose another with name=")
-    notes = carry_over(study, before, freezer, request.reuse) if before else []
+    study, notes = Study(path, plan), []
+    if before:
+        history = History(study, before, freezer, request.reuse, lambda run: again(run.block, run.arm))
+        notes = history.carry_over()
+    notes += unwatched(study, freezer.matcher)
     findings += size_advice(plan, members)
-    return Planned(study, launcher, before, notes, arms=members, findings=findings)
+    return Planned(study, launcher, freezer.matcher, before, notes, arms=members, findings=findings)
+
+
+def shown_results(plan: Plan) -> dict[str, dict[str, Any]]:
+    """Return the config behind each result of a plan, by the result's id."""
+    shown = {}
+    for run in plan.runs:
+        results = [run.id, run.start, *(cell.id for cell in (*run.start_cells, *run.cells))]
+        shown |= dict.fromkeys(filter(None, results), plan.setup_of(run).config)
+    return shown
+
+
+def unwatched(study: Study, matcher: Matcher) -> list[str]:
+    """Return notes on what may change without a later command noticing."""
+    plan, notes = study.plan, []
+    own = [run for run in plan.runs if runs_users_code(plan.setup_of(run).inputs)]
+    if count := sum(run.id in matcher.adopted for run in own):
+        notes.append(
+            f"{counted(count, 'run')} of this study came from ablate 0.1, which did not record the "
+            "files and variables that a reward reads while it is called. If you change one, give --retrain"
+        )
+    commands = {
+        plan.setup_of(run).config["train"]["command"] for run in own if not study.run_folder(run).done
+    }
+    if any(command and "python" not in Path(shlex.split(command)[0]).name for command in commands):
+        notes.append(
+            "train.command: what its Python processes read counts, and the files that its shell scripts "
+            "name. What other programs read does not; list such files in task.files"
+        )
+    return notes
+
+
+def _earlier_plan(path: Path) -> Plan | None:
+    if not (path / META).exists():
+        return None
+    study = Study.open(path)
+    if study.plan.standalone or study.is_copy:
+        kind = "an imported study" if study.plan.standalone else "a copy of a study, with its results"
+        raise UserError(f"{path} holds {kind}; choose another with name=")
+    return relocated(study.plan, study)
+
+
+def _to_retrain(
+    names: list[str] | None, variants: list[Variant], before: Plan | None
+) -> Callable[[str, str], bool]:
+    """Return a test of whether `--retrain` means an arm, which is given by its block and its name."""
+    arms = [(variant.block, variant.name) for variant in variants]
+    arms += [(run.block, run.arm) for run in before.runs if run.fork] if before else []
+    known = {spelling for block, name in arms for spelling in (name, f"{block}/{name}".removeprefix("/"))}
+    for name in names or ():
+        if name not in known:
+            raise UserError(f"--retrain {name}: no such arm; {suggest(name, sorted(known))}")
+    return lambda block, name: (
+        names is not None and (not names or name in names or f"{block}/{name}" in names)
+    )
 
 
 def require_free_name(arm: str, block: str) -> None:

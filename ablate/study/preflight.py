@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from ablate.dependencies import watcher
+from ablate.dependencies.planned import watch
 from ablate.evaluate.traces import GENERATION_METRICS
 from ablate.report.units import listed
 from ablate.rewards.advantage import own_function
@@ -13,18 +15,20 @@ from ablate.rewards.order import difficulties
 from ablate.spec import usercode
 from ablate.spec.config import Config
 from ablate.spec.errors import UserError, one_line
+from ablate.spec.ids import map_inputs
 from ablate.spec.plan import Notice
 from ablate.spec.reader import Row, read_json
+from ablate.spec.schema import Role, roles
 from ablate.store.files import write_json
 from ablate.store.inputs import Inputs
 from ablate.store.root import Store
 from ablate.study.component_checks import check_components, check_warm_start
-from ablate.study.facts import Facts, Question
+from ablate.study.facts import ANSWERS, JOURNAL, QUESTIONS, VARIABLES, Facts, Question
 from ablate.study.model_checks import Sources, check_model
 from ablate.study.overlap import leaked_rows
 from ablate.study.ranked import check_ranked_fields
 from ablate.tasks.base import Task, data_warnings, traits_of
-from ablate.tasks.loading import benchmarks, build_task, with_task_schema
+from ablate.tasks.loading import benchmarks, build_task, built_in_class, with_task_schema
 from ablate.tasks.scorer import Scorer
 from ablate.train.demonstrations import demonstrated_episodes
 from ablate.train.trl_fields import check_fields
@@ -80,6 +84,7 @@ def examine(question: Question, inputs: Inputs) -> Facts:
         + [*_leaks(config, task, train_rows, eval_rows), *_flat_order(config, ranks), *model_warnings]
         + [*data_warnings(task, sources), *component_warnings, *start_warnings],
         traits=[*traits, *traits_of(task, sources), *component_traits, *start_traits],
+        **_own_keys(task, config, inputs),
     )
 
 
@@ -109,20 +114,44 @@ def _flat_order(config: Config, ranks: list[float] | None) -> Iterator[Notice]:
         yield Notice(code="inert_curriculum", message=f"{message}; name a field that varies")
 
 
-def main(root: str, asked: str, answered: str) -> None:
-    usercode.import_from(Path.cwd())
-    inputs = Inputs(Store(Path(root)), Path.cwd())
+def _own_keys(task: Task, config: Config, inputs: Inputs) -> dict[str, Any]:
+    """Return the roles and paths of the keys that a user's task declares in its `Config`."""
+    known = built_in_class(config.task.target).Config.model_fields
+    own = [name for name in type(task.config).model_fields if name not in known]
+    paths: dict[str, list[str]] = {}
+
+    def note(role: Role, reference: str, key: str) -> str:
+        if key.partition(".")[0] in own and role in (Role.FILE, Role.DATA, Role.MODEL):
+            anchored = inputs.anchor(role, str(reference), f"task.{key}")
+            if Path(anchored).is_absolute():
+                paths.setdefault(key.partition(".")[0], []).append(anchored)
+        return reference
+
+    map_inputs(task.config, note)
+    watcher.note_files([path for found in paths.values() for path in found])
+    marks = {name: sorted(role.value for role in roles(task.config, name)) for name in own}
+    return {"task_roles": marks, "task_paths": paths}
+
+
+def main(root: str, folder: str) -> None:
+    store, project = Store(Path(root)), Path.cwd()
+    usercode.import_from(project)
+    inputs = Inputs(store, project)
     answer: dict[str, Any]
     try:
-        questions = {key: Question.model_validate(value) for key, value in read_json(Path(asked)).items()}
-        answer = {
-            "facts": {key: examine(question, inputs).model_dump() for key, question in questions.items()}
-        }
+        asked = read_json(Path(folder, QUESTIONS))
+        questions = {key: Question.model_validate(value) for key, value in asked.items()}
+        if Path(folder, VARIABLES).exists():
+            planned = [question.inputs for question in questions.values()]
+            watch(store, Path(folder, JOURNAL), Path(folder, VARIABLES), planned)
+        facts = {key: examine(question, inputs) for key, question in questions.items()}
+        answer = {"facts": {key: found.model_dump(mode="json") for key, found in facts.items()}}
     except UserError as error:
         answer = {"error": str(error)}
     except Exception as error:
         answer = {"error": ": ".join(filter(None, [usercode.place_of(error), one_line(error)]))}
-    write_json(Path(answered), answer)
+    watcher.finish()
+    write_json(Path(folder, ANSWERS), answer)
     os._exit(0)  # the user's code may have started threads
 
 

@@ -29,6 +29,7 @@ class Request:
     dry_run: bool = False
     quick_test: bool = False
     reuse: bool = False
+    retrain: list[str] | None = None  # the arms to train again; empty for all
     probe: bool = False  # evaluate the model as it is, and train nothing
     experiments: list[str] = field(default_factory=list)
     base_model: str | None = None

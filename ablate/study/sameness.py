@@ -8,7 +8,7 @@ from ablate.rewards.curriculum import phases, weights_at
 from ablate.spec.config import Config
 from ablate.spec.ids import digest
 from ablate.spec.schema import flatten
-from ablate.study.freezing import Frozen
+from ablate.study.frozen import Frozen
 from ablate.study.identities import plan_cells
 
 _DIGITS = 9

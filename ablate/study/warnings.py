@@ -10,12 +10,12 @@ from pathlib import Path
 
 from ablate.report.units import listed
 from ablate.rewards.curriculum import schedule
-from ablate.spec import usercode
 from ablate.spec.config import Config, CurriculumConfig
 from ablate.spec.plan import Block, Finding
 from ablate.spec.schema import flatten
+from ablate.spec.source_files import source_files
 from ablate.study import sameness
-from ablate.study.freezing import Frozen
+from ablate.study.frozen import Frozen
 from ablate.study.interpolation import keys_from_clock
 from ablate.study.request import Variant
 from ablate.study.tree import Tree
@@ -183,7 +183,7 @@ def _never_named(name: str, arm: Member, project: Path) -> bool:
     task = arm.config.task
     if name not in (task.model_extra or {}) or arm.config.train.command or _interpolates(arm.settings, name):
         return False
-    files = usercode.source_files(task.target, project)
+    files = source_files(task.target, project)
     sources = [file.read_text(errors="replace") for file in files if file.suffix == ".py"]
     # Code that hands on its whole config may read any key.
     return bool(sources) and not re.search(

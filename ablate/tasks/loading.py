@@ -40,3 +40,12 @@ def benchmarks(config: Config) -> dict[str, str | None]:
     if config.task.eval_data or not named:
         return {DEFAULT_BENCHMARK: config.task.eval_data} | named
     return named
+
+
+def trained_part(task: TaskConfig, keep: str | None = None) -> TaskConfig:
+    """The task without the components that only evaluations compute, but for `keep`."""
+    # One that `task.rewards` defines stays: being marked for evaluation is what takes it out of the reward.
+    kept = {
+        n: c for n, c in task.components.items() if n == keep or not (c.eval_only and (c.function or c.model))
+    }
+    return task.model_copy(update={"components": kept})

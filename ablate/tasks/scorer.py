@@ -1,53 +1,17 @@
 """Every score of an episode: the task's own, and the user's components."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Self
 
 from ablate.rewards.weights import CAP, Scores
-from ablate.spec.config import RewardConfig, TaskConfig
+from ablate.spec.config import RewardConfig
 from ablate.spec.errors import ComponentError, UserError
-from ablate.spec.ids import digest, identity, input_key
 from ablate.spec.plan import Direction, Notice
-from ablate.spec.schema import Role
-from ablate.store.root import Store
 from ablate.tasks.arguments import Batch, Context
 from ablate.tasks.base import Task
-from ablate.tasks.calling import Cache, Caller, Values, checked_score
-from ablate.tasks.components import Component, load_components
+from ablate.tasks.calling import Cache, Caller, checked_score
+from ablate.tasks.components import load_components
 from ablate.tasks.episode import Episode
-
-
-@dataclass
-class StoredVerdicts:
-    """Values of cached components, shared by all runs under a root that have the same code."""
-
-    store: Store
-    code: dict[str, Any] = field(default_factory=dict)  # what identifies each component, by name
-
-    @classmethod
-    def of(cls, store: Store, task: TaskConfig, planned: Mapping[str, str], training: bool = False) -> Self:
-        """`planned` holds the fingerprints of the task's code; in `training`, none of held-out judges."""
-        rewards = task.rewards and planned[input_key(Role.CODE, task.rewards)]
-        code = {
-            name: [identity(options, planned), None if options.function or options.model else rewards]
-            for name, options in task.components.items()
-            if options.cache and not (options.eval_only and training)
-        }
-        return cls(store, code)
-
-    def get(self, component: Component, arguments: dict[str, Any]) -> Values | None:
-        values: Values | None = self.store.recall(*self._place(component, arguments))
-        return values
-
-    def put(self, component: Component, arguments: dict[str, Any], values: Values) -> None:
-        self.store.remember(*self._place(component, arguments), values)
-
-    def _place(self, component: Component, arguments: dict[str, Any]) -> tuple[str, str]:
-        seen = {name: repr(value) for name, value in arguments.items() if name != "episodes"}
-        key = digest(seen) + digest([seen])  # 96 bits: a long study asks for millions
-        return f"verdicts/{digest([component.name, self.code[component.name]])}/{key[:2]}", key
 
 
 class Scorer:

@@ -55,7 +55,7 @@ def train(
     every = [steps for steps in (settings.save_steps, config.eval.every) if steps]
     keeping = Keeping(
         folder,
-        save_at=lambda step: any(step % steps == 0 for steps in every),
+        save_at=lambda step: any(step % steps == 0 for steps in every) or folder.is_pinned(step),
         keep_optimizer=settings.keep_optimizer or (None if cheap else KEPT_OPTIMIZERS),
         resumable_every=settings.updates_per_batch,
     )

@@ -146,4 +146,5 @@ def _drop_old_optimizers(keeping: Keeping) -> None:
         return
     resumable = [checkpoint for checkpoint in keeping.folder.checkpoints() if checkpoint.resumable]
     for checkpoint in resumable[: -keeping.keep_optimizer]:
-        checkpoint.drop_training_state()
+        if not keeping.folder.is_pinned(checkpoint.step):
+            checkpoint.drop_training_state()

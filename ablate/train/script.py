@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from ablate.dependencies import watcher
 from ablate.spec.config import Config
 from ablate.spec.errors import UserError
 from ablate.spec.reader import read_rows
@@ -61,6 +62,7 @@ def _run(config: Config, folder: RunFolder, model: Path, settings: Path) -> None
         for word in shlex.split(config.train.command)
     ]
     environment = os.environ | {f"ABLATE_{name.upper()}": str(value) for name, value in values.items()}
+    watcher.note_command(words)
     print("$", shlex.join(words), flush=True)
     try:
         status = subprocess.run(words, env=environment, stdin=subprocess.DEVNULL, check=False).returncode

@@ -30,6 +30,7 @@ def build_parser() -> Parser:
     add = parser.add_argument
     parser.add_launch_flags()
     add("--reuse", action="store_true", help="keep finished runs whose settings have changed")
+    add("--retrain", nargs="*", metavar="ARM", help="train these arms again, or all, whatever is stored")
     add("--version", action="version", version=f"ablate {__version__}")
     return parser
 
@@ -81,14 +82,17 @@ def main(words: list[str]) -> int:
         return 0
     if words[0].isalpha():
         raise UserError(f"no command {words[0]}; {suggest(words[0], COMMANDS)}")
-    if late := next((word for word in words if word in COMMANDS and "--experiments" not in words), None):
+    names_arms = "--experiments" in words or "--retrain" in words
+    if late := next((word for word in words if word in COMMANDS and not names_arms), None):
         raise UserError(f"the command goes first, as in `ablate {late} ...`")
     arguments = parser.parse(words)
 
     from ablate.cli.console import make_console
     from ablate.study.planner import plan_study
 
-    planned = plan_study(request_of(arguments, ["ablate", *words], arguments.dry_run, arguments.reuse))
+    request = request_of(arguments, ["ablate", *words], arguments.dry_run, arguments.reuse)
+    request.retrain = arguments.retrain
+    planned = plan_study(request)
     console = make_console()
     if arguments.dry_run:
         from ablate.cli.dry_run import dry_run

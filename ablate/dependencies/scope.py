@@ -1,0 +1,55 @@
+"""Which files can be inputs of a result: not those of the machine, of libraries, or of the job itself."""
+
+from __future__ import annotations
+
+import os
+
+from ablate.dependencies import contents
+from ablate.dependencies.callers import LIBRARY, NOBODY, USER, is_installed
+
+_NO_FILES = ("/proc/", "/sys/", "/dev/", "/run/", "/var/run/")
+_OF_THE_SYSTEM = ("/etc/", "/usr/", "/lib", "/bin/", "/sbin/", "/var/lib/", "/var/cache/")
+_CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "XDG_CACHE_HOME", "TORCH_HOME")
+
+
+class Scope:
+    def __init__(self, project: str, store: str, covered: list[str], began: float) -> None:
+        """`covered` has the files and folders that are a part of the id already."""
+        self.inside = os.path.join(project, "")  # how a path in the project begins
+        self.temporaries: set[str] = set()  # what `tempfile` has made in this process
+        self._began = began
+        self._temporary = os.path.join(os.environ.get("TMPDIR", "/tmp"), "")
+        self._caches = tuple(os.environ[name] for name in _CACHE_VARIABLES if os.environ.get(name))
+        left_out = (store, os.path.realpath(store), *covered)
+        self._left_out = (*_NO_FILES, *(os.path.join(path, "") for path in left_out))
+
+    def counts(self, path: str, asker: str) -> bool:
+        """Whether an absolute path is an input when `asker` reads it."""
+        if asker == NOBODY or f"{path}/".startswith(self._left_out) or is_installed(path):
+            return False
+        if "__pycache__" in path or self.is_temporary(path):
+            return False
+        if asker == USER:
+            return True
+        # Libraries have caches and settings of their own, in hidden folders.
+        inside = path.startswith(self.inside)
+        if "/." in os.path.dirname(path[len(self.inside) - 1 :] if inside else path):
+            return False
+        if path.startswith(self._caches):
+            return False
+        hidden = os.path.basename(path).startswith(".")
+        return inside or (asker == LIBRARY and not hidden and not path.startswith(_OF_THE_SYSTEM))
+
+    def is_temporary(self, path: str) -> bool:
+        """Whether this job has made the file for a moment's use, in this process or in another."""
+        parent = path
+        while self.temporaries and parent != os.sep:
+            if parent in self.temporaries:
+                return True
+            parent = os.path.dirname(parent)
+        if not path.startswith(self._temporary) or f"{path}/".startswith(self.inside):
+            return False
+        if not path.startswith(f"{self._temporary}tmp"):  # as `tempfile` and `mktemp` name theirs
+            return False
+        stamp = contents.stamp(path)
+        return stamp is not None and stamp[2] / 1e9 > self._began

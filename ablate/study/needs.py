@@ -1,0 +1,120 @@
+"""What a start policy, a run, an evaluation and a cache of verdicts each depend on, as a `Record`.
+
+An identity, which gives a new result its id, changes with every byte of its inputs. These records change only
+with what can decide the result, so they tell which stored results are still good.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ablate.dependencies.planned import Collector, PlannedInputs
+from ablate.dependencies.records import Record
+from ablate.spec import usercode
+from ablate.spec.config import Config
+from ablate.spec.ids import identity, input_key
+from ablate.spec.plan import Stage, Trait
+from ablate.spec.schema import Role
+from ablate.study.facts import Facts
+from ablate.study.identities import evaluation_identity, run_identity, start_identity, with_traits
+from ablate.tasks.loading import benchmarks
+
+
+@dataclass
+class Needs:
+    config: Config
+    facts: Facts
+    fingerprints: dict[str, str]  # of all inputs, by `ids.input_key`
+    services: list[Trait]
+    planned: PlannedInputs
+    quick_test: bool
+    router_loss: bool
+
+    def of_start(self) -> Record:
+        inputs = self._collector()
+        settings = start_identity(self.config, inputs)
+        if self.config.has_warm_start:
+            self._apply_roles(settings["task"], inputs, Role.SCORING, Role.EVAL_ONLY)
+            settings = with_traits(settings, self.facts.traits, "warm_start")
+        return inputs.record(settings)
+
+    def of_run(self) -> Record:
+        config, inputs, unweighted = self.config, self._collector(), self._unweighted()
+        needed = {name for name in self.facts.own_components if name not in unweighted}
+        components = {name: options for name, options in config.task.components.items() if name in needed}
+        listed = {name for name, options in components.items() if options.function or options.model}
+        rewards = config.task.rewards if needed - listed else None
+        weights = {name: weight for name, weight in config.reward.weights.items() if name not in unweighted}
+        update = {
+            "task": config.task.model_copy(update={"components": components, "rewards": rewards}),
+            "reward": config.reward.model_copy(update={"weights": weights}),
+        }
+        settings = run_identity(config.model_copy(update=update), inputs, self.quick_test, self.router_loss)
+        self._apply_roles(settings["task"], inputs, Role.EVAL_ONLY)
+        settings = with_traits(settings, [*self.facts.traits, *self.services], *training_stages(config))
+        return inputs.record(settings, unweighted=self._places_of(unweighted))
+
+    def of_evaluation(self, dataset: str, seed: int | None) -> Record:
+        """`seed` is given where it decides the samples, as in a probe."""
+        inputs, source = self._collector(), benchmarks(self.config)[dataset]
+        task, decoding, precision = evaluation_identity(self.config, inputs, seed=seed)
+        self._apply_roles(task, inputs, Role.TRAIN_ONLY)
+        settings = {
+            "task": task,
+            "eval": decoding,
+            "train": {"precision": precision},
+            "benchmark": source and inputs[input_key(Role.DATA, source)],
+            "components": self.facts.own_components,
+        }
+        return inputs.record(with_traits(settings, [*self.facts.traits, *self.services], "evaluate"))
+
+    def of_verdicts(self, name: str) -> Record:
+        task, inputs = self.config.task, self._collector()
+        options = task.components[name]
+        is_listed = options.function or options.model
+        settings = {
+            "verdicts": name,
+            "options": identity(options.model_copy(update={"eval_only": False}), inputs),
+            "rewards": None if is_listed or not task.rewards else inputs[input_key(Role.CODE, task.rewards)],
+            "files": [inputs[input_key(Role.FILE, file)] for file in task.files],
+        }
+        others = {other for other in self.facts.own_components if other != name}
+        return inputs.record(settings, unweighted=self._places_of(others))
+
+    def _collector(self) -> Collector:
+        return Collector(self.planned, self.fingerprints)
+
+    def _unweighted(self) -> set[str]:
+        """The user's components that have no say in training."""
+        config, own = self.config, self.facts.own_components
+        if config.advantage.function or config.train.command:  # they see every component of the reward
+            return {name for name in own if name not in config.reward.weights}
+        return {name for name in own if not config.reward.weights.get(name)}
+
+    def _places_of(self, components: set[str]) -> list[tuple[str, str]]:
+        """Where each of these components may be defined: its files, and its name there."""
+        places = []
+        for name in sorted(components):
+            options = self.config.task.components.get(name)
+            reference = options and options.function
+            defined = (
+                usercode.split_file(reference)[1].replace(":", ".").rpartition(".")[2] if reference else name
+            )
+            if not (options and options.model):
+                files = self.planned.files_behind(Role.CODE, reference or self.config.task.rewards)
+                places += [(self.planned.name(file), defined) for file in files]
+        return places
+
+    def _apply_roles(self, task: dict[str, Any], inputs: Collector, *without: Role) -> None:
+        """Treat the own keys of a user's task as its `Config` marks them."""
+        for key, marks in self.facts.task_roles.items():
+            if set(marks) & {Role.UNHASHED, *without}:
+                task.pop(key, None)
+            elif paths := self.facts.task_paths.get(key):
+                stand_ins = [inputs.add_file(Path(path)) for path in paths]
+                if isinstance(task.get(key, ""), str):
+                    task[key] = stand_ins[0]
+
+
+def training_stages(config: Config) -> list[Stage]:
+    return ["warm_start", "train"] if config.has_warm_start else ["train"]
