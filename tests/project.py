@@ -85,10 +85,13 @@ class Project:
     def add_rewards(self, source):
         self.write("rewards.py", REWARDS + textwrap.dedent(source))
 
-    def plan(self, *overrides, **flags):
+    def planned(self, *overrides, **flags):
         """Plan in this process, which starts nothing."""
         request = Request([str(word) for word in overrides], project=self.path, **{"multirun": True} | flags)
-        return plan_study(request).study
+        return plan_study(request)
+
+    def plan(self, *overrides, **flags):
+        return self.planned(*overrides, **flags).study
 
     def start(self, *words, env=None, **options):
         paths = os.pathsep.join(filter(None, [str(CHECKOUT), os.environ.get("PYTHONPATH")]))

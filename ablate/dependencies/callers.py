@@ -21,8 +21,10 @@ _INSTALLED = ("/site-packages/", "/dist-packages/", "/huggingface/modules/")
 # They are libraries also where a checkout of theirs is installed as editable.
 _TRAINING_LIBRARIES = frozenset({"torch", "transformers", "trl", "peft", "accelerate", "datasets", "vllm"})
 # They read source files and list folders for reasons of their own.
-_MACHINERY = ("linecache", "inspect", "importlib._boot", "importlib.metadata", "_frozen_importlib")
-_MACHINERY += ("pkgutil", "zipimport", "tempfile", "sysconfig", "site")
+_MACHINERY = (
+    *("importlib._boot", "importlib.metadata", "_frozen_importlib", "pkgutil", "zipimport", "site"),
+    *("linecache", "inspect", "tempfile", "sysconfig"),
+)
 # ablate's modules that call a component, which may come from an installed package.
 _CALLS_COMPONENTS = ("ablate.tasks.calling", "ablate.tasks.components", "ablate.spec.usercode")
 

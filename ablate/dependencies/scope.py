@@ -7,8 +7,18 @@ import os
 from ablate.dependencies import contents
 from ablate.dependencies.callers import LIBRARY, NOBODY, USER, is_installed
 
-_NO_FILES = ("/proc/", "/sys/", "/dev/", "/run/", "/var/run/")
-_OF_THE_SYSTEM = ("/etc/", "/usr/", "/lib", "/bin/", "/sbin/", "/var/lib/", "/var/cache/")
+_NO_FILES = ("/proc/", "/sys/", "/dev/fd/", "/dev/std", "/dev/null", "/run/secrets/", "/var/run/")
+_OF_THE_SYSTEM = (
+    "/etc/",
+    "/usr/",
+    "/lib/",
+    "/lib64/",
+    "/bin/",
+    "/sbin/",
+    "/dev/",
+    "/var/lib/",
+    "/var/cache/",
+)
 _CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "XDG_CACHE_HOME", "TORCH_HOME")
 
 

@@ -119,7 +119,7 @@ def plan_study(request: Request) -> Planned:
 
 def shown_results(plan: Plan) -> dict[str, dict[str, Any]]:
     """Return the config behind each result of a plan, by the result's id."""
-    shown = {}
+    shown: dict[str, dict[str, Any]] = {}
     for run in plan.runs:
         results = [run.id, run.start, *(cell.id for cell in (*run.start_cells, *run.cells))]
         shown |= dict.fromkeys(filter(None, results), plan.setup_of(run).config)

@@ -1,4 +1,4 @@
-"""Trains the small study that stands for the present format: `python -m tests.formats.make`.
+"""Trains a small study that stands for the present format: `python -m tests.formats.make [forked]`.
 
 Run it once for a new format. An archive of a released format is never made again.
 """
@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 from ablate.spec.version import FORMAT
-from tests.project import CHECKOUT, TOY, Project
+from tests.project import CHECKOUT, REWARDS, TOY, Project
 
 COMMAND = [
     *("-m", *TOY, "reward.weights.brevity=0,1", "seed=1,2", "launcher.slots=1"),
@@ -24,12 +24,26 @@ COMMAND = [
 LEFT_OUT = ("launches", "memo", ".claims", "checkpoints", "plots", "report.html", ".report.json")
 
 
-def main() -> None:
-    archive = Path(__file__).with_name(f"format_{FORMAT}.tar.xz")
+# The forked study's reward has a helper and a variable that no reading of its source would find.
+HELPED = """
+import importlib, os
+
+SCALE = importlib.import_module("helper").SCALE * float(os.environ.get("FACTOR", 1))
+"""
+
+
+def main(forked: bool) -> None:
+    archive = Path(__file__).with_name(f"format_{FORMAT}{'_forked' if forked else ''}.tar.xz")
     assert not archive.exists(), f"{archive.name} exists, and stays as it is"
     with tempfile.TemporaryDirectory() as folder:
         project = Project(Path(folder).resolve() / "project")
+        if forked:
+            project.write("rewards.py", HELPED + REWARDS.replace("/ 10", "/ SCALE"))
+            project.write("helper.py", "SCALE = 10\n")
         project.run(*COMMAND)
+        if forked:
+            arm = "study/reward.weights.brevity=1"
+            project.run("fork", arm, "--step", 2, "reward.weights.correct=3", "--name", "late")
         project.run("export", "study", "--out", "exported", "--no_plots")
         project.write("command.json", json.dumps(COMMAND))
         make_portable(project.path)
@@ -51,4 +65,4 @@ def without_owner(entry: tarfile.TarInfo) -> tarfile.TarInfo:
 
 
 if __name__ == "__main__":
-    main()
+    main(forked=sys.argv[1:] == ["forked"])

@@ -1,4 +1,6 @@
-"""A reward that misbehaves when a file in the project tells it to. That leaves the run's id alone."""
+"""A reward that misbehaves when a file in the project tells it to. That leaves the run's id alone,
+since what lies in a folder of installed packages is no input.
+"""
 
 import json
 
@@ -18,7 +20,7 @@ def fault(completions, trainer_state, log_metric, **kwargs):
             gpus, node = os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("SLURMD_NODENAME")
             seen = {"step": step, "pid": os.getpid(), "time": time.time(), "gpus": gpus, "node": node}
             print(json.dumps(seen), file=steps)
-    for order in sorted(Path().glob("fault-*.json")) if training else ():
+    for order in sorted(Path("site-packages").glob("fault-*.json")) if training else ():
         try:
             kind, at, once = json.loads(order.read_text())
         except FileNotFoundError:  # another process has carried it out
@@ -43,10 +45,8 @@ def fault(completions, trainer_state, log_metric, **kwargs):
 
 
 def arm(project, kind, step=None, once=True):
-    project.write("order.tmp", json.dumps([kind, step, once])).rename(
-        path := project.path / f"fault-{kind}.json"
-    )
-    return path
+    order = project.write("site-packages/order.tmp", json.dumps([kind, step, once]))
+    return order.rename(order.with_name(f"fault-{kind}.json"))
 
 
 def steps(project):

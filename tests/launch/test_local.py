@@ -128,22 +128,21 @@ def test_edits_while_runs_are_queued(project):
     command = project.start("-m", *ONE_SLOT, "seed=1,2")
     wait_until(lambda: 2 in faults.step_numbers(project))
     project.write("conf/model/toy.yaml", (project.path / "conf/model/toy.yaml").read_text() + "# edited\n")
-    project.write("rewards.py", REWARDS + faults.SOURCE + "# edited\n")
+    project.write("rewards.py", REWARDS.replace("/ 10", "/ 0") + faults.SOURCE)
+    rows = project.path / "train.jsonl"
+    rows.write_bytes(rows.read_bytes().replace(b"\n", b"\r\n"))
     hold.unlink()
-    output = command.communicate()[0]
-    assert command.returncode == 1
-    assert "seed2 failed: " in output and "rewards.py or a file that it uses changed after" in output
+    output = " ".join(command.communicate()[0].split())
+    assert command.returncode == 0 and "Since this command began, rewards.py changed" in output
     old = project.folders()["uniform/seed1"]
-    assert old.done
 
-    assert (
-        "will be trained again; changed: the content of task.rewards"
-        in project.run("-m", *ONE_SLOT, "seed=1,2", "--dry_run").stdout
-    )
-    assert "will be kept as trained" in project.run("-m", *ONE_SLOT, "seed=1,2", "--reuse").stdout
+    project.write("rewards.py", REWARDS.replace("/ 10", "/ 20") + faults.SOURCE)
+    sweep = ("-m", *ONE_SLOT, "seed=1,2")
+    assert "will be trained again: rewards.py changed" in project.run(*sweep, "--dry_run").stdout
+    assert "will be kept as trained" in project.run(*sweep, "--reuse").stdout
     assert project.folders()["uniform/seed1"].path == old.path
     assert len(faults.steps(project)) == 2 * 4
-    assert any("task.rewards" in warning["message"] for warning in project.summary()["warnings"])
+    assert any("rewards.py changed" in warning["message"] for warning in project.summary()["warnings"])
 
 
 @pytest.mark.slow

@@ -102,4 +102,6 @@ def test_a_script_is_launched_retried_evaluated_and_reported(project):
 
     before = project.folders()["uniform/seed1"].path.name
     project.write("train.py", SCRIPT + "# edited\n")
+    assert project.plan(*sweep[1:]).plan.runs[0].id == before
+    project.write("train.py", SCRIPT.replace("0.5", "0.6"))
     assert project.plan(*sweep[1:]).plan.runs[0].id != before

@@ -11,7 +11,6 @@ from ablate.report.publish import publish
 from ablate.spec.errors import UserError
 from ablate.store.view import link_run
 from ablate.study.fork import plan_fork
-from ablate.study.planner import Planned
 from ablate.study.saving import save
 from tests.jobs import execute
 from tests.project import TOY, metrics, weights
@@ -79,8 +78,8 @@ def test_a_resumed_extended_or_forked_run_has_an_unbroken_ones(project, monkeypa
     assert folder.trajectories.steps() == [1, 2, 3]
     assert stopped(study, monkeypatch, after=2).trajectories.steps() == [1, 2]  # as far as its checkpoint
     execute(study)
-    longer = project.plan(*KEPT, "train.max_steps=6")
-    (extended,) = execute(save(Planned(longer, longer.plan.config_of(longer.plan.runs[0]).launcher)))
+    longer = save(project.planned(*KEPT, "train.max_steps=6"))
+    (extended,) = execute(longer)
     assert contents(extended) == contents(unbroken) and list(contents(folder)) == [1, 2, 3, 4]
 
     _, fork = execute(
