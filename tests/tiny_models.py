@@ -4,7 +4,9 @@ import transformers
 from transformers import AutoModelForCausalLM, set_seed
 
 from ablate.spec.config import Config
+from ablate.study.model_checks import check_model
 from ablate.tasks.episode import Episode
+from ablate.tasks.loading import build_task, with_task_schema
 from ablate.train.tiny import build_codec
 
 SIZES = {
@@ -16,7 +18,7 @@ SIZES = {
     "max_position_embeddings": 256,
 }
 ARCHITECTURES = {
-    "llama": lambda **kw: transformers.LlamaConfig(**SIZES, **kw),
+    "llama": lambda **kw: transformers.LlamaConfig(**SIZES | kw),
     "qwen2": lambda **kw: transformers.Qwen2Config(**SIZES, **kw),
     "qwen3_5": lambda **kw: transformers.Qwen3_5TextConfig(
         **SIZES,
@@ -34,6 +36,7 @@ ARCHITECTURES = {
 _OTHERS = {
     "qwen3": lambda **kw: transformers.Qwen3Config(**SIZES, head_dim=8, **kw),
     "mistral": lambda **kw: transformers.MistralConfig(**SIZES, sliding_window=20, **kw),
+    "mixtral": lambda **kw: transformers.MixtralConfig(**SIZES, num_local_experts=2, **kw),
     "falcon": lambda **kw: transformers.FalconConfig(
         hidden_size=32, num_hidden_layers=1, num_attention_heads=2, **kw
     ),
@@ -66,3 +69,17 @@ def save_model(path, architecture="llama", **settings):
     build_model(architecture, **settings).save_pretrained(path)
     byte_codec().tokenizer.save_pretrained(path)
     return path
+
+
+def check(name, model=None, prompts=(), trains=True, task=None, **sections):
+    """The warnings and traits that planning finds for the model in the folder `name`."""
+    task = {"_target_": "ablate.tasks.prompts.Prompts"} | (task or {})
+    config = with_task_schema(Config(task=task, model={"name": str(name)} | (model or {}), **sections))
+    rows = [{"id": number, "prompt": prompt} for number, prompt in enumerate(prompts)]
+    return check_model(config, build_task(config.task), {"rows.jsonl": rows}, rows, trains)
+
+
+def checked(*arguments, **options):
+    """The codes and names of what `check` finds."""
+    notices, traits = check(*arguments, **options)
+    return [notice.code for notice in notices] + [trait.name for trait in traits]

@@ -44,7 +44,9 @@ def whole_model(policy: Policy, scratch: Path) -> Path:
     """A folder that any server can load. An adapter is merged into its base, in `scratch`."""
     if policy.adapter is None:
         return policy.base
-    # In 16 bits, updates as small as GRPO's would be rounded away before the server has a say.
-    policy.load_model(DTYPES["fp32"]).merge_and_unload().save_pretrained(scratch)
+    from ablate.rollout.adapters import merged
+
+    model = merged(policy.load_model(DTYPES["fp32"]))
+    model.save_pretrained(scratch)
     policy.load_codec().tokenizer.save_pretrained(scratch)
     return scratch

@@ -1,10 +1,14 @@
 """Between an episode's text and its tokens."""
 
 from collections.abc import Callable, Iterable, Sequence
+from datetime import datetime
 from functools import cache, cached_property, lru_cache
 from typing import Any
 
-from ablate.spec.errors import UserError
+from jinja2 import TemplateError
+
+from ablate.spec.config import ModelConfig
+from ablate.spec.errors import UserError, one_line
 from ablate.tasks.episode import Episode, Message, Prompt, ToolsOrText
 
 # For a base model that has no template of its own.
@@ -14,8 +18,27 @@ PLAIN_TEMPLATE = (
     "{% if add_generation_prompt %}Assistant:{{ '\n' }}{% endif %}"
 )
 
+# Hides the `strftime_now` of transformers. A template can be given data, and no function.
+_FIXED_CLOCK = (
+    "{% macro strftime_now(format) %}{% for part in format.split('%%') %}{% set ns = namespace(text=part) %}"
+    "{% for code, value in date_fields.items() %}{% set ns.text = ns.text.replace(code, value) %}{% endfor %}"
+    "{{ ns.text }}{{ '' if loop.last else '%' }}{% endfor %}{% endmacro %}\n"
+)
+_DATE_CODES = [f"%{flag}{letter}" for flag in ("", "-") for letter in "aAbBcCdDeFfGghHIjklmMpPRSTuUVwWxXyYzZ"]
+_DATE: str = ModelConfig.model_fields["date"].default
 _MARK = "ablate-turn-mark"
+_REPLY_MARK = "ablate-reply-mark"
 _OPENING = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}]
+
+
+class TemplateRefusal(UserError):
+    """The model's chat template raised an error."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(
+            f"the model's chat template refuses the messages ({cause}); change them, or the model"
+        )
+        self.cause = cause
 
 
 class Codec:
@@ -27,16 +50,22 @@ class Codec:
         context: int | None = None,
         template_kwargs: dict[str, Any] | None = None,
         end_ids: Iterable[int] = (),
+        date: str = _DATE,
     ) -> None:
+        """`date` is what the chat template takes for today."""
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token
         self.tokenizer = tokenizer
         self.context = context
-        self._template_kwargs = dict(template_kwargs or {})
+        self._template_kwargs: dict[str, Any] = {}
         if not tokenizer.chat_template:
             self._template_kwargs["chat_template"] = PLAIN_TEMPLATE
+        self._template_kwargs |= template_kwargs or {}
+        day = datetime.fromisoformat(date)
+        self._date_fields = {code: day.strftime(code) for code in _DATE_CODES}
         self._declared_end_ids = {*end_ids, tokenizer.eos_token_id} - {None}
         self.stop_test = cache(self._stop_test)
+        self.reply_role = cache(self._reply_role)
         self._after_turn = lru_cache(maxsize=1024)(
             self._encode_after_turn
         )  # a group often gets the same reply
@@ -69,6 +98,15 @@ class Codec:
     def prompt_ids(self, prompt: Prompt, tools: Sequence[dict[str, Any]] = ()) -> list[int]:
         if isinstance(prompt, str):
             return list(self.tokenizer(prompt)["input_ids"])
+        return list(self._apply_template(*self._with_tools(prompt, tools), tokenize=True, return_dict=False))
+
+    def chat_text(self, prompt: list[Message], tools: Sequence[dict[str, Any]] = ()) -> str:
+        """Return the text that the model reads for these messages."""
+        return str(self._apply_template(*self._with_tools(prompt, tools), tokenize=False))
+
+    def _with_tools(
+        self, prompt: list[Message], tools: Sequence[dict[str, Any]]
+    ) -> tuple[list[Message], Sequence[dict[str, Any]]]:
         if isinstance(tools, ToolsOrText) and not self._describes_tools:
             prompt, tools = _with_system_text(prompt, tools.text), ()
         if tools and not self._describes_tools:
@@ -76,7 +114,7 @@ class Codec:
                 "the task offers tools, and the model's chat template has no place for them; "
                 "choose a model that was trained to call tools, or a protocol of plain text"
             )
-        return self.encode(self._render(prompt, add_generation_prompt=True, tools=tools))
+        return prompt, tools
 
     def prompt_text(self, ids: list[int]) -> str:
         """Text that a server's tokenizer turns into `ids`. That adds any start token itself."""
@@ -99,16 +137,33 @@ class Codec:
         """The tokens between the model's latest turn and its next."""
         if role is None or isinstance(episode.prompt, str):
             return self.encode(observation)
-        if role == "tool" and episode.tools and not self._describes_tools:
-            role = "user"
-        ids, end_ids = self._after_turn(observation, role), self.end_ids(episode.prompt)
+        ids = self._after_turn(observation, self.reply_role(role, bool(episode.tools)))
+        end_ids = self.end_ids(episode.prompt)
         closed = episode.completion_ids[-1] in end_ids and ids[0] in end_ids
         return ids[closed:]
 
+    def _reply_role(self, role: str, has_tools: bool) -> str:
+        """Return the role of the environment's replies, or raise `UserError` if the template drops them."""
+        if role == "tool" and has_tools and not self._describes_tools:
+            role = "user"
+        cause = "it leaves them out"
+        try:
+            if _REPLY_MARK in self._text_after_turn(_REPLY_MARK, role):
+                return role
+        except TemplateRefusal as refusal:
+            cause = refusal.cause
+        raise UserError(
+            f"the task replies with {role} messages, and the model's chat template cannot show them "
+            f"({cause}); choose another model, or a protocol of plain text"
+        )
+
     def _encode_after_turn(self, observation: str, role: str) -> list[int]:
+        return self.encode(self._text_after_turn(observation, role))
+
+    def _text_after_turn(self, observation: str, role: str) -> str:
         # Some templates rewrite earlier turns, so the whole dialogue is never rendered again.
         dialogue = [*_OPENING, {"role": role, "content": observation}]
-        return self.encode(self._render(dialogue, add_generation_prompt=True).partition(_MARK)[2])
+        return self._render(dialogue, add_generation_prompt=True).partition(_MARK)[2]
 
     def _stop_test(self, stop: tuple[str, ...]) -> Callable[[list[int]], bool]:
         """A test of whether a turn's latest token has completed one of the strings `stop`."""
@@ -155,9 +210,22 @@ class Codec:
     def _render(
         self, messages: list[Message], add_generation_prompt: bool, tools: Sequence[dict[str, Any]] = ()
     ) -> str:
-        options = {"tokenize": False, "add_generation_prompt": add_generation_prompt, **self._template_kwargs}
+        return str(
+            self._apply_template(messages, tools, tokenize=False, add_generation_prompt=add_generation_prompt)
+        )
+
+    def _apply_template(
+        self, messages: list[Message], tools: Sequence[dict[str, Any]], **options: Any
+    ) -> Any:
+        options = {"add_generation_prompt": True} | options | self._template_kwargs
         options |= {"tools": list(tools)} if tools else {}
-        return str(self.tokenizer.apply_chat_template(messages, **options))
+        template = self.tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
+        if "strftime_now" in template:
+            options |= {"chat_template": _FIXED_CLOCK + template, "date_fields": self._date_fields}
+        try:
+            return self.tokenizer.apply_chat_template(messages, **options)
+        except (TemplateError, TypeError) as error:  # the latter where it adds a list or null to text
+            raise TemplateRefusal(one_line(error).removeprefix("TemplateError: ")) from None
 
 
 def _with_system_text(messages: list[Message], text: str) -> list[Message]:

@@ -10,6 +10,7 @@ from ablate.rollout.codec import Codec
 from ablate.spec.config import Config
 from ablate.store.files import try_json
 from ablate.store.runs import RunFolder
+from ablate.store.weights import load_whole
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Policy:
     base: Path
     adapter: Path | None
     config: Config
+    origin: "Policy | None" = None  # what it was trained from
 
     @classmethod
     def given(cls, config: Config) -> "Policy":
@@ -34,30 +36,36 @@ class Policy:
     def at(self, checkpoint: Path) -> "Policy":
         """What training made of this policy."""
         if (checkpoint / "adapter_config.json").exists():
-            return Policy(self.base, checkpoint, self.config)
-        return Policy(checkpoint, None, self.config)
+            return Policy(self.base, checkpoint, self.config, self)
+        return Policy(checkpoint, None, self.config, self)
 
     def load_model(self, dtype: Any, trainable: bool = False, **options: Any) -> Any:
-        model = AutoModelForCausalLM.from_pretrained(
-            str(self.base), **{"dtype": dtype} | self._trust | options
-        )
+        """Return the model with every tensor of its folders, or raise `UserError`."""
+        model = self.load_base(dtype, **options)
         if self.adapter is None:
             return model
-        from peft import PeftModel
-        from transformers.integrations import is_deepspeed_zero3_enabled
+        from ablate.rollout.adapters import attach
 
-        in_fp32 = not is_deepspeed_zero3_enabled()  # ZeRO-3 cannot gather weights of mixed precisions
-        return PeftModel.from_pretrained(
-            model, str(self.adapter), is_trainable=trainable, autocast_adapter_dtype=in_fp32
+        return attach(model, self.adapter, trainable)
+
+    def load_base(self, dtype: Any, **options: Any) -> Any:
+        return load_whole(
+            AutoModelForCausalLM, self.base, "the model", **{"dtype": dtype} | self._trust | options
         )
 
     def load_codec(self) -> Codec:
-        folders = (self.adapter, self.base)
-        folder = next((f for f in folders if f and (f / "tokenizer_config.json").exists()), self.base)
-        tokenizer = AutoTokenizer.from_pretrained(str(folder), **self._trust)
+        tokenizer = AutoTokenizer.from_pretrained(str(self._tokenizer_folder), **self._trust)
         text_config = AutoConfig.from_pretrained(str(self.base), **self._trust).get_text_config()
-        context = getattr(text_config, "max_position_embeddings", None)
-        return Codec(tokenizer, context, self.config.model.chat_template_kwargs, self._declared_end_ids())
+        context, model = getattr(text_config, "max_position_embeddings", None), self.config.model
+        return Codec(tokenizer, context, model.chat_template_kwargs, self._declared_end_ids(), model.date)
+
+    @property
+    def _tokenizer_folder(self) -> Path:
+        """A user's training script may save no tokenizer, and transformers would then make an empty one."""
+        folder = self.adapter or self.base
+        if (folder / "tokenizer_config.json").exists():
+            return folder
+        return self.origin._tokenizer_folder if self.origin else self.base
 
     @property
     def _trust(self) -> dict[str, Any]:

@@ -32,9 +32,9 @@ class Hub:
         if not folder.is_dir():
             _download(name, commit, _SMALL_FILES)
         for suffix in ("safetensors", "bin") if weights else ():
-            if not _has_weights(folder):
+            if not has_weights(folder):
                 _download(name, commit, [*_SMALL_FILES, f"*model*.{suffix}"])
-        if weights and not _has_weights(folder):
+        if weights and not has_weights(folder):
             raise UserError(
                 f"{name} has no weights in the Hugging Face cache; fetch it where the hub is reachable"
             )
@@ -60,7 +60,7 @@ class Hub:
         return path
 
 
-def _has_weights(folder: Path) -> bool:
+def has_weights(folder: Path) -> bool:
     for index in folder.glob("*.index.json"):
         if all((folder / shard).exists() for shard in try_json(index)["weight_map"].values()):
             return True

@@ -84,8 +84,8 @@ def _relevant(config: Config) -> dict[str, Any]:
         "warm_start": True,
         "curriculum": {"order_by", "levels"},
         "advantage": {"function", "args"},
-        "train": {"trl"},
-        "eval": {"benchmarks", "temperature"},
+        "train": {"trl", "command", "precision", "device"},
+        "eval": {"benchmarks": True, "temperature": True, "server": {"url"}},
     }
     relevant = config.model_dump(mode="json", include=parts)
     if config.task.rewards or config.task.components:  # which of the user's components count, and are used

@@ -6,6 +6,7 @@ Rollouts and the reference model are computed without it, so with it the loss wo
 import copy
 import inspect
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,9 +16,15 @@ from transformers import PreTrainedConfig, PreTrainedModel
 _RATE = re.compile(r"dropout|pdrop|layerdrop|drop_(prob|path|rate)|(^|_)drop$|jitter_(noise|eps)")
 
 
-def has_dropout(model: Any) -> bool:
-    """Whether any rate of the model is above 0."""
-    return any(_rates(module) or _config_rates(module) for module in model.modules())
+def has_dropout(modules: Iterable[Any], count_layers: bool = True) -> bool:
+    """Whether any rate of these modules is above 0. Without `count_layers`, `Dropout` layers are ignored."""
+    counted = (module for module in modules if count_layers or not isinstance(module, torch.nn.Dropout))
+    return any(_rates(module) or _config_rates(module) for module in counted)
+
+
+def is_rate(name: str, value: Any) -> bool:
+    """Whether an attribute or a setting is a rate of dropout above 0."""
+    return isinstance(value, float) and value > 0 and bool(_RATE.search(name))
 
 
 def switch_off_dropout(model: Any) -> None:
@@ -35,11 +42,7 @@ def switch_off_dropout(model: Any) -> None:
 def _rates(holder: Any) -> list[str]:
     if isinstance(holder, torch.nn.modules.dropout._DropoutNd):
         return ["p"] if holder.p else []
-    return [
-        name
-        for name, value in vars(holder).items()
-        if isinstance(value, float) and value and _RATE.search(name)
-    ]
+    return [name for name, value in vars(holder).items() if is_rate(name, value)]
 
 
 def _config_rates(module: Any) -> list[str]:

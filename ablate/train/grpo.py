@@ -6,15 +6,24 @@ import torch
 from peft import LoraConfig
 from trl import GRPOConfig
 
+from ablate.rollout.adapters import base_tensors
 from ablate.rollout.machine import Machine, use_threads
 from ablate.rollout.policy import Policy
 from ablate.spec.config import Config
 from ablate.store.checkpoints import Checkpoint
 from ablate.store.runs import RunFolder
 from ablate.tasks.scorer import Scorer
-from ablate.train.batches import KEPT_OPTIMIZERS, default_micro_batch
+from ablate.train.batches import (
+    KEPT_OPTIMIZERS,
+    default_micro_batch,
+    has_router_loss,
+    planned_micro_batch,
+    split_dependence,
+)
 from ablate.train.dropout import switch_off_dropout
 from ablate.train.keeping import Keeping, trainer_arguments
+from ablate.train.new_tokens import expose_bias
+from ablate.train.reference import anchor_reference, reference_from
 from ablate.train.resume import record_numerics
 from ablate.train.trainer import EpisodeTrainer
 
@@ -38,6 +47,8 @@ def train(
     micro_batch = next(
         (size for size in sizes if size and rows % size == 0), default_micro_batch(config, rows)
     )
+    if split_dependence(config, has_router_loss(start.base)):  # the id names the planned size
+        micro_batch = planned_micro_batch(config)
     # Made before the model is loaded: under ZeRO-3 it is what makes loading shard the weights.
     arguments = grpo_arguments(config, folder, machine, micro_batch)
     if arguments.process_index == 0:
@@ -91,7 +102,7 @@ def build_trainer(
     lora = config.model.lora
     # Updates as small as GRPO's vanish in 16-bit weights, so only a frozen base is held in them.
     dtype = machine.dtype if lora or start.adapter else torch.float32
-    model = start.load_model(dtype, trainable=True, **arguments.model_init_kwargs or {})
+    model = start.load_model(trainable=True, **{"dtype": dtype} | (arguments.model_init_kwargs or {}))
     if not config.model.dropout:  # before a new adapter is added, whose own rate was asked for
         switch_off_dropout(model)
     peft_config = lora and LoraConfig(
@@ -102,4 +113,12 @@ def build_trainer(
         target_modules=lora.targets or "all-linear",
     )
     rows = scorer.task.rows(config.task.data, "train")
-    return EpisodeTrainer(model, arguments, config, rows, scorer, start.load_codec(), machine, peft_config)
+    codec = start.load_codec()
+    codec.fit_padding(model)
+    expose_bias(model)
+    with reference_from(start):
+        trainer = EpisodeTrainer(model, arguments, config, rows, scorer, codec, machine, peft_config)
+    if start.adapter:
+        anchor_reference(model)
+        trainer.frozen_tensors = base_tensors(model, start.adapter)
+    return trainer

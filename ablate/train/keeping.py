@@ -1,24 +1,30 @@
 """What the warm start and GRPO add to a `Trainer`: a record of each step, and checkpoints to trust."""
 
+import copy
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from peft import PeftModel
 from transformers import PrinterCallback, TrainerCallback
 
 from ablate.report.health import training_flags
+from ablate.rollout.adapters import add_tensors, load_adapter_whole
 from ablate.rollout.machine import Machine
 from ablate.store.checkpoints import Checkpoint
 from ablate.store.files import remove, sync
 from ablate.store.jobs import ProgressClock
 from ablate.store.runs import RunFolder
+from ablate.store.weights import load_whole
 from ablate.train.endings import Diverged, Interrupted
 from ablate.train.loss_head import labelled_positions_only
+from ablate.train.saving import keep_generation_config, require_savable
 
 
 @dataclass(frozen=True)
@@ -58,11 +64,17 @@ class KeepingTrainer:
     model: Any
     state: Any
 
+    frozen_tensors: Mapping[str, torch.Tensor] = {}  # of the base model, which came with a given adapter
+
     def run(self: Any, keeping: Keeping, resume: Checkpoint | None, machine: Machine) -> Checkpoint:
         """Train to the last step, and return its checkpoint."""
         self._keeping = keeping
         if self.accelerator.is_main_process:
             self._clock = ProgressClock(keeping.folder, resume.step if resume else 0, self.args.max_steps)
+        require_savable(self.model, self.processing_class)
+        if isinstance(self.model, PeftModel):
+            # PEFT would ask the hub at each save whether the vocabulary has changed.
+            self.model.save_pretrained = partial(self.model.save_pretrained, save_embedding_layers=False)
         self.remove_callback(PrinterCallback)
         self.add_callback(_SaveSchedule(keeping, self.accelerator))
         with labelled_positions_only() if "labelled_head" in machine.fast else nullcontext():
@@ -113,13 +125,31 @@ class KeepingTrainer:
     def _get_output_dir(self: Any, trial: Any) -> str:
         return str(self._keeping.folder.staging)
 
+    def _load_from_checkpoint(self: Any, resume_from_checkpoint: str, model: Any = None) -> None:
+        """Load every tensor, or raise. `Trainer` skips those that transformers renames when it saves."""
+        folder = Path(resume_from_checkpoint)
+        if self.is_fsdp_enabled:
+            super()._load_from_checkpoint(resume_from_checkpoint, model)  # type: ignore[misc]
+        elif isinstance(self.model, PeftModel):
+            for name in self.model.peft_config:
+                saved = folder if name == "default" else folder / name
+                if saved.is_dir():  # a fork may only now begin to sync a reference
+                    load_adapter_whole(self.model, saved, name, trainable=True)
+        else:
+            options = {"config": copy.deepcopy(self.model.config), "dtype": self.model.dtype}
+            loaded = load_whole(type(self.model), folder, "the checkpoint", **options)
+            self.model.load_state_dict(loaded.state_dict())
+
     def _save_checkpoint(self: Any, model: Any, trial: Any) -> None:
         step, keeping = self.state.global_step, self._keeping
+        keep_generation_config(self.model)
         super()._save_checkpoint(model, trial)  # type: ignore[misc]
         staged = keeping.folder.staging / f"checkpoint-{step}"
         self.save_extras(staged)
         self.accelerator.wait_for_everyone()
         if self.accelerator.is_main_process:
+            if self.frozen_tensors:
+                add_tensors(staged, self.frozen_tensors)
             sync(keeping.folder.metrics)  # a checkpoint must never be ahead of the log
             keeping.folder.checkpoint(step).seal(staged, resumable=step % keeping.resumable_every == 0)
             remove(keeping.folder.staging)

@@ -1,16 +1,44 @@
-"""What TRL lacks for a synced reference model: a place in checkpoints, and following a LoRA policy."""
+"""The KL's reference model: loading it, its place in checkpoints, and syncing it with a LoRA policy."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
+import trl.trainer.grpo_trainer
 from transformers import TrainerCallback
 from transformers.integrations import is_deepspeed_zero3_enabled
 from trl.trainer.callbacks import SyncRefModelCallback
 
+from ablate.rollout.policy import Policy
+
 FILE = "reference.pt"
 REFERENCE = "ref"  # the adapter that TRL scores the KL with, and that checkpoints hold beside the policy
+
+
+@contextmanager
+def reference_from(start: Policy) -> Iterator[None]:
+    """Make a `GRPOTrainer` that is built here load its reference as the policy was loaded.
+
+    TRL would take the class that the config names, which may have another head, and check no tensor.
+    """
+    original = trl.trainer.grpo_trainer.create_model_from_path
+    trl.trainer.grpo_trainer.create_model_from_path = lambda _path, **options: start.load_model(**options)
+    try:
+        yield
+    finally:
+        trl.trainer.grpo_trainer.create_model_from_path = original
+
+
+def anchor_reference(model: Any) -> None:
+    """Make the reference adapter, if there is one, a frozen copy of the one that is trained.
+
+    TRL's own copy leaves out what is on an embedding, and PEFT lets a new adapter take over a tied head.
+    """
+    if REFERENCE in model.peft_config:
+        model.set_adapter("default")
+        _mix(model, 1.0)
 
 
 class SyncedAdapter(TrainerCallback):
@@ -21,20 +49,22 @@ class SyncedAdapter(TrainerCallback):
         if fresh:
             model.add_adapter(REFERENCE, model.peft_config["default"])
         self._model = model
-        self._weights(REFERENCE).requires_grad_(False)
+        _weights(model, REFERENCE).requires_grad_(False)
         if fresh:
-            self._mix(1.0)
+            _mix(model, 1.0)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.global_step % args.ref_model_sync_steps == 0:
-            self._mix(args.ref_model_mixup_alpha)
+            _mix(self._model, args.ref_model_mixup_alpha)
 
-    def _mix(self, share: float) -> None:
-        SyncRefModelCallback.sync_target_model(self._weights("default"), self._weights(REFERENCE), share)
 
-    def _weights(self, adapter: str) -> Any:
-        named = self._model.named_parameters()
-        return torch.nn.ParameterList(weight for name, weight in named if adapter in name.split("."))
+def _mix(model: Any, share: float) -> None:
+    SyncRefModelCallback.sync_target_model(_weights(model, "default"), _weights(model, REFERENCE), share)
+
+
+def _weights(model: Any, adapter: str) -> Any:
+    named = model.named_parameters()
+    return torch.nn.ParameterList(weight for name, weight in named if adapter in name.split("."))
 
 
 def save_reference(model: Any, checkpoint: Path, writes: bool) -> None:

@@ -47,7 +47,7 @@ def build_codec(episodes: Iterable[Episode], config: Config, words: Sequence[str
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=bpe, eos_token=END, pad_token=PAD, chat_template=TEMPLATE
     )
-    return Codec(tokenizer, scratch.context, config.model.chat_template_kwargs)
+    return Codec(tokenizer, scratch.context, config.model.chat_template_kwargs, date=config.model.date)
 
 
 def build_model(scratch: ScratchConfig, codec: Codec) -> Any:

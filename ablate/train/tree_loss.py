@@ -26,7 +26,7 @@ class TreeLoss:
         parts = self.args.steps_per_generation
         # These are computed within a micro-batch, so the gradient would depend on what it holds.
         uses_entropy = self.top_entropy_quantile < 1 or self.args.entropy_coef or self.use_adaptive_entropy
-        if batch is None or parts == 1 or uses_entropy or self.loss_type == "bnpo":
+        if batch is None or parts == 1 or uses_entropy or self.aux_loss_enabled or self.loss_type == "bnpo":
             return inputs
         regrouped = split_tensor_dict(batch, parts)
         if not all(self._tree(*_joined(part), part["completion_ids"].shape[1]) for part in regrouped):

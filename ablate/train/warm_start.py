@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 from datasets import Dataset
-from peft import LoraConfig, PeftModel
+from peft import LoraConfig
 from transformers import set_seed
 from trl import SFTConfig, SFTTrainer
 
 from ablate.rewards.order import data_order
+from ablate.rollout.adapters import merged
 from ablate.rollout.codec import Codec
 from ablate.rollout.machine import Machine, use_threads
 from ablate.rollout.policy import Policy
@@ -23,6 +24,7 @@ from ablate.train.batches import default_micro_batch
 from ablate.train.demonstrations import demonstrated_episodes
 from ablate.train.keeping import Keeping, KeepingTrainer, trainer_arguments
 from ablate.train.resume import record_numerics, rewind
+from ablate.train.saving import keep_generation_config
 
 SAVE_STEPS = 100
 IGNORED = -100
@@ -40,6 +42,10 @@ def warm_start(config: Config, task: Task, folder: RunFolder) -> None:
     use_threads(threads)
     set_seed(settings.seed)
     model, codec = _untrained(config, task, episodes, machine)
+    if config.model.scratch and type(task).demonstrations is Task.demonstrations:
+        print("The task has no demonstrations(), so the model starts from random weights.", flush=True)
+        _save_final(model, codec, folder)
+        return
     examples = [_example(episode, task, codec) for episode in episodes]
     steps = _steps(settings, [len(example["input_ids"]) for example in examples])
     resume = rewind(folder, steps)
@@ -74,8 +80,14 @@ def warm_start(config: Config, task: Task, folder: RunFolder) -> None:
     new_tokens.expose_bias(trainer.model)
     machine.prepare(trainer.model)
     trainer.run(Keeping(folder, lambda step: step % SAVE_STEPS == 0, keep_optimizer=1), resume, machine)
+    # On the CPU, since a GPU that holds the model in 16 bits may not hold it in 32.
+    _save_final(merged(trainer.model.cpu()), codec, folder)
+
+
+def _save_final(model: Any, codec: Codec, folder: RunFolder) -> None:
+    keep_generation_config(model)
     with replacing(folder.final) as scratch:
-        _merged(trainer.model).save_pretrained(scratch)
+        model.save_pretrained(scratch)
         codec.tokenizer.save_pretrained(scratch)
     for checkpoint in folder.checkpoints():
         discard(checkpoint.path)
@@ -92,14 +104,12 @@ def _untrained(config: Config, task: Task, episodes: list[Episode], machine: Mac
         codec = tiny.build_codec(episodes, config, [*task.words, *task.new_tokens])
         return tiny.build_model(config.model.scratch, codec), codec
     policy = Policy.given(config)
-    dtype = machine.dtype if config.warm_start.lora_rank else torch.float32
-    model, codec = _merged(policy.load_model(dtype)), policy.load_codec()
+    # Only a frozen base is held in 16 bits, and not one with an adapter merged in, which they would blur.
+    dtype = machine.dtype if config.warm_start.lora_rank and not policy.adapter else torch.float32
+    model, codec = merged(policy.load_model(dtype)), policy.load_codec()
     new_tokens.add_tokens(model, codec.tokenizer, task.new_tokens)
+    codec.fit_padding(model)
     return model.requires_grad_(True), codec
-
-
-def _merged(model: Any) -> Any:
-    return model.merge_and_unload() if isinstance(model, PeftModel) else model
 
 
 def _example(episode: Episode, task: Task, codec: Codec) -> dict[str, list[int]]:

@@ -7,11 +7,13 @@ from ablate.cli.main import main
 from ablate.evaluate.cell import CellEvaluation, subsample
 from ablate.evaluate.traces import means, question_scores
 from ablate.rollout.in_process import InProcessBackend
+from ablate.rollout.local import local_backend
 from ablate.spec.config import EvalConfig
 from ablate.store.cells import CellFolder
+from ablate.tasks import Reply, Task, TaskConfig
 from ablate.tasks.prompts import Prompts
 from ablate.tasks.scorer import Scorer
-from tests.tiny_models import byte_codec, save_model
+from tests.tiny_models import build_model, byte_codec, checked, save_model
 
 
 def test_mean_and_pass_at_k():
@@ -74,6 +76,33 @@ def test_an_interrupted_sampled_evaluation_equals_an_unbroken_one(project):
         assert reached == expected
     assert list(broken.folder.traces()) == list(whole.folder.traces())
     assert whole.folder.summary().n == 7
+
+
+class TwoTurns(Task):
+    def step(self, episode):
+        return Reply("more") if len(episode.turns) == 1 else Reply(ending="done")
+
+
+def test_the_samples_of_a_question_are_the_same_in_every_batch_and_backend(tmp_path):
+    model, codec = build_model(), byte_codec()
+    task = TwoTurns(TaskConfig(target="test", max_turn_length=5))
+    task.ends_when_cut, task.stop = False, tuple("abcdefghijklmnopqrstuvwxyz")  # rows end at different times
+    rows = [{"id": number, "prompt": "?" * (1 + number % 3)} for number in range(5)]
+
+    def samples(batch_size, fast=(), seed=0):
+        settings = EvalConfig(samples=3, temperature=0.8, top_k=100, batch_size=batch_size, seed=seed)
+        folder = CellFolder(tmp_path / f"{batch_size}-{len(fast)}-{seed}")
+        sampling = settings.model_dump(include={"temperature", "top_p", "top_k"})
+        backend = local_backend(task, "test", model, codec, sampling, batch_size, fast)
+        CellEvaluation(folder, rows, Scorer(task), settings).generate(backend, codec, lambda _: None)
+        return [tuple(turn["text"] for turn in trace["turns"]) for trace in folder.appended()]
+
+    expected, fast = samples(1), ("prefix_cache", "lean_forward")
+    assert len(set(expected)) == 15
+    assert samples(7) == samples(64) == samples(2, fast) == samples(64, fast) == expected
+    assert set(samples(64, seed=1)).isdisjoint(expected)
+    folder = save_model(tmp_path / "model")
+    assert (checked(folder), checked(folder, eval={"temperature": 1})) == ([], ["question_streams"])
 
 
 def test_predictions_made_elsewhere_are_scored_with_the_users_rewards(project, monkeypatch, capsys):

@@ -100,9 +100,10 @@ def test_the_probe_catches_a_model_that_only_looks_like_a_llama(capsys):
         ({"temperature": 1.0, "min_p": 0.3}, [8, 0, 4, 0, 0]),
     ],
 )
-def test_samples_follow_the_distribution(sampling, weights):
-    torch.manual_seed(0)
-    counts = Counter(chooser(sampling)(torch.tensor([8.0, 0, 4, 2, 1]).log().repeat(40_000, 1)))
+@pytest.mark.parametrize("streams", [(), [torch.Generator()] * 40_000], ids=["shared", "own"])
+def test_samples_follow_the_distribution(sampling, weights, streams):
+    (streams[0] if streams else torch).manual_seed(0)
+    counts = Counter(chooser(sampling)(torch.tensor([8.0, 0, 4, 2, 1]).log().repeat(40_000, 1), streams))
     assert set(counts) == {token for token, weight in enumerate(weights) if weight}
     assert [counts[n] / 40_000 for n in range(5)] == pytest.approx(
         [w / sum(weights) for w in weights], abs=0.01

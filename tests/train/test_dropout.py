@@ -6,14 +6,11 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from ablate.spec.config import Config
 from ablate.spec.errors import UserError
-from ablate.study.model_checks import check_model
-from ablate.tasks.loading import build_task, with_task_schema
 from ablate.train.dropout import has_dropout, switch_off_dropout
 from ablate.train.trainer import EpisodeTrainer
 from tests.jobs import execute
-from tests.tiny_models import build_model, save_model
+from tests.tiny_models import build_model, checked, save_model
 
 ONE_STEP = ("task=toy", "train.max_steps=1", "train.prompts_per_step=2", "train.threads=1")
 
@@ -29,7 +26,7 @@ ONE_STEP = ("task=toy", "train.max_steps=1", "train.prompts_per_step=2", "train.
 def test_training_mode_gives_the_logits_of_evaluation(architecture, rates):
     model, ids = build_model(architecture, **rates), torch.arange(20)[None]
     expected, saved = model(ids).logits, model.config.to_dict()
-    assert has_dropout(model)
+    assert has_dropout(model.modules())
     assert not torch.allclose(model.train()(ids).logits, expected)
     switch_off_dropout(model)
     assert torch.equal(model(ids).logits, expected)
@@ -61,18 +58,13 @@ def test_a_new_adapter_keeps_the_rate_that_was_asked_for(project, monkeypatch):
 
 
 def test_only_a_run_that_dropout_would_change_has_the_trait(tmp_path):
-    def checked(name, trl=None, **model):
-        task = {"_target_": "ablate.tasks.prompts.Prompts"}
-        config = with_task_schema(Config(task=task, model={"name": name, **model}, train={"trl": trl or {}}))
-        notices, traits = check_model(config, build_task(config.task), {}, [], True)
-        return [notice.code for notice in notices] + [trait.name for trait in traits]
-
-    gpt2, llama = (str(save_model(tmp_path / name, name)) for name in ("gpt2", "llama"))
-    as_number = str(save_model(tmp_path / "number", attention_dropout=0.1))
+    gpt2, llama = (save_model(tmp_path / name, name) for name in ("gpt2", "llama"))
+    as_number = save_model(tmp_path / "number", attention_dropout=0.1)
     get_peft_model(build_model(), LoraConfig(lora_dropout=0.1)).save_pretrained(tmp_path / "adapter")
-    assert checked(gpt2) == checked(llama, adapter=str(tmp_path / "adapter")) == ["dropout_off"]
-    assert checked(llama) == checked(gpt2, dropout=True) == []
-    assert checked(llama, dropout=True) == checked(gpt2, {"disable_dropout": True}) == ["inert_setting"]
-    assert checked(as_number, {"disable_dropout": True}) == ["inert_setting", "dropout_off"]
+    asked, by_trl = {"dropout": True}, {"trl": {"disable_dropout": True}}
+    assert checked(gpt2) == checked(llama, {"adapter": str(tmp_path / "adapter")}) == ["dropout_off"]
+    assert checked(llama) == checked(gpt2, asked) == checked(gpt2, trains=False) == []
+    assert checked(llama, asked) == checked(gpt2, train=by_trl) == ["inert_setting"]
+    assert checked(as_number, train=by_trl) == ["inert_setting", "dropout_off"]
     with pytest.raises(UserError, match="contradicts"):
-        checked(gpt2, {"disable_dropout": True}, dropout=True)
+        checked(gpt2, asked, train=by_trl)
