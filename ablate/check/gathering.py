@@ -18,6 +18,7 @@ from ablate.spec.errors import UserError
 from ablate.spec.launcher import LauncherConfig
 from ablate.store.checks import CheckFolder
 from ablate.store.files import try_json, write_json
+from ablate.store.logs import MaskedLog
 from ablate.store.study import Study
 
 POLL_SECONDS = 0.1
@@ -109,7 +110,7 @@ def _run_worker(study: Study, needs: Sequence[Need], display: Display) -> tuple[
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         asked, answered = scratch / "needs.json", scratch / "failure.json"
         write_json(asked, [need.model_dump() for need in needs])
-        log = stack.enter_context(folders[0].log.open("wb"))
+        log = stack.enter_context(MaskedLog.open(folders[0].log, append=False)).pipe
         poll = stack.enter_context(display.sampling(folders))
         worker = subprocess.Popen(
             [sys.executable, "-m", "ablate.check.worker", str(study.store.root), str(asked), str(answered)],
@@ -120,7 +121,6 @@ def _run_worker(study: Study, needs: Sequence[Need], display: Display) -> tuple[
             stderr=log,
             start_new_session=True,
         )
-        stack.callback(folders[0].mask_keys)
         stack.callback(worker.wait)
         stack.callback(processes.kill_group, worker.pid)
         while worker.poll() is None:

@@ -25,6 +25,7 @@ from ablate.spec.launcher import LauncherConfig
 from ablate.spec.reader import read_json
 from ablate.store.files import write_json, write_text
 from ablate.store.inputs import Inputs
+from ablate.store.logs import flush_output, mask_output
 from ablate.store.root import Store
 from ablate.tasks.base import Task
 from ablate.tasks.loading import build_task, trained_part, with_task_schema
@@ -114,6 +115,7 @@ class Worker:
 
 def main(root: str, asked: str, answered: str) -> None:
     gc.set_threshold(RARELY)
+    mask_output()  # also of keys that a reward loads itself
     die_with(os.getppid())
     usercode.import_from(Path.cwd())
     try:
@@ -122,7 +124,7 @@ def main(root: str, asked: str, answered: str) -> None:
         traceback.print_exc()
         bad_input = isinstance(error, UserError | ComponentError)
         write_json(Path(answered), {"cause": one_line(error), "bad_input": bad_input})
-    sys.stdout.flush()
+    flush_output()
     os._exit(0)  # the user's code may have started threads, and torch takes a second to shut down
 
 

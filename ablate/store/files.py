@@ -124,17 +124,6 @@ def whole_lines(path: Path) -> Iterator[bytes]:
         return
 
 
-def overwrite(path: Path, words: list[bytes]) -> None:
-    """Put stars over each of `words`, in place, so that whoever follows the file keeps their position."""
-    with path.open("r+b") as content:
-        for line in iter(content.readline, b""):
-            if any(word in line for word in words):
-                for word in words:
-                    line = line.replace(word, b"*" * len(word))
-                content.seek(-len(line), os.SEEK_CUR)
-                content.write(line)
-
-
 def read_records(path: Path) -> Iterator[dict[str, Any]]:
     """The lines of one of our JSONL files, which may be compressed. Damage raises a `ValueError`."""
     with gzip.open(path, "rb") if path.suffix == ".gz" else path.open("rb") as lines:

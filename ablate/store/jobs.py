@@ -9,9 +9,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from ablate.spec.plan import State
-from ablate.spec.secrets import hidden, values_to_hide
+from ablate.spec.secrets import hidden
 from ablate.store.claims import Claims
-from ablate.store.files import overwrite, try_model, write_json
+from ablate.store.files import try_model, write_json
 from ablate.store.logs import open_private
 
 _RESERVE_BYTES = 1 << 17
@@ -58,11 +58,6 @@ class JobFolder:
     def add_to_log(self, line: str) -> None:
         with suppress(OSError), os.fdopen(open_private(self.log), "w", encoding="utf-8") as log:
             print(hidden(line), file=log)
-
-    def mask_keys(self) -> None:
-        """Overwrite the environment's keys in a log that was written without a `MaskedLog`."""
-        with suppress(OSError):
-            overwrite(self.log, [os.fsencode(key) for key in values_to_hide()])
 
     def unfinished_state(self) -> State:
         """The state of a job whose results are not all there."""

@@ -6,6 +6,7 @@ import pytest
 from ablate.check import gathering
 from ablate.check.checkup import check
 from ablate.check.worker import Worker
+from ablate.spec import userfiles
 from ablate.study.planner import plan_study
 from ablate.study.request import Request
 
@@ -25,7 +26,7 @@ def _always(preflight_in_process):
 @pytest.fixture
 def planned(project):
     def plan(*overrides, **flags):
-        for name in [name for name in sys.modules if name.startswith("rewards_")]:
+        for name in [name for name in sys.modules if name.startswith(f"{userfiles.__name__}.")]:
             del sys.modules[name]  # as a new process would see an edited file
         return plan_study(Request(list(overrides), multirun=True, project=project.path, **flags))
 

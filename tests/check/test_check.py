@@ -158,6 +158,7 @@ def test_a_users_model_and_a_task_whose_state_cannot_be_kept(project, checked, s
     files = "data: train.jsonl, eval_data: test.jsonl, max_turn_length: 3, max_turns: 3"
     project.write("conf/task/own.yaml", f"{{_target_: own.py:Own, {files}}}")
     own = ("task=own", f"model={save_model(project.path / 'model')}", "model.lora=true", "train.trl.beta=0.1")
+    own += ("eval.lower_is_better=[turns]",)
     checkup = checked(*own, groups=8, timed=True)
     assert checkup.blocks[""].arms[0].phases[0].scripted["say nothing"].rewards[:, -1].tolist() == [3] * 8
     assert checkup.estimate.seconds > 0
@@ -229,7 +230,7 @@ def test_predicted_advantages_are_those_in_the_trainers_loss(project, planned, m
     # All three steps' rollouts as one sample, which the check must itself cut into the trainer's batches.
     config, trainer = plan.arms[0].config, steps[0][0]
     episodes = [(e, trainer._codec.chosen_ids(e)) for _, batch, _ in steps for e in batch]
-    rollouts = Rollouts([episodes[first : first + 4] for first in range(0, len(episodes), 4)])
+    rollouts = Rollouts([episodes[first : first + 4] for first in range(0, len(episodes), 4)], [], 8)
     sample = score(config, trainer._scorer, rollouts, "correct")
     assert len(steps) == 3
     for step, (_, batch, used) in enumerate(steps):
