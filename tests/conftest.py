@@ -67,7 +67,8 @@ def preflight_in_process(monkeypatch):
     def ask(questions, present):
         inputs = present.planned.inputs
         return {
-            key: preflight.examine(facts.Question(**q), inputs).model_dump() for key, q in questions.items()
+            key: preflight.examine(facts.Question(**q), inputs).model_dump(mode="json")
+            for key, q in questions.items()
         }
 
     monkeypatch.setattr(facts, "_ask", ask)

@@ -24,10 +24,15 @@ def scoring_of(setup: Setup, metric: str) -> dict[str, str]:
     parts: dict[str, Any] = {f"{prefix}.args.{key}": [v] for key, v in options.get("args", {}).items()}
     parts[f"{prefix}.label"] = options.get("label")
     parts[f"{prefix}.model"] = content(Role.MODEL, options.get("model"))
-    parts[f"{prefix}.function"] = content(Role.CODE, options.get("function"))
-    if not (options.get("model") or options.get("function")):
-        # It is a function of the rewards file, or one of the task's own scores.
-        parts["task.rewards"] = content(Role.CODE, task.get("rewards"))
+    code_key = f"{prefix}.function" if options.get("function") else "task.rewards"
+    if setup.component_code is None:  # an older plan knows only whole files, and not whose the metric is
+        code = content(Role.CODE, options.get("function") or task.get("rewards"))
+        may_be_the_tasks = not (options.get("model") or options.get("function"))
+    else:
+        code, may_be_the_tasks = setup.component_code.get(name), name not in setup.component_code
+    if not options.get("model"):
+        parts[code_key] = code
+    if may_be_the_tasks:
         parts["task._target_"] = content(Role.CODE, task.get("_target_"))
         parts["task.judge.model"] = flatten(task).get("judge.model")
     return {key: digest(value) for key, value in parts.items() if value is not None}

@@ -62,6 +62,7 @@ class Setup(BaseModel):
     identity: dict[str, Any] = {}  # what a new run's id is the hash of, but for the seed
     verdicts: dict[str, str] = {}  # the id of each cached component's values
     split_dependence: str | None = None  # the setting under which no retry may change the micro-batch
+    component_code: dict[str, str] | None = None  # a digest of what each of the user's components computes
     scoring: dict[str, dict[str, str]] = {}  # in an export: digests of what defines each metric
     train_rows: int | None = None  # tells an evaluation its checkpoint's epoch
 

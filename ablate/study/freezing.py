@@ -74,6 +74,7 @@ class Freezer:
             services = describe_services(config, self._store, self._project)
             self.matcher.reasons |= {trait.name: trait.reason for trait in (*facts.traits, *services)}
             needs = Needs(config, facts, train | evaluation, services, planned, self._quick_test, router_loss)
+            setup.component_code = needs.component_code()
             self.matcher.loaded |= {name: copy for kind, name, copy in facts.used if kind == "code"}
             own_keys = {planned.name(path) for paths in facts.task_paths.values() for path in paths}
             on_import = [entry for entry in facts.used if entry[1] not in named and entry[1] not in own_keys]

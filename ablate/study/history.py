@@ -203,6 +203,7 @@ def reevaluated(
         evaluated = new.evaluated(run)
         config = new.setup.config | {key: was.config[key] for key in ("reward", "train")}
         update = {"config": config, "eval_inputs": new.setup.eval_inputs, "verdicts": new.setup.verdicts}
+        update["component_code"] = new.setup.component_code
         result.append(evaluated.model_copy(update={"setup": was.model_copy(update=update)}))
     return result, frozen
 

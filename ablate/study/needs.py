@@ -4,15 +4,17 @@ An identity, which gives a new result its id, changes with every byte of its inp
 with what can decide the result, so they tell which stored results are still good.
 """
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ablate.dependencies.behaviour import Use, behaviour
 from ablate.dependencies.planned import Collector, PlannedInputs
 from ablate.dependencies.records import Record
 from ablate.spec import usercode
 from ablate.spec.config import Config
-from ablate.spec.ids import identity, input_key
+from ablate.spec.ids import digest, identity, input_key
 from ablate.spec.plan import Stage, Trait
 from ablate.spec.schema import Role
 from ablate.study.facts import Facts
@@ -80,6 +82,22 @@ class Needs:
         }
         others = {other for other in self.facts.own_components if other != name}
         return inputs.record(settings, unweighted=self._places_of(others))
+
+    def component_code(self) -> dict[str, str]:
+        """A digest of each of the user's components, which neither its file's name nor the others change."""
+        own, digests = set(self.facts.own_components), {}
+        for name in self.facts.own_components:
+            options = self.config.task.components.get(name)
+            reference = (options and (options.model or options.function)) or self.config.task.rewards
+            if not reference or (options and options.model):
+                digests[name] = ""
+                continue
+            files = self.planned.files_behind(Role.CODE, reference)
+            sources = {self.planned.name(file): file.read_bytes() for file in files if file.suffix == ".py"}
+            function = usercode.split_file(reference)[1] if options and options.function else name
+            use = Use(frozenset(re.findall(r"\w+", function)), frozenset(self._places_of(own - {name})))
+            digests[name] = digest([function, sorted(behaviour(sources, use).values())])
+        return digests
 
     def _collector(self) -> Collector:
         return Collector(self.planned, self.fingerprints)

@@ -5,7 +5,7 @@ import pytest
 from ablate.spec.errors import UserError
 from ablate.study.planner import plan_study
 from ablate.study.request import Request
-from tests.project import TOY
+from tests.project import REWARDS, TOY
 
 pytestmark = pytest.mark.usefixtures("preflight_in_process")
 
@@ -95,3 +95,17 @@ def test_a_sweep_of_the_metrics_own_argument_is_pointed_out_before_training(proj
         planned = plan_study(Request([*sweep, f"eval.metric={metric}"], project=project.path, multirun=True))
         messages = [finding.message for finding in planned.findings if finding.code == "different_scoring"]
         assert ["task.components.success.args.slack" in message for message in messages] == [True] * count
+
+
+@pytest.mark.parametrize(
+    ("source", "differs"),
+    [
+        (REWARDS.replace("/ 10", "/ 99"), False),
+        ("# Another design.\nimport math\nSCALE = 3\n" + REWARDS.replace("/ 10", "/ math.exp(SCALE)"), False),
+        (REWARDS.replace("==", "in"), True),
+    ],
+)
+def test_two_rewards_files_are_compared_if_their_metric_is_the_same_function(project, source, differs):
+    project.write("other.py", source)
+    request = Request([*TOY, "task.rewards=rewards.py,other.py"], project=project.path, multirun=True)
+    assert any(finding.code == "different_scoring" for finding in plan_study(request).findings) == differs
