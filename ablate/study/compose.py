@@ -14,6 +14,7 @@ from ablate.spec.errors import UserError
 from ablate.spec.schema import flatten, validate
 from ablate.spec.secrets import require_no_keys
 from ablate.study import interpolation, tree
+from ablate.study.environment_values import with_seals
 from ablate.study.groups import Composition, Groups
 from ablate.study.overrides import TRL_ALIASES, Change
 from ablate.study.tree import Tree
@@ -104,6 +105,7 @@ class Composer:
         """Validated, and with the task's shorthands still in it."""
         settings = settings if seed is None else settings | {"seed": seed}
         resolved = interpolation.resolved(settings, self.project, self._now)
+        resolved = with_seals(resolved, settings, self.project)
         require_no_keys(resolved)
         if unset := next((key for key, value in flatten(resolved).items() if value == "???"), None):
             raise UserError(f"{unset} has no value; set it")
