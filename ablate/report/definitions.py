@@ -35,6 +35,8 @@ def scoring_of(setup: Setup, metric: str) -> dict[str, str]:
     if may_be_the_tasks:
         parts["task._target_"] = content(Role.CODE, task.get("_target_"))
         parts["task.judge.model"] = flatten(task).get("judge.model")
+        if name == "cost":  # verify charges it at the arm's own prices
+            parts["task.charged_weights"] = task.get("charged_weights")
     return {key: digest(value) for key, value in parts.items() if value is not None}
 
 

@@ -202,8 +202,9 @@ def reevaluated(
     for (run, was, _), new in zip(runs, frozen, strict=True):
         evaluated = new.evaluated(run)
         config = new.setup.config | {key: was.config[key] for key in ("reward", "train")}
-        update = {"config": config, "eval_inputs": new.setup.eval_inputs, "verdicts": new.setup.verdicts}
-        update["component_code"] = new.setup.component_code
+        update = new.setup.model_dump(include={"eval_inputs", "verdicts", "component_code"}) | {
+            "config": config
+        }
         result.append(evaluated.model_copy(update={"setup": was.model_copy(update=update)}))
     return result, frozen
 
