@@ -11,15 +11,19 @@ from typing import Protocol
 
 from ablate.check.needs import Need
 from ablate.check.records import Pace, Sample, read
+from ablate.dependencies import journal
+from ablate.dependencies.planned import runs_users_code
+from ablate.dependencies.present import Present
 from ablate.launch import processes
 from ablate.launch.environment import for_jobs
 from ablate.launch.jobs import Job, jobs_of
 from ablate.spec.errors import UserError
 from ablate.spec.launcher import LauncherConfig
 from ablate.store.checks import CheckFolder
-from ablate.store.files import try_json, write_json
+from ablate.store.files import remove, try_json, write_json
 from ablate.store.logs import MaskedLog
 from ablate.store.study import Study
+from ablate.study.facts import JOURNAL, VARIABLES
 
 POLL_SECONDS = 0.1
 
@@ -51,16 +55,35 @@ class Gathered:
 
 def gather(study: Study, launcher: LauncherConfig, needs: Sequence[Need], display: Display) -> Gathered:
     needs = list({(need.samples, need.scores, need.pace): need for need in needs}.values())
+    present = Present(study.store, Path(study.plan.project or "."), launcher)
+    for need in {need.samples: need for need in needs}.values():
+        _forget_outdated(study.store.check(need.samples), need, present)
     found = _stored(study, needs)
     if all(found.sample(need) and (found.pace(need) or not need.pace) for need in needs):
         return found
     _make_start_policies(study, launcher, {need.start for need in needs}, display)
-    cause, bad_input = _run_worker(study, needs, display)
+    cause, bad_input = _run_worker(study, needs, display, present)
     found = _stored(study, needs)
     if not all(map(found.sample, needs)):
         raise UserError(cause) if bad_input else CheckFailed(cause)
     found.untimed = cause if any(need.pace and not found.pace(need) for need in needs) else None
     return found
+
+
+def _forget_outdated(folder: CheckFolder, need: Need, present: Present) -> None:
+    """Delete the scores if anything that the user's code used has changed."""
+    used = journal.read(str(folder.journal))
+    if not present.differs_from(used):
+        return
+    # A task of the user's own may have played otherwise too, unless only the rewards file is new.
+    task = need.setup.config["task"]
+    rewards = journal.name_of(task.get("rewards") or "", str(present.project))
+    others = [] if task["_target_"].startswith("ablate.") else [e for e in used if e[1] != rewards]
+    plays_otherwise = present.differs_from(others)
+    folder.forget(episodes=plays_otherwise)
+    remove(folder.journal)
+    if not plays_otherwise:
+        journal.extend(str(folder.journal), others)
 
 
 def _stored(study: Study, needs: Sequence[Need]) -> Gathered:
@@ -101,7 +124,7 @@ def _make_start_policies(study: Study, launcher: LauncherConfig, starts: set[str
         raise CheckFailed(f"the {failed.label} did not finish: {cause} (see {failed.folder.log})")
 
 
-def _run_worker(study: Study, needs: Sequence[Need], display: Display) -> tuple[str, bool]:
+def _run_worker(study: Study, needs: Sequence[Need], display: Display, present: Present) -> tuple[str, bool]:
     """What stopped it, should anything be missing afterwards, and whether that was the user's input."""
     folders = [study.store.check(key) for key in dict.fromkeys(need.samples for need in needs)]
     with ExitStack() as stack:
@@ -110,6 +133,9 @@ def _run_worker(study: Study, needs: Sequence[Need], display: Display) -> tuple[
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         asked, answered = scratch / "needs.json", scratch / "failure.json"
         write_json(asked, [need.model_dump() for need in needs])
+        if any(runs_users_code(need.setup.eval_inputs | need.setup.inputs) for need in needs):
+            write_json(scratch / VARIABLES, present.hashes)
+            stack.callback(_keep_journal, scratch / JOURNAL, folders)
         log = stack.enter_context(MaskedLog.open(folders[0].log, append=False)).pipe
         poll = stack.enter_context(display.sampling(folders))
         worker = subprocess.Popen(
@@ -132,3 +158,9 @@ def _run_worker(study: Study, needs: Sequence[Need], display: Display) -> tuple[
         return failure["cause"], True
     cause = failure["cause"] if failure else f"the process ended with status {worker.returncode}"
     return f"{cause} (see {folders[0].log})", False
+
+
+def _keep_journal(written: Path, folders: Sequence[CheckFolder]) -> None:
+    used = journal.read(str(written))
+    for folder in folders:
+        journal.extend(str(folder.journal), used)

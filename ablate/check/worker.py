@@ -16,6 +16,8 @@ from ablate.check.needs import Need
 from ablate.check.records import Pace, Sample, read
 from ablate.check.rollouts import Rollouts
 from ablate.check.scoring import score
+from ablate.dependencies import watcher
+from ablate.dependencies.planned import watch
 from ablate.launch import services
 from ablate.launch.processes import die_with
 from ablate.spec import usercode
@@ -27,6 +29,7 @@ from ablate.store.files import write_json, write_text
 from ablate.store.inputs import Inputs
 from ablate.store.logs import flush_output, mask_output
 from ablate.store.root import Store
+from ablate.study.facts import JOURNAL, VARIABLES
 from ablate.tasks.base import Task
 from ablate.tasks.loading import build_task, trained_part, with_task_schema
 from ablate.tasks.scorer import Scorer
@@ -119,11 +122,17 @@ def main(root: str, asked: str, answered: str) -> None:
     die_with(os.getppid())
     usercode.import_from(Path.cwd())
     try:
-        Worker(Store(Path(root))).fulfil([Need.model_validate(need) for need in read_json(Path(asked))])
+        store, needs = Store(Path(root)), [Need.model_validate(need) for need in read_json(Path(asked))]
+        variables = Path(asked).with_name(VARIABLES)
+        if variables.exists():
+            planned = [need.setup.eval_inputs | need.setup.inputs for need in needs]
+            watch(store, variables.with_name(JOURNAL), variables, planned)
+        Worker(store).fulfil(needs)
     except Exception as error:
         traceback.print_exc()
         bad_input = isinstance(error, UserError | ComponentError)
         write_json(Path(answered), {"cause": one_line(error), "bad_input": bad_input})
+    watcher.finish()
     flush_output()
     os._exit(0)  # the user's code may have started threads, and torch takes a second to shut down
 

@@ -15,6 +15,7 @@ class CheckFolder(JobFolder):
         super().__init__(path, "check.log")
         self._episodes = path / "episodes.pickle"
         self._receipt = path / "episodes.json"
+        self.journal = path / "journal"  # what the user's code used, in sampling and in scoring
 
     def scored(self, key: str) -> Path:
         return self.path / f"scored-{key}.json"
@@ -30,10 +31,14 @@ class CheckFolder(JobFolder):
                 return pickle.load(content)
         return None
 
+    def forget(self, episodes: bool) -> None:
+        """Delete all scores, and with `episodes` also what they were given to."""
+        for outdated in [*self.path.glob(self.scored("*").name), *([self._episodes] if episodes else [])]:
+            remove(outdated)
+
     def keep_episodes(self, episodes: Any) -> None:
         """As a pickle, since scoring reads a task's own state. One that holds a connection is not kept."""
-        for outdated in self.path.glob(self.scored("*").name):
-            remove(outdated)
+        self.forget(episodes=False)
         try:
             content = pickle.dumps(episodes)
         except Exception:

@@ -263,7 +263,12 @@ def test_the_command_from_an_empty_root(project):
     project.add_rewards("")
     sound = ("check", *SKILLED, "reward.weights.brevity=0", "--strict")
     assert "No warnings." in project.run(*sound, env=env).stdout
-    project.add_rewards("def broken(completions):\n    return [float('nan')] * len(completions)\n")
+
+    # So is one whose file has changed, which only a call of it reads.
+    project.add_rewards("def broken(completions): return [float(open('n.txt').read()) for _ in completions]")
+    project.write("n.txt", "1")
+    project.run(*sound[:-1], env=env)
+    project.write("n.txt", "nan")
     assert project.run(*sound, status=2, env=env).stderr.startswith(
         "error: the component broken returned nan"
     )
