@@ -46,7 +46,7 @@ def load(reference: str) -> Any:
     for attribute in filter(None, attributes.split(".")):
         if not hasattr(found, attribute):
             public = (known for known in dir(found) if not known.startswith("_"))
-            owner = file or getattr(found, "__name__", reference)
+            owner = str(file) if file else getattr(found, "__name__", reference)
             raise UserError(f"{owner} defines no {attribute}; {suggest(attribute, public)}")
         found = getattr(found, attribute)
     return found

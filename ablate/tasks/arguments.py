@@ -78,7 +78,8 @@ class Batch:
             lists["id"] = self.ids
         shared = {name: getattr(self.context, name) for name in ("trainer_state", "log_metric", "log_extra")}
         given = {name: items for name, items in (lists | self.lists).items() if component.accepts(name)}
-        return _copied(given) | {name: value for name, value in shared.items() if component.accepts(name)}
+        copies: dict[str, Any] = _copied(given)
+        return copies | {name: value for name, value in shared.items() if component.accepts(name)}
 
     def cache_key(self, component: Component) -> dict[str, Any]:
         """Return all that a cached value of this batch can depend on, besides the code."""

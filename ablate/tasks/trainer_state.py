@@ -56,7 +56,7 @@ def _state_class() -> Any:
 
     names = frozenset(field.name for field in fields(TrainerState))
 
-    class WatchedState(TrainerState):
+    class WatchedState(TrainerState):  # type: ignore[misc]
         def __getattribute__(self, name: str) -> Any:
             own = object.__getattribute__(self, "__dict__")
             if name in names and "_lazy" in own:
