@@ -16,7 +16,7 @@ from ablate.store.jobs import modified
 from ablate.store.launches import Launch
 from ablate.store.study import META, Study
 from ablate.store.view import link_run
-from ablate.train.batches import default_micro_batch, largest_divisor
+from ablate.train.batches import default_micro_batch, largest_divisor, out_of_memory_advice
 
 POLL_SECONDS = 0.25
 # Imports and loading a large model show no progress, and have at least this long.
@@ -75,7 +75,7 @@ class Supervisor:
                 if self.stopping():
                     folder.stop_request.touch()
                 if cause := stall.cause():
-                    return Outcome(kind="killed", cause=cause)
+                    return Outcome.killed(cause, folder)
                 if time.monotonic() - renewed > HEARTBEAT_SECONDS:
                     renewed = time.monotonic()
                     family = set(processes.descendants(child.pid))  # once it is dead, they cannot be found
@@ -89,10 +89,11 @@ class Supervisor:
             folder.free_reserve()
             if job.stage != "evaluate":
                 remove(job.run_folder.staging)
-        return Outcome.read(folder) or Outcome(kind="killed", cause=_death(child.exitcode))
+        return Outcome.read(folder) or Outcome.killed(_death(child.exitcode), folder)
 
     def _settle(self, job: Job, outcome: Outcome) -> None:
         folder, record = job.folder, job.folder.record()
+        split_dependence = job.study.plan.setup_of(job.run).split_dependence
         if outcome.kind == "killed":  # so it could not say so itself
             folder.add_to_log(f"Attempt {record.attempts} ended: {outcome.cause}")
         if outcome.kind == "done" and job.done():
@@ -106,6 +107,10 @@ class Supervisor:
             folder.update(
                 state="failed" if given_up else "pending", error=error, crashes=crashes, reached=job.reached()
             )
+        elif outcome.kind == "out_of_memory" and job.stage == "train" and split_dependence:
+            # Smaller micro-batches would be another objective.
+            advice = out_of_memory_advice(job.study.plan.config_of(job.run), split_dependence)
+            folder.update(state="failed", error=advice)
         elif outcome.kind == "out_of_memory" and (smaller := self._smaller_batch(job)):
             folder.update(
                 state="pending", error=f"out of memory; trying {smaller} rows at a time", micro_batch=smaller

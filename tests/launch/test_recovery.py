@@ -30,7 +30,7 @@ def test_a_kill_a_stall_and_running_out_of_memory_are_all_survived(project):
     assert faults.step_numbers(project) == [1, 2, 1, 2, 3, 4, 3, 4, 5, 6, 7, 7, 8]
     killed, stalled, out_of_memory = re.findall("goes on after: (.*)", output)
     assert ("SIGKILL" in killed, "out of memory" in out_of_memory) == (True, True)
-    assert stalled == "no progress for 0.25 minutes"
+    assert stalled == "no progress for 0.25 minutes; the component fault was running"
     assert re.findall(r"Attempt (.) ended: (.*)", only(project).log.read_text()) == [
         ("1", killed),
         ("2", stalled),
@@ -38,6 +38,12 @@ def test_a_kill_a_stall_and_running_out_of_memory_are_all_survived(project):
     assert only(project).provenance()["numerics"]["micro_batch"] == 4
     assert "numerics_changed" in project.summary()["runs"][0]["flags"]
     assert {len(folder.read_metrics()) for folder in project.folders().values()} == {8}
+
+
+def test_running_out_of_memory_is_not_retried_with_another_objective(project):
+    faults.arm(project, "memory", step=1)
+    assert "set train.micro_batch=" in project.run(*RUN, "train.trl.loss_type=bnpo", status=1).stdout
+    assert only(project).record().attempts == 1
 
 
 def test_kills_are_retried_a_bounded_number_of_times_and_exceptions_never(project):
