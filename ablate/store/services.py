@@ -1,5 +1,6 @@
 """What identifies a server: what it says it is, or the command that starts it."""
 
+import os
 import re
 import shlex
 from collections.abc import Callable
@@ -12,10 +13,10 @@ from ablate.spec.schema import Role
 from ablate.store.inputs import Inputs
 from ablate.store.root import Store
 
-# Options and variables of a command that say where a server runs, or where it writes.
-_PLACEMENT = re.compile(
-    r"(?i)(^|[-_])(port|host|gpus?|devices?|parallel[-_]size|[tdp]p([-_]size)?"
-    r"|log|logs|logfile|out|output|pid|pidfile|cache[-_]dir|download[-_]dir|root)([-_]|$)"
+# Options and variables of a command that say where a server runs, and where it writes.
+_PLACE = re.compile(r"(?i)(^|[-_])(port|host|gpus?|devices?|parallel[-_]size|[tdp]p[-_]size)([-_]|$)")
+_OUTPUT = re.compile(
+    r"(?i)-*(root|(access[-_])?(logs?|out|output|pid|cache|download)([-_]?(file|dir|path|level))?)"
 )
 
 
@@ -53,10 +54,12 @@ def describe_command(command: str, store: Store, project: Path) -> list[str]:
     described = []
     for before, word in zip(["", *words], words, strict=False):
         option, equals, value = word.partition("=")
-        follows_placement = before.startswith("-") and "=" not in before and _PLACEMENT.search(before)
-        if "{port}" in word or (follows_placement and not word.startswith("-") and not equals):
+        is_option = bool(equals) or word.startswith("-")
+        if "{port}" in word or (is_option and (_PLACE.search(option) or _OUTPUT.fullmatch(option))):
             continue
-        if (equals or word.startswith("-")) and _PLACEMENT.search(option):
+        owner = before if before.startswith("-") and "=" not in before and not is_option else ""
+        # A switch such as --faiss_gpu has no value, and a file may follow it.
+        if _OUTPUT.fullmatch(owner) or (_PLACE.search(owner) and not os.access(project / word, os.F_OK)):
             continue
         if before == "-m" and all(part.isidentifier() for part in word.split(".")):
             described.append(inputs.fingerprint(Role.CODE, word))

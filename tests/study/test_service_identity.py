@@ -89,13 +89,13 @@ def test_a_started_service_is_its_command_and_files_without_ports_and_gpus(proje
         return traits(SEARCH | {"retriever": {"url": "service:wiki"}}, launcher=launcher)[0].value
 
     project.write("serve.py", "import helper")
-    command = "{python} serve.py corpus=train.jsonl --index index --port {port} --log-file x.log ."
+    command = "{python} serve.py corpus=train.jsonl --faiss_gpu index --port {port} --log-file x.log ."
     values = []
     for name in ("helper.py", "train.jsonl", "index/part"):
         values.append(value(command))
         project.write(name, "x = 1")
-    values += [value(f"{command} --rerank"), value(command)]
-    assert len({tuple(words) for words in values}) == 5
+    values += [value(f"{command} --max-output-tokens 9"), value(f"{command} --data-root a"), value(command)]
+    assert len({tuple(words) for words in values}) == 6
     project.write("x.log", "started")
     assert value(f"{command} --host=127.0.0.1 --tensor-parallel-size 2", gpus=2) == values[-1]
 
