@@ -16,7 +16,8 @@ from ablate.tasks.loading import built_in_class
 
 # Settings that ablate only hands on. All others name the experiment, and planning must read them.
 _HANDED_ON = re.compile(
-    r"(task\.components\..+?\.args|advantage\.args|variables|train\.command|task\.system_prompt)(\.|$)"
+    r"(task\.components\..+?\.args|task\.system_prompt|advantage\.args|variables|train\.command"
+    r"|launcher\.(setup|sbatch|cpu_sbatch))(\.|$)"
 )
 # Such a value may have to be read as a number or a Boolean. A long row of digits may be a password.
 _SCALAR = re.compile(r"(?i)true|false|null|none|[-+]?(\d{1,7}|\d*\.\d+)(e[-+]?\d+)?")

@@ -1,6 +1,7 @@
 """`ablate gc`"""
 
 import os
+from pathlib import Path
 
 from rich.filesize import decimal
 
@@ -55,7 +56,7 @@ def main(words: list[str]) -> int:
 def _require_writable(garbage: list[Garbage]) -> None:
     """Refuse before the first deletion, so that what is said to be freed is freed."""
     for item in garbage:
-        for folder in (item.path.parent, *(folder for folder, _, _ in os.walk(item.path))):
+        for folder in (item.path.parent, *(Path(name) for name, _, _ in os.walk(item.path))):
             if not os.access(folder, os.W_OK):
                 raise UserError(
                     f"{folder} is read-only, so nothing was deleted; make it writable, or ask its owner"
