@@ -13,6 +13,7 @@ from ablate.store.files import try_json
 from ablate.store.hub import has_weights
 from ablate.study.prompt_checks import Sources, check_prompts, inert, stages_that_play
 from ablate.tasks.base import Task
+from ablate.train.positions import counts_padding
 
 __all__ = ["Sources", "check_model"]
 
@@ -33,6 +34,9 @@ def check_model(
         found += _check_router_loss(config, model)
         if model is not None:
             found += _check_trainable(config, model)
+            if counts_padding(model):
+                reason = "padding does not move the model's absolute positions"
+                found.append(Trait(name="positions_from_mask", stages=["train"], reason=reason))
     if model is not None:
         found += _check_merges(config, model, served=bool(service_name(url or "")))
     if config.eval.temperature and task.choices is None:

@@ -23,6 +23,7 @@ from ablate.train.batches import (
 from ablate.train.dropout import switch_off_dropout
 from ablate.train.keeping import Keeping, trainer_arguments
 from ablate.train.new_tokens import expose_bias
+from ablate.train.positions import count_positions_from_mask
 from ablate.train.reference import anchor_reference, reference_from
 from ablate.train.resume import record_numerics
 from ablate.train.trainer import EpisodeTrainer
@@ -116,6 +117,7 @@ def build_trainer(
     codec = start.load_codec()
     codec.fit_padding(model)
     expose_bias(model)
+    count_positions_from_mask(model)
     with reference_from(start):
         trainer = EpisodeTrainer(model, arguments, config, rows, scorer, codec, machine, peft_config)
     if start.adapter:

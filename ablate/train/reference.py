@@ -12,6 +12,7 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 from trl.trainer.callbacks import SyncRefModelCallback
 
 from ablate.rollout.policy import Policy
+from ablate.train.positions import count_positions_from_mask
 
 FILE = "reference.pt"
 REFERENCE = "ref"  # the adapter that TRL scores the KL with, and that checkpoints hold beside the policy
@@ -23,8 +24,14 @@ def reference_from(start: Policy) -> Iterator[None]:
 
     TRL would take the class that the config names, which may have another head, and check no tensor.
     """
+
+    def load(_path: str, **options: Any) -> Any:
+        model = start.load_model(**options)
+        count_positions_from_mask(model)
+        return model
+
     original = trl.trainer.grpo_trainer.create_model_from_path
-    trl.trainer.grpo_trainer.create_model_from_path = lambda _path, **options: start.load_model(**options)
+    trl.trainer.grpo_trainer.create_model_from_path = load
     try:
         yield
     finally:

@@ -78,7 +78,7 @@ class TreeLoss:
     def _tree_is_right(self: Any) -> bool:
         ids = probe_rows(self.model)[[0, 1, 0]].to(self.accelerator.device)
         mask, width = torch.ones_like(ids), _PROBE_COMPLETION
-        mask[-1, 0] = 0  # TRL counts padding as positions, which a model with absolute ones notices
+        mask[-1, 0] = 0  # a model that counts padding as positions must not differ between the paths
         plain = super()._get_per_token_logps_and_entropies  # type: ignore[misc]
 
         def by_tree() -> Tensor:

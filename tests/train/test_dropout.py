@@ -62,9 +62,13 @@ def test_only_a_run_that_dropout_would_change_has_the_trait(tmp_path):
     as_number = save_model(tmp_path / "number", attention_dropout=0.1)
     get_peft_model(build_model(), LoraConfig(lora_dropout=0.1)).save_pretrained(tmp_path / "adapter")
     asked, by_trl = {"dropout": True}, {"trl": {"disable_dropout": True}}
-    assert checked(gpt2) == checked(llama, {"adapter": str(tmp_path / "adapter")}) == ["dropout_off"]
-    assert checked(llama) == checked(gpt2, asked) == checked(gpt2, trains=False) == []
-    assert checked(llama, asked) == checked(gpt2, train=by_trl) == ["inert_setting"]
+    positions = "positions_from_mask"  # which GPT-2 has anyway
+    assert checked(gpt2) == ["dropout_off", positions]
+    assert checked(gpt2, asked) == [positions]
+    assert checked(gpt2, train=by_trl) == ["inert_setting", positions]
+    assert checked(llama, {"adapter": str(tmp_path / "adapter")}) == ["dropout_off"]
+    assert checked(llama) == checked(gpt2, trains=False) == []
+    assert checked(llama, asked) == ["inert_setting"]
     assert checked(as_number, train=by_trl) == ["inert_setting", "dropout_off"]
     with pytest.raises(UserError, match="contradicts"):
         checked(gpt2, asked, train=by_trl)

@@ -98,7 +98,7 @@ def test_an_unlikely_reply_of_the_environment_overflows_no_ratio(train):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "reason"), [("qwen3_5", "the model has linear"), ("gpt2", "log-prob")]
+    ("architecture", "reason"), [("qwen3_5", "the model has linear"), ("bloom", "it needs sdpa")]
 )
 def test_a_model_that_a_tree_would_change_takes_the_plain_path(train, capsys, architecture, reason):
     *_, trees = train("fast", architecture, "train.max_steps=1", "train.prompts_per_step=1")
