@@ -32,6 +32,11 @@ class RewardsFile:
         source = getattr(module, "__file__", None) or ""
         tree = usercode.syntax_of(Path(source)) if source.endswith(".py") else ast.Module([], [])
         bound, helpers = dict(_bindings(tree)), _helpers(tree)
+        nodes = list(ast.walk(tree))
+        imported = {node.asname or node.name for node in nodes if isinstance(node, ast.alias)}
+        assigned = {
+            node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
+        }
         found = cls({name: value for name, value in vars(module).items() if _is_function(value)})
         for name, value in found.callables.items():
             if name.startswith("_"):
@@ -42,8 +47,10 @@ class RewardsFile:
             elif not signature.scores:
                 if is_local and signature.takes_all and name not in helpers:
                     found.left_out[name] = "takes no completions"
-            elif name not in bound:
+            elif name not in bound and {name, "*"} & imported:
                 found.left_out[name] = "is only imported"
+            elif name not in bound and name in assigned:
+                continue  # a loop's variable
             elif name in helpers:
                 found.left_out[name] = "is a helper of another function"
             else:

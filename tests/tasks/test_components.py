@@ -187,7 +187,8 @@ def test_helpers_and_imports_are_left_out_and_listed_until_a_weight_names_them(s
         def count(completion_ids): return [len(ids) for ids in completion_ids]
         def by_answer(answer, **kwargs): return [int(a) for a in answer]
         def judge(completions, prompts): return ask_briefly(prompts)
-        made = make(3)
+        for name, function in {"made": partial(make(3))}.items():
+            globals()[name] = function
         REWARDS = [judge, lambda completions: [0, 0]]
     """
     made = scorer(source)
