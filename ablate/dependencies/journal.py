@@ -99,9 +99,9 @@ class Journal:
         kind, stamp = "text" if as_text else "bytes", contents.stamp(path)
         if self._is_output(path) or self._known.get((f"{kind} stamp", path), ()) == stamp:
             return
-        self._known[f"{kind} stamp", path] = stamp
         if (stamp or not os.path.exists(path)) and not contents.holds_only_a_key(path):
             self._add(kind, path, contents.fingerprint(path, as_text, self._memo))
+        self._known[f"{kind} stamp", path] = stamp
 
     def exists(self, path: str) -> None:
         if not self._is_output(path):

@@ -208,7 +208,8 @@ class Collector(Mapping[str, str]):
         return f"{_A_FILE}:{name}" if name else _A_FILE
 
     def _command(self, command: str) -> str:
-        self._record.scripts = list(self._record.code)
+        files = self._planned.files_behind(Role.COMMAND, command)
+        self._record.scripts = [self._planned.name(file) for file in files if file.suffix == ".py"]
         words = []
         for word in shlex.split(command):
             name = self._planned.name(self._planned.project / re.sub(r"^[\w-]+=", "", word))

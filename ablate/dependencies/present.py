@@ -14,12 +14,14 @@ from ablate.dependencies.journal import left_by_code
 from ablate.dependencies.planned import PlannedInputs
 from ablate.dependencies.records import Outputs, Record, Records
 from ablate.dependencies.snapshot import Snapshot
+from ablate.spec.address import service_variable
 from ablate.spec.launcher import LauncherConfig
 from ablate.spec.secrets import is_key_variable
 from ablate.store.files import try_json
 from ablate.store.inputs import Inputs
 from ablate.store.launches import Launch
 from ablate.store.root import Store
+from ablate.store.services import describe_command
 
 if TYPE_CHECKING:
     from ablate.dependencies.journal import Entry
@@ -33,6 +35,8 @@ def variable_hashes(store: Store, project: Path, launcher: LauncherConfig) -> di
     for line in launcher.setup:
         for assignment in filter(None, map(_EXPORT.fullmatch, line.split(";"))):
             values[assignment[1]] = assignment[2].strip().strip("'\"")
+    for name, service in launcher.services.items():  # its port differs each time
+        values[service_variable(name)] = repr(describe_command(service.command, store, project))
     salt = Records(store).salt
     return {
         name: variables.KEY if is_key_variable(name, value) else variables.hashed(value, salt)

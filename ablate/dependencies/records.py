@@ -86,15 +86,6 @@ class Records:
     def extend(self, result: str, entries: "Iterable[Entry]") -> None:
         journal.extend(str(self.journal(result)), entries)
 
-    def disagreements(self, results: Iterable[str]) -> list[str]:
-        """The files and variables that had different values while these results were made."""
-        entries = [entry for result in results if result in self._names for entry in self.entries(result)]
-        outputs, values = Outputs(entries), defaultdict(set)
-        for kind, name, value in entries:
-            if kind == "variable" or (kind in ("bytes", "text") and name not in outputs):
-                values[kind, name].add(value)
-        return sorted({name for (_, name), found in values.items() if len(found) > 1})
-
     @cached_property
     def salt(self) -> str:
         """Random text that goes into the hash of each variable. Of two commands at once, the first wins."""
@@ -138,3 +129,12 @@ class Outputs:
 
     def __contains__(self, name: str) -> bool:
         return name in self._names or any(fnmatch(name, pattern) for pattern in self._patterns)
+
+
+def disagreements(entries: "list[Entry]") -> list[str]:
+    """Return the files and variables that have more than one value in the journals of several results."""
+    outputs, values = Outputs(entries), defaultdict(set)
+    for kind, name, value in entries:
+        if kind == "variable" or (kind in ("bytes", "text") and name not in outputs):
+            values[kind, name].add(value)
+    return sorted({name for (_, name), found in values.items() if len(found) > 1})

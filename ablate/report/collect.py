@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from ablate.dependencies.records import Records
 from ablate.spec.plan import Cell, Run, State
 from ablate.store.cells import CellFolder, CellSummary
 from ablate.store.runs import RunFolder
@@ -62,6 +63,16 @@ class RunResults:
         return [r for r in self.folder.read_metrics() if isinstance(r, dict) and is_number(r.get("step"))]
 
     trajectories: Trajectories
+    records: Records
+
+    @cached_property
+    def used_in_training(self) -> list[Any]:
+        """Its journal, unless it is meant to come from other code than the rest."""
+        return [] if self.run.fork or self.run.reused else self.records.entries(self.run.id)
+
+    @cached_property
+    def used_in_evaluation(self) -> list[Any]:
+        return [entry for found in self.evaluations for entry in self.records.entries(found.cell.id)]
 
     @property
     def history(self) -> list[Checkpoint]:
@@ -85,6 +96,7 @@ def collect_run(study: Study, run: Run) -> RunResults:
         folder=folder,
         provenance=folder.provenance(),
         trajectories=folder.trajectories,
+        records=Records(study.store),
     )
 
 

@@ -1,7 +1,4 @@
-"""Whether two arms' scores are on one scale. Arms whose scores are not get no verdict.
-
-To add a cause, write a function like `_other_definition`, and list it in `Comparability.obstacle`.
-"""
+"""Whether two arms' scores are on one scale. Arms whose scores are not get no verdict."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -9,6 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from ablate.dependencies.records import disagreements
 from ablate.report.collect import TRACE_FAULTS, Evaluation, RunResults
 from ablate.report.definitions import ONE_FUNCTION, scoring_differences, without_pass
 from ablate.report.metrics import Metric
@@ -60,7 +58,7 @@ class Comparability:
         if arm == other:
             return None
         if (arm, other, metric) not in self._answers:
-            causes = (_other_definition, self._other_scores, _other_scale)
+            causes = (_other_definition, _other_inputs, self._other_scores, _other_scale)
             found = (cause(self._sides[arm], self._sides[other], metric) for cause in causes)
             self._answers[arm, other, metric] = next(filter(None, found), None)
         return self._answers[arm, other, metric]
@@ -126,6 +124,19 @@ def _other_definition(one: Side, other: Side, metric: Metric) -> Obstacle | None
         "different_scoring",
         f"their {metric.base} differs in {listed(keys)}",
         f"To compare them, {ONE_FUNCTION}.",
+    )
+
+
+def _other_inputs(one: Side, other: Side, metric: Metric) -> Obstacle | None:
+    """A file that the user's code reads may be edited while the study runs."""
+    runs = [*one.runs, *other.runs]
+    names = disagreements([entry for results in runs for entry in results.used_in_training])
+    names += disagreements([entry for results in runs for entry in results.used_in_evaluation])
+    if not names:
+        return None
+    cause = f"{listed(dict.fromkeys(names))} changed while their runs were made"
+    return Obstacle(
+        "different_inputs", cause, "Run the study's command again, which redoes what is outdated."
     )
 
 

@@ -22,6 +22,7 @@ _NO_VERDICT = {
     "no better direction": "it is not known which way is better for this metric",
     "not held out": "this metric was measured on training data. Choose a held-out one with --metric",
     "different scoring": "the baseline was scored by another function",
+    "different inputs": "what the code reads was changed while the runs were made",
     "different scales": "the scores seem to be on different scales",
 }
 

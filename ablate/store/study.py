@@ -65,7 +65,7 @@ class Study:
     @cached_property
     def is_copy(self) -> bool:
         """Whether it was copied with its links followed, as by `cp -rL`, and so holds its results itself."""
-        if self.plan.standalone:
+        if self.plan.standalone or not self.path.is_dir():
             return False
         for run in self.plan.runs:
             for cell in (*run.start_cells, *run.cells):

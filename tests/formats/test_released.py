@@ -92,3 +92,30 @@ def test_the_same_command_has_the_same_ids_and_trains_nothing(old):
     assert all(job.done() for job in jobs_of(now))
     assert stored(old) == files
     assert results(old.summary()) == results(then)
+
+
+def test_a_forked_study_and_its_export_open_whole_and_train_only_after_a_real_edit(
+    tmp_path, monkeypatch, capsys
+):
+    project = Project(tmp_path / "project")
+    with tarfile.open(Path(__file__).with_name("format_1_forked.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(project.path)
+    then, files, runs = project.summary(), stored(project), project.study().plan.runs
+    assert [run.arm for run in runs if run.fork] == ["late", "late"]
+    for study in ("study", "exported"):
+        assert results(printed(capsys, "report", study, "--no_plots")) == results(then)
+
+    command = json.loads((project.path / "command.json").read_text())
+    assert "came from ablate 0.1" in project.run(*command).stdout
+    project.write("rewards.py", (project.path / "rewards.py").read_text() + "# a comment\n")
+    project.run(*command)
+    now = project.study().plan.runs
+    assert [(r.id, r.start, r.cells) for r in now] == [(r.id, r.start, r.cells) for r in runs]
+    assert stored(project) == files and results(project.summary()) == results(then)
+
+    project.write("helper.py", "SCALE = 20\n")
+    planned = project.planned(*command[1:])
+    assert "helper.py changed" in planned.notes[0]
+    assert not {run.id for run in planned.study.plan.runs} & {run.id for run in runs}
+    assert len(planned.study.plan.runs) == len(runs)
