@@ -1,8 +1,10 @@
 """Freezes validated configs: pins their inputs, and asks the preflight what only their code can tell."""
 
 from collections.abc import Sequence
+from functools import cache, partial
 from pathlib import Path
 
+from ablate.dependencies.adoption import presumed_journal
 from ablate.dependencies.present import Present
 from ablate.spec.config import Config
 from ablate.spec.errors import UserError
@@ -77,8 +79,8 @@ class Freezer:
             setup.component_code = needs.component_code()
             self.matcher.loaded |= {name: copy for kind, name, copy in facts.used if kind == "code"}
             own_keys = {planned.name(path) for paths in facts.task_paths.values() for path in paths}
-            on_import = [entry for entry in facts.used if entry[1] not in named and entry[1] not in own_keys]
-            frozen.append(Frozen(config, facts, setup, trains, needs, self.matcher, on_import))
+            presumed = partial(presumed_journal, facts.used, named | own_keys, self._present)
+            frozen.append(Frozen(config, facts, setup, trains, needs, self.matcher, cache(presumed)))
         return frozen
 
     def anchored(self, config: Config) -> Config:

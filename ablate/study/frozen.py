@@ -1,6 +1,7 @@
 """One config with all that is known about it, and the runs and evaluations that it asks for."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -32,7 +33,7 @@ class Frozen:
     trains: bool
     needs: Needs
     matcher: Matcher
-    on_import: list[Any]  # what its code uses when it is loaded, besides the planned inputs
+    presumed_journal: Callable[[], list[Any]]  # for a result that was stored without one
 
     def __post_init__(self) -> None:
         self._store = self.matcher.present.store
@@ -90,9 +91,9 @@ class Frozen:
                 return self._progress(self._store.start(start))
             return Progress.DONE if start in self.matcher.evaluated else Progress.NONE
 
-        on_import = self.on_import if record.code else None
+        presumed = self.presumed_journal if record.code else list
         return self.matcher.choose(
-            Wanted(digest(identity), digest(record.settings), record, progress, on_import=on_import)
+            Wanted(digest(identity), digest(record.settings), record, progress, presumed_journal=presumed)
         )
 
     @cached_property
@@ -116,7 +117,7 @@ class Frozen:
             record=record,
             progress=lambda run_id: self._progress(self._store.run(run_id)),
             accepts=accepts,
-            on_import=self.on_import,
+            presumed_journal=self.presumed_journal,
         )
         return self.matcher.choose(wanted, again)
 
@@ -163,7 +164,9 @@ class Frozen:
         if not (record.data or record.files or self.needs.services or self._runs_users_code):
             return self.matcher.choose_plain(cell.id, lambda found: progress(found) > Progress.NONE, again)
         key = digest([policy, cell.step, cell.limit, settings])
-        return self.matcher.choose(Wanted(cell.id, key, record, progress, accepts, self.on_import), again)
+        return self.matcher.choose(
+            Wanted(cell.id, key, record, progress, accepts, self.presumed_journal), again
+        )
 
     @cached_property
     def _runs_users_code(self) -> bool:

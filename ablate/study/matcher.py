@@ -29,7 +29,7 @@ class Wanted:
     progress: Callable[[str], Progress]  # of the result with a given id
     # Whether a result without a record, which the first release has stored under `first_id`, is good.
     accepts: Callable[[str], bool] = lambda _: True
-    on_import: "list[Any] | None" = None  # the journal that such a result is given
+    presumed_journal: Callable[[], list[Any]] = list  # what such a result is taken to have used
 
 
 class Matcher:
@@ -166,7 +166,7 @@ class Matcher:
             return
         self.records.add(result, wanted.key, wanted.record)
         self.records.write(result)
-        self.records.extend(result, wanted.on_import or [])
+        self.records.extend(result, wanted.presumed_journal())
         self.adopted.add(result)
 
     def retire(self, results: list[str]) -> None:

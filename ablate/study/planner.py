@@ -132,8 +132,9 @@ def unwatched(study: Study, matcher: Matcher) -> list[str]:
     own = [run for run in plan.runs if runs_users_code(plan.setup_of(run).inputs)]
     if count := sum(run.id in matcher.adopted for run in own):
         notes.append(
-            f"{counted(count, 'run')} of this study came from ablate 0.1, which did not record the "
-            "files and variables that a reward reads while it is called. If you change one, give --retrain"
+            f"{counted(count, 'run')} of this study came from ablate 0.1, which did not watch what a reward "
+            "reads. The files and variables that its code spells out count from now on; after you change "
+            "another, give --retrain"
         )
     commands = {
         plan.setup_of(run).config["train"]["command"] for run in own if not study.run_folder(run).done

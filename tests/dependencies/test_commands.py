@@ -40,7 +40,11 @@ def test_cached_values_follow_the_files_that_they_were_made_from(project):
     project.run(*command)
     calls = (project.path / "calls.log").read_text()
     # This run asks only for values that are stored.
-    cached = [*(word for word in command if "max_steps" not in word), "train.max_steps=1", "train.learning_rate=0"]
+    cached = [
+        *(word for word in command if "max_steps" not in word),
+        "train.max_steps=1",
+        "train.learning_rate=0",
+    ]
     project.run(*cached)
     assert (project.path / "calls.log").read_text() == calls and judged(project) == (2, 2)
 

@@ -14,6 +14,7 @@ import safetensors.numpy
 import tokenizers
 
 from ablate.dependencies import contents, journal
+from ablate.dependencies.adoption import presumed_journal
 from ablate.dependencies.present import Present, variable_hashes
 from ablate.dependencies.records import Outputs
 from ablate.dependencies.snapshot import Snapshot
@@ -231,3 +232,20 @@ def test_a_sandbox_that_takes_functions_away_still_works(project, watched):
         os.wait()
     """)
     assert printed == ["1", "None"]
+
+
+def test_what_an_unwatched_result_is_taken_to_have_used(project, watched, monkeypatch):
+    for name in ("words.txt", "calls.log", "unnamed.txt"):
+        project.write(name, "a")
+    monkeypatch.setenv("JUDGE_API_KEY", "0123456789")
+    watched.run("""
+        import os
+
+        def reward(completions):
+            return open("words.txt"), open("calls.log", "a"), os.getenv("BONUS"), os.getenv("JUDGE_API_KEY")
+    """)
+    present = Present(watched.store, project.path, LauncherConfig())
+    watched.entries = presumed_journal(watched.entries, {"mine.py"}, present)
+    assert {name for _, name, _ in watched.entries} == {"words.txt", "BONUS"} and not watched.is_stale()
+    monkeypatch.setenv("BONUS", "1")
+    assert watched.is_stale()

@@ -117,5 +117,6 @@ def test_a_forked_study_and_its_export_open_whole_and_train_only_after_a_real_ed
     project.write("helper.py", "SCALE = 20\n")
     planned = project.planned(*command[1:])
     assert "helper.py changed" in planned.notes[0]
-    assert not {run.id for run in planned.study.plan.runs} & {run.id for run in runs}
-    assert len(planned.study.plan.runs) == len(runs)
+    pairs = zip(planned.study.plan.runs, runs, strict=True)
+    # The helper serves only `brevity`, which has no weight in the first arm.
+    assert {new.arm for new, old in pairs if new.id != old.id} == {"reward.weights.brevity=1", "late"}
