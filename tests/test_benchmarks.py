@@ -46,6 +46,19 @@ def test_report_speed(tmp_path):
     assert report_speed.cell_count(study) == 146 * 7
 
 
+def test_watching(project):
+    script = """
+from pathlib import Path
+from benchmarks import watching
+
+watching.write_project(Path.cwd())
+small = ["warm_start.steps=5", "train.max_steps=1", "eval.limit=2"]
+print(watching.job_seconds(Path.cwd(), True, small))
+"""
+    assert float(python(project, "-c", script).split()[-1]) > 0
+    assert "words.txt" in "".join(path.read_text() for path in project.root.glob(".store/records/*/*"))
+
+
 def test_memory():
     assert re.fullmatch(r"evaluation \d+ MiB .*; report \d+ MiB .*", memory.peaks(questions=300, samples=2))
 

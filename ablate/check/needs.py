@@ -43,6 +43,7 @@ def need_of(arm: Frozen, metric: str, groups: int | None, timed: bool) -> Need:
     task, train = setup.identity["task"], config.train
     protocol = {key: value for key, value in task.items() if key not in _COMPONENTS}
     rollouts = [protocol, sampling_of(config), train.num_generations, train.precision]
+    rollouts += [setup.identity.get("traits"), [service.value for service in arm.needs.services]]
     judge = config.task.components.get(metric)
     scoring = [task, metric, judge and identity(judge, setup.eval_inputs), train.max_steps]
     scoring += [sorted(arm.facts.own_components), train.prompts_per_step]

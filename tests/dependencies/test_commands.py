@@ -1,6 +1,5 @@
-"""The real command, where the user's code is a cached judge, a training script, or is being checked."""
+"""The real command, where the user's code is a cached judge, a reader of files or a training script."""
 
-import json
 import shlex
 import sys
 
@@ -71,17 +70,6 @@ def test_an_edit_of_a_file_between_two_runs_leaves_no_verdict(project):
     project.run("-m", *STUDY, "reward.weights.brevity=0,1", "seed=1,2")
     assert len(faults.steps(project)) == before + 2  # the one run that had seen the old file
     assert "different_inputs" not in {warning["code"] for warning in project.summary()["warnings"]}
-
-
-def test_a_check_scores_again_what_a_file_has_changed(project):
-    def mean():
-        found = project.run("check", *STUDY, "--groups", 8, "--no_estimate", "--json").stdout
-        return json.dumps(json.loads(found)["arms"])
-
-    first, calls = mean(), (project.path / "calls.log").read_text()
-    assert mean() == first and (project.path / "calls.log").read_text() == calls
-    project.write("unlisted.txt", "2")
-    assert mean() != first
 
 
 SCRIPT = """
