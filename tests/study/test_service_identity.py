@@ -106,3 +106,11 @@ def test_which_variables_are_keys():
     others = ["MAX_TOKENS=100", "STOP_TOKEN=</s>", "ANSWER_KEY=solution", "ANSWER_KEY=answers_2024_v2.json"]
     others += ["EOS_TOKEN=<|endoftext|>", "KEY_FILE=/data/run12345678901/keys", "SCALE=0.12345678901"]
     assert [pair for pair in keys + others if is_key_variable(*pair.split("="))] == keys
+
+
+def test_arms_share_a_run_only_if_their_judges_are_the_same(project, preflight_in_process):
+    with scripted(listing("a")) as one, scripted(listing("a")) as same, scripted(listing("b")) as other:
+        sweep = ("task=verify", "task.judge.model=j", f"task.judge.url='{one}','{same}','{other}'")
+        runs = project.plan(*sweep).plan.runs
+    assert runs[0].id == runs[1].id != runs[2].id
+    assert runs[0].start_cells[0].id != runs[2].start_cells[0].id
