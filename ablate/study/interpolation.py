@@ -1,5 +1,6 @@
 """Resolves `${...}` in a composed config, with Hydra's resolvers as far as they have a meaning here."""
 
+import copy
 import json
 import sys
 from datetime import datetime, timedelta
@@ -27,6 +28,8 @@ def mentions(settings: Tree, text: str) -> bool:
 def resolved(settings: Tree, project: Path, now: datetime) -> Tree:
     """Return the settings with every interpolation replaced by its value."""
     own = {key: value for key, value in settings.items() if key != CHOICES}
+    if not mentions(own, "${"):  # OmegaConf is the slowest part of planning an arm
+        return copy.deepcopy(own)
     hydra = {"runtime": {"cwd": str(project), "choices": settings.get(CHOICES, {})}}
 
     def from_hydra(path: str) -> Any:

@@ -29,7 +29,7 @@ Weights = dict[str, float]
 
 def results_key(arm: Frozen) -> str:
     """Equal for arms that share their runs and evaluations."""
-    return digest([arm.start_id, arm.setup.identity, _evaluation(arm)])
+    return digest([arm.start_id, arm.setup.identity, _services(arm), _evaluation(arm)])
 
 
 def training_key(arm: Frozen) -> str:
@@ -39,9 +39,8 @@ def training_key(arm: Frozen) -> str:
         return results_key(arm)
     order = [config.curriculum.order_by, config.curriculum.levels] if config.curriculum.order_by else None
     reward = [config.reward.normalize, config.reward.caps, course(config)]
-    return digest(
-        [arm.start_id, arm.setup.identity | {"reward": reward, "curriculum": order}, _evaluation(arm)]
-    )
+    identity = arm.setup.identity | {"reward": reward, "curriculum": order}
+    return digest([arm.start_id, identity, _services(arm), _evaluation(arm)])
 
 
 def course(config: Config) -> list[tuple[int, list[Weights]]]:
@@ -99,8 +98,13 @@ def _divided(weights: Mapping[str, float], scale: float) -> Weights:
     return {name: float(f"{weight / scale:.{_DIGITS}g}") for name, weight in weights.items() if weight}
 
 
+def _services(arm: Frozen) -> dict[str, Any]:
+    return {service.name: service.value for service in arm.needs.services}
+
+
 def _evaluation(arm: Frozen) -> list[str]:
-    return [
-        cell.id
-        for cell in plan_cells(arm.config, arm.setup.eval_inputs, arm.facts, arm.evaluation, "", [0], 0)
-    ]
+    """Return ids for the evaluations at the start, and at the first step of a learning curve."""
+    every, last = arm.config.eval.every, arm.config.train.max_steps
+    steps = [0, every] if arm.trains and every and every < last else [0]
+    cells = plan_cells(arm.config, arm.setup.eval_inputs, arm.facts, arm.evaluation, "", steps, last)
+    return [cell.id for cell in cells]

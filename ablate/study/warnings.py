@@ -16,10 +16,10 @@ from ablate.spec.schema import flatten
 from ablate.spec.source_files import source_files
 from ablate.study import sameness
 from ablate.study.frozen import Frozen
+from ablate.study.inert import inert_settings, why_shared
 from ablate.study.interpolation import keys_from_clock
 from ablate.study.request import Variant
 from ablate.study.tree import Tree
-from ablate.train.trl_fields import inert_fields
 
 ARMS = "{arms}"  # in a message that several arms may share, the place for their names
 _BUDGET = ("max_steps", "prompts_per_step", "num_generations")
@@ -42,6 +42,16 @@ class Member:
         return "/".join(filter(None, [self.variant.block, self.variant.name]))
 
     @cached_property
+    def typed(self) -> dict[str, str]:
+        """The value of each key that the arm's overrides name."""
+        values = flatten({change.key: change.value for change in self.variant.changes})
+        return {key: json.dumps(value) for key, value in values.items()}
+
+    @cached_property
+    def results_key(self) -> str:
+        return sameness.results_key(self.frozen)
+
+    @cached_property
     def training_key(self) -> str:
         return sameness.training_key(self.frozen)
 
@@ -49,7 +59,7 @@ class Member:
 def design_warnings(arms: Sequence[Member], blocks: Sequence[Block], project: Path) -> list[Finding]:
     """Each says what to change. An `info` is about what was clearly swept on purpose."""
     findings = [*_of_arms(arms), *_idle_curriculum_keys(arms), *_unread_swept_keys(arms, project)]
-    findings += _from_the_clock(arms, project)
+    findings += [*_shared_results(arms), *_from_the_clock(arms, project)]
     for block in blocks:
         members = [arm for arm in arms if arm.variant.block == block.label]
         baseline = next(arm for arm in members if arm.variant.name == block.baseline)
@@ -70,8 +80,9 @@ def named(some: Collection[Member], among: Sequence[Member], most: int = 6) -> s
 def _of_arms(arms: Sequence[Member]) -> Iterator[Finding]:
     """Arms with the same warning share it. One about the data says which blocks have that data."""
     warned: dict[tuple[str, str], dict[Member, None]] = defaultdict(dict)
+    swept = _differing_keys(arms)
     for arm in arms:
-        for warning in _of_arm(arm):
+        for warning in _of_arm(arm, swept):
             warned[warning][arm] = None
     every_block = {arm.variant.block for arm in arms}
     for (code, message), some in warned.items():
@@ -81,7 +92,32 @@ def _of_arms(arms: Sequence[Member]) -> Iterator[Finding]:
         yield Finding(code=code, arms=[arm.label for arm in some], message=message)
 
 
-def _of_arm(arm: Member) -> Iterator[tuple[str, str]]:
+def _differing_keys(arms: Sequence[Member]) -> list[str]:
+    """Return the keys that the arms' overrides give several values, or that only some of them set."""
+    keys = dict.fromkeys(key for arm in arms for key in arm.typed)
+    return [key for key in keys if len({arm.typed.get(key) for arm in arms}) > 1]
+
+
+def _shared_results(arms: Sequence[Member]) -> Iterator[Finding]:
+    """A key that has no part in ids, and so gives arms that are one and the same."""
+    for key in _differing_keys(arms):
+        why = why_shared(key)
+        if not arms[0].frozen.trains and key.startswith(("train.", "advantage.", "curriculum.")):
+            why = "a probe trains nothing; sweep it in a study that trains"
+        if not why:
+            continue
+        alike = defaultdict(list)
+        for arm in arms:
+            others = sorted(item for item in arm.typed.items() if item[0] != key)
+            alike[arm.results_key, *others].append(arm)
+        groups = (group for group in alike.values() if len({arm.typed.get(key) for arm in group}) > 1)
+        labels = [arm.label for group in groups for arm in group]
+        if labels:
+            message = f"{key} has no effect on a result, so its arms share their runs: {why}"
+            yield Finding(code="inert_setting", arms=labels, message=message)
+
+
+def _of_arm(arm: Member, swept: Collection[str]) -> Iterator[tuple[str, str]]:
     config = arm.config
     yield from ((notice.code, notice.message) for notice in arm.frozen.facts.warnings)
     if config.train.command:
@@ -90,7 +126,8 @@ def _of_arm(arm: Member) -> Iterator[tuple[str, str]]:
         choices = arm.frozen.facts.choices
         message = f"the task allows {choices} completions, so every group is all of them, and no more"
         yield "few_choices", message
-    for message in inert_fields(config.train.trl):
+    own = [key for key in swept if key in arm.typed]
+    for message in inert_settings(config, arm.frozen.facts, arm.typed, own, arm.frozen.trains):
         yield "inert_setting", message
     for name in config.variables:
         if not _interpolates(arm.settings, name):
@@ -167,7 +204,7 @@ def _unread_swept_keys(arms: Sequence[Member], project: Path) -> Iterator[Findin
             alike[arm.variant.block, *others].append(arm)
         rivals = [group for group in alike.values() if len(group) > 1]
         section, _, name = key.partition(".")
-        if rivals and all(len({sameness.results_key(a.frozen) for a in group}) == 1 for group in rivals):
+        if rivals and all(len({a.results_key for a in group}) == 1 for group in rivals):
             cause = "every value gives the same runs and evaluations"
         elif section == "task" and _never_named(name, first, project):
             cause = f"the task's code never names {name}"
@@ -197,7 +234,7 @@ def _equivalent(arms: Sequence[Member]) -> Iterator[Finding]:
         groups[arm.training_key].append(arm)
     for group in (group for group in groups.values() if len(group) > 1):
         labels = [arm.label for arm in group]
-        if len({sameness.results_key(arm.frozen) for arm in group}) == 1:
+        if len({arm.results_key for arm in group}) == 1:
             cause = "are the same in all that decides a result, so they share their runs; keep one"
         else:
             cause = (

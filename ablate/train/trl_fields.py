@@ -5,8 +5,9 @@ and whatever a later TRL adds is refused until it has been looked at.
 """
 
 import dataclasses
+import json
 import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -101,35 +102,6 @@ _LOOP_OWNED = (
     *("eos_token_id", "pad_token_id", "use_cache", "disable_compile", "prompt_lookup_num_tokens"),
 )
 
-# Fields that TRL reads only under a condition, by the start of their names.
-_CONDITIONS: dict[tuple[str, ...], tuple[str, Callable[[Fields], Any]]] = {
-    ("epsilon", "delta", "off_policy_mask"): (
-        "num_iterations above 1, since a single update never moves far enough to be clipped",
-        lambda trl: trl.get("num_iterations", 1) > 1,
-    ),
-    ("vllm_",): ("use_vllm=true", lambda trl: trl.get("use_vllm")),
-    ("sapo_",): ("loss_type=sapo", lambda trl: trl.get("loss_type") == "sapo"),
-    ("vespo_",): ("loss_type=vespo", lambda trl: trl.get("loss_type") == "vespo"),
-    ("use_bias_correction_kl",): ("beta above 0", lambda trl: trl.get("beta")),
-    ("ref_model_",): ("sync_ref_model=true", lambda trl: trl.get("sync_ref_model")),
-    ("entropy_coef_", "entropy_target"): (
-        "use_adaptive_entropy=true",
-        lambda trl: trl.get("use_adaptive_entropy"),
-    ),
-    ("warmup_steps",): (
-        "a schedule that warms up, such as lr_scheduler_type=constant_with_warmup",
-        lambda trl: trl.get("lr_scheduler_type") != "constant",
-    ),
-}
-
-
-def inert_fields(trl: Fields) -> Iterator[str]:
-    """A sentence for each field that is passed on, and that the other fields leave without effect."""
-    for name in trl:
-        for prefixes, (condition, holds) in _CONDITIONS.items():
-            if name.startswith(prefixes) and not holds(trl):
-                yield f"train.trl.{name} has no effect without {condition}"
-
 
 def check_fields(trl: Fields) -> None:
     """Refuse what would fail, or be ignored, once training starts."""
@@ -164,6 +136,22 @@ def check_fields(trl: Fields) -> None:
         GRPOConfig(**{**trl, "tf32": None}, use_cpu=True, bf16=False)
     except (ValueError, TypeError, ImportError) as error:
         raise UserError(f"train.trl ({', '.join(trl)}): {one_line(error)}") from None
+    if "lr_scheduler_type" in trl:
+        _check_schedule(trl)
+
+
+def _check_schedule(trl: Fields) -> None:
+    import torch
+    from transformers import get_scheduler
+
+    name, options = trl["lr_scheduler_type"], trl.get("lr_scheduler_kwargs")
+    if isinstance(options, str):  # JSON, which `GRPOConfig` has just read
+        options = json.loads(options)
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+    try:
+        get_scheduler(name, optimizer, 0, 1_000_000, scheduler_specific_kwargs=options)
+    except (ValueError, TypeError) as error:
+        raise UserError(f"train.trl.lr_scheduler_kwargs does not fit {name}: {one_line(error)}") from None
 
 
 def _check_vllm(trl: Fields) -> None:

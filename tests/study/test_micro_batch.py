@@ -1,5 +1,6 @@
 """The micro-batch counts in a run's id exactly where TRL's loss depends on it."""
 
+import gc
 import shutil
 
 import pytest
@@ -32,7 +33,9 @@ def toy(tmp_path_factory):
     project.add_rewards(
         "\ndef noise(completion_ids, completions, **_): return [sum(i) % 7 for i in completion_ids]"
     )
-    return project
+    gc.freeze()  # each training collects garbage, which would walk through all that is imported
+    yield project
+    gc.unfreeze()
 
 
 def sweep_sizes(project, *overrides):
