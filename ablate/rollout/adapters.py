@@ -77,6 +77,11 @@ def _fit_vocabulary(
             trained_rows[name] = {n for end, ids in trained_tokens.items() if name.endswith(end) for n in ids}
         else:
             trained_rows[name] = set(trained_tokens or ()) if layer is model.get_input_embeddings() else set()
+    if saved_rows and is_deepspeed_zero3_enabled():
+        raise UserError(
+            f"{_WHAT} {folder} holds embeddings, which PEFT cannot load into the shards of ZeRO-3; "
+            "use ZeRO-2, or give a merged model"
+        )
     old = model.config.get_text_config().vocab_size
     needed = [token + 1 for tokens in trained_rows.values() for token in tokens]
     new = max([*(saved_rows.values() or [old]), *needed])
@@ -96,7 +101,7 @@ def base_tensors(model: Any, folder: Path) -> dict[str, torch.Tensor]:
 
     They stay frozen, and PEFT would leave them out of a checkpoint.
     """
-    own = get_peft_model_state_dict(model, save_embedding_layers=False)
+    own = get_peft_model_state_dict(model, model.state_dict(), save_embedding_layers=False)
     tensors = load_peft_weights(str(folder), device="cpu")
     of_base = (key for key in tensors if key not in own and ".lora_" not in key and _TOKEN_ROWS not in key)
     return {key: tensors[key] for key in of_base}

@@ -25,9 +25,8 @@ def check_model(
     url = config.eval.server.url
     only_served = url and not (trains or config.has_warm_start or config.model.adapter)
     model = _skeleton(config) if config.model.name and not only_served else None
-    # A warm start that adds tokens gives every token of the tokenizer an embedding.
-    fixed = model is not None and not (task.new_tokens and config.has_warm_start)
-    embeddings = model.config.get_text_config().vocab_size if fixed else None
+    resized = task.new_tokens and config.has_warm_start  # then every token gets an embedding
+    embeddings = None if model is None or resized else model.config.get_text_config().vocab_size
     found = list(check_prompts(config, task, sources, train_rows, embeddings))
     if trains and not config.train.command:
         found += _check_dropout(config, model)
