@@ -17,6 +17,7 @@ from ablate.spec import usercode
 from ablate.study.scoring import score_predictions
 from ablate.tasks.loading import build_task, with_task_schema
 from ablate.tasks.scorer import Scorer
+from ablate.train.tiny import TEMPLATE
 from ablate.train.trainer import EpisodeTrainer
 from tests.jobs import execute
 from tests.tiny_models import build_model, byte_codec, save_model
@@ -144,6 +145,8 @@ def stock_trainer(kind, model, functions, file, **options):
 @pytest.mark.parametrize(("seed", "chat"), [(0, False), (1, True), (2, True)])
 def test_every_stage_passes_what_stock_trl_passes(project, monkeypatch, seed, chat):
     rows, model = generated_rows(seed, chat), save_model(project.path / "model")
+    with_calls = "{{ message.content }}{{ message.get('tool_calls', '') }}"
+    (model / "chat_template.jinja").write_text(TEMPLATE.replace("{{ message.content }}", with_calls))
     data, module = (
         project.write_rows("rows.jsonl", rows),
         usercode.load(str(project.write("rewards.py", RECORDING))),
