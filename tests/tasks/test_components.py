@@ -336,6 +336,8 @@ def test_a_component_of_weight_0_leaves_the_random_state_alone(scorer, kind):
 
 def test_a_cached_value_that_follows_the_step_is_kept_for_each_step(scorer, tmp_path):
     source = "def late(completions, **kwargs): return [kwargs['trainer_state'].global_step]"
-    made = scorer(source, StoredVerdicts(Store(tmp_path), {"late": 1}), components={"late": {"cache": True}})
+    made = scorer(
+        source, StoredVerdicts(Store(tmp_path), {"late": "v1"}), components={"late": {"cache": True}}
+    )
     course = Course(TrainConfig(), 8)
     assert [score(made, context=Context(course.state_at(step)))[0]["late"] for step in (1, 2)] == [1, 2]
