@@ -24,7 +24,7 @@ from tests.tiny_models import build_model, byte_codec, checked, save_model
 
 IDS = torch.arange(3, 262, 11)[None]
 SHORT = ("task=toy", "train.max_steps=1", "train.prompts_per_step=2", "train.learning_rate=1e-2")
-VARIED = "def size(completions, completion_ids, **kwargs): return list(map(sum, completion_ids))"
+VARIED = "def score(completions, completion_ids, **kwargs): return list(map(sum, completion_ids))"
 ADAPTERS = {
     "plain": {"target_modules": ["q_proj"]},
     "dora": {"target_modules": ["q_proj"], "use_dora": True},

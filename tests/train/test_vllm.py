@@ -33,6 +33,7 @@ class Twice(Task):
 """
 TASK = "{_target_: twice.py:Twice, data: train.jsonl, eval_data: test.jsonl, max_completion_length: 24}"
 RUN = ("task=twice", "model=./model", "train.max_steps=3", "train.prompts_per_step=2", "train.threads=1")
+RUN += ("eval.higher_is_better=[length]",)
 RUN += ("train.learning_rate=1e-2", "train.trl.use_vllm=true")
 
 
