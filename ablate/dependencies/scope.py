@@ -35,7 +35,7 @@ class Scope:
 
     def counts(self, path: str, asker: str) -> bool:
         """Whether an absolute path is an input when `asker` reads it."""
-        if asker == NOBODY or f"{path}/".startswith(self._left_out) or is_installed(path):
+        if asker == NOBODY or f"{path}/".startswith(self._left_out) or is_installed(f"{path}/"):
             return False
         if "__pycache__" in path or self.is_temporary(path):
             return False

@@ -96,7 +96,6 @@ def describe_block(label: str, baseline: str, config: Config, facts: Facts) -> B
     if metric not in spellings:
         raise UserError(f"eval.metric={metric}: no such metric; {suggest(metric, directions)}")
     plain = spellings[metric]
-    _require_rankable(plain, directions, config, facts)
     sampled = (
         [f"{plain}_pass@{config.eval.samples}"] if f"{plain}_pass@{config.eval.samples}" in directions else []
     )
@@ -127,14 +126,14 @@ def _directions(config: Config, facts: Facts) -> dict[str, Direction | None]:
     return directions | stated
 
 
-def _require_rankable(
-    metric: str, directions: dict[str, Direction | None], config: Config, facts: Facts
-) -> None:
+def require_rankable(block: Block, config: Config, facts: Facts, arms: int) -> None:
     """Ask before training where the table would rank on a guess."""
+    metric, directions = block.columns[0], block.directions
     scores = [name for name in facts.columns if directions[name] == "higher" and name != metric]
     example = next((name for name in (*scores, *facts.components) if directions[name] == "higher"), None)
     other = f"eval.metric={example or 'NAME'}"
-    if directions[metric] is None:
+    # One arm is ranked against nothing, but its table should still not lead with a cost by accident.
+    if directions[metric] is None and (arms > 1 or (example and not config.eval.metric)):
         raise UserError(
             f"the arms would be ranked on {metric}, and it is not known which way is better; "
             f"set eval.lower_is_better=[{metric}] or eval.higher_is_better=[{metric}], or rank on {other}"

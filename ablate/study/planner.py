@@ -18,7 +18,7 @@ from ablate.spec.plan import Arm, Block, Finding, Notice, Plan, Run, escape, run
 from ablate.spec.version import library_versions
 from ablate.store.root import Store
 from ablate.store.study import META, START, Study
-from ablate.study.checks import describe_block
+from ablate.study.checks import describe_block, require_rankable
 from ablate.study.compose import Composer, depends_on_seed
 from ablate.study.freezing import Freezer
 from ablate.study.frozen import Frozen, too_many_cells
@@ -213,5 +213,7 @@ def _blocks(arms: list[tuple[Variant, Frozen]], baseline: str | None, picked: bo
                     f"the arms {chosen} and {name} differ in benchmarks or metrics, so they share no table; "
                     "name the key that separates them as by=KEY"
                 )
+        if members[chosen][1].trains:
+            require_rankable(block, members[chosen][1].config, members[chosen][1].facts, len(members))
         blocks.append(block)
     return blocks

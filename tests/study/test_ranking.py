@@ -27,7 +27,7 @@ class Mine(Prompts):
 
 
 def ranking(project, *words):
-    block = project.plan(*TOY, *words).plan.blocks[0]
+    block = project.plan(*TOY, "train.max_steps=1,2", *words).plan.blocks[0]
     return block.metric, block.directions[block.columns[0]]
 
 
@@ -40,6 +40,16 @@ def test_a_component_that_may_be_a_cost_needs_a_direction_or_another_metric(proj
     assert ranking(project, "task.rewards=costs.py", "eval.metric=success") == ("success", "higher")
     for way in ("lower", "higher"):
         assert ranking(project, "task.rewards=costs.py", f"eval.{way}_is_better=[avg_tries]")[1] == way
+
+
+def test_a_probe_and_a_single_arm_need_no_direction(project):
+    project.write("costs.py", COST_FIRST)
+    words = (*TOY, "task.rewards=costs.py")
+    assert project.plan(*words, "eval.metric=avg_tries").plan.blocks[0].metric == "avg_tries"
+    assert (
+        project.plan(*words, "task.max_completion_length=1,2", probe=True).plan.blocks[0].metric
+        == "avg_tries"
+    )
 
 
 @pytest.mark.parametrize(
