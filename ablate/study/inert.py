@@ -46,7 +46,7 @@ def inert_settings(
     `typed` are the keys of the arm's overrides, and `swept` those of them in which arms differ. What a
     shipped preset may leave idle is named only if it is typed, and what is merely harmless only if swept.
     """
-    changed = flatten(config.model_dump(mode="json", exclude_defaults=True))
+    changed: Collection[str] = flatten(config.model_dump(mode="json", exclude_defaults=True))
     found = [(changed, _of_evaluation(config, trains)), (changed, _of_task(config))]
     found += [(typed, _left_by_presets(config, facts)), (swept, _harmless(config, facts))]
     if trains:

@@ -157,7 +157,7 @@ def _shuffle(*arguments: Any, **options: Any) -> Any:
     """Hydra's `shuffle`, with one outcome for each command. A sweep's first arm stays the baseline."""
     found = grammar_functions.shuffle(*arguments, **options)
     if isinstance(found, Sweep):
-        return replace(found, shuffle=False)  # type: ignore[call-arg]
+        return replace(found, shuffle=False)
     ordered = sorted(found, key=repr)
     return random.Random(0).sample(ordered, len(ordered))
 
