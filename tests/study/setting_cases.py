@@ -28,6 +28,8 @@ TOY = "task=toy model=toy train.max_steps=3 train.save_steps=9 train.prompts_per
 PLAIN = TOY + "train.learning_rate=0.5 train.trl.optim=sgd "
 TWICE = PLAIN + "train.trl.num_iterations=3 "
 GIVEN = "task=toy model=./given train.max_steps=2 train.prompts_per_step=2 train.learning_rate=1e-3 "
+# For a context whose keys have no part in ids, and which would get the runs that another one left.
+OWN_RUNS = "train.learning_rate=2e-3 "
 EVALUATED = ("warm_start", "train", "evaluate")
 UNTRAINED = "model=toy warm_start.steps=1 train.max_steps=2 train.prompts_per_step=2 "
 SEARCH = UNTRAINED + "task=search_qa "
@@ -162,7 +164,7 @@ CONTEXTS = {
         counts=trl("entropy_target=0.0 entropy_coef_delta=0.4 entropy_coef_max=0.1"),
     ),
     "the stock sampler": Context(
-        TOY + "train.fast=false",
+        TOY + OWN_RUNS + "train.fast=false",
         inert=trl("generation_kwargs.length_penalty=9.0 cache_implementation=dynamic"),
     ),
     "a schedule": Context(
@@ -236,7 +238,7 @@ CONTEXTS = {
         GIVEN + "task.data=train.csv task.rewards=typed.py", counts="task.column_types={answer:integer}"
     ),
     "greedy evaluation": Context(
-        GIVEN + "eval.metric=odd train.save_steps=1",
+        GIVEN + OWN_RUNS + "eval.metric=odd train.save_steps=1",
         counts="""
             task.eval_data=other.jsonl eval.every=1 eval.limit=2 eval.temperature=1
         """,
@@ -249,7 +251,7 @@ CONTEXTS = {
         stages=EVALUATED,
     ),
     "sampled evaluation": Context(
-        GIVEN + "train.save_steps=1 eval.temperature=1 eval.every=1",
+        GIVEN + OWN_RUNS + "train.save_steps=1 eval.temperature=1 eval.every=1",
         counts="eval.seed=1 eval.samples=2 eval.top_p=0.1 eval.top_k=2 eval.intermediate_limit=2",
         stages=EVALUATED,
     ),
