@@ -72,6 +72,18 @@ def test_the_order_of_weights_has_no_say(project):
     assert first.id == second.id
 
 
-def test_released_ids_never_move(project):
+@pytest.mark.parametrize(
+    ("overrides", "released"),
+    [
+        (TOY, ("1e67e11cfcd0", "fe2e8c872d56", "970059d2f9d8")),
+        (["task=tool_use"], ("44ec9fe6897c", "34964410cb6c", "7d4394f99d0c")),
+        (["task=search_qa"], ("f30fbe6787b0", "427e4bd42837", "dee773d38d32")),
+        (["task=verify"], ("9f964bb320a0", "66409ffef886", "2bcead8f92dc")),
+        (["task=recommend"], ("1e4d1d71961c", "3344e65968dc", "6b192c1d043e")),
+    ],
+    ids=["prompts", "tool_use", "search_qa", "verify", "recommend"],
+)
+def test_released_ids_never_move(project, overrides, released):
     """A change here would make every user's finished runs train again."""
-    assert ids(project) == ("1e67e11cfcd0", "fe2e8c872d56", "970059d2f9d8")
+    (run,) = project.plan(*overrides).plan.runs
+    assert (run.start, run.id, run.cells[-1].id) == released
