@@ -15,11 +15,11 @@ from pathlib import Path
 import torch
 from transformers import GenerationConfig
 
-from ablate.rollout.local import local_backend
-from ablate.rollout.machine import Machine
+from ablate.planning.hydra.compose import Composer
+from ablate.planning.hydra.overrides import single_changes
+from ablate.rollout.backends.selection import local_backend
 from ablate.rollout.policy import Policy
-from ablate.study.compose import Composer
-from ablate.study.overrides import single_changes
+from ablate.rollout.runtime import Machine
 from ablate.tasks.loading import build_task
 
 TIED = 1e-4  # log-probabilities this close differ by rounding alone

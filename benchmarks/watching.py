@@ -35,9 +35,8 @@ def job_seconds(folder: Path, watched: bool, overrides: list[str]) -> float:
     from ablate.launch.jobs import jobs_of
     from ablate.launch.session import begin
     from ablate.launch.watching import watch_job
-    from ablate.study.planner import plan_study
-    from ablate.study.request import Request
-    from ablate.study.saving import save
+    from ablate.planning.planner import plan_study, save
+    from ablate.planning.sweep import Request
 
     planned = plan_study(Request([*OWN, "train.threads=1", *overrides], project=folder, retrain=[]))
     launch = begin(save(planned), planned.launcher, None)

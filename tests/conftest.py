@@ -62,13 +62,13 @@ def project(tmp_path):
 @pytest.fixture
 def preflight_in_process(monkeypatch):
     """For tests that have TRL imported already: a subprocess would spend eight seconds doing so again."""
-    from ablate.study import facts, preflight
+    from ablate.planning.preflight import client, process
 
     def ask(questions, present):
         inputs = present.planned.inputs
         return {
-            key: preflight.examine(facts.Question(**q), inputs).model_dump(mode="json")
+            key: process.examine(client.Question(**q), inputs).model_dump(mode="json")
             for key, q in questions.items()
         }
 
-    monkeypatch.setattr(facts, "_ask", ask)
+    monkeypatch.setattr(client, "_ask", ask)

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import psutil
 
+from ablate.planning.planner import plan_study
+from ablate.planning.sweep import Request
 from ablate.store.study import Study
-from ablate.study.planner import plan_study
-from ablate.study.request import Request
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 

@@ -3,11 +3,11 @@
 import transformers
 from transformers import AutoModelForCausalLM, set_seed
 
+from ablate.planning.preflight.model import check_model
 from ablate.spec.config import Config
-from ablate.study.model_checks import check_model
 from ablate.tasks.episode import Episode
 from ablate.tasks.loading import build_task, with_task_schema
-from ablate.train.tiny import build_codec
+from ablate.trainers.tiny import build_codec
 
 SIZES = {
     "hidden_size": 32,

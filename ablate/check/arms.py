@@ -5,7 +5,7 @@ from functools import cached_property
 
 from ablate.check.measures import Phase
 from ablate.check.records import Sample
-from ablate.study.warnings import Member
+from ablate.planning.lint.design import Member
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,10 +14,10 @@ from ablate.check.gathering import Display, Gathered, gather
 from ablate.check.measures import phases_of
 from ablate.check.needs import Need, need_of
 from ablate.check.similarity import Similarity, near_duplicates, similarity
+from ablate.planning.lint.design import Member
+from ablate.planning.planner import Planned
 from ablate.report.units import listed
 from ablate.spec.plan import Block, Finding
-from ablate.study.planner import Planned
-from ablate.study.warnings import Member
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from ablate.check.records import Pace
 from ablate.launch.devices import slot_devices
 from ablate.launch.jobs import Job, jobs_of
+from ablate.planning.lint.design import Member
 from ablate.spec.config import Config
 from ablate.spec.errors import UserError
 from ablate.spec.launcher import LauncherConfig, cpu_cores
 from ablate.store.study import Study
-from ablate.study.warnings import Member
-from ablate.train.batches import KEPT_OPTIMIZERS
+from ablate.trainers.batches import KEPT_OPTIMIZERS
 
 # What TRL and the launcher add to the timed work, in multiples of the time that importing torch and
 # transformers took, so that they follow the machine's speed. `benchmarks/check_speed.py` tests them.

@@ -7,9 +7,9 @@ from typing import Literal
 
 from ablate.check.arms import Sampled
 from ablate.check.measures import MANY, Phase
+from ablate.planning.lint.design import named
 from ablate.report.units import counted, listed
 from ablate.spec.plan import Finding
-from ablate.study.warnings import named
 
 LITTLE_SIGNAL = 0.9
 SHRINKINGS = (2, 5, 10, 100)

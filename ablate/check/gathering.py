@@ -17,13 +17,13 @@ from ablate.dependencies.present import Present
 from ablate.launch import processes
 from ablate.launch.environment import for_jobs
 from ablate.launch.jobs import Job, jobs_of
+from ablate.planning.preflight.client import JOURNAL, VARIABLES
 from ablate.spec.errors import UserError
 from ablate.spec.launcher import LauncherConfig
 from ablate.store.checks import CheckFolder
 from ablate.store.files import remove, try_json, write_json
 from ablate.store.logs import MaskedLog
 from ablate.store.study import Study
-from ablate.study.facts import JOURNAL, VARIABLES
 
 POLL_SECONDS = 0.1
 

@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 
 from ablate.check.prediction import SAME, Prediction, Table
 from ablate.check.records import Sample
-from ablate.rewards.curriculum import phases
-from ablate.rewards.weights import CAP
+from ablate.rewards.weights import CAP, phases
 from ablate.spec.config import Config
 from ablate.spec.plan import Direction
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from ablate.planning.resolve import Frozen
 from ablate.spec.config import Config
 from ablate.spec.ids import digest, identity
 from ablate.spec.plan import Setup
 from ablate.spec.version import library_versions
-from ablate.study.frozen import Frozen
 
 # Enough to tell a tenth of the groups from a fifth. A model from scratch plays twice as many in a moment.
 GROUPS, GROUPS_OF_TINY_MODELS = 64, 128

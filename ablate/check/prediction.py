@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 
 from ablate.check.records import Groups
 from ablate.rewards.advantage import EPSILON, advantages
-from ablate.rewards.curriculum import weights_at
-from ablate.rewards.weights import CAP, total_reward
+from ablate.rewards.weights import CAP, total_reward, weights_at
 from ablate.spec.config import Config
 
 Table = NDArray[np.float64]  # a row for each group, and a column for each of its episodes

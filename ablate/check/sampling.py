@@ -10,20 +10,19 @@ from ablate.check.needs import sampling_of
 from ablate.check.rollouts import Chosen, Rollouts
 from ablate.check.shortcuts import play_shortcut
 from ablate.rewards.order import data_order
-from ablate.rollout.local import local_backend
+from ablate.rollout.backends.selection import local_backend
 from ablate.rollout.loop import play
-from ablate.rollout.machine import Machine
 from ablate.rollout.policy import Policy
+from ablate.rollout.runtime import Machine
 from ablate.spec.config import Config
 from ablate.spec.errors import one_line
 from ablate.spec.ids import derive_seed
 from ablate.spec.reader import Row
 from ablate.store.jobs import JobFolder, ProgressClock
-from ablate.tasks.arguments import column_names
 from ablate.tasks.base import Task
+from ablate.tasks.components.arguments import column_names, trl_completion
 from ablate.tasks.episode import Episode
-from ablate.tasks.messages import trl_completion
-from ablate.train.batches import DEFAULT_MICRO_BATCH, ROLLOUT_ROWS_PER_MICRO_BATCH
+from ablate.trainers.batches import DEFAULT_MICRO_BATCH, ROLLOUT_ROWS_PER_MICRO_BATCH
 
 EPISODES_OF_TINY_MODELS = 256  # at once
 

@@ -8,12 +8,12 @@ from ablate.check.rollouts import Chosen, Rollouts
 from ablate.rewards.weights import Scores
 from ablate.spec.config import Config
 from ablate.spec.errors import UserError, one_line
-from ablate.tasks.arguments import Context
-from ablate.tasks.components import PROGRESS
+from ablate.tasks.components.arguments import Context
+from ablate.tasks.components.loading import PROGRESS
+from ablate.tasks.components.trainer_state import Course, DeferredState
 from ablate.tasks.episode import Episode
 from ablate.tasks.scorer import Scorer
-from ablate.tasks.trainer_state import Course, DeferredState
-from ablate.train.batches import default_micro_batch
+from ablate.trainers.batches import default_micro_batch
 
 QUESTION_CHARACTERS = 200
 

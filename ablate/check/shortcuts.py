@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from itertools import chain, repeat
 
-from ablate.rollout.backend import TurnRequest
+from ablate.rollout.backends.base import TurnRequest
 from ablate.rollout.codec import Codec
 from ablate.rollout.loop import play
 from ablate.spec.reader import Row

@@ -10,10 +10,10 @@ import numpy as np
 
 from ablate.check.arms import Sampled
 from ablate.check.prediction import Table
+from ablate.planning.lint import equivalence
 from ablate.report.units import listed
-from ablate.rewards.curriculum import phases
+from ablate.rewards.weights import phases
 from ablate.spec.plan import Finding
-from ablate.study import sameness
 
 NEAR_DUPLICATE = 0.995
 _SEEN_IN_ADVANTAGES = ("reward", "curriculum", "advantage", "task")
@@ -91,6 +91,6 @@ def rounded_down(cosine: float) -> float:
 
 def _all_else(arm: Sampled) -> str:
     frozen = arm.member.frozen
-    choices = sameness.choices(frozen)
+    choices = equivalence.choices(frozen)
     others = {name: key for name, key in choices.items() if name.partition(".")[0] not in _SEEN_IN_ADVANTAGES}
     return repr([sorted(others.items()), frozen.config.curriculum.order_by, frozen.config.eval])

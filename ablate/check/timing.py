@@ -16,17 +16,17 @@ from torch.nn.utils.rnn import pad_sequence
 from ablate.check.needs import sampling_of
 from ablate.check.records import Pace
 from ablate.check.sampling import some_rows
-from ablate.rollout.fast.support import obstacle, reach
-from ablate.rollout.local import local_backend
+from ablate.rollout.backends.selection import local_backend
+from ablate.rollout.fast_paths import obstacle, reach
 from ablate.rollout.loop import play
-from ablate.rollout.machine import Machine
 from ablate.rollout.policy import Policy
+from ablate.rollout.runtime import Machine
 from ablate.spec.config import Config
 from ablate.store.files import json_line, sync
 from ablate.tasks.base import Task
 from ablate.tasks.episode import Episode
-from ablate.train.batches import ROLLOUT_ROWS_PER_MICRO_BATCH, default_micro_batch
-from ablate.train.token_tree import Tree
+from ablate.trainers.batches import ROLLOUT_ROWS_PER_MICRO_BATCH, default_micro_batch
+from ablate.trainers.token_tree import Tree
 
 STEPS = 5
 ENOUGH_SECONDS = 3.0  # no further step is begun after this long

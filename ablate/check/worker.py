@@ -20,6 +20,7 @@ from ablate.dependencies import watcher
 from ablate.dependencies.planned import watch
 from ablate.launch import services
 from ablate.launch.processes import die_with
+from ablate.planning.preflight.client import JOURNAL, VARIABLES
 from ablate.spec import usercode
 from ablate.spec.config import Config
 from ablate.spec.errors import ComponentError, UserError, one_line
@@ -29,11 +30,10 @@ from ablate.store.files import write_json, write_text
 from ablate.store.inputs import Inputs
 from ablate.store.logs import flush_output, mask_output
 from ablate.store.root import Store
-from ablate.study.facts import JOURNAL, VARIABLES
 from ablate.tasks.base import Task
+from ablate.tasks.components.cache import StoredVerdicts
 from ablate.tasks.loading import build_task, trained_part, with_task_schema
 from ablate.tasks.scorer import Scorer
-from ablate.tasks.verdicts import StoredVerdicts
 
 if TYPE_CHECKING:
     from ablate.rollout.policy import Policy
@@ -88,8 +88,8 @@ class Worker:
 
     def _ready(self, need: Need) -> tuple[Config, Task, "Policy"]:
         assert self._imports
-        from ablate.rollout.machine import use_threads
         from ablate.rollout.policy import Policy
+        from ablate.rollout.runtime import use_threads
 
         config = self._config(need)
         use_threads(config.train.cpu_threads)

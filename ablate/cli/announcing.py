@@ -3,8 +3,8 @@
 from rich.console import Console
 
 from ablate.cli.console import say
+from ablate.planning.planner import Planned
 from ablate.report.units import counted, listed
-from ablate.study.planner import Planned
 
 
 def announce(console: Console, planned: Planned) -> None:

@@ -11,8 +11,8 @@ import argcomplete
 from argcomplete.completers import ChoicesCompleter
 
 from ablate.cli.arguments import COMMANDS, command_module
+from ablate.planning import folders
 from ablate.spec.errors import UserError
-from ablate.study import folders
 
 Completer = Callable[[str, argparse.Namespace], Iterable[str]]
 
@@ -56,9 +56,9 @@ def _overrides(prefix: str, given: argparse.Namespace) -> Iterable[str]:
 
 def _config_keys(given: argparse.Namespace) -> Iterable[str]:
     """Under the task and the other options that the line has chosen so far."""
+    from ablate.planning.hydra.compose import Composer
+    from ablate.planning.sweep import Request, expand
     from ablate.spec.schema import flatten
-    from ablate.study.compose import Composer
-    from ablate.study.request import Request, expand
 
     composer = Composer(Path.cwd())
     first = expand(Request(_typed(given), multirun=True), composer).variants[0]
@@ -73,8 +73,8 @@ def _arms(_: str, given: argparse.Namespace) -> Iterable[str]:
         return (arm.name for arm in study.plan.arms)
     if not hasattr(given, "experiments"):
         return []
-    from ablate.study.compose import Composer
-    from ablate.study.request import Request, expand
+    from ablate.planning.hydra.compose import Composer
+    from ablate.planning.sweep import Request, expand
 
     design = expand(Request(_typed(given), multirun=True, dry_run=True), Composer(Path.cwd()))
     return (variant.name for variant in design.variants)

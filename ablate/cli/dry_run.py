@@ -6,10 +6,9 @@ from rich.table import Table
 from ablate.cli.announcing import announce
 from ablate.cli.console import listing, plain, print_within, say, shown
 from ablate.launch.slurm.submission import write_scripts
+from ablate.planning.planner import Planned, save
 from ablate.spec.schema import flatten
 from ablate.store.study import Study
-from ablate.study.planner import Planned
-from ablate.study.saving import save
 
 MOST_ROWS = 60
 _NO_DIFFERENCE = ("reward.default_weight", "launcher.", "seed")

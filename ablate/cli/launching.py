@@ -11,9 +11,8 @@ from ablate.cli.table import show
 from ablate.launch import session
 from ablate.launch.jobs import jobs_of
 from ablate.launch.wrap_up import wrap_up
+from ablate.planning.planner import Planned, save, shown_results
 from ablate.store.study import Study
-from ablate.study.planner import Planned, shown_results
-from ablate.study.saving import save
 
 
 def launch(console: Console, planned: Planned, detach: bool) -> int:

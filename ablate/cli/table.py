@@ -8,9 +8,9 @@ from rich.table import Table
 from rich.text import Text
 
 from ablate.cli.console import print_within
+from ablate.report.build import Report
 from ablate.report.render.grid import Entry, Grid, folded, printable
 from ablate.report.render.layout import caption, comparison_grids, main_grid
-from ablate.report.report import Report
 
 WIDTH = 100
 GAP = 2

@@ -26,7 +26,11 @@ _MACHINERY = (
     *("linecache", "inspect", "tempfile", "sysconfig"),
 )
 # ablate's modules that call a component, which may come from an installed package.
-_CALLS_COMPONENTS = ("ablate.tasks.calling", "ablate.tasks.components", "ablate.spec.usercode")
+_CALLS_COMPONENTS = (
+    "ablate.tasks.components.calling",
+    "ablate.tasks.components.loading",
+    "ablate.spec.usercode",
+)
 
 
 class Callers:

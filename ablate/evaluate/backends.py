@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from ablate.rollout.backend import Backend, Ranker
+from ablate.rollout.backends.base import Backend, Ranker
+from ablate.rollout.backends.selection import local_backend
 from ablate.rollout.codec import Codec
-from ablate.rollout.local import local_backend
-from ablate.rollout.machine import DTYPES, Machine
 from ablate.rollout.policy import Policy
+from ablate.rollout.runtime import DTYPES, Machine
 from ablate.spec.config import EvalConfig
 from ablate.spec.version import library_versions
 from ablate.tasks.base import Task
@@ -26,7 +26,7 @@ class Backends:
     ) -> tuple[Backend | Ranker, dict[str, Any]]:
         """The backend, and the record of it that is kept with each score."""
         if settings.server.url:
-            from ablate.rollout.served import ModelServer, ServedBackend
+            from ablate.rollout.backends.openai import ModelServer, ServedBackend
 
             server = ModelServer(settings.server, [str(policy.adapter or policy.base), *self._names])
             served = ServedBackend(server, codec, settings)

@@ -26,8 +26,8 @@ from ablate.spec.secrets import hidden
 from ablate.spec.version import __version__
 from ablate.store.launches import Launch
 from ablate.store.logs import flush_output, mask_output
-from ablate.tasks.suspects import SUSPECTS
-from ablate.train.endings import Killed
+from ablate.tasks.components.suspects import SUSPECTS
+from ablate.trainers.base import Killed
 
 
 def attempt(launch_path: Path, key: str, supervisor: int) -> NoReturn:

@@ -17,7 +17,7 @@ from ablate.spec.reader import read_yaml
 from ablate.store.files import remove, scratch_beside, write_text
 from ablate.store.launches import Launch
 from ablate.store.logs import private_mode
-from ablate.train.endings import Killed
+from ablate.trainers.base import Killed
 
 # The supervisor is itself a step of one task. The new step shares its allocation, but not its shape.
 _ALLOCATION = ("SLURM_JOB", "SLURM_CPUS_PER_TASK", "SLURM_GPUS_PER_NODE")

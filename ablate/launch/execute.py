@@ -15,8 +15,8 @@ from ablate.evaluate.cell import CellEvaluation, benchmark_rows
 from ablate.launch.jobs import Job
 from ablate.launch.services import running
 from ablate.report.health.runs import keep_log_flags
-from ablate.rollout.machine import Machine, use_threads
 from ablate.rollout.policy import Policy
+from ablate.rollout.runtime import Machine, use_threads
 from ablate.spec.config import Config
 from ablate.spec.errors import ComponentError, UserError
 from ablate.spec.ids import input_key
@@ -27,18 +27,18 @@ from ablate.store.files import damaged_file, discard, remove, scratch_beside, wr
 from ablate.store.jobs import ProgressClock
 from ablate.store.launches import Launch
 from ablate.store.study import policy_of
-from ablate.tasks.arguments import Context
 from ablate.tasks.base import Task
+from ablate.tasks.components.arguments import Context
+from ablate.tasks.components.cache import StoredVerdicts
+from ablate.tasks.components.trainer_state import Course
 from ablate.tasks.loading import benchmarks, build_task, trained_part, with_task_schema
 from ablate.tasks.scorer import Scorer
-from ablate.tasks.trainer_state import Course
-from ablate.tasks.verdicts import StoredVerdicts
-from ablate.train import grpo
-from ablate.train.batches import default_micro_batch
-from ablate.train.continuation import checkpoint_to_resume, register_family
-from ablate.train.endings import Interrupted
-from ablate.train.script import run_script
-from ablate.train.warm_start import warm_start
+from ablate.trainers.base import Interrupted
+from ablate.trainers.batches import default_micro_batch
+from ablate.trainers.command import run_script
+from ablate.trainers.resume import checkpoint_to_resume, register_family
+from ablate.trainers.trl import grpo
+from ablate.trainers.trl.sft import warm_start
 
 
 @dataclass

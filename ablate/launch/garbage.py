@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ablate.launch.slurm import queue
 from ablate.report.health import training_flags
-from ablate.retrieval.opening import index_of
+from ablate.retrieval.factory import index_of
 from ablate.spec.errors import UserError
 from ablate.spec.plan import Run
 from ablate.store.files import SCRATCH_SUFFIX, discard, require_within

@@ -11,8 +11,8 @@ from pydantic import BaseModel
 from ablate.spec.errors import ComponentError, one_line
 from ablate.store.files import try_model, write_json
 from ablate.store.jobs import JobFolder
-from ablate.tasks.suspects import SUSPECTS
-from ablate.train.endings import Diverged, Interrupted, Killed
+from ablate.tasks.components.suspects import SUSPECTS
+from ablate.trainers.base import Diverged, Interrupted, Killed
 
 SUSPECT_NOTE = ".suspect"  # in a job's folder
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cublas_status_alloc_failed")

@@ -20,7 +20,7 @@ from ablate.spec.errors import ServiceError, UserError
 from ablate.spec.launcher import ServiceConfig
 from ablate.store.jobs import JobFolder
 from ablate.store.logs import MaskedLog
-from ablate.train.endings import Killed
+from ablate.trainers.base import Killed
 
 POLL_SECONDS = 0.2
 STOP_SECONDS = 10

@@ -16,7 +16,7 @@ from ablate.store.jobs import modified
 from ablate.store.launches import Launch
 from ablate.store.study import META, Study
 from ablate.store.view import link_run
-from ablate.train.batches import default_micro_batch, largest_divisor, out_of_memory_advice
+from ablate.trainers.batches import default_micro_batch, largest_divisor, out_of_memory_advice
 
 POLL_SECONDS = 0.25
 # Imports and loading a large model show no progress, and have at least this long.

@@ -1,8 +1,8 @@
 """The last stage: the study's links, its report, and its copy in the tracker."""
 
 from ablate.launch import tracking
+from ablate.report.build import Report
 from ablate.report.publish import publish
-from ablate.report.report import Report
 from ablate.store.study import Study
 from ablate.store.view import link_run
 

@@ -7,14 +7,14 @@ from itertools import islice
 from typing import Any
 
 from ablate.dependencies.records import disagreements
-from ablate.report.collect import TRACE_FAULTS, Evaluation, RunResults
 from ablate.report.definitions import ONE_FUNCTION, scoring_differences, without_pass
 from ablate.report.metrics import Metric
-from ablate.report.statistics import same
+from ablate.report.results import TRACE_FAULTS, Evaluation, RunResults
 from ablate.report.units import listed
 from ablate.spec.config import TaskConfig
 from ablate.spec.ids import digest
 from ablate.spec.plan import Arm, Setup
+from ablate.stats.intervals import same
 
 SCALE_RATIO = 10  # between scores up to 1 and scores above it, from which the latter look like percentages
 _TRACES_COMPARED = 500

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from ablate.report.model import Comparison, Row, Table
-from ablate.report.statistics import MOST_SEEDS
 from ablate.report.units import counted, listed, p_value, percent
 from ablate.report.verdicts import seeds_ahead
+from ablate.stats.intervals import MOST_SEEDS
 
 MOST_IN_FULL = 4  # comparisons; more are summed up by verdict
 MOST_FLAGS = 12

@@ -1,10 +1,12 @@
-"""Metrics as the table names them: `em` on one benchmark, else `nq_em` and `avg_em`."""
+"""The scores that a table shows: how metrics are named, and which checkpoint stands for each run."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Literal
 
-from ablate.report.collect import Checkpoint, Evaluation, RunResults
+from ablate.report.results import Checkpoint, Evaluation, RunResults
 from ablate.report.vocabulary import held_out, is_training_score
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.plan import Block, Direction
@@ -89,3 +91,65 @@ def stated_directions(
 def planned_metric(block: Block, metrics: dict[str, Metric]) -> Metric:
     """The block's own metric. Training logs imported without scores have none, and it scores nothing."""
     return metrics.get(block.metric) or Metric(block.metric, block.metric, (), None)
+
+
+@dataclass(frozen=True)
+class View:
+    """The choices of `ablate report`. The default is what a launch writes."""
+
+    metric: str | None = None
+    baseline: str | None = None
+    horizon: int | None = None
+    select: Literal["last", "best"] = "last"
+    select_on: str | None = None
+    rescore: bool = False
+    higher_is_better: tuple[str, ...] = ()
+    lower_is_better: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Selection:
+    horizon: int | None
+    own_ends: bool  # the budget was swept, so each arm has its own horizon
+    chosen: dict[RunResults, Checkpoint]  # finished runs only
+    reached: dict[RunResults, int]  # the last step that each trained run could be judged at
+
+
+def select(results: list[RunResults], metric: Metric, judge: Metric, view: View) -> Selection:
+    """`judge` is the metric on which a best checkpoint is picked."""
+    finished = [run for run in results if run.state == "done"]
+    steps = {run: set(metric.curve(run.checkpoints)) for run in finished}
+    own_ends = view.horizon is None and len({run.run.steps for run in results if run.run.steps}) > 1
+    groups = defaultdict(list)
+    for run in finished:
+        groups[run.run.arm if own_ends else ""].append(run)
+
+    horizon, chosen, reached = view.horizon, {}, {}
+    for group in groups.values():
+        horizon = view.horizon if view.horizon is not None else _common_step([steps[run] for run in group])
+        for run in group:
+            within = [c for c in run.checkpoints if horizon is None or c.step <= horizon]
+            scored = [c for c in within if c.step in steps[run]]
+            if scored and scored[-1].step:
+                reached[run] = scored[-1].step
+            if scored and view.select == "best":
+                merits = {step: judge.sign * score for step, score in judge.curve(scored).items()}
+                if candidates := [c for c in scored if c.step in merits]:
+                    chosen[run] = max(candidates, key=lambda c: merits[c.step])  # a tie goes to the earlier
+            elif scored:
+                chosen[run] = scored[-1]
+            elif within and horizon in (None, within[-1].step):
+                chosen[run] = within[-1]  # it lacks this metric, but its other scores can be shown
+    return Selection(None if own_ends else horizon, own_ends, chosen, reached)
+
+
+def _common_step(runs: list[set[int]]) -> int | None:
+    """The largest step that all have been evaluated at; failing that, the shortest run's end, if
+    the others have a checkpoint by then. Untrained models and runs with no score have no say."""
+    trained = [steps - {0} for steps in runs if steps - {0}]
+    if not trained:
+        return None
+    if common := set.intersection(*trained):
+        return max(common)
+    shortest = min(map(max, trained))
+    return shortest if all(min(steps) <= shortest for steps in trained) else None

@@ -6,16 +6,15 @@ from functools import cached_property
 from statistics import fmean
 from typing import Literal
 
-from ablate.report.collect import Checkpoint, RunResults
 from ablate.report.comparability import Comparability, Obstacle
 from ablate.report.health import Flag
-from ablate.report.metrics import Metric
+from ablate.report.metrics import Metric, Selection, View
 from ablate.report.questions import Questions
-from ablate.report.selection import Selection, View
-from ablate.report.statistics import same, variance
+from ablate.report.results import Checkpoint, RunResults
 from ablate.report.supplied import MergedChart, Reference, charts, references
 from ablate.report.units import Units
 from ablate.spec.plan import Arm, Block, Notice
+from ablate.stats.intervals import same, variance
 
 Verdict = Literal["better", "worse", "inconclusive"]
 

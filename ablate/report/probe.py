@@ -5,9 +5,9 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from ablate.report.collect import TRACE_FAULTS, RunResults
+from ablate.report.build import Report
 from ablate.report.model import Table
-from ablate.report.report import Report
+from ablate.report.results import TRACE_FAULTS, RunResults
 from ablate.spec.plan import Cell
 
 MISSING = "missing"  # the ending of a trajectory that was planned, and has not been played or cannot be read

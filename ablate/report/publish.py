@@ -5,14 +5,13 @@ from pathlib import Path
 
 import xxhash
 
-from ablate.report.differences import config_differences
-from ablate.report.metrics import block_metrics
+from ablate.report.build import Report
+from ablate.report.metrics import View, block_metrics
 from ablate.report.probe import is_probe, trajectory_records
 from ablate.report.render.latex import latex
 from ablate.report.render.markdown import markdown
 from ablate.report.render.spreadsheet import columns_of, curve_csv, table_csv, write_csv
-from ablate.report.report import Report
-from ablate.report.selection import View
+from ablate.report.results import config_differences
 from ablate.spec.errors import UserError
 from ablate.spec.version import __version__
 from ablate.store.files import json_text, replacing, write_text

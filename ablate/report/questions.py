@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from ablate.report.collect import Checkpoint, Evaluation
 from ablate.report.metrics import Metric
-from ablate.report.statistics import Term, question_terms
+from ablate.report.results import Checkpoint, Evaluation
+from ablate.stats.intervals import Term, question_terms
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from ablate.report.collect import TRACE_FAULTS, Checkpoint, Evaluation
 from ablate.report.model import START_POLICY, Rescoring, Row, Scores, Table
+from ablate.report.results import TRACE_FAULTS, Checkpoint, Evaluation
 from ablate.report.units import listed
 from ablate.rewards.weights import total_reward
 from ablate.spec.config import RewardConfig

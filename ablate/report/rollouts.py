@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ablate.report.collect import TRACE_FAULTS, RunResults
+from ablate.report.results import TRACE_FAULTS, RunResults
 from ablate.report.traces import shown_prompt, shown_trace, size_in_page
 
 MOST_FILES = 600

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import TypeVar
 
-from ablate.report.collect import Checkpoint
 from ablate.report.metrics import Metric
+from ablate.report.results import Checkpoint
 from ablate.report.units import listed
 from ablate.store.cells import Chart, Point
 

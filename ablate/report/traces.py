@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ablate.report.collect import TRACE_FAULTS, Evaluation
 from ablate.report.model import START_POLICY, Table
 from ablate.report.questions import Answers
+from ablate.report.results import TRACE_FAULTS, Evaluation
 
 MOST_TRACES = 4000
 LONGEST_TEXT = 6000  # characters

@@ -8,10 +8,10 @@ from pathlib import Path, PurePath
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from ablate.report.collect import RunResults
+from ablate.report.results import RunResults
 from ablate.spec.ids import digest
-from ablate.store.checkpoints import MANIFEST
 from ablate.store.files import checksum, try_json
+from ablate.store.runs import MANIFEST
 
 PROVENANCE_KEY = "weights"  # where an export, which has no weights, keeps their digest
 _WEIGHTS = ("*model*.safetensors", "*model*.bin")

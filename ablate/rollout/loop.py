@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ablate.rollout.backend import Backend, Ranker, TurnRequest
+from ablate.rollout.backends.base import Backend, Ranker, TurnRequest
 from ablate.rollout.codec import Codec
 from ablate.spec.errors import UserError
 from ablate.spec.ids import derive_seed

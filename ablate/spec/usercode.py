@@ -14,7 +14,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ablate.spec import scripts, userfiles
+from ablate.spec import userfiles
+from ablate.spec import userfiles as scripts
 from ablate.spec.errors import UserError, one_line, suggest
 
 _NOT_THE_USERS = (

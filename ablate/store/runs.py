@@ -1,17 +1,139 @@
-"""The folder of one training run or warm start."""
+"""The folder of one training run or warm start, with its checkpoints and trajectories."""
 
+import gzip
 import json
 import math
 import re
+import shutil
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from ablate.spec.plan import State
-from ablate.store.checkpoints import Checkpoint
-from ablate.store.files import json_line, try_json, whole_lines, write_json, write_text
+from ablate.store.files import (
+    checksum,
+    json_line,
+    read_records,
+    remove,
+    replacing,
+    share,
+    sync,
+    try_json,
+    whole_lines,
+    write_json,
+    write_text,
+)
 from ablate.store.jobs import JobFolder
-from ablate.store.trajectories import Trajectories
+
+MANIFEST = "manifest.json"
+# What only resuming needs: the optimizer, DeepSpeed's shards and a synced reference model.
+_TRAINING_STATE = ("optimizer*", "scheduler.pt", "scaler.pt", "rng_state*", "global_step*", "reference*")
+# What the trainer adds that no loader of the weights needs.
+_TRAINER_FILES = (
+    *_TRAINING_STATE,
+    *(MANIFEST, "trainer_state.json", "training_args.bin", "entropy_ctrl_state.json", "ref/*"),
+    *("latest", "zero_to_fp32.py"),
+)
+
+
+def _matches(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatch(name, pattern) for pattern in patterns)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    step: int
+
+    def seal(self, staged: Path, resumable: bool) -> None:
+        """Turn a fully written folder into this checkpoint."""
+        files = {str(p.relative_to(staged)): p for p in sorted(staged.rglob("*")) if p.is_file()}
+        for path in files.values():
+            sync(path)
+        sums = {name: checksum(path) for name, path in files.items()}
+        write_json(staged / MANIFEST, {"resumable": resumable, "files": sums})
+        sync(staged / MANIFEST)
+        remove(self.path)
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        staged.rename(self.path)
+
+    @property
+    def resumable(self) -> bool:
+        """Whether it was saved with all that training needs. `damage` tells whether that is still there."""
+        return bool((try_json(self.path / MANIFEST) or {}).get("resumable"))
+
+    def damage(self, weights_only: bool = False) -> str | None:
+        """The first file that is not as it was saved, if any."""
+        manifest = try_json(self.path / MANIFEST)
+        if not manifest:
+            return MANIFEST
+        for name, expected in manifest["files"].items():
+            if weights_only and _matches(name, _TRAINER_FILES):
+                continue
+            if not (self.path / name).is_file() or checksum(self.path / name) != expected:
+                return str(name)
+        return None
+
+    def training_state(self) -> list[Path]:
+        return [path for path in self.path.iterdir() if _matches(path.name, _TRAINING_STATE)]
+
+    def drop_training_state(self) -> None:
+        manifest = try_json(self.path / MANIFEST) or {"files": {}}
+        kept = {name: sums for name, sums in manifest["files"].items() if not _matches(name, _TRAINING_STATE)}
+        write_json(self.path / MANIFEST, {"resumable": False, "files": kept})
+        for path in self.training_state():
+            remove(path)
+
+    def copy_to(self, other: "Checkpoint") -> None:
+        with replacing(other.path) as scratch:
+            shutil.copytree(self.path, scratch, copy_function=share)
+
+    def export_weights(self, target: Path) -> None:
+        """Make `target` a folder that plain `transformers` or `peft` loads."""
+        with replacing(target) as scratch:
+            for name in try_json(self.path / MANIFEST)["files"]:
+                if not _matches(name, _TRAINER_FILES):
+                    (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+                    share(self.path / name, scratch / name)
+
+
+_NAME = re.compile(r"step_(\d+)\.jsonl\.gz")
+
+
+class Trajectories:
+    """A file is whole or absent, and is never changed in place, so runs with one past can share it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def file(self, step: int) -> Path:
+        return self.path / f"step_{step}.jsonl.gz"
+
+    def steps(self) -> list[int]:
+        return sorted(int(found[1]) for path in self.path.glob("*") if (found := _NAME.fullmatch(path.name)))
+
+    def read(self, step: int) -> Iterator[dict[str, Any]]:
+        return read_records(self.file(step))
+
+    def write(self, step: int, records: Iterable[dict[str, Any]]) -> None:
+        with replacing(self.file(step)) as scratch:
+            scratch.write_bytes(gzip.compress(b"".join(map(json_line, records)), compresslevel=6, mtime=0))
+            sync(scratch)  # a checkpoint must never be ahead of it
+
+    def drop_after(self, step: int) -> None:
+        """Also what an interrupted write left."""
+        kept = {self.file(earlier) for earlier in self.steps() if earlier <= step}
+        for path in set(self.path.glob("*")) - kept:
+            remove(path)
+
+    def share_from(self, source: "Trajectories", last_step: int) -> None:
+        for step in source.steps():
+            if step <= last_step:
+                with replacing(self.file(step)) as scratch:
+                    share(source.file(step), scratch)
 
 
 class RunFolder(JobFolder):

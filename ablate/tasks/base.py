@@ -16,7 +16,7 @@ from ablate.spec.reader.cells import as_id, is_missing, plain_name, with_plain_n
 from ablate.spec.schema import validate
 from ablate.store.cells import Chart
 from ablate.store.root import Store
-from ablate.tasks import data_checks
+from ablate.tasks import data
 from ablate.tasks.episode import OUT_OF_TURNS, Choices, Episode, Prompt, Reply, RowNumber, StoredTrace, Turn
 
 Shortcut = Callable[[Row], Sequence[str] | None]  # the turns to play on a row; None where it does not apply
@@ -185,7 +185,7 @@ class Task:
     # The rest is the same for every task.
 
     @cached_property
-    def _readings(self) -> data_checks.Readings:
+    def _readings(self) -> data.Readings:
         return {}
 
     @final
@@ -242,7 +242,7 @@ def traits_of(task: Task, sources: Mapping[str, Sequence[Row]]) -> list[Trait]:
     only_trained = task.config.data if (Path(task.config.data or ""), "test") not in task._readings else None
     evaluated = [row for source, rows in sources.items() if source != only_trained for row in rows]
     return [
-        *data_checks.reading_traits(task._readings),
+        *data.reading_traits(task._readings),
         *task._scoring_traits(trained, ["train"]),
         *task._scoring_traits(evaluated, ["evaluate"]),
     ]
@@ -253,14 +253,14 @@ def data_warnings(task: Task, sources: Mapping[str, Sequence[Row]]) -> list[Noti
     config = task.config
     # An evaluation alone does not read the training data, which may be what has the column.
     if not config.data or any(path == Path(config.data) for path, _ in task._readings):
-        data_checks.require_typed_columns(config.column_types, task._readings)
-    warnings = list(data_checks.dropped_rows(task._readings))
+        data.require_typed_columns(config.column_types, task._readings)
+    warnings = list(data.dropped_rows(task._readings))
     functions = any(not options.model for options in config.components.values())
     if config.rewards or functions or not type(task).__module__.startswith("ablate.tasks."):
         # A built-in task reads its own columns rightly; the user's code may take them for numbers.
-        warnings += data_checks.numbers_as_text(task._readings, getattr(config, "prompt_field", "prompt"))
+        warnings += data.numbers_as_text(task._readings, getattr(config, "prompt_field", "prompt"))
     for source, rows in sources.items():
-        warnings += data_checks.suspect_prompts(source, rows, task.prompt)
+        warnings += data.suspect_prompts(source, rows, task.prompt)
     return list({warning.message: warning for warning in warnings}.values())
 
 

@@ -7,10 +7,10 @@ from ablate.rewards.weights import CAP, Scores
 from ablate.spec.config import RewardConfig
 from ablate.spec.errors import ComponentError, UserError
 from ablate.spec.plan import Direction, Notice
-from ablate.tasks.arguments import Batch, Context
 from ablate.tasks.base import Task
-from ablate.tasks.calling import Cache, Caller, checked_score
-from ablate.tasks.components import load_components
+from ablate.tasks.components.arguments import Batch, Context
+from ablate.tasks.components.calling import Cache, Caller, checked_score
+from ablate.tasks.components.loading import load_components
 from ablate.tasks.episode import Episode
 
 

@@ -15,9 +15,9 @@ from huggingface_hub import hf_hub_download
 from ablate.launch.devices import visible_gpus
 from ablate.launch.jobs import jobs_of
 from ablate.launch.local import slots_for
+from ablate.planning.hydra.overrides import quoted
 from ablate.spec.launcher import cpu_cores
 from ablate.store.study import Study
-from ablate.study.quoting import quoted
 from benchmarks.sweep.measuring import measure
 
 HERE = Path(__file__).parent

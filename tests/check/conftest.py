@@ -6,9 +6,9 @@ import pytest
 from ablate.check import gathering
 from ablate.check.checkup import check
 from ablate.check.worker import Worker
+from ablate.planning.planner import plan_study
+from ablate.planning.sweep import Request
 from ablate.spec import userfiles
-from ablate.study.planner import plan_study
-from ablate.study.request import Request
 
 
 class Silent:

@@ -15,8 +15,8 @@ from ablate.check.rollouts import Rollouts
 from ablate.check.scoring import score
 from ablate.cli.checkup import show
 from ablate.launch.garbage import find_garbage
-from ablate.train.trainer import EpisodeTrainer
-from ablate.train.trl_fields import SAMPLING
+from ablate.trainers.trl.fields import SAMPLING
+from ablate.trainers.trl.grpo import EpisodeTrainer
 from tests.jobs import execute
 from tests.project import TOY
 from tests.tiny_models import save_model

@@ -2,9 +2,9 @@
 
 import pytest
 
-from ablate.rewards import curriculum
-from ablate.study import sameness
-from ablate.study.power import smallest_gap
+from ablate.planning.lint import equivalence
+from ablate.planning.lint.power import smallest_gap
+from ablate.rewards import weights as curriculum
 from tests.project import TOY
 
 
@@ -187,7 +187,9 @@ def test_a_launch_prints_them_and_the_report_keeps_the_flaws(project):
 
 def test_no_work_is_done_for_each_seed(planned, monkeypatch):
     calls = []
-    monkeypatch.setattr(sameness, "weights_at", lambda *args: calls.append(1) or curriculum.weights_at(*args))
+    monkeypatch.setattr(
+        equivalence, "weights_at", lambda *args: calls.append(1) or curriculum.weights_at(*args)
+    )
     counts = []
     for seeds in ("range(0,3)", "range(0,200)"):
         planned(*TOY, "reward.weights.brevity=0,1,2", f"seed={seeds}")

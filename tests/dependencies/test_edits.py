@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from ablate.launch.jobs import jobs_of
-from ablate.study.planner import plan_study
-from ablate.study.request import Request
+from ablate.planning.planner import plan_study
+from ablate.planning.sweep import Request
 from tests.project import TOY, Project
 
 REWARDS = '''

@@ -8,10 +8,10 @@ import pytest
 from ablate.cli.main import main
 from ablate.launch.garbage import find_garbage, free
 from ablate.launch.jobs import jobs_of
+from ablate.planning.fork import plan_fork
+from ablate.planning.planner import save
 from ablate.spec.errors import UserError
 from ablate.store.study import Study
-from ablate.study.fork import plan_fork
-from ablate.study.saving import save
 from tests.jobs import execute
 from tests.project import REWARDS, TOY, Project, weights
 

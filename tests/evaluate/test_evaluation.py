@@ -6,8 +6,8 @@ from transformers import AutoModelForCausalLM
 from ablate.cli.main import main
 from ablate.evaluate.cell import CellEvaluation, subsample
 from ablate.evaluate.traces import means, question_scores
-from ablate.rollout.in_process import InProcessBackend
-from ablate.rollout.local import local_backend
+from ablate.rollout.backends.generate import InProcessBackend
+from ablate.rollout.backends.selection import local_backend
 from ablate.spec.config import EvalConfig
 from ablate.store.cells import CellFolder
 from ablate.tasks import Reply, Task, TaskConfig

@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import settings as examples
 from hypothesis import strategies as st
 
-from ablate.report.anonymize import Anonymizer
+from ablate.planning.hydra.compose import Composer
+from ablate.planning.hydra.overrides import Change
+from ablate.report.export import Anonymizer
 from ablate.spec.errors import UserError
 from ablate.spec.secrets import require_no_keys
 from ablate.store.logs import MaskedLog
 from ablate.store.masker import Mask
-from ablate.study.compose import Composer
-from ablate.study.overrides import Change
 from tests.project import TOY, wait_until
 
 KEY = "made-up-0123456789"

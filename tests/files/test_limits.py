@@ -6,9 +6,9 @@ import tracemalloc
 
 import pytest
 
-from ablate.evaluate.spool import SpooledRows
+from ablate.evaluate.cell import SpooledRows
+from ablate.report.metrics import View
 from ablate.report.publish import publish
-from ablate.report.selection import View
 from ablate.spec import limits
 from ablate.spec.errors import UserError
 from ablate.spec.reader import read_json, read_rows, read_yaml

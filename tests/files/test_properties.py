@@ -14,6 +14,8 @@ from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 import ablate
+from ablate.planning.hydra.overrides import parse, quoted
+from ablate.planning.identity.ids import run_identity
 from ablate.report.importers.assemble import Choices, import_results
 from ablate.spec.config import Config
 from ablate.spec.errors import UserError
@@ -22,9 +24,6 @@ from ablate.spec.plan import escape
 from ablate.spec.reader import read_json, read_rows, read_yaml
 from ablate.spec.reader.cells import unpacked
 from ablate.spec.reader.numbers import Ambiguous, number, whole
-from ablate.study.identities import run_identity
-from ablate.study.overrides import parse
-from ablate.study.quoting import quoted
 
 
 def seeded(examples):

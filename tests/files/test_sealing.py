@@ -6,10 +6,10 @@ import sys
 import pytest
 
 from ablate.launch.wrap_up import wrap_up
+from ablate.planning.hydra.compose import Composer
+from ablate.planning.hydra.overrides import Change
 from ablate.report.export import export
 from ablate.spec.errors import UserError
-from ablate.study.compose import Composer
-from ablate.study.overrides import Change
 from tests.jobs import execute
 from tests.project import TOY
 

@@ -2,12 +2,12 @@
 
 import pytest
 
+from ablate.planning.hydra.compose import Composer
+from ablate.planning.hydra.overrides import Change
+from ablate.planning.launchers import compose_launcher
+from ablate.planning.sweep import Request, expand
 from ablate.spec.errors import UserError
 from ablate.spec.reader import read_yaml
-from ablate.study.compose import Composer
-from ablate.study.launchers import compose_launcher
-from ablate.study.overrides import Change
-from ablate.study.request import Request, expand
 
 CONF = """# @package _global_
 reward:

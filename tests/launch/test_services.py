@@ -12,7 +12,7 @@ from ablate.launch.slurm.scripts import parameters
 from ablate.spec.errors import ServiceError, UserError
 from ablate.spec.launcher import LauncherConfig, ServiceConfig
 from ablate.store.jobs import JobFolder
-from ablate.train.endings import Killed
+from ablate.trainers.base import Killed
 from tests.launch.test_slurm import start_cluster  # noqa: F401
 from tests.project import TOY, wait_until
 

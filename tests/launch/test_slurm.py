@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
+from ablate.planning.launchers import compose_launcher
 from ablate.spec.errors import UserError
 from ablate.store.launches import Launch
-from ablate.study.launchers import compose_launcher
 from tests.launch import faults
 from tests.launch.test_distributed import WITNESS
 from tests.project import TOY, assert_plain, wait_until

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from ablate.study import folders
+from ablate.planning import folders
 from tests.jobs import execute
 from tests.project import assert_plain
 

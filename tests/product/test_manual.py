@@ -9,10 +9,10 @@ import pytest
 
 from ablate.cli.arguments import COMMANDS, command_module
 from ablate.cli.commands.run import request_of
+from ablate.planning.hydra.compose import Composer
+from ablate.planning.launchers import compose_launcher
+from ablate.planning.sweep import expand
 from ablate.spec.libraries import EXTRAS
-from ablate.study.compose import Composer
-from ablate.study.launchers import compose_launcher
-from ablate.study.request import expand
 from tests.jobs import execute
 from tests.product.manual import PAGES, Page
 from tests.product.samples import write_models, write_samples

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from ablate.study.overrides import parse
-from ablate.study.quoting import quoted
+from ablate.planning.hydra.overrides import parse, quoted
 
 ODD = [
     "a b",

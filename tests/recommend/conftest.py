@@ -2,8 +2,8 @@ from functools import partial
 
 import pytest
 
-from ablate.study.compose import Composer
-from ablate.study.overrides import single_changes
+from ablate.planning.hydra.compose import Composer
+from ablate.planning.hydra.overrides import single_changes
 from ablate.tasks.loading import build_task
 from tests.recommend.shops import write_category
 

@@ -5,8 +5,8 @@ import math
 
 import pytest
 
+from ablate.planning.score import score_predictions
 from ablate.spec.errors import UserError
-from ablate.study.scoring import score_predictions
 from ablate.tasks import Episode, Turn
 
 

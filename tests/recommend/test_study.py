@@ -8,10 +8,10 @@ from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from ablate.planning.score import score_predictions
 from ablate.report.publish import publish
 from ablate.spec.errors import UserError
-from ablate.study.scoring import score_predictions
-from ablate.train.trainer import EpisodeTrainer
+from ablate.trainers.trl.grpo import EpisodeTrainer
 from tests.jobs import execute
 from tests.project import weights
 from tests.tiny_models import save_model

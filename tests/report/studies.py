@@ -5,8 +5,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from ablate.report.report import Report
-from ablate.report.selection import View
+from ablate.report.build import Report
+from ablate.report.metrics import View
 from ablate.spec.ids import digest
 from ablate.spec.plan import Arm, Block, Cell, Plan, Run, Setup, run_path
 from ablate.store.cells import CellFolder, CellSummary, QuestionScores

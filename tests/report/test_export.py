@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import ablate
-from ablate.report.anonymize import Anonymizer
+from ablate.report.export import Anonymizer
 from ablate.report.publish import publish
 from ablate.spec.errors import UserError
 from tests.report.studies import answers, log

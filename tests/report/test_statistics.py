@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from ablate.report.statistics import (
+from ablate.stats.intervals import (
     ALPHA,
     Term,
     combined,

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from ablate.retrieval.config import RetrieverConfig
-from ablate.retrieval.opening import open_retriever
+from ablate.retrieval.factory import open_retriever
 from ablate.spec import endpoint
 from ablate.store.root import Store
 

@@ -2,11 +2,11 @@
 
 import pytest
 
+from ablate.planning.hydra.compose import Composer
+from ablate.planning.hydra.overrides import Change
+from ablate.planning.identity.servers import with_passage_counts
+from ablate.planning.preflight.client import Facts
 from ablate.store.root import Store
-from ablate.study.compose import Composer
-from ablate.study.facts import Facts
-from ablate.study.overrides import Change
-from ablate.study.serving import with_passage_counts
 from tests.servers import scripted
 
 

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from ablate.cli.main import main
-from ablate.retrieval.opening import index_of
+from ablate.retrieval.factory import index_of
 from ablate.spec.schema import Role
 from ablate.store.inputs import Inputs
 from tests.report.studies import Builder

@@ -1,8 +1,7 @@
 import pytest
 
-from ablate.rewards.curriculum import weights_at
 from ablate.rewards.order import data_order, difficulties
-from ablate.rewards.weights import total_reward
+from ablate.rewards.weights import total_reward, weights_at
 from ablate.spec.config import CurriculumConfig, RewardConfig
 from ablate.spec.errors import UserError
 

@@ -9,10 +9,9 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM, set_seed
 
-from ablate.rollout.backend import NonFiniteOutput
-from ablate.rollout.beams import BeamBackend
-from ablate.rollout.branching import Branches
-from ablate.rollout.local import local_backend
+from ablate.rollout.backends.base import NonFiniteOutput
+from ablate.rollout.backends.beam import BeamBackend, Branches
+from ablate.rollout.backends.selection import local_backend
 from ablate.rollout.loop import play
 from ablate.spec.errors import UserError
 from ablate.tasks import Choices, Task, TaskConfig

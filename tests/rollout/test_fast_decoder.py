@@ -6,11 +6,12 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from ablate.rollout.backend import NonFiniteOutput, TurnRequest
-from ablate.rollout.choosing import chooser
-from ablate.rollout.fast import decoder, forward, onednn
-from ablate.rollout.fast.backend import sampling_backend
-from ablate.rollout.in_process import InProcessBackend
+from ablate.rollout import fast_paths
+from ablate.rollout.backends import kv_decoder, kv_forward
+from ablate.rollout.backends.base import NonFiniteOutput, TurnRequest
+from ablate.rollout.backends.generate import InProcessBackend
+from ablate.rollout.backends.kv_decoder import sampling_backend
+from ablate.rollout.backends.sampling import chooser
 from tests.tiny_models import build_model, byte_codec
 
 CODEC, GREEDY = byte_codec(), {"temperature": 0}
@@ -48,7 +49,7 @@ def test_greedy_turns_equal_those_of_generate(architecture, fast, capsys):
 
 def test_long_prompts_go_in_pieces_and_the_cache_grows(monkeypatch):
     for name, value in {"PREFILL_TOKENS": 16, "PADDING_TOKENS": 2, "SPARE_COLUMNS": 1}.items():
-        monkeypatch.setattr(decoder, name, value)
+        monkeypatch.setattr(kv_decoder, name, value)
     model = build_model()
     fast, plain = (sampling_backend(model, CODEC, GREEDY, 8, switches) for switches in (LEAN, ()))
     assert converse(fast, budget=30) == converse(plain, budget=30)
@@ -56,9 +57,9 @@ def test_long_prompts_go_in_pieces_and_the_cache_grows(monkeypatch):
 
 def test_each_token_is_computed_once(monkeypatch):
     backend, passes = sampling_backend(build_model(), CODEC, GREEDY, 8, LEAN), []
-    original = forward.LeanForward.__call__
+    original = kv_forward.LeanForward.__call__
     monkeypatch.setattr(
-        forward.LeanForward,
+        kv_forward.LeanForward,
         "__call__",
         lambda f, ids, *rest: passes.append(ids.shape) or original(f, ids, *rest),
     )
@@ -125,9 +126,9 @@ def test_a_stop_string_is_seen_at_the_token_that_completes_it(stop):
 
 def test_onednn_gives_the_same_logits_and_gradients(monkeypatch, require):
     require(torch.backends.mkldnn.is_available(), "this build of torch has no oneDNN")
-    monkeypatch.setattr(onednn, "LARGE", 1)
+    monkeypatch.setattr(fast_paths, "LARGE", 1)
     plain, fast, ids = build_model("qwen2"), build_model("qwen2"), torch.arange(40).view(2, -1)
-    onednn.use_onednn(fast)
+    fast_paths.use_onednn(fast)
     assert type(fast.lm_head) is not type(plain.lm_head)
     found = []
     for model in (plain, fast):

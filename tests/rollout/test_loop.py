@@ -4,9 +4,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from ablate.rollout.backend import TurnRequest
+from ablate.rollout.backends.base import TurnRequest
+from ablate.rollout.backends.generate import InProcessBackend
 from ablate.rollout.codec import Codec
-from ablate.rollout.in_process import InProcessBackend
 from ablate.rollout.loop import play
 from ablate.tasks import Reply, Task, TaskConfig
 from tests.tiny_models import ARCHITECTURES, byte_codec, save_model

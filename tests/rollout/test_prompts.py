@@ -7,8 +7,8 @@ import pytest
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer, GenerationConfig
 
+from ablate.rollout.backends.selection import local_backend
 from ablate.rollout.codec import Codec
-from ablate.rollout.local import local_backend
 from ablate.rollout.loop import play
 from ablate.rollout.policy import Policy
 from ablate.spec.config import Config

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import pytest
 from tokenizers.processors import TemplateProcessing
 
-from ablate.rollout.backend import TurnRequest
-from ablate.rollout.served import ModelServer, ServedBackend
+from ablate.rollout.backends.base import TurnRequest
+from ablate.rollout.backends.openai import ModelServer, ServedBackend
 from ablate.spec import endpoint
 from ablate.spec.config import EvalConfig
 from ablate.spec.errors import ServiceError, UserError

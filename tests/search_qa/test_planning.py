@@ -1,8 +1,8 @@
 import pytest
 
+from ablate.planning.hydra.compose import Composer
+from ablate.planning.hydra.overrides import single_changes
 from ablate.spec.errors import UserError
-from ablate.study.compose import Composer
-from ablate.study.overrides import single_changes
 from tests.tiny_models import save_model
 
 pytestmark = pytest.mark.usefixtures("preflight_in_process")

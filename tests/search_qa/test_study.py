@@ -5,7 +5,7 @@ import json
 import pytest
 
 from ablate.retrieval.config import RetrieverConfig
-from ablate.retrieval.opening import open_retriever
+from ablate.retrieval.factory import open_retriever
 from ablate.retrieval.server import RetrievalServer
 from ablate.spec.errors import ServiceError
 from ablate.store.root import Store

@@ -6,7 +6,7 @@ import transformers
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, BertConfig, BertTokenizer
 
 from ablate.spec.errors import UserError
-from ablate.tasks.reward_model import RewardModel
+from ablate.tasks.components.classifier import RewardModel
 from tests.project import TOY
 from tests.tiny_models import save_model
 

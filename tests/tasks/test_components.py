@@ -7,12 +7,12 @@ import pytest
 from ablate.spec.config import RewardConfig, TrainConfig
 from ablate.spec.errors import ComponentError, UserError
 from ablate.store.root import Store
-from ablate.tasks import calling
-from ablate.tasks.arguments import Context
+from ablate.tasks.components import calling
+from ablate.tasks.components.arguments import Context
+from ablate.tasks.components.cache import StoredVerdicts
+from ablate.tasks.components.trainer_state import Course
 from ablate.tasks.prompts import Prompts
 from ablate.tasks.scorer import Scorer
-from ablate.tasks.trainer_state import Course
-from ablate.tasks.verdicts import StoredVerdicts
 from tests.project import wait_until
 
 ROWS = [{"id": "q1", "prompt": "1+1=", "answer": "2"}, {"id": "q2", "prompt": "2+2=", "answer": "4"}]

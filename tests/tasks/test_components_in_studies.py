@@ -6,7 +6,7 @@ from ablate.launch import outcome
 from ablate.launch.outcome import Outcome
 from ablate.spec.errors import UserError
 from ablate.store.jobs import JobFolder
-from ablate.tasks.suspects import Suspects
+from ablate.tasks.components.suspects import Suspects
 from tests.jobs import execute
 from tests.project import TOY
 from tests.tiny_models import save_model
@@ -105,7 +105,7 @@ def test_pools_work_in_a_spare_worker(project):
 def test_the_component_that_leaks_is_named_wherever_memory_runs_out(project, monkeypatch):
     suspects, kept = Suspects(), []
     monkeypatch.setattr(outcome, "SUSPECTS", suspects)
-    monkeypatch.setattr("ablate.tasks.suspects.LEAK_SHARE", 0.01)
+    monkeypatch.setattr("ablate.tasks.components.suspects.LEAK_SHARE", 0.01)
     folder, size = JobFolder(project.path, "log"), 40 << 20
     for call in range(3):
         with suspects.running("loads_once"):

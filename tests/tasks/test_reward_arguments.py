@@ -12,13 +12,13 @@ from trl.chat_template_utils import qwen3_chat_template
 
 from ablate.check.sampling import sample
 from ablate.check.scoring import score
+from ablate.planning.score import score_predictions
 from ablate.rollout.policy import Policy
 from ablate.spec import usercode
-from ablate.study.scoring import score_predictions
 from ablate.tasks.loading import build_task, with_task_schema
 from ablate.tasks.scorer import Scorer
-from ablate.train.tiny import TEMPLATE
-from ablate.train.trainer import EpisodeTrainer
+from ablate.trainers.tiny import TEMPLATE
+from ablate.trainers.trl.grpo import EpisodeTrainer
 from tests.jobs import execute
 from tests.tiny_models import build_model, byte_codec, save_model
 
@@ -265,7 +265,7 @@ def test_a_task_with_tools_gives_the_messages_of_stock_trl(project, monkeypatch)
     study = project.plan(
         *SETTINGS[:3], "train.max_steps=1", "task=adding", "task.rewards=rewards.py", f"model={model}"
     )
-    monkeypatch.setattr("ablate.train.trainer.local_backend", lambda *_, **__: Scripted())
+    monkeypatch.setattr("ablate.trainers.trl.grpo.local_backend", lambda *_, **__: Scripted())
     execute(study)
     ours = dict(taken(module))["plain"]
 

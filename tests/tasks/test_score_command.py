@@ -2,8 +2,8 @@
 
 import pytest
 
+from ablate.planning.score import score_predictions
 from ablate.spec.errors import UserError
-from ablate.study.scoring import score_predictions
 from tests.tiny_models import save_model
 
 CORRECT = "def correct(completions, answer, **kwargs): return [c == a for c, a in zip(completions, answer)]\n"

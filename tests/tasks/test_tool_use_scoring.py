@@ -3,8 +3,7 @@ import json
 import pytest
 
 from ablate.cli.main import main
-from ablate.rewards.curriculum import weights_at
-from ablate.rewards.weights import total_reward
+from ablate.rewards.weights import total_reward, weights_at
 from ablate.spec.config import CurriculumConfig, RewardConfig
 from ablate.spec.errors import UserError
 from ablate.tasks.tool_use import ToolUse

@@ -1,7 +1,7 @@
 import pytest
 
-from ablate.study.compose import Composer
-from ablate.study.overrides import single_changes
+from ablate.planning.hydra.compose import Composer
+from ablate.planning.hydra.overrides import single_changes
 from ablate.tasks.loading import build_task
 
 

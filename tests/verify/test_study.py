@@ -8,11 +8,11 @@ from itertools import islice
 import pytest
 
 import ablate
+from ablate.planning.amend import plan_evaluation
+from ablate.planning.fork import plan_fork
 from ablate.report.publish import publish
 from ablate.spec.errors import UserError
 from ablate.spec.reader import read_rows
-from ablate.study.amend import plan_evaluation
-from ablate.study.fork import plan_fork
 from ablate.tasks.loading import build_task
 from tests.jobs import execute
 from tests.project import CHECKOUT, weights

@@ -4,7 +4,7 @@ from ablate.cli.arguments import Parser
 from ablate.cli.console import make_console, say
 from ablate.launch.cancel import cancel_runs
 from ablate.report.units import counted
-from ablate.store.lookup import find_runs
+from ablate.store.study import find_runs
 
 
 def build_parser() -> Parser:

@@ -40,7 +40,7 @@ def main(words: list[str]) -> int:
     from ablate.cli.checkup import show
     from ablate.cli.console import make_console
     from ablate.cli.progress import CheckDisplay
-    from ablate.study.planner import plan_study
+    from ablate.planning.planner import plan_study
 
     # Like a dry run, a bare `ablate check` stands for the default sweep.
     request = request_of(arguments, ["ablate", "check", *words], dry_run=True)

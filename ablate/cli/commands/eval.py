@@ -6,12 +6,12 @@ from ablate.cli.arguments import Parser, open_study
 from ablate.cli.console import make_console
 from ablate.cli.dry_run import dry_run
 from ablate.cli.launching import launch
+from ablate.planning import folders
+from ablate.planning.amend import plan_evaluation
+from ablate.planning.hydra.overrides import quoted
+from ablate.planning.planner import plan_study
+from ablate.planning.sweep import Request
 from ablate.store.study import META
-from ablate.study import folders
-from ablate.study.amend import plan_evaluation
-from ablate.study.planner import plan_study
-from ablate.study.quoting import quoted
-from ablate.study.request import Request
 
 
 def build_parser() -> Parser:

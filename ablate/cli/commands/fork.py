@@ -4,8 +4,8 @@ from ablate.cli.arguments import Parser
 from ablate.cli.console import make_console
 from ablate.cli.dry_run import dry_run
 from ablate.cli.launching import launch
-from ablate.store.lookup import find_runs
-from ablate.study.fork import plan_fork
+from ablate.planning.fork import plan_fork
+from ablate.store.study import find_runs
 
 
 def build_parser() -> Parser:

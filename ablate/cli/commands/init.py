@@ -4,8 +4,8 @@ import shlex
 from pathlib import Path
 
 from ablate.cli.arguments import Parser
+from ablate.planning import folders
 from ablate.spec.errors import UserError
-from ablate.study import folders
 
 NEXT = """
 Run it as it is, on a CPU:

@@ -10,8 +10,7 @@ from ablate.cli.console import shown, without_controls
 from ablate.spec.errors import UserError
 from ablate.spec.plan import Run
 from ablate.store.files import require_within
-from ablate.store.lookup import find_runs
-from ablate.store.study import Study, policy_of
+from ablate.store.study import Study, find_runs, policy_of
 
 FOLLOW_SECONDS = 0.5
 

@@ -8,8 +8,8 @@ from typing import Any
 from ablate.cli.arguments import Parser
 from ablate.launch.environment import SETTINGS
 from ablate.retrieval.config import RetrieverConfig
+from ablate.retrieval.factory import index_of, open_retriever
 from ablate.retrieval.indexes import holding
-from ablate.retrieval.opening import index_of, open_retriever
 from ablate.retrieval.remote import Remote
 from ablate.retrieval.server import MAX_BODY_BYTES, MAX_QUERIES, RetrievalServer
 from ablate.spec.address import LOOPBACK

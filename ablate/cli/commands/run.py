@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ablate.cli.arguments import COMMANDS, Parser
+from ablate.planning import folders
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.version import __version__
-from ablate.study import folders
 
 if TYPE_CHECKING:
-    from ablate.study.request import Request
+    from ablate.planning.sweep import Request
 
 DESCRIPTION = """\
 Train every variant of a reward with GRPO, evaluate them, and compare them in one table.
@@ -50,8 +50,8 @@ def add_study_arguments(parser: Parser) -> None:
 def request_of(
     arguments: argparse.Namespace, command: list[str], dry_run: bool, reuse: bool = False
 ) -> "Request":
-    from ablate.study.quoting import quoted
-    from ablate.study.request import Request
+    from ablate.planning.hydra.overrides import quoted
+    from ablate.planning.sweep import Request
 
     for word in (word for word in arguments.overrides if "=" not in word):
         if having := [key for key, options in folders.choices(Path.cwd()).items() if word in options]:
@@ -88,7 +88,7 @@ def main(words: list[str]) -> int:
     arguments = parser.parse(words)
 
     from ablate.cli.console import make_console
-    from ablate.study.planner import plan_study
+    from ablate.planning.planner import plan_study
 
     request = request_of(arguments, ["ablate", *words], arguments.dry_run, arguments.reuse)
     request.retrain = arguments.retrain

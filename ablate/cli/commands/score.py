@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ablate.cli.arguments import Parser
 from ablate.cli.console import listing, make_console, plain, print_within
-from ablate.study.scoring import score_predictions
+from ablate.planning.score import score_predictions
 
 
 def build_parser() -> Parser:

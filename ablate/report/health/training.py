@@ -2,11 +2,19 @@
 
 import math
 from bisect import insort
+from dataclasses import dataclass
 from statistics import fmean, median, variance
 from typing import Any
 
-from ablate.report.collect import is_number, series
-from ablate.report.health.flag import Flag
+from ablate.report.results import is_number, series
+
+
+@dataclass(frozen=True)
+class Flag:
+    code: str
+    step: int  # where it began
+    message: str  # a clause that follows the run's name
+
 
 Records = list[dict[str, Any]]
 Series = list[tuple[int, float]]

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from statistics import fmean
 from typing import Any
 
-from ablate.report.collect import Checkpoint, is_number
-from ablate.report.differences import config_differences
 from ablate.report.model import Table
 from ablate.report.render.grid import Entry, Grid
+from ablate.report.results import Checkpoint, config_differences, is_number
 from ablate.report.units import ABSENT
 
 MOST_ROWS = 500

@@ -3,9 +3,9 @@
 import unicodedata
 from itertools import zip_longest
 
+from ablate.report.build import Report
 from ablate.report.render.grid import Entry, Grid, folded, printable
 from ablate.report.render.layout import caption, comparison_grids, main_grid
-from ablate.report.report import Report
 
 # In characters, so that a table fits the width of a page.
 LINE, WIDEST_TEXT, WIDEST_HEADER, WIDEST_NOTE = 80, 20, 16, 15

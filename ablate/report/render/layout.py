@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ablate.report.effects import grid_rows
 from ablate.report.findings import remedy
 from ablate.report.metrics import Metric, averaged
 from ablate.report.model import START_POLICY, Gain, Row, Table
 from ablate.report.render.grid import Entry, Grid
-from ablate.report.statistics import same
 from ablate.report.units import ABSENT, Units, listed, p_value, percent
+from ablate.report.verdicts import grid_rows
+from ablate.stats.intervals import same
 
 BLANK = Entry("")
 

@@ -2,10 +2,10 @@
 
 import re
 
+from ablate.report.build import Report
 from ablate.report.render.appendix import appendix_grids
 from ablate.report.render.grid import Entry, Grid, printable
 from ablate.report.render.layout import caption, comparison_grids, main_grid
-from ablate.report.report import Report
 
 _MARKUP = re.compile(
     r"""[\\`*|~$]

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from itertools import chain
 from typing import Any, TextIO
 
-from ablate.report.collect import RunResults
+from ablate.report.build import Report
 from ablate.report.metrics import Metric
 from ablate.report.model import Row, Table
 from ablate.report.render.grid import printable
-from ablate.report.report import Report
+from ablate.report.results import RunResults
 
 Record = dict[str, Any]
 

@@ -5,7 +5,7 @@ from pydantic import model_validator
 
 from ablate.spec.config import StrictTaskConfig
 from ablate.spec.schema import Role
-from ablate.tasks.hold_out import NOTHING_TO_SPLIT, Share
+from ablate.tasks.data import NOTHING_TO_SPLIT, Share
 
 
 class PromptsConfig(StrictTaskConfig):

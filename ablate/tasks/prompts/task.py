@@ -8,9 +8,8 @@ from ablate.spec.errors import UserError
 from ablate.spec.reader import Row
 from ablate.spec.reader.cells import unpacked
 from ablate.tasks.base import Shortcut, Task, column
-from ablate.tasks.data_checks import count_system_messages
+from ablate.tasks.data import NO_HELD_OUT_PART, count_system_messages, one_side
 from ablate.tasks.episode import Prompt
-from ablate.tasks.hold_out import NO_HELD_OUT_PART, one_side
 from ablate.tasks.prompts.config import PromptsConfig
 from ablate.tasks.prompts.shortcuts import shortcuts
 

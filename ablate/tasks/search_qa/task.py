@@ -89,7 +89,7 @@ class SearchQA(Task):
         return write(rows, self._protocol, mistakes, rng)
 
     def prepare(self, store: Store, split: str, report: Report) -> None:
-        from ablate.retrieval.opening import open_retriever
+        from ablate.retrieval.factory import open_retriever
 
         settings = self.config.retriever_for(split)
         self._retriever, self._top_k = open_retriever(settings, store, report), settings.top_k

@@ -5,7 +5,7 @@ from pydantic import field_validator, model_validator
 from ablate.spec.config import CurriculumConfig, EndpointConfig, RewardConfig, StrictTaskConfig
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.schema import Count, Number, Role, Section, Whole
-from ablate.tasks.hold_out import NOTHING_TO_SPLIT, Share
+from ablate.tasks.data import NOTHING_TO_SPLIT, Share
 from ablate.tasks.verify.prompts import SYSTEM_PROMPTS
 
 PRICES = ("per_explore", "per_usd")

@@ -12,9 +12,8 @@ from ablate.spec.schema import validate
 from ablate.store.cells import Chart
 from ablate.store.root import Store
 from ablate.tasks.base import Shortcut, Task, find_row
-from ablate.tasks.data_checks import count_system_messages
+from ablate.tasks.data import NO_HELD_OUT_PART, count_system_messages, one_side
 from ablate.tasks.episode import OUT_OF_TOKENS, OUT_OF_TURNS, Episode, Message, Prompt, Reply, StoredTrace
-from ablate.tasks.hold_out import NO_HELD_OUT_PART, one_side
 from ablate.tasks.verify import data, demonstrations
 from ablate.tasks.verify.answers import needs_strict_rules, same_answer
 from ablate.tasks.verify.baselines import FIRST, MAJORITY, NAMES, ORACLE, baselines

@@ -8,12 +8,12 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from ablate.report.build import Report
 from ablate.report.model import Table
 from ablate.report.render.appendix import appendix_grids
 from ablate.report.render.grid import printable
 from ablate.report.render.layout import caption, comparison_grids, main_grid
 from ablate.report.render.plot import Plot
-from ablate.report.report import Report
 from ablate.report.rollouts import sample_rollouts
 from ablate.report.traces import disagreements
 

@@ -9,10 +9,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from ablate.report.collect import RunResults, series
 from ablate.report.model import Row, Table
 from ablate.report.render.grid import printable
 from ablate.report.render.plots.style import COLORS, GREY, INK, WIDTH, wrapped
+from ablate.report.results import RunResults, series
 
 Curve = dict[int, float]
 

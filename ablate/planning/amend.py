@@ -1,0 +1,106 @@
+"""Further overrides for a study that exists, and `ablate eval STUDY`."""
+
+import copy
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ablate.planning.hydra.compose import Composer
+from ablate.planning.hydra.overrides import Change, single_changes
+from ablate.planning.identity.ids import run_identity
+from ablate.planning.launchers import compose_launcher, is_launcher_key
+from ablate.planning.planner import Planned, shown_results
+from ablate.planning.replan import reevaluated, relocated
+from ablate.planning.resolve import Freezer
+from ablate.planning.sweep import is_study_key
+from ablate.planning.validate import describe_block
+from ablate.spec.config import Config
+from ablate.spec.errors import UserError
+from ablate.spec.plan import Run, Setup
+from ablate.spec.schema import flatten
+from ablate.store.study import Study
+from ablate.tasks.loading import DEFAULT_BENCHMARK
+
+
+class Amendment:
+    """It starts from the stored configs, since the YAML files may have changed since they were composed."""
+
+    def __init__(self, study: Study, overrides: list[str], dry_run: bool) -> None:
+        if study.plan.standalone:
+            raise UserError(f"{study.plan.name} is an imported study, and has no weights")
+        if study.is_copy:
+            raise UserError(
+                f"{study.path} is a copy without its store; work on the original, or copy its root"
+            )
+        self._before = relocated(study.plan, study)
+        self.study = Study(study.path, self._before.model_copy(deep=True, update={"dry_run": dry_run}))
+        plan, project = self.study.plan, Path(self._before.project or ".")
+        if not project.is_dir():
+            raise UserError(
+                f"the study's project {project} is gone; run its command again from the new place"
+            )
+        self._composer = Composer(project)
+        changes = single_changes(overrides, self._composer.groups)
+        self.changes = [change for change in changes if not is_launcher_key(change.key)]
+        if fixed := next(
+            (c.key for c in self.changes if is_study_key(c.key) or c.key.startswith("seed")), None
+        ):
+            raise UserError(f"{fixed} belongs to the study's own command; run that again with it")
+        stored = plan.setup_of(plan.runs[0]).config["launcher"]
+        self.launcher = compose_launcher([c for c in changes if is_launcher_key(c.key)], Path.cwd(), stored)
+        self.freezer = Freezer(study.store, project, plan.quick_test, self.launcher, given_from=Path.cwd())
+        self.freezer.matcher.shown = shown_results(self._before)
+
+    def config(self, run: Run, changes: Sequence[Change]) -> Config:
+        plan = self.study.plan
+        settings = copy.deepcopy(plan.setup_of(run).config) | {"launcher": self.launcher.model_dump()}
+        adds_benchmark = any(change.key.startswith("eval.benchmarks") for change in changes)
+        if adds_benchmark and not settings["task"]["eval_data"] and not settings["eval"]["benchmarks"]:
+            settings["eval"]["benchmarks"] = {DEFAULT_BENCHMARK: None}  # the task's own one stays
+        settings = self._composer.amended(settings, changes, plan.arm_of(run).overrides)
+        return self.freezer.anchored(self._composer.resolve(settings))
+
+    def evaluate_all(self, changes: Sequence[Change]) -> None:
+        """Plan every run's cells anew, with the scoring code and the benchmarks as they are now."""
+        plan, entries = self.study.plan, []
+        for run in plan.runs:
+            config, was = self.config(run, changes), plan.setup_of(run)
+            if run.steps and not run.reused:
+                _require_same_training(config, was, plan.quick_test)
+            entries.append((run, was, config.model_dump(mode="json")))
+        plan.runs, frozen = reevaluated(entries, self.freezer)
+        for run, new in zip(plan.runs, frozen, strict=True):
+            plan.arm_of(run).setup = run.setup
+            for number, block in enumerate(plan.blocks):
+                if (block.label, block.baseline) == (run.block, run.arm):
+                    plan.blocks[number] = describe_block(block.label, block.baseline, new.config, new.facts)
+        for run in plan.runs:
+            if run.setup == plan.arm_of(run).setup:
+                run.setup = None
+
+    def planned(self, train: list[str]) -> Planned:
+        return Planned(self.study, self.launcher, self.freezer.matcher, self._before, train=train)
+
+
+def plan_evaluation(study: Study, overrides: list[str], dry_run: bool) -> Planned:
+    amendment = Amendment(study, overrides, dry_run)
+    amendment.evaluate_all(amendment.changes)
+    # A probe of a model that is built on first use needs its warm start, and has no other training.
+    return amendment.planned(train=[run.id for run in amendment.study.plan.runs if not run.steps])
+
+
+def _require_same_training(config: Config, was: Setup, quick_test: bool) -> None:
+    trained: dict[str, Any] = {
+        key: value for key, value in was.identity.items() if key not in ("fork", "traits")
+    }
+    try:
+        old, new = flatten(trained), flatten(run_identity(config, was.inputs, quick_test))
+        # An evaluation may have another launcher than training had.
+        keys = (key for key in {**old, **new} if key not in ("train.micro_batch", "train.processes"))
+        changed = next((key for key in keys if old.get(key) != new.get(key)), None)
+    except KeyError as unplanned:
+        changed = str(unplanned.args[0]).partition(":")[2]
+    if changed:
+        raise UserError(
+            f"{changed} is part of training, and `ablate eval` trains nothing; run a new study with it"
+        )

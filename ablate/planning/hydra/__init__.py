@@ -1,0 +1,1 @@
+"""Hydra's part of planning: overrides and config groups become one validated config."""

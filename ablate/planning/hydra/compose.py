@@ -1,0 +1,186 @@
+"""From overrides to one validated config."""
+
+import json
+import re
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from ablate.planning.hydra import interpolation, tree
+from ablate.planning.hydra.groups import Composition, Groups
+from ablate.planning.hydra.interpolation import with_seals
+from ablate.planning.hydra.overrides import TRL_ALIASES, Change
+from ablate.planning.hydra.tree import Tree
+from ablate.spec.config import Config, TaskConfig
+from ablate.spec.errors import UserError
+from ablate.spec.schema import flatten, validate
+from ablate.spec.secrets import require_no_keys
+from ablate.tasks.loading import built_in_class, with_task_schema
+
+ANY_MODEL = "pretrained"
+_KEPT_BY_EVAL_OPTIONS = ("benchmarks", "metric", "batch_size", "server")
+_USES_SEED = re.compile(r"\$\{[^\"]*\bseed\b")
+
+
+class Composer:
+    """Hydra composes each combination of group options once. Values are applied to copies of that."""
+
+    def __init__(self, project: Path) -> None:
+        self.project = project
+        self._groups = Groups(project)
+        self.groups = self._groups.options
+        self._now = datetime.now().astimezone()  # one for all arms and seeds
+
+    def is_group(self, change: Change) -> bool:
+        """`seeds` is both: `seeds=three` picks an option, and `seeds=[1,2]` sets the value."""
+        if change.key.partition("@")[0] not in self.groups or isinstance(change.value, dict):
+            return False
+        return change.key != "seeds" or isinstance(change.value, str)
+
+    def choice(self, group: str, changes: Sequence[Change]) -> str:
+        """Return the group's option under these overrides, or its own name if it has no single one."""
+        return self._composed(self._normalized(changes)).choices.get(group, group)
+
+    def hydras_own(self, changes: Sequence[Change]) -> Tree:
+        """Return the `hydra` section that the chosen options give."""
+        return self._groups.outline(self._picked(self._normalized(changes))).hydra
+
+    def seeds(self, changes: Sequence[Change]) -> Any:
+        """Return the seeds that the chosen options give. A file's `seed` yields only to `seeds=OPTION`."""
+        composed = self._composed(self._normalized(changes)).settings
+        if "seed" in composed and all(change.key != "seeds" for change in changes):
+            return [composed["seed"]]
+        return composed.get("seeds", Config.model_fields["seeds"].default)
+
+    def settings(self, changes: Sequence[Change]) -> Tree:
+        """The config as plain data, with its interpolations still in it."""
+        changes = self._normalized(changes)
+        composition = self._composed(changes)
+        composed = {key: value for key, value in composition.settings.items() if key != "seed"}
+        composed["seeds"] = self.seeds(changes)
+        values = [change for change in changes if not self.is_group(change)]
+        target = next(
+            (c.value for c in values if c.key == "task._target_"), tree.select(composed, "task._target_")
+        )
+        defaults = _defaults(Config) | {"task": _defaults(built_in_class(target).Config)}
+        settings = self.changed(_with_aliases(tree.merged(defaults, composed)), values)
+        if interpolation.mentions(settings, "runtime.choices"):
+            settings[interpolation.CHOICES] = composition.choices
+        return settings
+
+    def amended(self, settings: Tree, changes: Sequence[Change], earlier: Sequence[str]) -> Tree:
+        """A resolved config with further overrides. A group's option replaces that group's section.
+
+        `earlier` are the overrides that the config was composed from.
+        """
+        for change in filter(self.is_group, changes):
+            if change.key not in ("reward", "curriculum", "advantage", "eval"):
+                raise UserError(
+                    f"{change}: a study that exists cannot switch its {change.key}; set single keys"
+                )
+            section = self.settings([*self._task_of(earlier), change])[change.key]
+            if change.key == "eval":  # an option says how to evaluate; on what stays as it is
+                section |= {k: v for k, v in settings["eval"].items() if k in _KEPT_BY_EVAL_OPTIONS}
+            settings[change.key] = section
+        return self.changed(settings, [change for change in changes if not self.is_group(change)])
+
+    def changed(self, settings: Tree, values: Sequence[Change]) -> Tree:
+        for change in values:
+            tree.apply(settings, change)
+            if change.key == "train.max_steps":
+                settings["train"]["epochs"] = None  # whichever of the two is given last decides
+        return _with_aliases(settings)
+
+    def resolve(self, settings: Tree, seed: int | None = None) -> Config:
+        config = self.as_written(settings, seed)
+        task, named = config.task.located(self.project).split_benchmarks()
+        evaluation = config.eval.model_copy(update={"benchmarks": config.eval.benchmarks | named})
+        task, reward = task.with_reward(config.reward, config.curriculum)
+        return config.model_copy(update={"task": task, "reward": reward, "eval": evaluation})
+
+    def as_written(self, settings: Tree, seed: int | None = None) -> Config:
+        """Validated, and with the task's shorthands still in it."""
+        settings = settings if seed is None else settings | {"seed": seed}
+        resolved = interpolation.resolved(settings, self.project, self._now)
+        resolved = with_seals(resolved, settings, self.project)
+        require_no_keys(resolved)
+        if unset := next((key for key, value in flatten(resolved).items() if value == "???"), None):
+            raise UserError(f"{unset} has no value; set it")
+        variables = {key: resolved.pop(key) for key in list(resolved) if key not in Config.model_fields}
+        resolved["variables"] = resolved.get("variables", {}) | variables
+        return with_task_schema(validate(Config, resolved))
+
+    def config(self, changes: Sequence[Change]) -> Config:
+        return self.resolve(self.settings(changes))
+
+    def _normalized(self, changes: Sequence[Change]) -> list[Change]:
+        """`model=OWNER/NAME` and `model=FOLDER` stand for any model, and so does `model.name` by itself."""
+        result = []
+        for change in changes:
+            name = str(change.value)
+            is_model = change.key == "model" and change.action == "set" and name not in self.groups["model"]
+            if is_model and self.is_group(change) and ("/" in name or (self.project / name).is_dir()):
+                result += [Change("model", ANY_MODEL), Change("model.name", name)]
+            else:
+                result.append(change)
+        if any(change.key == "model.name" for change in result):  # a model from scratch has no name
+            result = [c for c in result if c.key != "model" or not self._is_scratch(c)]
+        keys = {change.key for change in result}
+        if "model.name" in keys and "model" not in keys and not self._files_choose_model(result):
+            return [Change("model", ANY_MODEL), *result]
+        return result
+
+    def _is_scratch(self, choice: Change) -> bool:
+        if not self.is_group(choice):
+            return False
+        return bool(tree.select(self._groups.compose([choice]).settings, "model.scratch"))
+
+    def _files_choose_model(self, changes: Sequence[Change]) -> bool:
+        """Whether a defaults list, and not a task's preset, chooses a model that has a name."""
+        picked = self._picked(changes)
+        if "model" in self._groups.presets(picked):
+            return False
+        return not tree.select(self._groups.outline(picked).settings, "model.scratch")
+
+    def _task_of(self, overrides: Sequence[str]) -> list[Change]:
+        """Return the choice of the task that an arm's stored overrides come to."""
+        picked = []
+        for text in overrides:
+            key, _, option = text.partition("=")
+            group = key.lstrip("+")
+            if group in self.groups and (group == "task" or group not in Config.model_fields):
+                value = json.loads(option) if option.startswith(('["', '{"')) else option
+                picked.append(Change(group, value, "set" if group == key else "add"))
+        task = self._groups.outline(self._picked(picked)).choices.get("task")
+        return [Change("task", task)] if task else []
+
+    def _picked(self, changes: Sequence[Change]) -> list[Change]:
+        return [change for change in changes if self.is_group(change)]
+
+    def _composed(self, changes: Sequence[Change]) -> Composition:
+        return self._groups.compose(self._picked(changes), changes)
+
+
+def depends_on_seed(settings: Tree) -> bool:
+    return bool(_USES_SEED.search(json.dumps(settings, default=str)))
+
+
+def _defaults(schema: type[BaseModel]) -> Tree:
+    defaults: Tree = {}
+    for name, field in schema.model_fields.items():
+        section = field.annotation
+        if isinstance(section, type) and issubclass(section, BaseModel) and section is not TaskConfig:
+            defaults[name] = _defaults(section)
+        else:
+            defaults[field.alias or name] = "???" if field.is_required() else field.default
+    return defaults
+
+
+def _with_aliases(settings: Tree) -> Tree:
+    trl = tree.select(settings, "train.trl")
+    for field in TRL_ALIASES.keys() & trl.keys() if isinstance(trl, dict) else ():
+        tree.apply(settings, Change(TRL_ALIASES[field], trl.pop(field)))
+    return settings

@@ -1,0 +1,98 @@
+"""Applies overrides to a composed config, with Hydra's rules for `+`, `++` and `~`."""
+
+import copy
+from collections.abc import Mapping
+from difflib import get_close_matches
+from typing import Any
+
+from ablate.planning.hydra.overrides import Change
+from ablate.spec.errors import UserError, suggest
+from ablate.spec.schema import flatten
+
+Tree = dict[str, Any]
+
+# Below these keys, names are the user's to choose, or are checked later: they need no `+`.
+OPEN = (
+    *("reward.weights.", "train.trl.", "task.components.", "eval.benchmarks."),
+    *("model.lora.", "model.chat_template_kwargs.", "launcher.sbatch.", "launcher.cpu_sbatch."),
+    *("launcher.services.", "advantage.args.", "task.column_types."),
+)
+_MISSING = object()
+
+
+def merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> Tree:
+    result = copy.deepcopy(dict(base))
+    for key, value in over.items():
+        both = isinstance(result.get(key), dict) and isinstance(value, dict)
+        result[key] = merged(result[key], value) if both else copy.deepcopy(value)
+    return result
+
+
+def select(tree: Any, key: str, default: Any = None) -> Any:
+    for part in key.split("."):
+        if isinstance(tree, list) and part.isdigit() and int(part) < len(tree):
+            tree = tree[int(part)]
+        elif isinstance(tree, dict) and part in tree:
+            tree = tree[part]
+        else:
+            return default
+    return tree
+
+
+def apply(tree: Tree, change: Change) -> None:
+    key, current = change.key, select(tree, change.key, _MISSING)
+    if current is _MISSING and (
+        change.action == "delete" or (change.action == "set" and not key.startswith(OPEN))
+    ):
+        raise UserError(f"unknown key {key}; {_closest_key(tree, key)}")
+    occupied = current is not _MISSING and current is not None and not isinstance(change.value, dict | list)
+    if change.action == "add" and occupied and not key.startswith(OPEN):
+        raise UserError(f"{change}: {key} exists already; leave out the +")
+    if change.action == "delete" and change.value not in (None, current):
+        raise UserError(f"{change}: {key} is {current}; write ~{key}")
+
+    *parents, name = key.split(".")
+    node: Any = tree
+    for part in parents:
+        place = int(part) if isinstance(node, list) and part.isdigit() else part
+        if isinstance(node, dict) and not isinstance(node.get(part), dict | list):
+            text = node[part] if isinstance(node.get(part), str) else ""
+            if change.action == "set" and text.startswith("${") and not key.startswith("task.components."):
+                raise UserError(f"{change}: {part} is {text} as a whole; change the key that it refers to")
+            # A component given as a bare path gains options.
+            node[part] = {"function": text} if text and key.startswith("task.components.") else {}
+        node = _child(node, place, key)
+    last = int(name) if isinstance(node, list) and name.isdigit() else name
+    if isinstance(node, list):
+        _child(node, last, key)
+    if change.action == "delete":
+        del node[last]
+    else:
+        both = isinstance(current, dict) and isinstance(change.value, dict)
+        node[last] = merged(current, change.value) if both else copy.deepcopy(change.value)
+
+
+def _child(node: Any, place: int | str, key: str) -> Any:
+    try:
+        return node[place]
+    except (IndexError, TypeError):
+        raise UserError(f"{key}: the list has no item {place}; give the whole list") from None
+
+
+def _closest_key(tree: Tree, key: str) -> str:
+    parent, _, name = key.rpartition(".")
+    siblings = select(tree, parent) if parent else tree
+    elsewhere = [known for known in flatten(tree) if known.endswith(f".{name}")]
+    if isinstance(siblings, dict) and (hint := suggest(name, siblings)).endswith("?"):
+        return hint.replace("mean ", f"mean {parent}." if parent else "mean ")
+    if elsewhere:
+        return f"did you mean {elsewhere[0]}?"
+    if siblings is None and (meant := get_close_matches(f"{parent}.", OPEN, n=1, cutoff=0.9)):
+        return f"did you mean {meant[0]}{name}?"
+    if (hint := suggest(key, flatten(tree))).endswith("?"):
+        return hint
+    return (
+        f"{parent} has {', '.join(siblings)}"
+        if parent and isinstance(siblings, dict)
+        else "see `ablate --help`"
+    )

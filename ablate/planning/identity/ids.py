@@ -1,0 +1,218 @@
+"""What a start policy, a run and an evaluation each depend on, and so what goes into their ids.
+
+An identity, which gives a new result its id, changes with every byte of its inputs. These records change only
+with what can decide the result, so they tell which stored results are still good.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ablate.dependencies.behaviour import Use, behaviour
+from ablate.dependencies.planned import Collector, PlannedInputs
+from ablate.dependencies.records import Record
+from ablate.planning.preflight.client import Facts
+from ablate.spec import usercode
+from ablate.spec.config import Config, TaskConfig
+from ablate.spec.ids import digest, identity, input_key
+from ablate.spec.plan import Cell, Stage, Trait
+from ablate.spec.schema import Role
+from ablate.tasks.loading import benchmarks, built_in_class, trained_part
+from ablate.trainers.batches import split_identity
+
+Inputs = Mapping[str, str]
+
+
+def with_traits(parts: dict[str, Any], traits: Sequence[Trait], *stages: Stage) -> dict[str, Any]:
+    """`parts` with the traits that concern any of `stages`."""
+    found = {trait.name: trait.value for trait in traits if set(trait.stages) & set(stages)}
+    return parts | {"traits": found} if found else parts
+
+
+def start_identity(config: Config, inputs: Inputs) -> dict[str, Any]:
+    model = identity(config.model, inputs)
+    parts: dict[str, Any] = {
+        "model": {key: value for key, value in model.items() if key not in ("lora", "dropout")}
+    }
+    if config.has_warm_start:
+        parts["task"] = _task(config.task, inputs, Role.SCORING, Role.EVAL_ONLY)
+        parts["warm_start"] = identity(config.warm_start, inputs)
+        parts["precision"] = config.train.precision
+    return parts
+
+
+def run_identity(
+    config: Config, inputs: Inputs, quick_test: bool, router_loss: bool = False
+) -> dict[str, Any]:
+    """All that decides a run's result but its seed."""
+    parts: dict[str, Any] = {
+        "task": _task(trained_part(config.task), inputs, Role.EVAL_ONLY),
+        **{
+            name: identity(getattr(config, name), inputs)
+            for name in ("model", "reward", "curriculum", "train")
+        },
+    }
+    parts["train"] |= split_identity(config, router_loss)
+    if advantage := identity(config.advantage, inputs):
+        parts["advantage"] = advantage
+    if config.has_warm_start:
+        parts["warm_start"] = identity(config.warm_start, inputs)
+    if config.train.command:
+        parts["variables"] = config.variables  # the script may read any of them
+    return parts | ({"quick_test": True} if quick_test else {})
+
+
+def evaluation_identity(
+    config: Config, inputs: Inputs, traits: Sequence[Trait] = (), seed: int | None = None
+) -> list[Any]:
+    """What all of a config's cells share. `seed` is given where it decides the samples, as in a probe."""
+    return [
+        with_traits(_task(config.task, inputs, Role.TRAIN_ONLY), traits, "evaluate"),
+        identity(config.eval if seed is None else config.eval.model_copy(update={"seed": seed}), inputs),
+        config.train.precision,
+    ]
+
+
+def plan_cells(
+    config: Config, inputs: Inputs, facts: Facts, shared: list[Any], policy: str, steps: list[int], last: int
+) -> list[Cell]:
+    """A cell for each step and benchmark, under the `evaluation_identity` that is `shared`."""
+    cells = []
+    for step in steps:
+        limits = [config.eval.limit, config.eval.intermediate_limit if 0 < step < last else None]
+        for dataset, source in benchmarks(config).items():
+            limit = min((size for size in limits if size and size < facts.eval_rows[dataset]), default=None)
+            data = source and inputs[input_key(Role.DATA, source)]
+            cells.append(
+                Cell(id=digest([policy, step, data, limit, shared]), step=step, dataset=dataset, limit=limit)
+            )
+    return cells
+
+
+def _task(task: TaskConfig, inputs: Inputs, *without: Role) -> dict[str, Any]:
+    parts = identity(task, inputs, without)
+    # Options such as a timeout leave nothing behind, and then neither does their entry.
+    components = {name: options for name, options in parts.pop("components", {}).items() if options}
+    return (
+        parts
+        | ({"components": components} if components else {})
+        | {"version": built_in_class(task.target).version}
+    )
+
+
+@dataclass
+class Needs:
+    config: Config
+    facts: Facts
+    fingerprints: dict[str, str]  # of all inputs, by `ids.input_key`
+    services: list[Trait]
+    planned: PlannedInputs
+    quick_test: bool
+    router_loss: bool
+
+    def of_start(self) -> Record:
+        inputs = self._collector()
+        settings = start_identity(self.config, inputs)
+        if self.config.has_warm_start:
+            self._apply_roles(settings["task"], inputs, Role.SCORING, Role.EVAL_ONLY)
+            settings = with_traits(settings, self.facts.traits, "warm_start")
+        return inputs.record(settings)
+
+    def of_run(self) -> Record:
+        config, inputs, unweighted = self.config, self._collector(), self._unweighted()
+        needed = {name for name in self.facts.own_components if name not in unweighted}
+        components = {name: options for name, options in config.task.components.items() if name in needed}
+        listed = {name for name, options in components.items() if options.function or options.model}
+        rewards = config.task.rewards if needed - listed else None
+        weights = {name: weight for name, weight in config.reward.weights.items() if name not in unweighted}
+        update = {
+            "task": config.task.model_copy(update={"components": components, "rewards": rewards}),
+            "reward": config.reward.model_copy(update={"weights": weights}),
+        }
+        settings = run_identity(config.model_copy(update=update), inputs, self.quick_test, self.router_loss)
+        self._apply_roles(settings["task"], inputs, Role.EVAL_ONLY)
+        settings = with_traits(settings, [*self.facts.traits, *self.services], *training_stages(config))
+        return inputs.record(settings, unweighted=self._places_of(unweighted))
+
+    def of_evaluation(self, dataset: str, seed: int | None) -> Record:
+        """`seed` is given where it decides the samples, as in a probe."""
+        inputs, source = self._collector(), benchmarks(self.config)[dataset]
+        task, decoding, precision = evaluation_identity(self.config, inputs, seed=seed)
+        self._apply_roles(task, inputs, Role.TRAIN_ONLY)
+        settings = {
+            "task": task,
+            "eval": decoding,
+            "train": {"precision": precision},
+            "benchmark": source and inputs[input_key(Role.DATA, source)],
+            "components": self.facts.own_components,
+        }
+        return inputs.record(with_traits(settings, [*self.facts.traits, *self.services], "evaluate"))
+
+    def of_verdicts(self, name: str) -> Record:
+        task, inputs = self.config.task, self._collector()
+        options = task.components[name]
+        is_listed = options.function or options.model
+        settings = {
+            "verdicts": name,
+            "options": identity(options.model_copy(update={"eval_only": False}), inputs),
+            "rewards": None if is_listed or not task.rewards else inputs[input_key(Role.CODE, task.rewards)],
+            "files": [inputs[input_key(Role.FILE, file)] for file in task.files],
+        }
+        others = {other for other in self.facts.own_components if other != name}
+        return inputs.record(settings, unweighted=self._places_of(others))
+
+    def component_code(self) -> dict[str, str]:
+        """A digest of each of the user's components, which neither its file's name nor the others change."""
+        own, digests = set(self.facts.own_components), {}
+        for name in self.facts.own_components:
+            options = self.config.task.components.get(name)
+            reference = (options and (options.model or options.function)) or self.config.task.rewards
+            if not reference or (options and options.model):
+                digests[name] = ""
+                continue
+            files = self.planned.files_behind(Role.CODE, reference)
+            sources = {self.planned.name(file): file.read_bytes() for file in files if file.suffix == ".py"}
+            function = usercode.split_file(reference)[1] if options and options.function else name
+            use = Use(frozenset(re.findall(r"\w+", function)), frozenset(self._places_of(own - {name})))
+            digests[name] = digest([function, sorted(behaviour(sources, use).values())])
+        return digests
+
+    def _collector(self) -> Collector:
+        return Collector(self.planned, self.fingerprints)
+
+    def _unweighted(self) -> set[str]:
+        """The user's components that have no say in training."""
+        config, own = self.config, self.facts.own_components
+        if config.advantage.function or config.train.command:  # they see every component of the reward
+            return {name for name in own if name not in config.reward.weights}
+        return {name for name in own if not config.reward.weights.get(name)}
+
+    def _places_of(self, components: set[str]) -> list[tuple[str, str]]:
+        """Where each of these components may be defined: its files, and its name there."""
+        places = []
+        for name in sorted(components):
+            options = self.config.task.components.get(name)
+            reference = options and options.function
+            defined = (
+                usercode.split_file(reference)[1].replace(":", ".").rpartition(".")[2] if reference else name
+            )
+            if not (options and options.model):
+                files = self.planned.files_behind(Role.CODE, reference or self.config.task.rewards)
+                places += [(self.planned.name(file), defined) for file in files]
+        return places
+
+    def _apply_roles(self, task: dict[str, Any], inputs: Collector, *without: Role) -> None:
+        """Treat the own keys of a user's task as its `Config` marks them."""
+        for key, marks in self.facts.task_roles.items():
+            if set(marks) & {Role.UNHASHED, *without}:
+                task.pop(key, None)
+            elif paths := self.facts.task_paths.get(key):
+                stand_ins = [inputs.add_file(Path(path)) for path in paths]
+                if isinstance(task.get(key, ""), str):
+                    task[key] = stand_ins[0]
+
+
+def training_stages(config: Config) -> list[Stage]:
+    return ["warm_start", "train"] if config.has_warm_start else ["train"]

@@ -1,0 +1,129 @@
+"""Launcher profiles, and the spellings of Hydra's submitit plugin."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ablate.launch.distributed import read_profile
+from ablate.launch.environment import warning_signal
+from ablate.planning import folders
+from ablate.planning.hydra import tree
+from ablate.planning.hydra.groups import setting_type
+from ablate.planning.hydra.overrides import Change
+from ablate.spec.errors import UserError
+from ablate.spec.launcher import LauncherConfig, require_one_line
+from ablate.spec.libraries import require_extra
+from ablate.spec.reader import read_yaml
+from ablate.spec.schema import validate
+from ablate.spec.secrets import require_no_keys
+
+_HYDRA_LAUNCHERS = {"submitit_slurm": "slurm", "submitit_local": "local", "basic": "local", "joblib": "local"}
+_HYDRA_KEYS = {
+    "gpus_per_node": "gpus_per_run",
+    "array_parallelism": "slots",
+    "n_jobs": "slots",
+    "max_num_timeout": "rounds",
+    "additional_parameters": "sbatch",
+    "name": "sbatch.job_name",
+}
+_HYDRA_SBATCH_KEYS = (
+    "gres",
+    "comment",
+    "exclude",
+    "cpus_per_gpu",
+    "gpus_per_task",
+    "mem_per_gpu",
+    "mem_per_cpu",
+)
+_SLURM_ONLY = (
+    *(
+        "partition",
+        "account",
+        "qos",
+        "constraint",
+        "timeout_min",
+        "signal_delay_s",
+        "mem_gb",
+        "cpus_per_task",
+    ),
+    *("nodes", "setup", "sbatch", "cpu_sbatch", "jobs_per_allocation", "max_array_size", "rounds"),
+)
+_OWN_SBATCH_OPTIONS = ("array", "signal", "output", "error", "ntasks", "ntasks_per_node", "nodes", "wrap")
+
+
+def is_launcher_key(key: str) -> bool:
+    return key.partition(".")[0] == "launcher" or key.startswith(("hydra/", "hydra."))
+
+
+def compose_launcher(
+    changes: Sequence[Change], project: Path, start: dict[str, Any] | None = None
+) -> LauncherConfig:
+    """The profile that `changes` choose, else `start`, else `local`; with the other changes applied."""
+    changes = [_from_hydra(change) for change in changes]
+    choice = next((str(c.value) for c in reversed(changes) if c.key == "launcher"), None)
+    profile = start if start and not choice else _profile(choice or "local", project, [])
+    settings = {"launcher": tree.merged(LauncherConfig().model_dump(), profile)}
+    for change in changes:
+        if change.key != "launcher":
+            tree.apply(settings, change)
+    require_no_keys(settings)
+    launcher = validate(LauncherConfig, settings["launcher"], "launcher.")
+    if launcher.kind == "local":
+        if key := next(
+            (k for k in _SLURM_ONLY if getattr(launcher, k) != getattr(LauncherConfig(), k)), None
+        ):
+            raise UserError(
+                f"launcher.{key} has no effect on a local launch; add launcher=slurm, or `extends: slurm`"
+            )
+    elif launcher.runs_per_gpu > 1:
+        raise UserError("launcher.runs_per_gpu is for local GPUs; on SLURM, see launcher.jobs_per_allocation")
+    _check_sbatch_options(launcher)
+    warning_signal()
+    if launcher.accelerate is None:
+        return launcher
+    path = folders.find("launchers/accelerate", "launcher.accelerate", launcher.accelerate, project)
+    if read_profile(path).get("distributed_type") == "DEEPSPEED":
+        require_extra("deepspeed", f"launcher.accelerate={path.stem}")
+    return launcher.model_copy(update={"accelerate": str(path)})
+
+
+def _check_sbatch_options(launcher: LauncherConfig) -> None:
+    for key in ("partition", "account", "qos", "constraint"):
+        require_one_line(f"launcher.{key}", getattr(launcher, key) or "")
+    for section in ("sbatch", "cpu_sbatch"):
+        for name, value in getattr(launcher, section).items():
+            key = f"launcher.{section}.{name}"
+            if not re.fullmatch(r"[A-Za-z][\w-]*", name):
+                raise UserError(f"{key!r} is not the name of an option; write it as in `mail-type: FAIL`")
+            if name.replace("-", "_") in _OWN_SBATCH_OPTIONS:
+                raise UserError(f"{key} is ablate's to set; see launcher.slots, nodes and signal_delay_s")
+            require_one_line(key, str(value))
+
+
+def _profile(name: str, project: Path, seen: list[str]) -> dict[str, Any]:
+    """A profile may name another under `extends`."""
+    if name in seen:
+        raise UserError(f"launcher={name}: the profile extends itself; give it another name than its base")
+    settings = read_yaml(
+        folders.find("launchers", "launcher", name, project), lambda keys: setting_type(("launcher", *keys))
+    )
+    base = settings.pop("extends", None)
+    if base is None:  # a user's slurm.yaml need not repeat what its name says
+        return {"kind": "slurm" if name == "slurm" else "local"} | settings
+    return tree.merged(_profile(str(base), project, [*seen, name]), settings)
+
+
+def _from_hydra(change: Change) -> Change:
+    if change.key == "hydra/launcher":
+        return Change("launcher", _HYDRA_LAUNCHERS.get(str(change.value), change.value))
+    if not change.key.startswith(("hydra/", "hydra.")):
+        return change
+    if not change.key.startswith("hydra.launcher."):
+        raise UserError(f"{change.key} is a setting of Hydra's own runner; use root=, name= and launcher.*")
+    name, dot, below = change.key.removeprefix("hydra.launcher.").partition(".")
+    if name == "tasks_per_node" and change.value == 1:
+        return Change("launcher.sbatch", {})  # what ablate asks for anyway
+    name = f"sbatch.{name}" if name in _HYDRA_SBATCH_KEYS else _HYDRA_KEYS.get(name, name)
+    return replace(change, key=f"launcher.{name}{dot}{below}", action="set")

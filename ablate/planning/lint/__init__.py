@@ -1,0 +1,1 @@
+"""Warnings about a design that is legal, and probably not what was meant."""

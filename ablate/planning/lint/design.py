@@ -1,0 +1,296 @@
+"""What is legal in a design, and probably not meant. It is found from the configs, once for each arm."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from ablate.planning.hydra.interpolation import keys_from_clock
+from ablate.planning.hydra.tree import Tree
+from ablate.planning.lint import equivalence
+from ablate.planning.lint.inert import inert_settings, why_shared
+from ablate.planning.resolve import Frozen
+from ablate.planning.sweep import Variant
+from ablate.report.units import listed
+from ablate.rewards.weights import schedule
+from ablate.spec.config import Config, CurriculumConfig
+from ablate.spec.plan import Block, Finding
+from ablate.spec.schema import flatten
+from ablate.spec.source_files import source_files
+
+ARMS = "{arms}"  # in a message that several arms may share, the place for their names
+_BUDGET = ("max_steps", "prompts_per_step", "num_generations")
+
+
+@dataclass(eq=False)
+class Member:
+    """An arm, with all that planning knows of it."""
+
+    variant: Variant
+    frozen: Frozen
+    settings: Tree  # with its interpolations still in it
+
+    @property
+    def config(self) -> Config:
+        return self.frozen.config
+
+    @cached_property
+    def label(self) -> str:
+        return "/".join(filter(None, [self.variant.block, self.variant.name]))
+
+    @cached_property
+    def typed(self) -> dict[str, str]:
+        """The value of each key that the arm's overrides name."""
+        values = flatten({change.key: change.value for change in self.variant.changes})
+        return {key: json.dumps(value) for key, value in values.items()}
+
+    @cached_property
+    def results_key(self) -> str:
+        return equivalence.results_key(self.frozen)
+
+    @cached_property
+    def training_key(self) -> str:
+        return equivalence.training_key(self.frozen)
+
+
+def design_warnings(arms: Sequence[Member], blocks: Sequence[Block], project: Path) -> list[Finding]:
+    """Each says what to change. An `info` is about what was clearly swept on purpose."""
+    findings = [*_of_arms(arms), *_idle_curriculum_keys(arms), *_unread_swept_keys(arms, project)]
+    findings += [*_shared_results(arms), *_from_the_clock(arms, project)]
+    for block in blocks:
+        members = [arm for arm in arms if arm.variant.block == block.label]
+        baseline = next(arm for arm in members if arm.variant.name == block.baseline)
+        findings += _equivalent(members)
+        if baseline.frozen.trains:
+            findings += [*_confounded(members, baseline), *_unequal_budgets(members)]
+    return findings
+
+
+def named(some: Collection[Member], among: Sequence[Member], most: int = 6) -> str:
+    """An arm that is meant in every block goes by its bare name."""
+    left_out = {arm.variant.name for arm in among if arm not in some}
+    return listed(
+        dict.fromkeys(a.label if a.variant.name in left_out else a.variant.name for a in some), most
+    )
+
+
+def _of_arms(arms: Sequence[Member]) -> Iterator[Finding]:
+    """Arms with the same warning share it. One about the data says which blocks have that data."""
+    warned: dict[tuple[str, str], dict[Member, None]] = defaultdict(dict)
+    swept = _differing_keys(arms)
+    for arm in arms:
+        for warning in _of_arm(arm, swept):
+            warned[warning][arm] = None
+    every_block = {arm.variant.block for arm in arms}
+    for (code, message), some in warned.items():
+        blocks = dict.fromkeys(arm.variant.block for arm in some)
+        where = f"in {listed(blocks)}, " * (ARMS not in message and len(blocks) < len(every_block))
+        message = where + message.replace(ARMS, named(some, arms))
+        yield Finding(code=code, arms=[arm.label for arm in some], message=message)
+
+
+def _differing_keys(arms: Sequence[Member]) -> list[str]:
+    """Return the keys that the arms' overrides give several values, or that only some of them set."""
+    keys = dict.fromkeys(key for arm in arms for key in arm.typed)
+    return [key for key in keys if len({arm.typed.get(key) for arm in arms}) > 1]
+
+
+def _shared_results(arms: Sequence[Member]) -> Iterator[Finding]:
+    """A key that has no part in ids, and so gives arms that are one and the same."""
+    for key in _differing_keys(arms):
+        why = why_shared(key)
+        if not arms[0].frozen.trains and key.startswith(("train.", "advantage.", "curriculum.")):
+            why = "a probe trains nothing; sweep it in a study that trains"
+        if not why:
+            continue
+        alike = defaultdict(list)
+        for arm in arms:
+            others = sorted(item for item in arm.typed.items() if item[0] != key)
+            alike[arm.results_key, *others].append(arm)
+        groups = (group for group in alike.values() if len({arm.typed.get(key) for arm in group}) > 1)
+        labels = [arm.label for group in groups for arm in group]
+        if labels:
+            message = f"{key} has no effect on a result, so its arms share their runs: {why}"
+            yield Finding(code="inert_setting", arms=labels, message=message)
+
+
+def _of_arm(arm: Member, swept: Collection[str]) -> Iterator[tuple[str, str]]:
+    config = arm.config
+    yield from ((notice.code, notice.message) for notice in arm.frozen.facts.warnings)
+    if config.train.command:
+        return
+    if config.train.num_generations == arm.frozen.facts.choices and arm.frozen.trains:
+        choices = arm.frozen.facts.choices
+        message = f"the task allows {choices} completions, so every group is all of them, and no more"
+        yield "few_choices", message
+    own = [key for key in swept if key in arm.typed]
+    for message in inert_settings(config, arm.frozen.facts, arm.typed, own, arm.frozen.trains):
+        yield "inert_setting", message
+    for name in config.variables:
+        if not _interpolates(arm.settings, name):
+            yield "unused_key", f"nothing reads {name}; refer to it as ${{{name}}}, or check its spelling"
+    if arm.frozen.trains:
+        yield from _of_curriculum(config, quick_test="quick_test" in arm.frozen.setup.identity)
+
+
+def _interpolates(settings: Tree, name: str) -> bool:
+    return bool(re.search(rf"\$\{{[^\"]*\b{re.escape(name)}\b", json.dumps(settings, default=str)))
+
+
+def _from_the_clock(arms: Sequence[Member], project: Path) -> Iterator[Finding]:
+    """`${now:...}` is harmless in a name. In what decides a result, it makes each command a new one."""
+    timed: dict[str, list[str]] = defaultdict(list)
+    for arm in arms:
+        for key in keys_from_clock(arm.settings, project):
+            evaluated = dict(zip(("task", "eval"), arm.frozen.evaluation, strict=False))
+            hashed = flatten(arm.frozen.setup.identity) | flatten(evaluated)
+            if key in hashed or f"variables.{key}" in hashed:
+                timed[key].append(arm.label)
+    for key, labels in timed.items():
+        message = (
+            f"{key} follows ${{now:...}}, so the same command gives new runs or evaluations once that time "
+            "has changed, and cannot resume these; write the value out"
+        )
+        yield Finding(code="depends_on_clock", arms=labels, message=message)
+
+
+def _of_curriculum(config: Config, quick_test: bool) -> Iterator[tuple[str, str]]:
+    points, steps = schedule(config.curriculum), config.train.max_steps
+    if not any(point.factors for point in points):
+        return
+    key = "curriculum.points" if config.curriculum.points else "curriculum.steps"
+    moved = {name for point in points for name, factor in point.factors.items() if factor != 1}
+    weighted = [name for name, weight in config.reward.weights.items() if weight]
+    endless = config.train.model_copy(update={"max_steps": max(steps, points[-1].step + 1)})
+    whole = config.model_copy(update={"train": endless})
+    if equivalence.course(whole) == equivalence.course(
+        whole.model_copy(update={"curriculum": CurriculumConfig()})
+    ):
+        if not moved:
+            cause = "its factors are all 1"
+        elif moved.isdisjoint(weighted):
+            cause = f"it holds back only what has no weight ({listed(sorted(moved))})"
+        else:
+            cause = f"it scales all that has weight ({listed(weighted)}) alike, and a common scale drops out"
+        fix = "set curriculum=none there, or hold back only a part of the reward"
+        yield "inert_curriculum", f"the curriculum changes nothing under {ARMS}: {cause}; {fix}"
+    elif points[-1].step >= steps and not quick_test:
+        yield (
+            "long_curriculum",
+            f"the curriculum takes {points[-1].step} steps and the run has {steps}, so its last weights are "
+            f"never used under {ARMS}; lower {key}, or raise train.max_steps",
+        )
+
+
+def _idle_curriculum_keys(arms: Sequence[Member]) -> Iterator[Finding]:
+    curricula = {arm.label: arm.config.curriculum for arm in arms}
+    if any(curriculum.components or curriculum.points for curriculum in curricula.values()):
+        return
+    for key in ("steps", "factor", "interpolation"):
+        default = CurriculumConfig.model_fields[key].default
+        if changed := [label for label, own in curricula.items() if getattr(own, key) != default]:
+            message = f"curriculum.{key} has no effect: name what to hold back in curriculum.components"
+            yield Finding(code="inert_curriculum", arms=changed, message=message)
+
+
+def _unread_swept_keys(arms: Sequence[Member], project: Path) -> Iterator[Finding]:
+    """A key whose values all give the same run, or one of a user's task that its code never names."""
+    first = arms[0]
+    for key in (key for key in first.variant.swept if key != "arm" and key not in first.config.variables):
+        alike = defaultdict(list)
+        for arm in arms:
+            others = [value for name, value in arm.variant.swept.items() if name != key]
+            alike[arm.variant.block, *others].append(arm)
+        rivals = [group for group in alike.values() if len(group) > 1]
+        section, _, name = key.partition(".")
+        if rivals and all(len({a.results_key for a in group}) == 1 for group in rivals):
+            cause = "every value gives the same runs and evaluations"
+        elif section == "task" and _never_named(name, first, project):
+            cause = f"the task's code never names {name}"
+        elif section == "warm_start" and not any(arm.config.has_warm_start for arm in arms):
+            cause = "there is no warm start"
+        else:
+            continue
+        message = f"{key} is swept, and nothing reads it: {cause}; check its spelling, or sweep another key"
+        yield Finding(code="unused_key", arms=[arm.label for arm in arms], message=message)
+
+
+def _never_named(name: str, arm: Member, project: Path) -> bool:
+    task = arm.config.task
+    if name not in (task.model_extra or {}) or arm.config.train.command or _interpolates(arm.settings, name):
+        return False
+    files = source_files(task.target, project)
+    sources = [file.read_text(errors="replace") for file in files if file.suffix == ".py"]
+    # Code that hands on its whole config may read any key.
+    return bool(sources) and not re.search(
+        rf"\b({re.escape(name)}|model_dump|model_extra)\b", "".join(sources)
+    )
+
+
+def _equivalent(arms: Sequence[Member]) -> Iterator[Finding]:
+    groups = defaultdict(list)
+    for arm in arms:
+        groups[arm.training_key].append(arm)
+    for group in (group for group in groups.values() if len(group) > 1):
+        labels = [arm.label for arm in group]
+        if len({arm.results_key for arm in group}) == 1:
+            cause = "are the same in all that decides a result, so they share their runs; keep one"
+        else:
+            cause = (
+                "train alike: their weights are proportional at every step, and only the ratios count; "
+                "keep one, or change a ratio"
+            )
+        yield Finding(code="equivalent_arms", arms=labels, message=f"{listed(labels)} {cause}")
+
+
+def _confounded(arms: Sequence[Member], baseline: Member) -> Iterator[Finding]:
+    """A grid is sound, since each of its arms is one change away from an arm nearer to the baseline."""
+    reference = equivalence.choices(baseline.frozen)
+    changes = {}
+    for arm in arms:
+        own = equivalence.choices(arm.frozen)
+        changes[arm] = frozenset((n, own.get(n)) for n in own | reference if own.get(n) != reference.get(n))
+    present = set(changes.values())
+    for arm, changed in changes.items():
+        # One option, such as `model=`, may set several things. That is one decision.
+        overrides = {(c.key, c.value_text) for c in arm.variant.changes}
+        overrides ^= {(c.key, c.value_text) for c in baseline.variant.changes}
+        decisions = {equivalence.choice_of(key) for key, _ in overrides}
+        in_a_grid = len(arm.variant.swept) > 1 and _grid_distance(arm, baseline) > 1
+        if (
+            min(len(changed), len(decisions)) < 2
+            or in_a_grid
+            or any(changed - {c} in present for c in changed)
+        ):
+            continue
+        things = listed(sorted(name for name, _ in changed))
+        yield Finding(
+            code="confounded_arms",
+            arms=[arm.label],
+            message=f"{arm.label} differs from {baseline.label} in {things} at once, so a gap between them "
+            "has no one cause; add arms that change one of these at a time",
+        )
+
+
+def _grid_distance(arm: Member, baseline: Member) -> int:
+    return sum(value != baseline.variant.swept.get(key) for key, value in arm.variant.swept.items())
+
+
+def _unequal_budgets(arms: Sequence[Member]) -> Iterator[Finding]:
+    for key in _BUDGET:
+        labels = defaultdict(list)
+        for arm in arms:
+            labels[getattr(arm.config.train, key)].append(arm.label)
+        if len(labels) > 1:
+            spellings = {f"train.{key}", *["train.epochs"] * (key == "max_steps")}
+            values = listed(f"{value} ({listed(names, most=2)})" for value, names in labels.items())
+            yield Finding(
+                code="unequal_budget",
+                severity="info" if spellings & arms[0].variant.swept.keys() else "warning",
+                arms=[arm.label for arm in arms],
+                message=f"train.{key} is {values}, so the arms learn from unequal numbers of episodes; "
+                "give all the same, unless the budget is the question",
+            )

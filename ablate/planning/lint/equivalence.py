@@ -1,0 +1,110 @@
+"""What GRPO can tell apart in two configs. It sees differences within a group, and mostly not their scale."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from ablate.planning.identity.ids import plan_cells
+from ablate.planning.resolve import Frozen
+from ablate.rewards.weights import phases, weights_at
+from ablate.spec.config import Config
+from ablate.spec.ids import digest
+from ablate.spec.schema import flatten
+
+_DIGITS = 9
+# Each of these is one choice of a design, however many keys it takes. Other sections count key by key.
+_CHOICES = {
+    "reward": "reward",
+    "task.rewards": "reward",
+    "task.components": "reward",
+    "curriculum": "curriculum",
+    "advantage": "advantage",
+    "model.lora": "model.lora",
+    "model": "model",
+    "warm_start": "warm_start",
+}
+
+Weights = dict[str, float]
+
+
+def results_key(arm: Frozen) -> str:
+    """Equal for arms that share their runs and evaluations."""
+    return digest([arm.start_id, arm.setup.identity, _services(arm), _evaluation(arm)])
+
+
+def training_key(arm: Frozen) -> str:
+    """Equal for arms that train alike, since their weights differ in nothing but a scale that drops out."""
+    config = arm.config
+    if not arm.trains or config.train.command:
+        return results_key(arm)
+    order = [config.curriculum.order_by, config.curriculum.levels] if config.curriculum.order_by else None
+    reward = [config.reward.normalize, config.reward.caps, course(config)]
+    identity = arm.setup.identity | {"reward": reward, "curriculum": order}
+    return digest([arm.start_id, identity, _services(arm), _evaluation(arm)])
+
+
+def course(config: Config) -> list[tuple[int, list[Weights]]]:
+    """The weights over a run, without whatever scale has no effect: each phase's start and three samples.
+
+    Weights move in a line within a phase, so two that are proportional at three steps are so throughout.
+    """
+    weights = config.reward.weights
+    stretches = [
+        (phase.start, [weights_at(weights, config.curriculum, phase[i]) for i in (0, len(phase) // 2, -1)])
+        for phase in phases(config.curriculum, config.train.max_steps)
+    ]
+    common = max(_size(sample) for _, samples in stretches for sample in samples)
+    each_step, whole_run = _scale_drops_out(config), _adam_undoes_scale(config)
+    result: list[tuple[int, list[Weights]]] = []
+    for start, samples in stretches:
+        units = [_divided(w, _size(w) if each_step else common if whole_run else 1.0) for w in samples]
+        if not result or any(unit != units[0] for unit in (*result[-1][1], *units)):
+            result.append((start, units))
+    return result
+
+
+def choices(arm: Frozen) -> dict[str, str]:
+    """What decides an arm's training, as the things that a designer would say that they had changed."""
+    grouped: dict[str, dict[str, Any]] = {}
+    for key, value in flatten(arm.setup.identity).items():
+        grouped.setdefault(choice_of(key), {})[key] = value
+    return {name: digest(values) for name, values in grouped.items()}
+
+
+def choice_of(key: str) -> str:
+    return next((name for prefix, name in _CHOICES.items() if f"{key}.".startswith(f"{prefix}.")), key)
+
+
+def _scale_drops_out(config: Config) -> bool:
+    if config.reward.normalize or config.train.scales_each_component:
+        return True
+    return config.advantage.scale != "none" and not (config.reward.caps or config.advantage.function)
+
+
+def _adam_undoes_scale(config: Config) -> bool:
+    """Unscaled advantages scale the whole gradient, unless it has another term."""
+    trl, advantage = config.train.trl, config.advantage
+    other_terms = trl.get("beta") or trl.get("entropy_coef") or advantage.kind == "sibling"
+    return "adam" in trl.get("optim", "adam") and not (
+        other_terms or config.reward.caps or advantage.function
+    )
+
+
+def _size(weights: Mapping[str, float]) -> float:
+    return math.fsum(map(abs, weights.values()))
+
+
+def _divided(weights: Mapping[str, float], scale: float) -> Weights:
+    return {name: float(f"{weight / scale:.{_DIGITS}g}") for name, weight in weights.items() if weight}
+
+
+def _services(arm: Frozen) -> dict[str, Any]:
+    return {service.name: service.value for service in arm.needs.services}
+
+
+def _evaluation(arm: Frozen) -> list[str]:
+    """Return ids for the evaluations at the start, and at the first step of a learning curve."""
+    every, last = arm.config.eval.every, arm.config.train.max_steps
+    steps = [0, every] if arm.trains and every and every < last else [0]
+    cells = plan_cells(arm.config, arm.setup.eval_inputs, arm.facts, arm.evaluation, "", steps, last)
+    return [cell.id for cell in cells]

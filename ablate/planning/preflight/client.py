@@ -1,0 +1,118 @@
+"""What only the task's own code, a tokenizer or TRL can tell about a config.
+
+Planning runs none of these itself. One subprocess answers for all arms, and each answer is kept
+for as long as all that it read stays the same.
+"""
+
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from ablate.dependencies import journal
+from ablate.dependencies.planned import runs_users_code
+from ablate.dependencies.present import Present
+from ablate.launch.environment import for_jobs
+from ablate.spec.config import Config
+from ablate.spec.errors import UserError
+from ablate.spec.ids import digest
+from ablate.spec.libraries import require_supported_versions
+from ablate.spec.plan import Direction, Notice, Trait
+from ablate.spec.schema import Role
+from ablate.spec.version import library_versions
+from ablate.store.files import try_json, write_json
+from ablate.tasks.loading import built_in_class
+
+# The files through which the subprocess is asked, and answers.
+QUESTIONS, VARIABLES, ANSWERS, JOURNAL = "questions.json", "variables.json", "answers.json", "journal"
+
+
+class Facts(BaseModel):
+    components: list[str]
+    own_components: list[str] = []  # the user's, rewarded or `eval_only`
+    directions: dict[str, Direction | None]
+    columns: list[str]  # the first is the task's own choice of metric
+    has_cap: bool
+    choices: int | None = None  # how many completions the task allows, if beam search ranks them
+    train_rows: int
+    eval_rows: dict[str, int]
+    warnings: list[Notice]
+    traits: list[Trait] = []
+    # Of a user's task, whose `Config` planning cannot import: each own key's roles, and the paths in it.
+    task_roles: dict[str, list[Role]] = {}
+    task_paths: dict[str, list[str]] = {}
+    used: list[tuple[str, str, Any]] = []  # the journal of the process that found all this
+
+
+class Question(BaseModel):
+    config: dict[str, Any]
+    inputs: dict[str, str]
+    trains: bool
+
+
+def gather_facts(questions: Sequence[tuple[Config, dict[str, str], bool]], present: Present) -> list[Facts]:
+    require_supported_versions()
+    versions = library_versions()
+    keys = [digest([_relevant(config), inputs, trains, versions]) for config, inputs, trains in questions]
+    known = {key: _recall(key, present) for key in set(keys)}
+    unknown = {
+        key: Question(config=config.model_dump(mode="json"), inputs=inputs, trains=trains).model_dump()
+        for key, (config, inputs, trains) in zip(keys, questions, strict=True)
+        if known[key] is None
+    }
+    if unknown:
+        for key, facts in _ask(unknown, present).items():
+            present.store.remember("facts", key, facts)
+            known[key] = facts
+    return [Facts.model_validate(known[key]) for key in keys]
+
+
+def _recall(key: str, present: Present) -> dict[str, Any] | None:
+    facts: dict[str, Any] | None = present.store.recall("facts", key)
+    return None if facts is None or present.differs_from(facts.get("used", [])) else facts
+
+
+def _relevant(config: Config) -> dict[str, Any]:
+    """Arms that differ in their weights or rates alone share one answer."""
+    parts: Any = {
+        "task": True,
+        "model": True,
+        "warm_start": True,
+        "curriculum": {"order_by", "levels"},
+        "advantage": {"function", "args"},
+        "train": {"trl", "command", "precision", "device"},
+        "eval": {"benchmarks": True, "temperature": True, "server": {"url"}},
+    }
+    relevant = config.model_dump(mode="json", include=parts)
+    if config.task.rewards or config.task.components:  # which of the user's components count, and are used
+        reward, train = config.reward, config.train
+        used = {name: bool(weight) for name, weight in reward.weights.items()}
+        relevant["use"] = [used, bool(reward.default_weight), config.eval.metric]
+        relevant["length"] = [train.max_steps, train.epochs, train.prompts_per_step]
+    return relevant | {"version": built_in_class(config.task.target).version}
+
+
+def _ask(questions: dict[str, Any], present: Present) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        write_json(Path(folder, QUESTIONS), questions)
+        if any(runs_users_code(question["inputs"]) for question in questions.values()):
+            write_json(Path(folder, VARIABLES), present.hashes)
+        ended = subprocess.run(
+            [sys.executable, "-m", "ablate.planning.preflight.process", str(present.store.root), folder],
+            cwd=present.project,
+            env=for_jobs(),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            check=False,
+        )
+        answer, used = try_json(Path(folder, ANSWERS)), journal.read(str(Path(folder, JOURNAL)))
+    if answer is None:
+        last_line = ended.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise UserError(f"loading the task's code ended with status {ended.returncode}: {last_line}")
+    if "error" in answer:
+        raise UserError(answer["error"])
+    return {key: facts | {"used": used} for key, facts in answer["facts"].items()}

@@ -1,0 +1,185 @@
+"""The subprocess that loads a task, its data and its tokenizer, to find mistakes before any job starts."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from ablate.dependencies import watcher
+from ablate.dependencies.planned import watch
+from ablate.evaluate.traces import GENERATION_METRICS
+from ablate.planning.preflight.client import ANSWERS, JOURNAL, QUESTIONS, VARIABLES, Facts, Question
+from ablate.planning.preflight.components import check_components, check_warm_start
+from ablate.planning.preflight.model import Sources, check_model
+from ablate.planning.validate import check_ranked_fields
+from ablate.report.units import listed
+from ablate.rewards.advantage import own_function
+from ablate.rewards.order import difficulties
+from ablate.spec import usercode
+from ablate.spec.config import Config
+from ablate.spec.errors import UserError, one_line
+from ablate.spec.ids import map_inputs
+from ablate.spec.plan import Notice
+from ablate.spec.reader import Row, read_json
+from ablate.spec.schema import Role, roles
+from ablate.store.files import write_json
+from ablate.store.inputs import Inputs
+from ablate.store.root import Store
+from ablate.tasks.base import Task, data_warnings, traits_of
+from ablate.tasks.loading import benchmarks, build_task, built_in_class, with_task_schema
+from ablate.tasks.scorer import Scorer
+from ablate.trainers.demonstrations import demonstrated_episodes
+from ablate.trainers.trl.fields import check_fields
+
+
+def leaked_rows(task: Task, train_rows: Sequence[Row], eval_rows: Sequence[Row]) -> list[Row]:
+    """Rows are the same if their prompts are, but for letter case and spacing, unless the task knows better.
+
+    Where most training rows share their prompts, as in a game, all of a row but its id has to agree.
+    """
+    if train_rows and task.sameness(train_rows[0]) is not None:
+        seen = {_plain(task.sameness(row)) for row in train_rows}
+        return [row for row in eval_rows if _plain(task.sameness(row)) in seen]
+    seen = {_plain(task.prompt(row)) for row in train_rows}
+    if 2 * len(seen) > len(train_rows):
+        return [row for row in eval_rows if _plain(task.prompt(row)) in seen]
+    seen = set(map(_content, train_rows))
+    return [row for row in eval_rows if _content(row) in seen]
+
+
+def _content(row: Row) -> str:
+    return _plain({name: value for name, value in row.items() if name.casefold() != "id"})
+
+
+def _plain(value: Any) -> str:
+    if isinstance(value, list) and all(isinstance(message, dict) for message in value):
+        value = " ".join(str(message.get("content")) for message in value)
+    text = value if isinstance(value, str) else json.dumps(value, sort_keys=True, default=str)
+    return " ".join(text.casefold().split())
+
+
+def examine(question: Question, inputs: Inputs) -> Facts:
+    config = inputs.localize(with_task_schema(Config.model_validate(question.config)), question.inputs)
+    task = build_task(config.task)
+    scorer = Scorer(task, reward=config.reward)
+    if not (scorer.components if question.trains else scorer.directions):
+        raise UserError(
+            "the task has no reward components; set task.rewards=rewards.py, or list task.components"
+        )
+
+    needs_training_rows = question.trains or config.has_warm_start
+    train_rows = task.rows(config.task.data, "train") if needs_training_rows else []
+    eval_rows = {name: task.rows(source, "test") for name, source in benchmarks(config).items()}
+    sources = {config.task.data or "the training data": train_rows} if train_rows else {}
+    sources |= {benchmarks(config)[name] or "the held-out data": rows for name, rows in eval_rows.items()}
+    if question.trains:
+        task.check_split(train_rows, config.task.data, "train")
+    for name, rows in eval_rows.items():
+        task.check_split(rows, benchmarks(config)[name], "test")
+    ranks = difficulties(train_rows, config.curriculum)
+    if config.advantage.function and question.trains:
+        own_function(config.advantage)
+    if config.has_warm_start:
+        demonstrated_episodes(task, train_rows[:64], config)
+    if config.train.trl and not config.train.command:
+        if task.choices:
+            check_ranked_fields(config.train.trl)
+        check_fields(config.train.trl)
+    model_warnings, traits = check_model(config, task, sources, train_rows, question.trains)
+    component_warnings, component_traits = check_components(config, scorer, sources, train_rows)
+    start_warnings, start_traits = check_warm_start(config, task)
+
+    leading = list(task.metrics) or list(scorer.directions)
+    added = [component.name for component in scorer.added if component.options.eval_only]
+    return Facts(
+        components=scorer.components,
+        own_components=[component.name for component in scorer.added],
+        directions=scorer.directions | GENERATION_METRICS,
+        columns=list(dict.fromkeys([*leading, *added])),
+        has_cap=task.has_cap,
+        choices=len(task.choices.texts) if task.choices else None,
+        train_rows=len(train_rows),
+        eval_rows={name: len(rows) for name, rows in eval_rows.items()},
+        warnings=[
+            Notice(code="suspect_rows", message=f"{Path(source).name}: {warning}")
+            for source, rows in sources.items()
+            for warning in task.row_warnings(rows)
+        ]
+        + [*_leaks(config, task, train_rows, eval_rows), *_flat_order(config, ranks), *model_warnings]
+        + [*data_warnings(task, sources), *component_warnings, *start_warnings],
+        traits=[*traits, *traits_of(task, sources), *component_traits, *start_traits],
+        **_own_keys(task, config, inputs),
+    )
+
+
+def _leaks(config: Config, task: Task, train_rows: Sequence[Row], eval_rows: Sources) -> Iterator[Notice]:
+    for name, rows in eval_rows.items():
+        if leaked := [row["id"] for row in leaked_rows(task, train_rows, rows)]:
+            held_out, trained = (
+                benchmarks(config)[name] or "the held-out data",
+                config.task.data or "training",
+            )
+            parts = 2 if Path(held_out).name == Path(trained).name else 1  # as train/x.csv and test/x.csv
+            held_out, trained = ("/".join(Path(file).parts[-parts:]) for file in (held_out, trained))
+            verb, ids = ("occurs", "id") if len(leaked) == 1 else ("occur", "ids")
+            yield Notice(
+                code="train_eval_overlap",
+                message=f"{len(leaked):,} of the {len(rows):,} rows of {held_out} also {verb} in "
+                f"{trained} ({ids} {listed(leaked, most=3)}), so recall counts as skill; "
+                "keep each row on one side only",
+            )
+
+
+def _flat_order(config: Config, ranks: list[float] | None) -> Iterator[Notice]:
+    if ranks and min(ranks) == max(ranks):
+        message = (
+            f"curriculum.order_by={config.curriculum.order_by} is the same in every row, so it orders nothing"
+        )
+        yield Notice(code="inert_curriculum", message=f"{message}; name a field that varies")
+
+
+def _own_keys(task: Task, config: Config, inputs: Inputs) -> dict[str, Any]:
+    """Return the roles and paths of the keys that a user's task declares in its `Config`."""
+    known = built_in_class(config.task.target).Config.model_fields
+    own = [name for name in type(task.config).model_fields if name not in known]
+    paths: dict[str, list[str]] = {}
+
+    def note(role: Role, reference: str, key: str) -> str:
+        if key.partition(".")[0] in own and role in (Role.FILE, Role.DATA, Role.MODEL):
+            anchored = inputs.anchor(role, str(reference), f"task.{key}")
+            if Path(anchored).is_absolute():
+                paths.setdefault(key.partition(".")[0], []).append(anchored)
+        return reference
+
+    map_inputs(task.config, note)
+    watcher.note_files([path for found in paths.values() for path in found])
+    marks = {name: sorted(role.value for role in roles(task.config, name)) for name in own}
+    return {"task_roles": marks, "task_paths": paths}
+
+
+def main(root: str, folder: str) -> None:
+    store, project = Store(Path(root)), Path.cwd()
+    usercode.import_from(project)
+    inputs = Inputs(store, project)
+    answer: dict[str, Any]
+    try:
+        asked = read_json(Path(folder, QUESTIONS))
+        questions = {key: Question.model_validate(value) for key, value in asked.items()}
+        if Path(folder, VARIABLES).exists():
+            planned = [question.inputs for question in questions.values()]
+            watch(store, Path(folder, JOURNAL), Path(folder, VARIABLES), planned)
+        facts = {key: examine(question, inputs) for key, question in questions.items()}
+        answer = {"facts": {key: found.model_dump(mode="json") for key, found in facts.items()}}
+    except UserError as error:
+        answer = {"error": str(error)}
+    except Exception as error:
+        answer = {"error": ": ".join(filter(None, [usercode.place_of(error), one_line(error)]))}
+    watcher.finish()
+    write_json(Path(folder, ANSWERS), answer)
+    os._exit(0)  # the user's code may have started threads
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

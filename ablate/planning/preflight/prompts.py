@@ -1,0 +1,274 @@
+"""The part of the preflight that reads the prompts as the model will, and checks where it will stop."""
+
+import inspect
+import json
+import re
+from collections.abc import Iterator, Sequence
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+from ablate.rollout.codec import Codec, TemplateRefusal
+from ablate.rollout.loop import require_room
+from ablate.rollout.templates import lost_message, lost_text, marked
+from ablate.spec.config import Config, ModelConfig
+from ablate.spec.errors import UserError, one_line
+from ablate.spec.plan import Notice, Stage, Trait
+from ablate.spec.reader import Row
+from ablate.tasks.base import Task
+from ablate.tasks.episode import Message, Prompt
+from ablate.trainers.demonstrations import demonstrated_episodes
+
+Sources = dict[str, list[Row]]
+
+_USUAL_DATE = ModelConfig.model_fields["date"].default
+# They differ in the year, the month, the day and the day of the week.
+_TWO_DATES = ("2001-02-03", "2012-11-25")
+_ESCAPE = re.compile(r"\\[nrt]")
+_SURE_ESCAPE = re.compile(r"\\[nrt](?![a-z])")  # and not LaTeX, as in \newline or \text
+
+
+def check_prompts(
+    config: Config, task: Task, sources: Sources, train_rows: Sequence[Row], embeddings: int | None
+) -> Iterator[Notice | Trait]:
+    """Refuse rows that the model would not see whole, and stop strings at which it could not stop.
+
+    `embeddings` is how many tokens the model has, where that may be fewer than its tokenizer has.
+    """
+    _check_date(config.model.date)
+    yield from _check_typed_stops(getattr(config.task, "stop", None))
+    prompts = [task.prompt(row) for rows in sources.values() for row in rows]
+    if config.model.scratch and _fit_scratch_model(config, task, prompts):
+        yield from _idle_template_settings(config, template="", prints_date=False)
+        return
+    codec = _codec(config, task, train_rows)
+    chats = [prompt for prompt in prompts if not isinstance(prompt, str)]
+    reader = _Reader(config, task, codec, embeddings)
+    for source, rows in sources.items():
+        yield from reader.read(source, rows)
+    if chats and task.observation_role not in (None, "user"):
+        codec.reply_role(task.observation_role, bool(task.tools))
+    yield from _check_stops(config, task, codec, prompts)
+    yield from _check_template(config, task, codec, chats)
+
+
+def inert(message: str) -> Notice:
+    return Notice(code="inert_setting", message=message)
+
+
+def stages_that_play(config: Config) -> list[Stage]:
+    """Return the stages whose results follow from how `ablate` prompts the model."""
+    if config.has_warm_start:
+        return ["warm_start", "train", "evaluate"]
+    return ["evaluate"] if config.train.command else ["train", "evaluate"]
+
+
+def _fit_scratch_model(config: Config, task: Task, prompts: Sequence[Prompt]) -> bool:
+    """Whether all is well without a look at the tokenizer, which takes seconds to train."""
+    assert config.model.scratch
+    messages = (message for prompt in prompts if not isinstance(prompt, str) for message in prompt)
+    return (
+        # Its tokens are at least a byte long.
+        all(len(json.dumps(prompt)) < config.model.scratch.context for prompt in prompts)
+        and all(isinstance(m.get("content"), str) and not m.get("tool_calls") for m in messages)
+        and not any("<|" in text for text in task.stop)
+        and "chat_template" not in config.model.chat_template_kwargs
+    )
+
+
+def _codec(config: Config, task: Task, train_rows: Sequence[Row]) -> Codec:
+    if config.model.scratch:
+        from ablate.trainers.tiny import build_codec
+
+        words = [*task.words, *task.new_tokens]
+        return build_codec(demonstrated_episodes(task, train_rows, config), config, words)
+
+    from ablate.rollout.policy import Policy
+    from ablate.trainers.model_setup import extend_tokenizer
+
+    try:
+        codec = Policy.given(config).load_codec()
+    except (OSError, ValueError) as error:
+        raise UserError(f"model.name={config.model.name} cannot be loaded: {one_line(error)}") from None
+    missing = extend_tokenizer(codec.tokenizer, task.new_tokens)
+    if missing and not config.has_warm_start:
+        raise UserError(
+            f"the model lacks {len(missing)} of the task's tokens, such as {missing[0]}, and only a "
+            "warm start adds them; set warm_start.steps above 0, or give a model that has them"
+        )
+    return codec
+
+
+class _Reader:
+    """Turns each row's prompt into tokens, and looks at what becomes of it."""
+
+    def __init__(self, config: Config, task: Task, codec: Codec, embeddings: int | None) -> None:
+        self._task, self._codec, self._embeddings = task, codec, embeddings
+        self._system_prompt = getattr(config.task, "system_prompt", None)
+        self._shown: set[str] = set()  # the shapes of dialogue of which the template shows every message
+
+    def read(self, source: str, rows: Sequence[Row]) -> Iterator[Notice]:
+        suspect: dict[str, list[Any]] = {}
+        for row in rows:
+            try:
+                for doubt in self._doubts(row):
+                    suspect.setdefault(doubt, []).append(row["id"])
+            except UserError as error:
+                raise UserError(f"{source}: {error}") from None
+        for doubt, ids in suspect.items():
+            where = f"in {len(ids):,} of {len(rows):,} rows, such as {ids[0]}"
+            yield Notice(code="suspect_rows", message=f"{Path(source).name}: {where}, {doubt}")
+
+    def _doubts(self, row: Row) -> Iterator[str]:
+        codec, tokenizer, prompt = self._codec, self._codec.tokenizer, self._task.prompt(row)
+        if isinstance(prompt, str):
+            text, ids = prompt, codec.prompt_ids(prompt)
+        else:
+            text = self._chat_text(row, prompt)
+            ids = codec.encode(text)
+            if lost_text(prompt, text):
+                yield "the chat template leaves out a part of a message, such as earlier reasoning"
+        require_room(row, len(ids), codec.context)
+        self._require_embeddings(row, ids)
+        start, end, unknown = tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.unk_token_id
+        if ids[:2] == [start, start]:
+            yield (
+                f"the prompt already begins with the start token {tokenizer.bos_token}, so the model "
+                "sees it twice; take it out of the text"
+            )
+        if isinstance(prompt, str) and ids[-1] == end and not text.rstrip().endswith(tokenizer.eos_token):
+            yield "the tokenizer puts its end token after the prompt; save it with add_eos_token=False"
+        if unknown not in (start, end) and unknown in ids and tokenizer.unk_token not in text:
+            yield f"the tokenizer cannot spell a part of the prompt, and the model sees {tokenizer.unk_token}"
+
+    def _chat_text(self, row: Row, prompt: list[Message]) -> str:
+        try:
+            text = self._codec.chat_text(prompt, self._task.tools)
+        except TemplateRefusal as refusal:
+            if prompt[0]["role"] == "system" and self._renders(prompt[1:]):
+                raise self._fault(row, "system", "refuses", f" ({refusal.cause})") from None
+            raise UserError(f"row {row['id']}: {refusal}") from None
+        stand_in = marked(prompt)
+        shape = json.dumps(stand_in, default=str)
+        if shape not in self._shown:
+            lost = lost_message(stand_in, self._codec.chat_text(stand_in, self._task.tools))
+            if lost:
+                raise self._fault(row, *lost)
+            self._shown.add(shape)
+        return text
+
+    def _renders(self, prompt: list[Message]) -> bool:
+        try:
+            return bool(prompt and self._codec.chat_text(prompt, self._task.tools))
+        except TemplateRefusal:
+            return False
+
+    def _fault(self, row: Row, role: str, verb: str, cause: str = "") -> UserError:
+        article = "an" if role.startswith("a") else "a"
+        fault = f"this model's chat template {verb} {article} {role} message{cause}"
+        if role == "system" and self._system_prompt:
+            return UserError(
+                f"{fault}, and task.system_prompt gives one; unset it, and put its text into the prompts"
+            )
+        return UserError(
+            f"{fault}, and row {row['id']} has one; write it as plain text in a user message, "
+            "or choose another model"
+        )
+
+    def _require_embeddings(self, row: Row, ids: list[int]) -> None:
+        if not ids:
+            raise UserError(
+                f"the prompt of row {row['id']} has no tokens; the model's folder may lack its tokenizer"
+            )
+        if self._embeddings and max(ids) >= self._embeddings:
+            token = self._codec.tokenizer.convert_ids_to_tokens(max(ids))
+            raise UserError(
+                f"the prompt of row {row['id']} has the token {token}, for which the model has no "
+                "embedding; call resize_token_embeddings, and save the model again"
+            )
+
+
+def _check_typed_stops(stop: Any) -> Iterator[Notice]:
+    """A shell and Hydra leave a backslash as it is."""
+    for text in stop if isinstance(stop, list) else ():
+        if text == "":
+            raise UserError("task.stop has an empty string, at which every turn would end; take it out")
+        if isinstance(text, str) and _ESCAPE.search(text):
+            letter = _ESCAPE.findall(text)[0][1]
+            meant = {"n": "newline", "r": "carriage return", "t": "tab"}[letter]
+            message = (
+                f"task.stop has {text}, with a backslash and the letter {letter}, which is no {meant}; "
+                f"""for a {meant}, write $'task.stop=["{text}"]' in bash, or "{text}" in a YAML file"""
+            )
+            if _SURE_ESCAPE.search(text):
+                raise UserError(message)
+            yield Notice(code="suspect_stop", message=message)
+
+
+def _check_stops(
+    config: Config, task: Task, codec: Codec, prompts: Sequence[Prompt]
+) -> Iterator[Notice | Trait]:
+    kinds = {isinstance(prompt, str): prompt for prompt in prompts}.values()
+    ends = set.intersection(*map(codec.end_ids, kinds)) if kinds else set()
+    if codec.stop_ids(task.stop) - ends:
+        reason = "a turn ends at a stop string that is a special token"
+        yield Trait(name="special_stop", stages=stages_that_play(config), reason=reason)
+    for text in task.stop:
+        held = [token for token in codec.special_ids if token in text]
+        if text in held or any(codec.special_ids[token] in ends for token in held):
+            continue
+        if held:
+            raise UserError(
+                f"the stop string {text!r} has the special token {held[0]}, which decoded text never "
+                f"shows; give {held[0]} alone as a stop string"
+            )
+        whole = next(
+            (token for token in codec.special_ids if text in token and 2 * len(text) > len(token)), None
+        )
+        if whole and codec.special_ids[whole] not in ends:
+            message = f"the stop string {text!r} does not stop at the special token {whole}; give all of it"
+            yield Notice(code="suspect_stop", message=message)
+        elif text not in codec.decode(codec.encode(f"a{text}")) + codec.decode(codec.encode(text)):
+            message = f"the model's tokenizer cannot spell the stop string {text!r}, so it ends no turn"
+            yield Notice(code="suspect_stop", message=message)
+
+
+def _check_date(text: str) -> None:
+    try:
+        date.fromisoformat(text)
+    except ValueError as error:
+        raise UserError(f"model.date={text}: {error}; write it as YEAR-MONTH-DAY") from None
+
+
+def _check_template(
+    config: Config, task: Task, codec: Codec, chats: Sequence[list[Message]]
+) -> Iterator[Notice | Trait]:
+    settings, stages = config.model.chat_template_kwargs, stages_that_play(config)
+    template = str(settings.get("chat_template") or codec.tokenizer.chat_template) if chats else ""
+    prints_date = False
+    if "strftime_now" in template:
+        one, other = (Codec(codec.tokenizer, None, settings, date=day) for day in _TWO_DATES)
+        prints_date = any(one.chat_text(c, task.tools) != other.chat_text(c, task.tools) for c in chats)
+    if prints_date:
+        yield Trait(name="fixed_date", stages=stages, reason="the chat template prints model.date as today")
+    if chats and "chat_template" in settings and not codec.tokenizer.chat_template:
+        reason = "prompts follow model.chat_template_kwargs.chat_template"
+        yield Trait(name="given_template", stages=stages, reason=reason)
+    if getattr(codec.tokenizer, "sanitize_control_tokens", False) and any(
+        codec.prompt_ids(chat, task.tools) != codec.encode(codec.chat_text(chat, task.tools))
+        for chat in chats
+    ):
+        reason = "control tokens in a message are read as text, as the model's tokenizer asks"
+        yield Trait(name="control_tokens_as_text", stages=stages, reason=reason)
+    read = inspect.signature(codec.tokenizer.apply_chat_template).parameters if chats else ()
+    yield from _idle_template_settings(config, " ".join([template, *read]), prints_date)
+
+
+def _idle_template_settings(config: Config, template: str, prints_date: bool) -> Iterator[Notice]:
+    if config.train.command:  # the script may read them
+        return
+    if config.model.date != _USUAL_DATE and not prints_date:
+        yield inert("model.date has no effect, since no chat template prints the date in these prompts")
+    for name in config.model.chat_template_kwargs:
+        if not re.search(rf"\b{re.escape(name)}\b", template):
+            yield inert(f"model.chat_template_kwargs.{name} has no effect, since no chat template reads it")

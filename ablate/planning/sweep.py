@@ -1,0 +1,289 @@
+"""What a command asks for, and the arms and seeds that this comes to."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from ablate.planning import folders
+from ablate.planning.hydra.compose import Composer
+from ablate.planning.hydra.groups import setting_type
+from ablate.planning.hydra.overrides import Axis, Change, from_file, parse
+from ablate.planning.launchers import is_launcher_key
+from ablate.spec.errors import UserError, suggest
+from ablate.spec.limits import MAX_RUNS
+from ablate.spec.reader import read_json, read_yaml
+from ablate.spec.schema import Number, Section, Whole, expected_type, validate
+
+DEFAULT_SWEEP = "reward_weights"
+# They say where and how a study runs, and have one value for all of it.
+_STUDY_KEYS = ("root", "name", "sweep", "baseline", "by", "tracking")
+
+
+@dataclass
+class Request:
+    overrides: list[str] = field(default_factory=list)
+    multirun: bool = False
+    dry_run: bool = False
+    quick_test: bool = False
+    reuse: bool = False
+    retrain: list[str] | None = None  # the arms to train again; empty for all
+    probe: bool = False  # evaluate the model as it is, and train nothing
+    experiments: list[str] = field(default_factory=list)
+    base_model: str | None = None
+    reward_config: Path | None = None
+    command: list[str] = field(default_factory=list)
+    project: Path = field(default_factory=Path.cwd)
+
+
+@dataclass
+class Variant:
+    """An arm before its config is composed."""
+
+    name: str
+    block: str
+    changes: list[Change]
+    swept: dict[str, str]
+
+
+@dataclass
+class Design:
+    name: str  # unless the config gives one
+    variants: list[Variant]
+    seeds: list[Any] | None  # None leaves them to the config
+    launcher: list[Change]
+    probe: bool
+
+
+class SweepFile(Section):
+    overrides: list[str] | dict[str, Any] = []
+    arms: dict[str, list[str] | dict[str, Any] | None] = {}
+    baseline: str | None = None
+    seeds: list[Whole] | None = None
+    by: dict[str, list[Any]] | list[str] | str = []
+    probe: bool = False  # train nothing, as with `ablate eval MODEL`
+
+
+class RewardFile(Section):
+    weights: dict[str, Number] = {}
+    curriculum_steps: Whole | None = None
+
+
+def expand(request: Request, composer: Composer) -> Design:
+    given = [parse(text, composer.groups, composer.project) for text in request.overrides]
+    sweep_name, sweep = _sweep(request, given, composer)
+    request = replace(request, probe=request.probe or sweep.probe)
+    if not (request.multirun or sweep_name) and (axis := next((a for a in given if a.swept), None)):
+        raise UserError(f"{axis.key} has several values; add -m to sweep them, or quote a value with a comma")
+    given = _flag_axes(request, composer, first=True) + given + _flag_axes(request, composer, first=False)
+    if request.base_model and any(axis.swept and axis.key == "model" for axis in given):
+        raise UserError("--base_model would make every swept model the same one; give one of the two")
+    axes, arms = _merge(sweep_name, sweep, given, composer)
+    axes = _with_sweeper_params(axes, request.multirun, composer)
+
+    seeds = _take_seeds(axes)
+    for axis in axes:
+        if axis.swept and (is_study_key(axis.key) or is_launcher_key(axis.key)):
+            raise UserError(f"{axis.key} cannot be swept: it has one value for the whole study")
+    launcher = [axis.choices[0] for axis in axes if is_launcher_key(axis.key)]
+    axes = [axis for axis in axes if not is_launcher_key(axis.key)]
+    axes = [*axes, *_task_axes(axes, next(iter(arms.values())), composer)]
+    require_few_runs(math.prod(len(axis.choices) for axis in axes) * len(arms) * len(seeds or [0]))
+
+    variants = _variants(axes, arms, request, composer)
+    if seeds is None and all(axis.key != "seeds" for axis in axes):
+        _require_same_seeds(variants, composer)
+    swept = [axis.key for axis in axes if axis.swept]
+    task = composer.choice("task", variants[0].changes)
+    words = [*([] if "task" in swept else [task]), *swept, *(["probe"] if request.probe else [])]
+    name = Path(sweep_name).stem if sweep_name else "-".join(words)
+    return Design(name, _picked(variants, request.experiments), seeds, launcher, request.probe)
+
+
+def require_few_runs(size: int) -> None:
+    if size > MAX_RUNS:
+        raise UserError(f"this sweep has {size:,} runs, and a study holds at most {MAX_RUNS:,}; sweep less")
+
+
+def is_study_key(key: str) -> bool:
+    return key.partition(".")[0] in _STUDY_KEYS
+
+
+def _sweep(request: Request, given: list[Axis], composer: Composer) -> tuple[str | None, SweepFile]:
+    name = next((axis.choices[0].value for axis in reversed(given) if axis.key == "sweep"), None)
+    bare = not request.reward_config and all(is_study_key(a.key) or is_launcher_key(a.key) for a in given)
+    has_grid = any(axis.swept and axis.key not in ("seed", "seeds") for axis in given)
+    if name is None and (
+        (request.experiments and not has_grid) or (bare and (request.dry_run or request.quick_test))
+    ):
+        name = DEFAULT_SWEEP
+    if name is None:
+        return None, SweepFile()
+    path = folders.find("sweeps", "sweep", str(name), composer.project)
+    try:
+        return str(name), validate(SweepFile, read_yaml(path, _sweep_type))
+    except UserError as error:
+        raise UserError(str(error) if str(path) in str(error) else f"{path}: {error}") from None
+
+
+def _sweep_type(keys: tuple[str, ...]) -> type | None:
+    match keys:
+        case ("overrides" | "by", _, *_):
+            return setting_type(keys[1:])
+        case ("arms", _, _, *_):
+            return setting_type(keys[2:])
+    return expected_type(SweepFile, keys)
+
+
+def _flag_axes(request: Request, composer: Composer, first: bool) -> list[Axis]:
+    """A reward file's weights go before the overrides, which may refine them; `--base_model` goes after."""
+    if not first:
+        key = "model" if request.base_model in composer.groups["model"] else "model.name"
+        return [Axis.fixed(key, request.base_model)] if request.base_model else []
+    if not (path := request.reward_config):
+        return []
+    content = read_json(path)
+    if not isinstance(content, dict):
+        raise UserError(f'{path}: expected weights by component, as in {{"format": 1, "outcome": 3}}')
+    if "weights" not in content:
+        content = {"curriculum_steps": content.pop("curriculum_steps", None), "weights": content}
+    try:
+        reward = validate(RewardFile, content)
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+    axes = [Axis.fixed(f"reward.weights.{name}", weight) for name, weight in reward.weights.items()]
+    steps = reward.curriculum_steps
+    return axes if steps is None else [*axes, Axis.fixed("curriculum.steps", steps)]
+
+
+def _merge(
+    name: str | None, sweep: SweepFile, given: list[Axis], composer: Composer
+) -> tuple[list[Axis], dict[str, list[Change]]]:
+    """The command line wins over the sweep's shared overrides, and an arm's own changes win over both."""
+    shared = from_file(sweep.overrides, composer.groups)
+    if isinstance(sweep.by, dict):
+        shared += [
+            Axis(tuple(Change(key, value) for value in values), True) for key, values in sweep.by.items()
+        ]
+    by = [sweep.by] if isinstance(sweep.by, str) else list(sweep.by)
+    settings: dict[str, Any] = {"sweep": name, "baseline": sweep.baseline, "by": by}
+    if not any(axis.key in ("seed", "seeds") for axis in given):
+        settings["seeds"] = sweep.seeds
+    shared += [Axis.fixed(key, value) for key, value in settings.items() if value]
+
+    for earlier, later in itertools.combinations(given, 2):
+        if earlier.key == later.key and earlier.swept:
+            raise UserError(f"{earlier.key} is swept and then set again; give it once")
+    axes = [axis for axis in shared if all(axis.key != other.key for other in given)] + given
+
+    arms: dict[str, list[Change]] = {}
+    for arm, entries in sweep.arms.items():
+        own = from_file(entries, composer.groups)
+        for axis in own:
+            if (
+                axis.swept
+                or axis.key in ("seed", "seeds")
+                or is_study_key(axis.key)
+                or is_launcher_key(axis.key)
+            ):
+                raise UserError(
+                    f"sweep={name}: the arm {arm} cannot set or sweep {axis.key}; move it to `overrides`"
+                )
+        arms[arm] = [axis.choices[0] for axis in own]
+    for axis in given:
+        if arms and all(any(change.key == axis.key for change in own) for own in arms.values()):
+            raise UserError(f"every arm of sweep={name} sets {axis.key} itself; pick arms with --experiments")
+    return axes, arms or {"": []}
+
+
+def _with_sweeper_params(axes: list[Axis], multirun: bool, composer: Composer) -> list[Axis]:
+    """Add the sweep that a chosen option holds in `hydra.sweeper.params`. The command line wins over it."""
+    hydra = composer.hydras_own([a.choices[0] for a in axes if not (a.swept or is_launcher_key(a.key))])
+    if not (multirun or hydra["mode"] == "MULTIRUN"):
+        return axes
+    params = [
+        parse(f"{key}={value}", composer.groups, composer.project)
+        for key, value in (hydra["sweeper"]["params"] or {}).items()
+    ]
+    given = {axis.key: axis for axis in axes}
+    keys = {axis.key for axis in params}
+    return [*(given.get(axis.key, axis) for axis in params), *(a for a in axes if a.key not in keys)]
+
+
+def _require_same_seeds(variants: list[Variant], composer: Composer) -> None:
+    first = composer.seeds(variants[0].changes)
+    for variant in variants[1:]:
+        if composer.seeds(variant.changes) != first:
+            raise UserError(
+                f"the configs of {variants[0].name} and {variant.name} give different seeds, and all arms "
+                "of a study have the same; give them on the command line, as in seed=1,2,3"
+            )
+
+
+def _take_seeds(axes: list[Axis]) -> list[Any] | None:
+    """`seed` overrides `seeds`. Either may be written as a sweep."""
+    listed = [a for a in axes if a.key == "seed" or (a.key == "seeds" and a.swept)]
+    axes[:] = [axis for axis in axes if axis not in listed]
+    if not listed:
+        return None
+    values = [change.value for change in max(reversed(listed), key=lambda axis: axis.key == "seed").choices]
+    return [seed for value in values for seed in (value if isinstance(value, list) else [value])]
+
+
+def _by(axes: list[Axis]) -> list[Any]:
+    by: Any = next((axis.choices[0].value for axis in reversed(axes) if axis.key == "by"), [])
+    return by if isinstance(by, list) else [by]
+
+
+def _task_axes(axes: list[Axis], arm: list[Change], composer: Composer) -> Iterator[Axis]:
+    """Where `by` names a key of the task that has no values, the task may list them: its data sets, say."""
+    changes = [*(axis.choices[0] for axis in axes), *arm]
+    for key in map(str, _by(axes)):
+        if key.startswith("task.") and all(change.key != key for change in changes):
+            task = composer.as_written(composer.settings(changes)).task
+            if values := task.blocks_by(key.removeprefix("task."), composer.project):
+                yield Axis(tuple(Change(key, value) for value in values), swept=values != [None])
+
+
+def _variants(
+    axes: list[Axis], arms: dict[str, list[Change]], request: Request, composer: Composer
+) -> list[Variant]:
+    by, keys = _by(axes), [axis.key for axis in axes]
+    if unknown := next((key for key in by if key not in keys), None):
+        raise UserError(
+            f"by={unknown}: that key is not swept; {suggest(str(unknown), (a.key for a in axes if a.swept))}"
+        )
+    variants = []
+    for (arm, own), picked in itertools.product(arms.items(), itertools.product(*(a.choices for a in axes))):
+        changes = [*picked, *own]
+        varied = [change for change, axis in zip(picked, axes, strict=True) if axis.swept]
+        grid = [change for change in varied if change.key not in by]
+        block = ",".join(f"{change.key}={change.value_text}" for change in varied if change.key in by)
+        if not arm and len(grid) == 1 and composer.is_group(grid[0]):
+            name = grid[0].value_text
+        else:
+            name = ",".join(filter(None, [arm, *(f"{change.key}={change.value_text}" for change in grid)]))
+        swept = ({"arm": arm} if arm and grid else {}) | {change.key: change.value_text for change in grid}
+        variants.append(Variant(name or _sole_name(changes, request, composer), block, changes, swept))
+    return variants
+
+
+def _sole_name(changes: list[Change], request: Request, composer: Composer) -> str:
+    if request.probe:
+        return "model"
+    if request.reward_config:
+        return request.reward_config.stem
+    return composer.choice("reward", changes)
+
+
+def _picked(variants: list[Variant], experiments: list[str]) -> list[Variant]:
+    wanted = {part for entry in experiments for part in (entry, *entry.split(","))}
+    names = {name for variant in variants for name in (variant.name, variant.swept.get("arm")) if name}
+    for entry in experiments:
+        if unknown := next(
+            (part for part in entry.split(",") if part not in names and entry not in names), None
+        ):
+            raise UserError(f"--experiments {unknown}: no such arm; {suggest(unknown, sorted(names))}")
+    return [v for v in variants if not experiments or wanted & {v.name, v.swept.get("arm")}]

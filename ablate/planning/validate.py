@@ -1,0 +1,188 @@
+"""Completes a config with what the task has told of itself, and refuses what cannot work."""
+
+import math
+from typing import Any
+
+from ablate.evaluate.traces import pass_sizes
+from ablate.planning.identity.servers import check_servers
+from ablate.planning.preflight.client import Facts
+from ablate.report.metrics import stated_directions
+from ablate.report.vocabulary import (
+    direction_of,
+    held_out,
+    is_cost,
+    is_training_score,
+    may_be_unwanted,
+    words,
+)
+from ablate.rewards.weights import schedule
+from ablate.spec.config import AdvantageConfig, Config
+from ablate.spec.errors import UserError, suggest
+from ablate.spec.plan import Block, Direction
+from ablate.trainers.batches import require_even_split
+
+_WHY = "this task ranks its choices by beam search in ablate's own process"
+_SAMPLERS_OWN = ("top_p", "top_k", "min_p", "repetition_penalty", "cache_implementation", "generation_kwargs")
+
+
+def check_ranked_fields(trl: dict[str, Any]) -> None:
+    if trl.get("use_vllm"):
+        raise UserError(f"train.trl.use_vllm is refused: {_WHY}, which vLLM cannot do; leave it out")
+    if name := next((name for name in _SAMPLERS_OWN if name in trl), None):
+        raise UserError(f"train.trl.{name} is refused: {_WHY}, where it has no effect; leave it out")
+
+
+def fitted_to_choices(config: Config, choices: int, trains: bool) -> Config:
+    """A group's beams are distinct, so it holds no more of them than there are `choices`."""
+    if config.eval.server.url:
+        raise UserError(f"eval.server.url is refused: {_WHY}, which a server cannot do; leave it out")
+    if config.eval.temperature:
+        raise UserError(f"eval.temperature is refused: {_WHY}, and samples nothing; use eval=default")
+    if not trains or config.train.command:
+        return config
+    if choices < 2:
+        raise UserError("the task allows one completion alone, so there is nothing to learn; give it more")
+    group = min(config.train.num_generations, choices)
+    return config.model_copy(update={"train": config.train.model_copy(update={"num_generations": group})})
+
+
+QUICK_STEPS = 10
+QUICK_QUESTIONS = 64
+
+
+def complete(config: Config, facts: Facts, quick_test: bool, trains: bool) -> Config:
+    """Write out every weight and the number of steps, so that equal runs have equal configs."""
+    train, evaluation = config.train, config.eval
+    if train.epochs:
+        batches = math.ceil(train.epochs * facts.train_rows / train.prompts_per_step)
+        train = train.model_copy(update={"max_steps": max(1, batches * train.updates_per_batch)})
+    if quick_test:
+        train = train.model_copy(update={"max_steps": min(QUICK_STEPS, train.max_steps)})
+        evaluation = evaluation.model_copy(
+            update={"limit": min(evaluation.limit or QUICK_QUESTIONS, QUICK_QUESTIONS)}
+        )
+    config = with_all_weights(config, facts.components).model_copy(
+        update={"train": train, "eval": evaluation}
+    )
+    if facts.choices is not None:
+        config = fitted_to_choices(config, facts.choices, trains)
+    check_servers(config, trains)
+    if trains:
+        _check_reward(config, facts)
+        require_even_split(config)
+    return config
+
+
+def with_all_weights(config: Config, components: list[str]) -> Config:
+    reward = config.reward
+    for name in reward.weights:
+        if name not in components:
+            evaluated = config.task.components.get(name)
+            hint = "it is eval_only" if evaluated else suggest(name, components)
+            if not (evaluated or hint.endswith("?")):
+                own = config.task.rewards and f"give {name} a `completions` argument"
+                hint += f"; or {own or 'name the task that has it, as task=NAME'}"
+            raise UserError(f"reward.weights.{name}: no such component; {hint}")
+    weights = {name: reward.weights.get(name, reward.default_weight) for name in components}
+    return config.model_copy(update={"reward": reward.model_copy(update={"weights": weights})})
+
+
+def _check_reward(config: Config, facts: Facts) -> None:
+    weights = config.reward.weights
+    if not any(weights.values()):
+        raise UserError(
+            f"reward.weights are all zero, so nothing would be learned; raise one of {', '.join(weights)}"
+        )
+    for name in (name for point in schedule(config.curriculum) for name in point.factors):
+        if name not in weights:
+            raise UserError(f"the curriculum names {name}, which is no component; {suggest(name, weights)}")
+    if config.reward.caps and not facts.has_cap:
+        raise UserError("reward.caps=true, but this task has no caps; leave it off")
+    if config.train.scales_each_component and (config.reward.caps or config.advantage != AdvantageConfig()):
+        key = "reward.caps" if config.reward.caps else "this advantage"
+        raise UserError(
+            f"{key} needs a total reward, which train.trl.multi_objective_aggregation never forms; drop one"
+        )
+
+
+def describe_block(label: str, baseline: str, config: Config, facts: Facts) -> Block:
+    """What the block's arms are compared on, by its baseline's settings."""
+    directions = _directions(config, facts)
+    higher = [name for name, direction in directions.items() if direction == "higher"]
+    for k in pass_sizes(config.eval.samples):
+        directions |= {f"{name}_pass@{k}": "higher" for name in higher}
+
+    datasets = list(facts.eval_rows)
+    ranked_on = _ranked_benchmarks(datasets, config.eval.used_for_choosing)
+    spellings = {name: name for name in directions}
+    if len(datasets) > 1:
+        spellings |= {f"{prefix}_{name}": name for prefix in ("avg", *datasets) for name in directions}
+    metric = config.eval.metric or facts.columns[0]
+    if metric not in spellings:
+        raise UserError(f"eval.metric={metric}: no such metric; {suggest(metric, directions)}")
+    plain = spellings[metric]
+    sampled = (
+        [f"{plain}_pass@{config.eval.samples}"] if f"{plain}_pass@{config.eval.samples}" in directions else []
+    )
+    if len(datasets) > 1 and metric in directions:
+        metric = f"{ranked_on[0] if len(ranked_on) == 1 else 'avg'}_{metric}"
+    return Block(
+        label=label,
+        baseline=baseline,
+        metric=metric,
+        directions=directions,
+        columns=list(dict.fromkeys([plain, *sampled, *facts.columns])),
+        datasets=datasets,
+        used_for_choosing=config.eval.used_for_choosing,
+    )
+
+
+def _directions(config: Config, facts: Facts) -> dict[str, Direction | None]:
+    """A component counts as higher is better, unless its name or a negative weight casts doubt on that."""
+    directions = dict(facts.directions)
+    for name in (*facts.components, *config.task.components):
+        weight = config.reward.weights.get(name, 0)
+        rewarded_penalty = weight > 0 and "penalty" in words(name)  # its values are negative
+        doubtful = (may_be_unwanted(name) and not rewarded_penalty) or (weight < 0 and not direction_of(name))
+        if doubtful and directions.get(name) == "higher":
+            directions[name] = None
+    evaluation = config.eval
+    stated = stated_directions(evaluation.higher_is_better, evaluation.lower_is_better, directions, "eval.")
+    return directions | stated
+
+
+def require_rankable(block: Block, config: Config, facts: Facts, arms: int) -> None:
+    """Ask before training where the table would rank on a guess."""
+    metric, directions = block.columns[0], block.directions
+    scores = [name for name in facts.columns if directions[name] == "higher" and name != metric]
+    example = next((name for name in (*scores, *facts.components) if directions[name] == "higher"), None)
+    other = f"eval.metric={example or 'NAME'}"
+    # One arm is ranked against nothing, but its table should still not lead with a cost by accident.
+    if directions[metric] is None and (arms > 1 or (example and not config.eval.metric)):
+        raise UserError(
+            f"the arms would be ranked on {metric}, and it is not known which way is better; "
+            f"set eval.lower_is_better=[{metric}] or eval.higher_is_better=[{metric}], or rank on {other}"
+        )
+    chosen = config.eval.metric or metric in (*config.eval.lower_is_better, *config.eval.higher_is_better)
+    if not chosen and scores and is_cost(metric) and directions[metric] == "lower":
+        raise UserError(
+            f"the arms would be ranked on {metric}, the task's first metric, which is a cost; "
+            f"set {other}, or eval.metric={metric} to keep it"
+        )
+
+
+def _ranked_benchmarks(datasets: list[str], used_for_choosing: list[str] | None) -> list[str]:
+    for name in used_for_choosing or ():
+        if name not in datasets:
+            raise UserError(f"eval.used_for_choosing: no benchmark {name}; {suggest(name, datasets)}")
+    ranked_on = held_out(datasets, used_for_choosing)
+    if not ranked_on:
+        raise UserError(
+            "eval.used_for_choosing leaves no benchmark for the verdict; add one as eval.benchmarks.NAME=FILE"
+        )
+    if used_for_choosing is None and any(map(is_training_score, ranked_on)):
+        raise UserError(
+            f"the benchmark {ranked_on[0]} is named like training data, and there is no other; "
+            "add a held-out one, or set eval.used_for_choosing=[] if it is held out"
+        )
+    return ranked_on

@@ -1,0 +1,172 @@
+"""Reads what a run has produced so far. What cannot be read becomes a named gap."""
+
+import json
+import math
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from ablate.dependencies.records import Records
+from ablate.spec.plan import Arm, Cell, Run, State
+from ablate.store.cells import CellFolder, CellSummary
+from ablate.store.runs import RunFolder, Trajectories
+from ablate.store.study import Study
+
+TRACE_FAULTS = (OSError, EOFError, ValueError, TypeError, zlib.error)  # of reading a damaged file of traces
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    cell: Cell
+    folder: CellFolder
+    summary: CellSummary
+
+
+@dataclass(frozen=True)
+class Gap:
+    """A planned cell without a result."""
+
+    cell: Cell
+    path: Path
+    damaged: bool
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    step: int
+    evaluations: dict[str, list[Evaluation]]  # by benchmark; several only where imported repeats exist
+
+    @cached_property
+    def scores(self) -> dict[str, dict[str, float]]:
+        """Each benchmark's metrics."""
+        return {dataset: _mean_metrics(repeats) for dataset, repeats in self.evaluations.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class RunResults:
+    run: Run
+    state: State
+    error: str | None
+    start: Checkpoint | None
+    checkpoints: list[Checkpoint]  # oldest first
+    evaluations: list[Evaluation]
+    gaps: list[Gap]
+    folder: RunFolder
+    provenance: dict[str, Any]
+
+    @cached_property
+    def training(self) -> list[dict[str, Any]]:
+        return [r for r in self.folder.read_metrics() if isinstance(r, dict) and is_number(r.get("step"))]
+
+    trajectories: Trajectories
+    records: Records
+
+    @cached_property
+    def used_in_training(self) -> list[Any]:
+        """Its journal, unless it is meant to come from other code than the rest."""
+        return [] if self.run.fork or self.run.reused else self.records.entries(self.run.id)
+
+    @cached_property
+    def used_in_evaluation(self) -> list[Any]:
+        return [entry for found in self.evaluations for entry in self.records.entries(found.cell.id)]
+
+    @property
+    def history(self) -> list[Checkpoint]:
+        """The start policy, then the run's own checkpoints."""
+        return [self.start, *self.checkpoints] if self.start else self.checkpoints
+
+
+def collect_run(study: Study, run: Run) -> RunResults:
+    folder = study.run_folder(run)
+    state, error = study.state(run)
+    start, start_gaps = _read_cells(study, run, run.start_cells)
+    own, gaps = _read_cells(study, run, run.cells)
+    return RunResults(
+        run=run,
+        state=state,
+        error=error,
+        start=next(iter(_checkpoints(start)), None),
+        checkpoints=_checkpoints(own),
+        evaluations=start + own,
+        gaps=start_gaps + gaps,
+        folder=folder,
+        provenance=folder.provenance(),
+        trajectories=folder.trajectories,
+        records=Records(study.store),
+    )
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def series(records: list[dict[str, Any]], key: str) -> list[tuple[int, float]]:
+    """The steps at which a training metric was logged, with its values."""
+    return [(record["step"], record[key]) for record in records if is_number(record.get(key))]
+
+
+def _read_cells(study: Study, run: Run, cells: list[Cell]) -> tuple[list[Evaluation], list[Gap]]:
+    evaluations, gaps = [], []
+    for cell in cells:
+        folder = study.cell_folder(run, cell)
+        if summary := folder.summary():
+            evaluations.append(Evaluation(cell, folder, summary))
+        else:
+            gaps.append(Gap(cell, folder.path, damaged=folder.summary_file.exists()))
+    return evaluations, gaps
+
+
+def _checkpoints(evaluations: list[Evaluation]) -> list[Checkpoint]:
+    steps: dict[int, dict[str, list[Evaluation]]] = defaultdict(dict)
+    # Different question sets are never pooled: of a subsample and the whole, the whole counts.
+    for evaluation in sorted(evaluations, key=lambda e: -(e.cell.limit or math.inf)):
+        repeats = steps[evaluation.cell.step].setdefault(evaluation.cell.dataset, [])
+        if not repeats or repeats[0].cell.limit == evaluation.cell.limit:
+            repeats.append(evaluation)
+    return [Checkpoint(step, steps[step]) for step in sorted(steps)]
+
+
+def _mean_metrics(repeats: list[Evaluation]) -> dict[str, float]:
+    values = defaultdict(list)
+    for evaluation in repeats:
+        for name, value in evaluation.summary.metrics.items():
+            if value is not None and math.isfinite(value):
+                values[name].append(value)
+    return {name: fmean(found) for name, found in values.items()}
+
+
+UNSET = "(unset)"
+_NOT_OF_THE_ARM = {"root", "name", "sweep", "seed", "seeds", "baseline", "by", "launcher", "tracking"}
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
+    """Dotted keys, with each value as text."""
+    flat = {}
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            flat.update(flatten(value, f"{prefix}{key}."))
+        elif value is not None:
+            value = int(value) if isinstance(value, float) and value.is_integer() else value
+            flat[f"{prefix}{key}"] = (
+                value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            )
+    return flat
+
+
+def config_differences(arms: Iterable[Arm]) -> dict[str, dict[str, str]]:
+    """For each key on which the arms' configs disagree, each arm's value."""
+    configs = {
+        arm.name: flatten(
+            {key: value for key, value in arm.setup.config.items() if key not in _NOT_OF_THE_ARM}
+        )
+        for arm in arms
+        if arm.setup
+    }
+    keys = dict.fromkeys(key for config in configs.values() for key in config)
+    values = {key: {name: config.get(key, UNSET) for name, config in configs.items()} for key in keys}
+    return {key: by_arm for key, by_arm in values.items() if len(set(by_arm.values())) > 1}

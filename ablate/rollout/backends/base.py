@@ -1,0 +1,52 @@
+"""What the episode loop needs from whatever generates tokens."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
+
+
+class NonFiniteOutput(ArithmeticError):
+    """The model's logits are not numbers."""
+
+
+@dataclass(frozen=True)
+class TurnRequest:
+    ids: list[int]  # the episode so far
+    max_tokens: int
+    seed: int | None = None  # of a random stream of its own, so that the rest of its batch has no say
+
+
+class Backend(Protocol):
+    def generate(
+        self, requests: Sequence[TurnRequest], end_ids: Collection[int], stop: Sequence[str]
+    ) -> list[list[int]]:
+        """One turn for each request, up to and including its end token or stop string."""
+        ...
+
+
+@dataclass(frozen=True)
+class Beam:
+    text: str
+    ids: list[int]  # with the end token
+    log_probability: float
+
+
+@runtime_checkable
+class Ranker(Protocol):
+    def rank(self, prompts: Sequence[list[int]], samples: int, end_id: int) -> list[list[Beam]]:
+        """Distinct completions of each prompt, best first: at least `samples`, or all that there are."""
+        ...
+
+
+@contextmanager
+def without_dropout(model: Any) -> Iterator[None]:
+    """As `model.eval()`, which would also choose all kernels anew, twice for each turn."""
+    training = [vars(module) for module in model.modules() if module.training]
+    for state in training:
+        state["training"] = False
+    try:
+        yield
+    finally:
+        for state in training:
+            state["training"] = True

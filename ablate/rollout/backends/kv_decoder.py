@@ -1,0 +1,198 @@
+"""Generation that computes each token once, for the models, settings and lengths that it can serve.
+
+A prompt is computed once for all its samples, and so is an opening that all prompts share. The cache is kept
+from one turn to the next, and a row that has finished leaves the batch.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ablate.rollout.backends.base import Backend, TurnRequest, without_dropout
+from ablate.rollout.backends.generate import InProcessBackend
+from ablate.rollout.backends.kv_forward import LEAN_MODEL_TYPES, Forward, LeanForward, OwnForward, RowCache
+from ablate.rollout.backends.sampling import Choose, chooser, streams_of
+from ablate.rollout.codec import Codec
+from ablate.rollout.fast_paths import probe_rows, reach, serves
+
+PREFILL_TOKENS = 4096  # in one pass, which bounds its activations and its mask
+PADDING_TOKENS = 256  # more padding than this costs more than another pass
+SHARED_OPENING = 16  # a shorter one is not worth a pass of its own
+SPARE_COLUMNS = 24
+
+
+class Decoder:
+    def __init__(self, forward: Forward, codec: Codec, choose: Choose, device: torch.device) -> None:
+        self._forward, self._codec, self._choose, self._device = forward, codec, choose, device
+        self._cache = RowCache(device)
+        self._held: list[list[int]] = []  # each row's tokens; the cache has all but the last
+
+    def generate(
+        self, batch: Sequence[TurnRequest], end_ids: Collection[int], stop: Sequence[str]
+    ) -> list[list[int]]:
+        self._load([request.ids for request in batch])
+        turns: list[list[int]] = [[] for _ in batch]
+        held, stopped = self._held, self._codec.stop_test(tuple(stop))
+        owners, active = list(range(len(batch))), len(batch)  # the unfinished rows come first
+        streams = streams_of(batch, self._device)
+        while active:
+            lengths = [len(tokens) for tokens in held[:active]]
+            last, positions = self._tensor([[row[-1] for row in held[:active]], lengths]).unsqueeze(-1)
+            positions = positions - 1
+            mask = self._cache.aim(0, positions, max(lengths))
+            logits = self._forward(last, positions, mask, self._cache, True)
+            own_streams = [streams[owner] for owner in owners[:active]] if streams else []
+            finished = []
+            for row, token in enumerate(self._choose(logits, own_streams)):
+                turn = turns[owners[row]]
+                turn.append(token)
+                held[row].append(token)
+                if token in end_ids or len(turn) >= batch[owners[row]].max_tokens or stopped(turn):
+                    finished.append(row)
+            active -= len(finished)
+            gaps = [row for row in finished if row < active]
+            fillers = [row for row in range(active, active + len(finished)) if row not in finished]
+            for gap, filler in zip(gaps, fillers, strict=True):
+                owners[gap], held[gap], held[filler] = owners[filler], held[filler], held[gap]
+            if gaps:
+                self._cache.move(gaps + fillers, fillers + gaps)
+        return turns
+
+    def _load(self, rows: list[list[int]]) -> None:
+        """Make the cache hold all but the last token of each of `rows`."""
+        distinct = [list(row) for row in dict.fromkeys(map(tuple, rows))]
+        known = [self._continued(row) for row in distinct]
+        if not any(length for _, length in known):
+            self._cache = RowCache(self._device)
+            opening = distinct[0][
+                : min(shared_length(min(distinct), max(distinct)), *(len(row) - 1 for row in distinct))
+            ]
+            if len(distinct) > 1 and len(opening) >= SHARED_OPENING:
+                self._cache.select([0], len(opening) + 1)
+                self._prefill(0, [opening], [0])
+                known = [(0, len(opening))] * len(distinct)
+
+        by_work = sorted(zip(distinct, known, strict=True), key=lambda item: item[1][1] - len(item[0]))
+        columns = max(map(len, distinct)) + SPARE_COLUMNS
+        self._cache.select([source for _, (source, _) in by_work], columns)
+        starts = [start for _, (_, start) in by_work]
+        missing = [row[start:-1] for row, (_, start) in by_work]
+        for first, end in _alike(list(map(len, missing))):
+            self._prefill(first, missing[first:end], starts[first:end])
+        places = {tuple(row): place for place, (row, _) in enumerate(by_work)}
+        self._cache.select([places[tuple(row)] for row in rows], columns)
+        self._held = [list(row) for row in rows]
+
+    def _continued(self, row: list[int]) -> tuple[int, int]:
+        """The cache's row whose turn `row` goes on from, and how many tokens that spares.
+
+        Other overlaps go unused, so that a batch's numbers do not depend on which batch came before it.
+        """
+        for place, tokens in enumerate(self._held):
+            size = len(tokens)
+            if size <= len(row) and row[size - 1] == tokens[-1] and row[:size] == tokens:
+                return place, size - 1
+        return 0, 0
+
+    def _prefill(self, first_row: int, rows: list[list[int]], starts: list[int]) -> None:
+        width = max(map(len, rows))
+        ids = self._tensor([row + [0] * (width - len(row)) for row in rows])
+        ends = [start + len(row) for start, row in zip(starts, rows, strict=True)]
+        begin, end = self._tensor([starts, ends]).unsqueeze(-1)
+        # Padding all lands on the column after a row's end, which its next token overwrites.
+        positions = torch.minimum(begin + torch.arange(width, device=self._device), end)
+        for part, places in zip(
+            ids.split(PREFILL_TOKENS, 1), positions.split(PREFILL_TOKENS, 1), strict=True
+        ):
+            mask = self._cache.aim(first_row, places, int(places.max()) + 1)
+            self._forward(part, places, mask, self._cache, False)
+
+    def _tensor(self, rows: list[list[int]]) -> Tensor:
+        return torch.tensor(rows, device=self._device)
+
+
+def shared_length(one: Sequence[int], other: Sequence[int]) -> int:
+    """How many tokens two rows begin with alike."""
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((place for place, (own, theirs) in pairs if own != theirs), min(len(one), len(other)))
+
+
+def _alike(lengths: list[int]) -> Iterator[tuple[int, int]]:
+    """Ranges of falling `lengths` that one pass can hold with little padding."""
+    first = 0
+    while first < len(lengths) and (width := lengths[first]):
+        end, padding = first + 1, 0
+        while end < len(lengths) and (end + 1 - first) * width <= PREFILL_TOKENS:
+            if (padding := padding + width - lengths[end]) > PADDING_TOKENS:
+                break
+            end += 1
+        yield first, end
+        first = end
+
+
+_OWN_SETTINGS = ("temperature", "top_k", "top_p", "min_p")
+# cuDNN's attention makes a plan for each new shape, and here nearly every token brings one.
+_ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+def sampling_backend(
+    model: Any, codec: Codec, sampling: dict[str, Any], batch_size: int, fast: Collection[str]
+) -> Backend:
+    """`sampling` holds fields of `GenerationConfig`. Those that the decoder lacks are left to `generate`."""
+    plain = InProcessBackend(model, codec, sampling, batch_size)
+    asked = {
+        name: value for name, value in sampling.items() if name not in _OWN_SETTINGS and value is not None
+    }
+    if "prefix_cache" not in fast or asked not in ({}, {"repetition_penalty": 1}):
+        return plain
+    forwards: dict[str, type[LeanForward | OwnForward]] = {"prefix_cache": OwnForward}
+    if "lean_forward" in fast and model.config.model_type in LEAN_MODEL_TYPES:
+        forwards = {"lean_forward": LeanForward} | forwards
+    for switch, kind in forwards.items():
+        if serves(model, switch, partial(_probe, model, kind), partial(_expected, model)):
+            decoder = Decoder(kind(model), codec, chooser(sampling), model.device)
+            return _CachingBackend(model, decoder, plain, batch_size)
+    return plain
+
+
+class _CachingBackend:
+    def __init__(self, model: Any, decoder: Decoder, plain: Backend, batch_size: int) -> None:
+        self._model, self._decoder, self._plain, self._batch_size = model, decoder, plain, batch_size
+        self._reach, self._device_type = reach(model), model.device.type
+
+    def generate(
+        self, requests: Sequence[TurnRequest], end_ids: Collection[int], stop: Sequence[str]
+    ) -> list[list[int]]:
+        if any(len(request.ids) + request.max_tokens > self._reach for request in requests):
+            return self._plain.generate(requests, end_ids, stop)
+        by_length = sorted(range(len(requests)), key=lambda number: len(requests[number].ids))
+        turns: dict[int, list[int]] = {}
+        # Autocast keeps its cast weights only outside inference mode.
+        no_graph = torch.no_grad if torch.is_autocast_enabled(self._device_type) else torch.inference_mode
+        with no_graph(), without_dropout(self._model), sdpa_kernel(_ANY_SHAPE):
+            for first in range(0, len(requests), self._batch_size):
+                numbers = by_length[first : first + self._batch_size]
+                batch = [requests[number] for number in numbers]
+                turns |= zip(numbers, self._decoder.generate(batch, end_ids, stop), strict=True)
+        return [turns[number] for number in range(len(requests))]
+
+
+def _expected(model: Any) -> torch.Tensor:
+    ids = probe_rows(model)
+    return model(input_ids=ids, use_cache=False).logits[[0, 1], [-1, -3]].float().log_softmax(-1)
+
+
+def _probe(model: Any, kind: type[LeanForward | OwnForward]) -> torch.Tensor:
+    """Rows of different lengths, the second with leftovers behind its end."""
+    forward: Forward = kind(model)
+    ids, cache = probe_rows(model), RowCache(model.device)
+    width = ids.shape[1]
+    cache.select([0, 0], width)
+    before = torch.arange(width - 1, device=model.device).expand(2, -1)
+    forward(ids[:, :-1], before, cache.aim(0, before, width - 1), cache, False)
+    last = ids.new_tensor([[width - 1], [width - 3]])
+    return forward(ids.gather(1, last), last, cache.aim(0, last, width), cache, True).float().log_softmax(-1)

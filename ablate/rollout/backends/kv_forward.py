@@ -1,0 +1,176 @@
+"""A model's forward pass over a cache whose rows have lengths of their own."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+GROWTH = 128  # the most columns that are added before they are needed
+
+
+class RowCache:
+    """A token's column is its position, so rows need no padding between turns, and can be copied whole.
+
+    A model sees it as a transformers `Cache`. Beyond a row's end lie leftovers, which the mask hides.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stores: dict[int, list[Tensor]] = {}  # keys and values by layer: [row, head, column, feature]
+        self._rows = self._columns = 0
+
+    def select(self, sources: Sequence[int], columns: int) -> None:
+        """Become a copy of the rows `sources`, with room for `columns`."""
+        index = torch.tensor(sources, device=self._device)
+        for stores in self._stores.values():  # one at a time, so that the cache is never held twice
+            for which, old in enumerate(stores):
+                stores[which] = new = old.new_zeros(len(sources), old.shape[1], columns, old.shape[3])
+                new[:, :, : old.shape[2]] = old[:, :, :columns].index_select(0, index)
+        self._rows, self._columns = len(sources), columns
+
+    def move(self, targets: list[int], sources: list[int]) -> None:
+        to, origin = (torch.tensor(rows, device=self._device) for rows in (targets, sources))
+        for stores in self._stores.values():
+            for store in stores:
+                store.index_copy_(0, to, store.index_select(0, origin))
+
+    def aim(self, first_row: int, positions: Tensor, length: int) -> Tensor:
+        """Say where the next pass's tokens go, all below `length`, and get that pass's attention mask."""
+        if length > self._columns:
+            self.select(range(self._rows), length + min(length // 2, GROWTH))
+        self._window = (slice(first_row, first_row + len(positions)), slice(None), slice(length))
+        self._place = positions[:, None, :, None]
+        return torch.arange(length, device=self._device) <= self._place
+
+    def update(self, keys: Tensor, values: Tensor, layer: int, *_: Any, **__: Any) -> list[Tensor]:
+        if layer not in self._stores:
+            self._stores[layer] = [
+                new.new_zeros(self._rows, new.shape[1], self._columns, new.shape[3]) for new in (keys, values)
+            ]
+        return [
+            store[self._window].scatter_(2, self._place.expand_as(new), new)
+            for store, new in zip(self._stores[layer], (keys, values), strict=True)
+        ]
+
+    def get_seq_length(self, *_: Any) -> int:
+        """Models ask in order to count positions, which they are given."""
+        return 0
+
+
+LEAN_MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+
+Step = Callable[[Tensor], Tensor]
+
+
+class Forward(Protocol):
+    def __call__(self, ids: Tensor, positions: Tensor, mask: Tensor, cache: RowCache, score: bool) -> Any:
+        """Add `ids` to the cache. With `score`, return the logits that follow each row."""
+        ...
+
+
+class OwnForward:
+    def __init__(self, model: Any) -> None:
+        self._model = model
+
+    def __call__(self, ids: Tensor, positions: Tensor, mask: Tensor, cache: RowCache, score: bool) -> Tensor:
+        inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": mask, "cache": cache}
+        return self._model(**inputs, use_cache=True, logits_to_keep=1).logits[:, -1]
+
+
+class LeanForward:
+    """The same arithmetic on the same weights, without the Python that surrounds it in transformers and PEFT.
+
+    For a small model or a small batch, that Python is most of a token's time.
+    """
+
+    def __init__(self, model: Any) -> None:
+        model = model.get_base_model() if hasattr(model, "get_base_model") else model
+        body = model.model
+        self._embed, self._rotary = body.embed_tokens, body.rotary_emb
+        self._layers = [_Layer(layer) for layer in body.layers]
+        self._norm, self._head = _norm(body.norm), _projection(model.lm_head)
+        self._turns = torch.empty(0)
+
+    def __call__(self, ids: Tensor, positions: Tensor, mask: Tensor, cache: RowCache, score: bool) -> Any:
+        hidden = self._embed(ids)
+        if mask.shape[-1] > len(self._turns):
+            self._turns = self._turn_table(hidden, 2 * mask.shape[-1])
+        cos, sin = self._turns[positions.unsqueeze(1)].chunk(2, dim=-1)
+        for number, layer in enumerate(self._layers):
+            normed = layer.before_attention(hidden)
+            keys, values = cache.update(*layer.keys_and_values(normed, cos, sin), number)
+            if layer is self._layers[-1] and not score:
+                return None
+            hidden = hidden + layer.attend(normed, keys, values, cos, sin, mask)
+            hidden = hidden + layer.feed_forward(hidden)
+        return self._head(self._norm(hidden[:, -1]))
+
+    def _turn_table(self, hidden: Tensor, length: int) -> Tensor:
+        """Each position's cosines, then its sines with the signs that `_rotated` needs."""
+        cos, sin = self._rotary(hidden, torch.arange(length, device=hidden.device)[None])
+        first, second = sin[0].chunk(2, dim=-1)
+        return torch.cat([cos[0], -first, second], dim=-1)
+
+
+class _Layer:
+    def __init__(self, layer: Any) -> None:
+        attention, mlp = layer.self_attn, layer.mlp
+        self._width, self._scale, self._activation = attention.head_dim, attention.scaling, mlp.act_fn.forward
+        self.before_attention = _norm(layer.input_layernorm)
+        self._before_mlp = _norm(layer.post_attention_layernorm)
+        self._q, self._k, self._v, self._o = (_projection(getattr(attention, f"{n}_proj")) for n in "qkvo")
+        self._gate, self._up, self._down = map(_projection, (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
+        self._q_norm, self._k_norm = (_norm(getattr(attention, f"{n}_norm", None)) for n in "qk")
+
+    def keys_and_values(self, normed: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        values = self._heads(self._v(normed))
+        return _rotated(self._k_norm(self._heads(self._k(normed))), cos, sin).to(values.dtype), values
+
+    def attend(
+        self, normed: Tensor, keys: Tensor, values: Tensor, cos: Tensor, sin: Tensor, mask: Tensor
+    ) -> Tensor:
+        rows, tokens, _ = normed.shape
+        queries = _rotated(self._q_norm(self._heads(self._q(normed))), cos, sin)
+        if tokens == 1:  # the heads that share keys pass for several queries, so the keys are read once
+            queries = queries.reshape(rows, keys.shape[1], -1, self._width)
+        elif (copies := queries.shape[1] // keys.shape[1]) > 1:
+            keys, values = keys.repeat_interleave(copies, 1), values.repeat_interleave(copies, 1)
+        found = functional.scaled_dot_product_attention(queries, keys, values, mask, scale=self._scale)
+        return self._o((found if tokens == 1 else found.transpose(1, 2)).reshape(rows, tokens, -1))
+
+    def feed_forward(self, hidden: Tensor) -> Tensor:
+        normed = self._before_mlp(hidden)
+        return self._down(self._activation(self._gate(normed)) * self._up(normed))
+
+    def _heads(self, projected: Tensor) -> Tensor:
+        return projected.view(*projected.shape[:2], -1, self._width).transpose(1, 2)
+
+
+def _rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return torch.addcmul(heads * cos, heads.roll(heads.shape[-1] // 2, -1), sin)
+
+
+def _norm(module: Any) -> Step:
+    if module is None:
+        return lambda hidden: hidden
+    weight, epsilon = module.weight, module.variance_epsilon
+    return lambda hidden: torch.rms_norm(hidden.to(weight.dtype), weight.shape, weight, epsilon)
+
+
+def _projection(module: Any) -> Step:
+    """Anything but a bare linear layer, or one plain LoRA on it, is called as it is."""
+    if isinstance(module, nn.Linear):
+        bare = type(module) is nn.Linear and "forward" not in vars(module)
+        return partial(functional.linear, weight=module.weight, bias=module.bias) if bare else module.forward
+    adapters: list[str] = getattr(module, "active_adapters", [])
+    if type(module).__module__ != "peft.tuners.lora.layer" or len(adapters) != 1:
+        return module  # type: ignore[no-any-return]
+    (name,) = adapters
+    if module.merged or module.disable_adapters or module.lora_variant or name not in module.lora_A:
+        return module  # type: ignore[no-any-return]
+    base, down, up = map(_projection, (module.base_layer, module.lora_A[name], module.lora_B[name]))
+    scale, dtype = module.scaling[name], module.lora_A[name].weight.dtype
+    return lambda hidden: base(hidden).add_(up(down(hidden.to(dtype))), alpha=scale)

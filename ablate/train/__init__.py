@@ -1,1 +1,0 @@
-"""Warm start and GRPO. The only package that touches TRL's private methods."""

@@ -1,0 +1,1 @@
+"""What trains a run: TRL's GRPO, or the user's own command."""

@@ -1,0 +1,136 @@
+"""Where a run goes on from: its own last checkpoint, that of its parent, or that of a shorter run."""
+
+from typing import Any
+
+from ablate.dependencies.present import Present
+from ablate.dependencies.records import Records
+from ablate.spec.config import Config
+from ablate.spec.errors import UserError
+from ablate.spec.ids import digest
+from ablate.spec.plan import Run
+from ablate.store.files import discard, remove
+from ablate.store.runs import Checkpoint, RunFolder
+from ablate.store.study import Study
+
+
+def rewind(folder: RunFolder, last_step: int) -> Checkpoint | None:
+    """Drop all that lies beyond the newest checkpoint that training can go on from, and return that one."""
+    remove(folder.staging)
+    found = None
+    for checkpoint in reversed(folder.checkpoints()):
+        if checkpoint.resumable or checkpoint.step == last_step:
+            if not (damage := checkpoint.damage()):
+                found = checkpoint
+                break
+            print(f"The checkpoint of step {checkpoint.step} is damaged ({damage}); going further back.")
+        discard(checkpoint.path)
+    folder.write_metrics(
+        [record for record in folder.read_metrics() if found and record["step"] <= found.step]
+    )
+    folder.trajectories.drop_after(found.step if found else 0)
+    return found
+
+
+def latest_whole(folder: RunFolder, at_most: int) -> Checkpoint | None:
+    candidates = (c for c in reversed(folder.checkpoints()) if c.step <= at_most and c.resumable)
+    return next((checkpoint for checkpoint in candidates if not checkpoint.damage()), None)
+
+
+def inherit(folder: RunFolder, source: RunFolder, step: int) -> None:
+    """Give `folder` the history of `source` up to `step`. The files are shared, and `source` is untouched."""
+    folder.write_metrics([record for record in source.read_metrics() if record["step"] <= step])
+    folder.trajectories.share_from(source.trajectories, step)
+    made = source.provenance()
+    changes = [change for change in made.get("numerics_changed", []) if change["step"] < step]
+    folder.add_provenance(numerics=made.get("numerics"), numerics_changed=changes, continues=source.path.name)
+    # The newest first: should this be interrupted, the run never goes on from an earlier step than meant.
+    for checkpoint in reversed(source.checkpoints()):
+        if checkpoint.step <= step:
+            checkpoint.copy_to(folder.checkpoint(checkpoint.step))
+
+
+def record_numerics(folder: RunFolder, numerics: dict[str, Any], resume: Checkpoint | None) -> None:
+    """Note what the arithmetic depends on, and where a resume could not keep it."""
+    made = folder.provenance() if resume else {}
+    before, changes = made.get("numerics") or numerics, made.get("numerics_changed", [])
+    if resume and (keys := [key for key in numerics if numerics[key] != before.get(key)]):
+        print(f"Resuming with other {', '.join(keys)}: the result will differ from an unbroken run's.")
+        changes = [*changes, {"step": resume.step, "keys": keys}]
+    folder.add_provenance(numerics=numerics, numerics_changed=changes)
+
+
+_BUDGET_FREE_SCHEDULES = ("constant", "constant_with_warmup")
+
+
+def checkpoint_to_resume(study: Study, run: Run, present: Present) -> Checkpoint | None:
+    """Leave in the run's folder the checkpoint to go on from, and nothing later."""
+    folder, steps = study.run_folder(run), run.steps or 0
+    resume = rewind(folder, steps)
+    reached = resume.step if resume else 0
+    records = Records(study.store)
+    for source in map(study.store.run, _shorter_runs(study, run, records, present)):
+        if source.done and (checkpoint := latest_whole(source, steps)) and checkpoint.step > reached:
+            records.extend(run.id, records.entries(source.path.name))
+            inherit(folder, source, checkpoint.step)
+            resume, reached = folder.checkpoint(checkpoint.step), checkpoint.step
+    if run.fork and reached < run.fork.step:
+        parent = study.store.run(run.fork.run)
+        checkpoint = latest_whole(parent, run.fork.step)
+        if not checkpoint or checkpoint.step != run.fork.step:
+            raise UserError(
+                f"step {run.fork.step} of {run.fork.arm} is gone or damaged; fork from another step"
+            )
+        inherit(folder, parent, checkpoint.step)
+        resume = folder.checkpoint(checkpoint.step)
+    return resume
+
+
+def register_family(study: Study, run: Run) -> None:
+    """Offer a finished run to longer ones, unless a component has looked at where it ends."""
+    if not study.run_folder(run).provenance().get("reads_budget"):
+        for family in _families(study, run, Records(study.store)):
+            study.store.remember(f"families/{family}", run.id, run.steps)
+
+
+def family_of(config: Config, settings: dict[str, Any], seed: int) -> str | None:
+    """An id for the runs whose settings differ in `max_steps` alone, if that decides only where they end."""
+    trl = config.train.trl
+    constant = trl.get("lr_scheduler_type", "constant") in _BUDGET_FREE_SCHEDULES
+    if (
+        not constant
+        or 0 < trl.get("warmup_steps", 0) < 1
+        or config.curriculum.order_by
+        or config.train.command
+    ):
+        return None
+    train = {key: value for key, value in settings["train"].items() if key != "max_steps"}
+    return digest([settings | {"train": train}, seed])
+
+
+def _shorter_runs(study: Study, run: Run, records: Records, present: Present) -> list[str]:
+    """Those that today's code, files and variables would give again, the longest first."""
+    wanted = records.read(run.id)
+    if wanted and wanted.from_scratch:
+        return []
+
+    def is_good(other: str) -> bool:
+        if records.is_retired(other) or study.store.run(other).provenance().get("start") != run.start:
+            return False
+        if wanted is None:
+            return True
+        made = records.read(other) or wanted
+        same_servers = made.settings.get("traits") == wanted.settings.get("traits")
+        return same_servers and not present.changes(made, records.entries(other), wanted)
+
+    budgets: dict[str, int] = {}
+    for family in _families(study, run, records):
+        budgets |= study.store.recall_all(f"families/{family}")
+    shorter = [other for other, steps in budgets.items() if steps < (run.steps or 0) and is_good(other)]
+    return sorted(shorter, key=budgets.__getitem__, reverse=True)
+
+
+def _families(study: Study, run: Run, records: Records) -> list[str]:
+    """By its identity, under which runs without a record are found too, and by its record."""
+    record = records.read(run.id)
+    by_identity = family_of(study.plan.config_of(run), study.plan.setup_of(run).identity, run.seed)
+    return [family for family in (by_identity, record.family if record else None) if family]

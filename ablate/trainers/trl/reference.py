@@ -1,0 +1,101 @@
+"""The KL's reference model: loading it, its place in checkpoints, and syncing it with a LoRA policy."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+import trl.trainer.grpo_trainer
+from transformers import TrainerCallback
+from transformers.integrations import is_deepspeed_zero3_enabled
+from trl.trainer.callbacks import SyncRefModelCallback
+
+from ablate.rollout.policy import Policy
+from ablate.trainers.positions import count_positions_from_mask
+
+FILE = "reference.pt"
+REFERENCE = "ref"  # the adapter that TRL scores the KL with, and that checkpoints hold beside the policy
+
+
+@contextmanager
+def reference_from(start: Policy) -> Iterator[None]:
+    """Make a `GRPOTrainer` that is built here load its reference as the policy was loaded.
+
+    TRL would take the class that the config names, which may have another head, and check no tensor.
+    """
+
+    def load(_path: str, **options: Any) -> Any:
+        model = start.load_model(**options)
+        count_positions_from_mask(model)
+        return model
+
+    original = trl.trainer.grpo_trainer.create_model_from_path
+    trl.trainer.grpo_trainer.create_model_from_path = load
+    try:
+        yield
+    finally:
+        trl.trainer.grpo_trainer.create_model_from_path = original
+
+
+def anchor_reference(model: Any) -> None:
+    """Make the reference adapter, if there is one, a frozen copy of the one that is trained.
+
+    TRL's own copy leaves out what is on an embedding, and PEFT lets a new adapter take over a tied head.
+    """
+    if REFERENCE in model.peft_config:
+        model.set_adapter("default")
+        _mix(model, 1.0)
+
+
+class SyncedAdapter(TrainerCallback):
+    """Every `ref_model_sync_steps`, moves a frozen copy of the adapter towards the one that is trained."""
+
+    def __init__(self, model: Any) -> None:
+        fresh = REFERENCE not in model.peft_config
+        if fresh:
+            model.add_adapter(REFERENCE, model.peft_config["default"])
+        self._model = model
+        _weights(model, REFERENCE).requires_grad_(False)
+        if fresh:
+            _mix(model, 1.0)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.global_step % args.ref_model_sync_steps == 0:
+            _mix(self._model, args.ref_model_mixup_alpha)
+
+
+def _mix(model: Any, share: float) -> None:
+    SyncRefModelCallback.sync_target_model(_weights(model, "default"), _weights(model, REFERENCE), share)
+
+
+def _weights(model: Any, adapter: str) -> Any:
+    named = model.named_parameters()
+    return torch.nn.ParameterList(weight for name, weight in named if adapter in name.split("."))
+
+
+def save_reference(model: Any, checkpoint: Path, writes: bool) -> None:
+    """Every process calls this, since each may hold a shard, and one of them `writes`."""
+    weights: dict[str, Any] = {}
+    for name, weight in model.named_parameters():
+        with _whole(weight):
+            weights |= {name: weight.detach().to("cpu", copy=True)} if writes else {}
+    if writes:
+        torch.save(weights, checkpoint / FILE)
+
+
+def load_reference(model: Any, checkpoint: Path) -> None:
+    """A fork that only now begins to sync has nothing to load."""
+    if (checkpoint / FILE).exists():
+        weights = torch.load(checkpoint / FILE, weights_only=True, mmap=True)
+        for name, weight in model.named_parameters():
+            with _whole(weight, modifier_rank=0):
+                weight.data.copy_(weights[name])
+
+
+def _whole(weight: Any, modifier_rank: int | None = None) -> AbstractContextManager[Any]:
+    if not is_deepspeed_zero3_enabled():
+        return nullcontext()
+    from deepspeed import zero
+
+    return zero.GatheredParameters([weight], modifier_rank=modifier_rank)  # type: ignore[no-any-return]

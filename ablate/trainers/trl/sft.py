@@ -1,0 +1,130 @@
+"""Supervised training on a task's demonstrations. It always gives a whole model."""
+
+import math
+from typing import Any
+
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import set_seed
+from trl import SFTConfig, SFTTrainer
+
+from ablate.rewards.order import data_order
+from ablate.rollout.adapters import merged
+from ablate.rollout.codec import Codec
+from ablate.rollout.policy import Policy
+from ablate.rollout.runtime import Machine, use_threads
+from ablate.spec.config import Config, WarmStartConfig
+from ablate.store.files import discard, replacing
+from ablate.store.runs import RunFolder
+from ablate.tasks.base import Task
+from ablate.tasks.episode import Episode
+from ablate.trainers import model_setup, tiny
+from ablate.trainers.batches import default_micro_batch
+from ablate.trainers.demonstrations import demonstrated_episodes
+from ablate.trainers.resume import record_numerics, rewind
+from ablate.trainers.trl.checkpointing import (
+    Keeping,
+    KeepingTrainer,
+    keep_generation_config,
+    trainer_arguments,
+)
+
+SAVE_STEPS = 100
+IGNORED = -100
+
+
+class _WarmStartTrainer(KeepingTrainer, SFTTrainer):
+    pass
+
+
+def warm_start(config: Config, task: Task, folder: RunFolder) -> None:
+    recorded = (folder.provenance().get("numerics") or {}) if folder.checkpoints() else {}
+    settings, machine = config.warm_start, Machine.choose(config.train, recorded.get("fast_paths"))
+    episodes = demonstrated_episodes(task, task.rows(config.task.data, "train"), config)
+    threads = config.train.cpu_threads
+    use_threads(threads)
+    set_seed(settings.seed)
+    model, codec = _untrained(config, task, episodes, machine)
+    if config.model.scratch and type(task).demonstrations is Task.demonstrations:
+        print("The task has no demonstrations(), so the model starts from random weights.", flush=True)
+        _save_final(model, codec, folder)
+        return
+    examples = [_example(episode, task, codec) for episode in episodes]
+    steps = _steps(settings, [len(example["input_ids"]) for example in examples])
+    resume = rewind(folder, steps)
+
+    default = settings.micro_batch or default_micro_batch(config, settings.batch_size)
+    micro_batch = folder.record().micro_batch or default
+    record_numerics(folder, machine.describe() | {"threads": threads, "micro_batch": micro_batch}, resume)
+
+    arguments = SFTConfig(
+        **trainer_arguments(folder, machine),
+        seed=settings.seed,
+        max_steps=steps,
+        learning_rate=settings.learning_rate,
+        lr_scheduler_type="cosine",
+        warmup_steps=steps // 20,
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=settings.batch_size // micro_batch,
+        activation_checkpointing=not config.model.scratch,
+        train_sampling_strategy="sequential",
+        max_length=None,
+        dataset_kwargs={"skip_prepare_dataset": True},
+    )
+    rank, order = settings.lora_rank, data_order(len(examples), steps * settings.batch_size, settings.seed)
+    lora = {"target_modules": "all-linear"} | model_setup.lora_options(
+        model, codec.tokenizer, task.new_tokens
+    )
+    trainer = _WarmStartTrainer(
+        model,
+        arguments,
+        train_dataset=Dataset.from_list(examples).select(order),
+        processing_class=codec.tokenizer,
+        peft_config=rank and LoraConfig(r=rank, lora_alpha=2 * rank, **lora),
+    )
+    model_setup.expose_bias(trainer.model)
+    machine.prepare(trainer.model)
+    trainer.run(Keeping(folder, lambda step: step % SAVE_STEPS == 0, keep_optimizer=1), resume, machine)
+    # On the CPU, since a GPU that holds the model in 16 bits may not hold it in 32.
+    _save_final(merged(trainer.model.cpu()), codec, folder)
+
+
+def _save_final(model: Any, codec: Codec, folder: RunFolder) -> None:
+    keep_generation_config(model)
+    with replacing(folder.final) as scratch:
+        model.save_pretrained(scratch)
+        codec.tokenizer.save_pretrained(scratch)
+    for checkpoint in folder.checkpoints():
+        discard(checkpoint.path)
+
+
+def _steps(settings: WarmStartConfig, lengths: list[int]) -> int:
+    """Few rows would be learned by heart, and long ones would take long."""
+    epochs = min(settings.max_epochs or math.inf, (settings.max_tokens or math.inf) / sum(lengths))
+    return math.ceil(min(settings.steps, epochs * len(lengths) / settings.batch_size))
+
+
+def _untrained(config: Config, task: Task, episodes: list[Episode], machine: Machine) -> tuple[Any, Codec]:
+    if config.model.scratch:
+        codec = tiny.build_codec(episodes, config, [*task.words, *task.new_tokens])
+        return tiny.build_model(config.model.scratch, codec), codec
+    policy = Policy.given(config)
+    # Only a frozen base is held in 16 bits, and not one with an adapter merged in, which they would blur.
+    dtype = machine.dtype if config.warm_start.lora_rank and not policy.adapter else torch.float32
+    model, codec = merged(policy.load_model(dtype)), policy.load_codec()
+    model_setup.add_tokens(model, codec.tokenizer, task.new_tokens)
+    codec.fit_padding(model)
+    return model.requires_grad_(True), codec
+
+
+def _example(episode: Episode, task: Task, codec: Codec) -> dict[str, list[int]]:
+    codec.add_tokens(episode, task.observation_role, task.stop)
+    if episode.turns:
+        ids = episode.prompt_ids + episode.completion_ids
+        learned = [0] * len(episode.prompt_ids) + episode.model_mask
+    else:
+        ids = [*episode.prompt_ids, codec.tokenizer.eos_token_id]
+        learned = [1] * len(ids)
+    labels = [token if keep else IGNORED for token, keep in zip(ids, learned, strict=True)]
+    return {"input_ids": ids[: codec.context], "labels": labels[: codec.context]}

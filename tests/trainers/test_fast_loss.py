@@ -1,0 +1,131 @@
+"""Each fast path of the loss gives the plain one's loss and gradients, on the same rollouts."""
+
+import pytest
+import torch
+
+from ablate.trainers.token_tree import Tree
+from ablate.trainers.trl.grpo import EpisodeTrainer
+from tests.jobs import execute
+from tests.project import TOY
+from tests.tiny_models import save_model
+from tests.trainers.test_against_trl import Gradients
+
+TALK = """
+from ablate.tasks import Reply, Task
+
+class Talk(Task):
+    components = ("varied",)
+    ends_when_cut = False
+
+    def prompt(self, row):
+        return [{"role": "user", "content": f"Work out {row['question']} with care" + "!" * row["answer"]}]
+
+    def step(self, episode):
+        last = len(episode.turns) > episode.sample
+        return Reply(ending="done") if last else Reply("Go on." * (episode.sample % 2))
+
+    def score(self, episode):
+        return {"varied": sum(episode.completion_ids) % 7}
+"""
+TASK = """
+_target_: talk.py:Talk
+data: train.jsonl
+eval_data: test.jsonl
+max_turn_length: 3
+"""
+
+
+@pytest.fixture
+def train(project, monkeypatch, preflight_in_process):
+    """Returns each step's gradients and record, and the shapes of the trees that were used."""
+    project.write("talk.py", TALK)
+    project.write("conf/task/talk.yaml", TASK)
+    play_batch, log_probs, seen = EpisodeTrainer.play_batch, Tree.log_probs, {}
+
+    def playing(trainer):
+        if not trainer.state.global_step:
+            trainer.add_callback(seen["gradients"])
+        return play_batch(trainer)
+
+    def counting(tree, model, wanted):
+        seen["trees"] += [len(tree.lanes)] * torch.is_grad_enabled()
+        return log_probs(tree, model, wanted)
+
+    monkeypatch.setattr(EpisodeTrainer, "play_batch", playing)
+    monkeypatch.setattr(Tree, "log_probs", counting)
+
+    def run(root, architecture, *settings):
+        seen.update(gradients=Gradients(), trees=[])
+        model = save_model(project.path / architecture, architecture)
+        shape = (
+            "train.max_steps=2",
+            "train.prompts_per_step=4",
+            "train.learning_rate=1e-4",
+            "train.threads=1",
+        )
+        shape += ("train.trl.top_k=2",)  # so that completions share their openings too
+        (folder,) = execute(project.plan("task=talk", f"model={model}", f"root={root}", *shape, *settings))
+        return seen["gradients"].steps, folder.read_metrics(), seen["trees"]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings"),
+    [
+        ("llama", ["train.micro_batch=16"]),
+        ("qwen2", ["model.lora=true", "train.micro_batch=4", "train.trl={beta:0.1,loss_type:grpo}"]),
+        ("qwen3", ["train.trl={num_iterations:2,beta:0.1,entropy_coef:0.1,temperature:0.7}"]),
+        ("llama", ["train.trl={loss_type:bnpo,mask_truncated_completions:false}"]),
+    ],
+)
+def test_a_shared_prompt_and_the_labelled_head_change_no_gradient(train, architecture, settings):
+    off = ("train.fast.shared_prompt=false", "train.fast.labelled_head=false")
+    plain, plain_records, unused = train("plain", architecture, *settings, *off)
+    fast, fast_records, trees = train("fast", architecture, *settings)
+    assert trees and not unused
+    assert all(gradient.norm() > 0.01 for gradient in plain)
+    torch.testing.assert_close(fast, plain, atol=2e-5, rtol=1e-3)
+    for ours, theirs in zip(fast_records, plain_records, strict=True):
+        # TRL logs the entropy as a mean of the micro-batches' means.
+        assert ours.pop("entropy") == pytest.approx(theirs.pop("entropy"), rel=1e-2)
+        assert ours | {"step_time": 0} == pytest.approx(theirs | {"step_time": 0}, abs=1e-4, rel=1e-3)
+
+
+def test_an_unlikely_reply_of_the_environment_overflows_no_ratio(train):
+    gradients, _, trees = train("fast", "llama", "train.trl={num_iterations:2,temperature:0.02}")
+    assert trees and all(gradient.isfinite().all() for gradient in gradients)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "reason"), [("qwen3_5", "the model has linear"), ("bloom", "it needs sdpa")]
+)
+def test_a_model_that_a_tree_would_change_takes_the_plain_path(train, capsys, architecture, reason):
+    *_, trees = train("fast", architecture, "train.max_steps=1", "train.prompts_per_step=1")
+    assert not trees
+    assert capsys.readouterr().out.count(f"instead of train.fast.shared_prompt: {reason}") == 1
+
+
+def layout(prompts, completion, model_width=64):
+    """Groups of four completions that share nothing."""
+    ids = torch.tensor([[*prompt, *[n] * completion] for prompt in prompts for n in range(4)])
+    tree = Tree.of(ids, torch.ones_like(ids), completion, model_width)
+    return tree and (len(tree.lanes), tree.width)
+
+
+def test_the_layout_follows_from_the_shapes():
+    assert layout([[7] * 100, [8] * 100], 5) == (2, 99 + 4 * 5)
+    assert layout([[7] * 100 + [8], [7] * 100 + [9]], 5) == (1, 99 + 2 * (1 + 4 * 5))
+    assert layout([[7] * 10, [8] * 10], 500) is None
+
+
+def test_a_resume_keeps_the_fast_paths_that_the_run_began_with(project):
+    def provenance(steps, *settings):
+        (folder,) = execute(project.plan(*TOY, f"train.max_steps={steps}", *settings))
+        return folder.provenance()
+
+    assert provenance(2, "train.fast=false")["numerics"]["fast_paths"] == []
+    extended = provenance(4)
+    assert (extended["numerics"]["fast_paths"], extended["numerics_changed"]) == ([], [])
+    forced = provenance(6, "train.fast.shared_prompt=true")
+    assert forced["numerics_changed"] == [{"step": 4, "keys": ["fast_paths"]}]
