@@ -268,6 +268,8 @@ class TrainConfig(Section):
     num_generations: Annotated[Count, Field(ge=2)] = 4
     learning_rate: Annotated[Number, Field(ge=0)] = 1e-6
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    # A stored config holds it only if it is set.
+    trainer: Annotated[str | None, Field(exclude_if=lambda name: name is None)] = None
     trl: dict[str, Any] = {}
     command: Annotated[str | None, Role.COMMAND] = None
     micro_batch: Annotated[Count | None, Role.UNHASHED] = None
@@ -282,6 +284,24 @@ class TrainConfig(Section):
     @classmethod
     def _all_at_once(cls, fast: Any) -> Any:
         return dict.fromkeys(FastConfig.model_fields, fast) if isinstance(fast, bool) else fast
+
+    @model_validator(mode="before")
+    @classmethod
+    def _trainer_fits_command(cls, values: Any) -> Any:
+        """Drop a `trainer` that would be chosen anyway, so that naming it changes no id."""
+        if not isinstance(values, dict) or values.get("trainer") is None:
+            return values
+        name, command = values["trainer"], values.get("command")
+        if name == "command" and not command:
+            raise ValueError("trainer=command has nothing to run; set train.command")
+        if command and name != "command":
+            raise ValueError(f"trainer={name} would ignore train.command; leave one of them out")
+        return values | {"trainer": None} if name in ("trl", "command") else values
+
+    @property
+    def trainer_name(self) -> str:
+        """The module of `ablate.trainers` that trains the run."""
+        return self.trainer or ("command" if self.command else "trl")
 
     @property
     def cpu_threads(self) -> int:

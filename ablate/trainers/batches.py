@@ -5,6 +5,7 @@ from pathlib import Path
 from ablate.spec.config import Config
 from ablate.spec.errors import UserError
 from ablate.store.files import try_json
+from ablate.trainers.base import trainer_for
 
 DEFAULT_MICRO_BATCH = 8
 KEPT_OPTIMIZERS = 2  # of a run that trains all of a pretrained model
@@ -38,7 +39,7 @@ def split_dependence(config: Config, router_loss: bool = False) -> str | None:
     for any split. `router_loss` is the model's `has_router_loss`.
     """
     trl = config.train.trl
-    if config.train.command:
+    if not trainer_for(config).can.use_rollouts:
         return None
     if trl.get("loss_type") == "bnpo":
         return "train.trl.loss_type=bnpo"

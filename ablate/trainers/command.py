@@ -3,7 +3,6 @@
 import os
 import re
 import shlex
-import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -16,13 +15,26 @@ from ablate.spec.config import Config
 from ablate.spec.errors import UserError
 from ablate.spec.reader import read_rows
 from ablate.spec.sealing import unseal
-from ablate.store.files import remove, share, try_json, write_json
+from ablate.store.files import try_json, write_json
 from ablate.store.logs import flush_output
 from ablate.store.runs import RunFolder
-from ablate.trainers.base import Killed
+from ablate.trainers.base import Capabilities, Killed, Trainer, Training, add_checkpoint
 
 _MODEL_CONFIGS = ("config.json", "adapter_config.json")
-_NOT_WEIGHTS = shutil.ignore_patterns("checkpoint-*", "optimizer*", "global_step*", "metrics.jsonl", "runs")
+
+
+class CommandTrainer:
+    can = Capabilities()
+
+    def validate(self, config: Config) -> None:
+        """Accept every setting, since the script may read any of them."""
+
+    def train(self, run: Training) -> None:
+        """Run the command to its end, and take over the models that it saved."""
+        run_script(run.config, run.folder, run.start.adapter or run.start.base)
+
+
+TRAINER: Trainer = CommandTrainer()
 
 
 def run_script(config: Config, folder: RunFolder, model: Path) -> None:
@@ -94,9 +106,7 @@ def _adopt(folder: RunFolder, last_step: int) -> None:
     folder.write_metrics(_metrics(output, [saved[step] for step in sorted(saved)]))
     for step, path in (saved | {last_step: final}).items():
         if _is_model(path):
-            remove(folder.staging)
-            shutil.copytree(path, folder.staging, copy_function=share, ignore=_NOT_WEIGHTS)
-            folder.checkpoint(step).seal(folder.staging, resumable=False)
+            add_checkpoint(folder, step, path)
 
 
 def _is_model(path: Path) -> bool:

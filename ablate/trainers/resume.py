@@ -11,6 +11,7 @@ from ablate.spec.plan import Run
 from ablate.store.files import discard, remove
 from ablate.store.runs import Checkpoint, RunFolder
 from ablate.store.study import Study
+from ablate.trainers.base import trainer_for
 
 
 def rewind(folder: RunFolder, last_step: int) -> Checkpoint | None:
@@ -100,7 +101,7 @@ def family_of(config: Config, settings: dict[str, Any], seed: int) -> str | None
         not constant
         or 0 < trl.get("warmup_steps", 0) < 1
         or config.curriculum.order_by
-        or config.train.command
+        or not trainer_for(config).can.resume
     ):
         return None
     train = {key: value for key, value in settings["train"].items() if key != "max_steps"}

@@ -1,1 +1,21 @@
-"""The warm start and GRPO, with TRL."""
+"""The default trainer: GRPO with TRL. `grpo.py` holds the training step, and `sft.py` the warm start."""
+
+from ablate.spec.config import Config
+from ablate.trainers.base import Capabilities, Trainer, Training
+from ablate.trainers.trl.fields import check_fields
+
+
+class TrlTrainer:
+    can = Capabilities(use_rollouts=True, resume=True, distribute=True, report_progress=True)
+
+    def validate(self, config: Config) -> None:
+        if config.train.trl:
+            check_fields(config.train.trl)
+
+    def train(self, run: Training) -> None:
+        from ablate.trainers.trl import grpo
+
+        grpo.train(run.config, run.scorer(), run.start, run.folder, run.resume, run.hub_base)
+
+
+TRAINER: Trainer = TrlTrainer()
