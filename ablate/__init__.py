@@ -1,20 +1,28 @@
-"""Reward ablations for GRPO training."""
+"""Reward ablations for GRPO training.
 
-import os
-from typing import TYPE_CHECKING
+Example:
+    import ablate
+
+    results = ablate.run(["reward=baseline,uniform", "seed=42,43,44"])
+    print(results.scores)
+"""
+
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ablate.report.frames import Results
+    from ablate.api import Plan, PlannedRun, RunsFailed, UserError, load, plan, run
 
-__all__ = ["load"]
+__all__ = ["Plan", "PlannedRun", "RunsFailed", "UserError", "load", "plan", "run"]
 
 
-def load(study: str | os.PathLike[str], root: str | os.PathLike[str] = "artifacts") -> "Results":
-    """A study, by its folder or its name under `root`, as pandas frames: `scores`, `training`, `traces()`."""
-    # Every command imports this package, and most have no use for pandas.
-    from pathlib import Path
+def __getattr__(name: str) -> Any:
+    # Every process of a job imports this package, and most have no use for the API.
+    if name not in __all__:
+        raise AttributeError(f"module 'ablate' has no attribute {name!r}")
+    from ablate import api
 
-    from ablate.report.frames import Results
-    from ablate.store.study import Study
+    return getattr(api, name)
 
-    return Results(Study.find(os.fspath(study), Path(root)))
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -31,17 +31,17 @@ def write_project(folder: Path) -> None:
 
 def job_seconds(folder: Path, watched: bool, overrides: list[str]) -> float:
     """Return the CPU seconds that one run and its evaluation take, in a child process."""
-    from ablate.launch.execute import Execution
-    from ablate.launch.jobs import jobs_of
+    from ablate.launch.execution import Execution
     from ablate.launch.session import begin
-    from ablate.launch.watching import watch_job
+    from ablate.launch.worker import watch_job
     from ablate.planning.planner import plan_study, save
     from ablate.planning.sweep import Request
+    from ablate.scheduling.graph import graph_of
 
     planned = plan_study(Request([*OWN, "train.threads=1", *overrides], project=folder, retrain=[]))
     launch = begin(save(planned), planned.launcher, None)
     seconds = 0.0
-    for job in (job for job in jobs_of(launch.study) if not job.done()):
+    for job in (job for job in graph_of(launch.study).values() if not job.done()):
         job.folder.path.mkdir(parents=True, exist_ok=True)
         child = os.fork()
         if not child:
@@ -66,7 +66,7 @@ def command_seconds(folder: Path, *words: str) -> float:
 
 
 def main() -> None:
-    from ablate.launch.workers import import_libraries
+    from ablate.launch.worker import import_libraries
 
     import_libraries()
     with tempfile.TemporaryDirectory() as name:

@@ -4,15 +4,15 @@ from contextlib import chdir
 
 from accelerate.state import AcceleratorState
 
-from ablate.launch.execute import Execution
-from ablate.launch.jobs import jobs_of
+from ablate.launch.execution import Execution
+from ablate.scheduling.graph import graph_of
 from ablate.spec.launcher import LauncherConfig
 
 
 def execute(study, stages=("warm_start", "train")):
     """Returns the runs' folders."""
     with chdir(study.plan.project):
-        for job in jobs_of(study):
+        for job in graph_of(study).values():
             if job.stage in stages and not job.done():
                 AcceleratorState._reset_state(reset_partial_state=True)
                 job.folder.path.mkdir(parents=True, exist_ok=True)

@@ -5,12 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ablate.check.records import Pace
-from ablate.launch.devices import slot_devices
-from ablate.launch.jobs import Job, jobs_of
+from ablate.launch.backends.base import backend_for
 from ablate.planning.lint.design import Member
-from ablate.spec.config import Config
-from ablate.spec.errors import UserError
-from ablate.spec.launcher import LauncherConfig, cpu_cores
+from ablate.scheduling.graph import Job, graph_of
+from ablate.spec.launcher import LauncherConfig
 from ablate.store.study import Study
 from ablate.trainers.batches import KEPT_OPTIMIZERS
 
@@ -24,11 +22,9 @@ SAVE = 0.006
 REPORT = 1.0
 
 OPTIMIZER_COPIES = 2  # AdamW's two moments
-CHECKPOINT_BYTES, STEP_BYTES, SCORE_BYTES = (
-    26_000,
-    1_200,
-    250,
-)  # the trainer's state, a log line, a trace's scores
+CHECKPOINT_BYTES = 26_000  # the trainer's state
+STEP_BYTES = 1_200  # a line of the log
+SCORE_BYTES = 250  # a trace's scores
 
 
 @dataclass(frozen=True)
@@ -53,11 +49,13 @@ class Estimate:
 
 
 def estimate(study: Study, launcher: LauncherConfig, arms: Mapping[tuple[str, str], Timed]) -> Estimate:
-    """`arms` are by block and name."""
-    jobs = [job for job in jobs_of(study) if job.stage != "warm_start"]
+    """Return the time and disk that a study takes. `arms` are by block and name."""
+    jobs = [job for job in graph_of(study).values() if job.stage != "warm_start"]
     costs = {job.key: _cost(job, arms[job.run.block, job.run.arm], launcher) for job in jobs}
     training = [job for job in jobs if job.stage == "train"]
-    slots = _slots(launcher, [arm.member.config for arm in arms.values()], len(training))
+    slots = backend_for(launcher).jobs_at_once(
+        launcher, [arm.member.config for arm in arms.values()], len(training)
+    )
     imports = max(arm.pace.imports for arm in arms.values())
 
     def seconds(todo: list[Job]) -> float:
@@ -79,24 +77,11 @@ def estimate(study: Study, launcher: LauncherConfig, arms: Mapping[tuple[str, st
     )
 
 
-def _slots(launcher: LauncherConfig, configs: list[Config], runs: int) -> int:
-    """How many jobs really go on at once."""
-    if launcher.kind == "slurm":
-        return min(launcher.slots or runs, runs)
-    threads = max(config.train.cpu_threads for config in configs)
-    try:
-        devices = slot_devices(launcher, threads, all(config.train.device == "cpu" for config in configs))
-    except UserError:  # the launch is meant for a larger machine
-        return launcher.slots or 1
-    fitting = len(set(devices)) if devices[0] else cpu_cores() // (threads * launcher.processes_per_node)
-    return max(1, min(len(devices), fitting))
-
-
 def _cost(job: Job, arm: Timed, launcher: LauncherConfig) -> tuple[float, int]:
     pace = arm.pace
     seconds, size = _training(arm, launcher) if job.stage == "train" else _evaluation(job, arm)
     seconds, imports = seconds + pace.loading, SLOT_START * pace.imports
-    if launcher.kind == "slurm" or launcher.distributed or launcher.worker == "fresh":
+    if backend_for(launcher).has_queue or launcher.distributed or launcher.worker == "fresh":
         return seconds + imports, size
     # A spare process does its imports during the job before, and a forked one does none.
     return max(seconds, imports) if pace.on_gpu or launcher.worker == "spare" else seconds, size

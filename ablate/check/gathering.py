@@ -15,9 +15,11 @@ from ablate.dependencies import journal
 from ablate.dependencies.planned import runs_users_code
 from ablate.dependencies.present import Present
 from ablate.launch import processes
+from ablate.launch.backends.base import OnPoll, backend_for
 from ablate.launch.environment import for_jobs
-from ablate.launch.jobs import Job, jobs_of
 from ablate.planning.preflight.client import JOURNAL, VARIABLES
+from ablate.scheduling.graph import graph_of
+from ablate.scheduling.scheduler import Scheduler, shown_state
 from ablate.spec.errors import UserError
 from ablate.spec.launcher import LauncherConfig
 from ablate.store.checks import CheckFolder
@@ -35,7 +37,7 @@ class CheckFailed(Exception):
 class Display(Protocol):
     """Each method gives what to call now and then while that work goes on."""
 
-    def warm_start(self, jobs: list[Job]) -> AbstractContextManager[Callable[[], None]]: ...
+    def warm_start(self) -> AbstractContextManager[OnPoll]: ...
 
     def sampling(self, folders: list[CheckFolder]) -> AbstractContextManager[Callable[[], None]]: ...
 
@@ -98,34 +100,35 @@ def _stored(study: Study, needs: Sequence[Need]) -> Gathered:
 
 
 def _make_start_policies(study: Study, launcher: LauncherConfig, starts: set[str], display: Display) -> None:
-    """They are a launch's own jobs, under the same ids and claims, so the sweep finds them done."""
+    """Run the warm starts as a launch does, under the same ids, so that the sweep finds them done."""
     first = {run.start: run for run in reversed(study.plan.runs) if run.start in starts}
     runs = [run.model_copy(update={"steps": 0, "cells": [], "start_cells": []}) for run in first.values()]
     only_starts = study.with_runs(runs)
-    jobs = [job for job in jobs_of(only_starts) if not job.done()]
+    jobs = [job for job in graph_of(only_starts).values() if not job.done()]
     if not jobs:
         return
-    from ablate.launch import local, session
-    from ablate.launch.watching import create_launch
+    from ablate.launch.session import create_launch
 
     # A warm start is one process, and it runs here, where its model is then sampled.
     one_process = {"processes": None, "nodes": 1, "accelerate": None, "kind": "local"}
     here = launcher.model_copy(
         update=one_process | {"gpus_per_run": 0 if launcher.gpus_per_run == 0 else None}
     )
-    session.check_launcher(only_starts, here)
-    session.fetch_weights(only_starts)
+    backend = backend_for(here)
+    backend.check_machine(only_starts, here)
     for job in jobs:
         job.folder.reopen()
-    with display.warm_start(jobs) as poll:
-        local.drive(create_launch(only_starts, here, None, {}), poll)
-    if failed := next((job for job in jobs if not job.done()), None):
-        cause = failed.folder.record().error or failed.state()
-        raise CheckFailed(f"the {failed.label} did not finish: {cause} (see {failed.folder.log})")
+    launch = create_launch(only_starts, here, None, {})
+    with display.warm_start() as poll:
+        backend.follow(launch, poll)
+    for job, state in Scheduler.of(launch).look().items():
+        if state != "done":
+            cause = job.folder.record().error or shown_state(state)
+            raise CheckFailed(f"the {job.label} did not finish: {cause} (see {job.folder.log})")
 
 
 def _run_worker(study: Study, needs: Sequence[Need], display: Display, present: Present) -> tuple[str, bool]:
-    """What stopped it, should anything be missing afterwards, and whether that was the user's input."""
+    """Sample, score and time. Return what would explain a gap, and whether that is the user's input."""
     folders = [study.store.check(key) for key in dict.fromkeys(need.samples for need in needs)]
     with ExitStack() as stack:
         for claim in filter(None, (folder.claims.take() for folder in folders)):  # keeps `gc` away

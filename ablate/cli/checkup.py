@@ -17,6 +17,7 @@ from ablate.check.findings import LITTLE_SIGNAL, number, percent, steps_of
 from ablate.check.measures import MANY, Earnings, Phase
 from ablate.check.similarity import NEAR_DUPLICATE, Similarity, rounded_down
 from ablate.cli.console import duration, print_within
+from ablate.launch.backends.base import backend_for
 from ablate.report.render.grid import printable
 from ablate.report.units import ABSENT, counted, listed
 
@@ -64,11 +65,12 @@ def _caption(arms: Sequence[Sampled], every_phase: bool) -> str:
         f"{groups} groups of {size}" if settings == 1 else f"{groups} groups for each of {settings} settings"
     )
     facts = [f"{sampled} from the start policy"]
-    if rates := [rate for arm in arms if (rate := arm.phases[0].solved_rate) is not None]:
+    rates = [arm.phases[0].solved_rate for arm in arms if arm.phases[0].solved_rate is not None]
+    if rates:
         facts.append(f"{_span(rates)} solved ({arms[0].sample.success})")
     facts.append(f"{_span([arm.sample.truncated for arm in arms])} truncated")
     last_only = not every_phase and any(len(arm.phases) > 1 for arm in arms)
-    return f"{', '.join(facts)}.{' Last phases; see --phases.' * last_only}"
+    return ", ".join(facts) + (". Last phases; see --phases." if last_only else ".")
 
 
 def _span(shares: list[float]) -> str:
@@ -85,12 +87,9 @@ def _tables(block: Similarity, every_phase: bool, width: int) -> Iterator[Text]:
     names = []
     for place, phase in rows:
         name = _text(_shortened(arms[place].member.variant.name))
-        steps = f" {steps_of(phase)}" * (every_phase and len(arms[place].phases) > 1)
-        names.append(
-            Text.assemble(
-                (f"{place + 1:<{len(str(len(arms)))}} " * bool(matrix), "dim"), name, (steps, "dim")
-            )
-        )
+        steps = f" {steps_of(phase)}" if every_phase and len(arms[place].phases) > 1 else ""
+        row_number = f"{place + 1:<{len(str(len(arms)))}} " if matrix else ""
+        names.append(Text.assemble((row_number, "dim"), name, (steps, "dim")))
     sections = [
         list(_signal(phases)),
         list(_shares(phases, set.intersection(*(arm.idle for arm in arms)))),
@@ -126,12 +125,12 @@ def _shares(phases: Sequence[Phase], idle: set[str]) -> Iterator[_Column]:
 
 
 def _matrix(block: Similarity, places: Sequence[int]) -> Iterator[_Column]:
-    """Its lower triangle."""
+    """Yield the lower triangle of the cosines between the arms."""
 
     def cell(row: int, column: int) -> Text:
         cosine = block.cosines[row, column]
         if column >= row or math.isnan(cosine):
-            return _text(ABSENT * (column < row), "dim")
+            return _text(ABSENT if column < row else "", "dim")
         text = f"{rounded_down(cosine):z.3f}".replace("-", "−").replace("0.", ".").replace("1.000", "1")
         return _text(text, FLAW if cosine >= NEAR_DUPLICATE else "")
 
@@ -167,7 +166,7 @@ def _reward(reward: float | None) -> Text:
 
 
 def _width(section: Sequence[_Column]) -> int:
-    """With the gap before it."""
+    """Return a section's width, with the gap before it."""
     return 3 + max(
         len(section[0].title), sum(column.width + column.gap for column in section) - section[0].gap
     )
@@ -185,7 +184,7 @@ def _split(section: Sequence[_Column], room: int) -> Iterator[list[_Column]]:
 
 
 def _packed(sections: Sequence[list[_Column]], room: int) -> list[list[list[_Column]]]:
-    """Sections side by side, as far as they fit."""
+    """Put sections side by side, as far as they fit."""
     tables: list[list[list[_Column]]] = []
     for section in sections:
         if not tables or sum(map(_width, [*tables[-1], section])) > room:
@@ -228,10 +227,11 @@ def _findings(checkup: Checkup) -> Table:
         warns = finding.severity == "warning"
         fact, semicolon, fix = printable(finding.message).rpartition("; ")
         message = Text.assemble(
-            fact + semicolon, (fix, "bold" * bool(warns and fact)), style="" if warns else "dim"
+            fact + semicolon, (fix, "bold" if warns and fact else ""), style="" if warns else "dim"
         )
         table.add_row(_text(f"{'!' if warns else '·'} {finding.code}", FLAW if warns else "dim"), message)
-    if (hidden := len(checkup.findings) - MOST_FINDINGS) > 0:
+    hidden = len(checkup.findings) - MOST_FINDINGS
+    if hidden > 0:
         table.add_row("", _text(f"and {hidden} more, which --json has", "dim"))
     return table
 
@@ -241,13 +241,13 @@ def _verdict(checkup: Checkup) -> Text:
     verdict = (
         _text(f"{counted(warnings, 'warning')}.", FLAW) if warnings else _text("No warnings.", "bold green")
     )
-    on_slurm = checkup.planned.launcher.kind == "slurm"
-    return Text.assemble(verdict, f" {_cost(checkup.estimate, on_slurm)}" if checkup.estimate else "")
+    queued = backend_for(checkup.planned.launcher).has_queue
+    return Text.assemble(verdict, f" {_cost(checkup.estimate, queued)}" if checkup.estimate else "")
 
 
-def _cost(estimate: Estimate, on_slurm: bool) -> str:
+def _cost(estimate: Estimate, queued: bool) -> str:
     where = f"on {counted(estimate.slots, 'slot')}"
-    if on_slurm:
+    if queued:
         where = f"with {counted(estimate.slots, 'job')} at once on machines like this one, queueing aside"
     whole = f"about {_rough(estimate.seconds)} {where} ({_rough(estimate.run_seconds)} a run)"
     disk = decimal(estimate.bytes, precision=int(estimate.bytes >= 1e9))

@@ -10,7 +10,7 @@ from typing import Any
 import argcomplete
 from argcomplete.completers import ChoicesCompleter
 
-from ablate.cli.arguments import COMMANDS, command_module
+from ablate.cli.commands import COMMANDS, command_module
 from ablate.planning import folders
 from ablate.spec.errors import UserError
 
@@ -18,13 +18,14 @@ Completer = Callable[[str, argparse.Namespace], Iterable[str]]
 
 
 def complete() -> None:
-    """Answers the shell, and ends the process."""
+    """Answer the shell, and end the process."""
     line = os.environ["COMP_LINE"]
     *_, before, _ = argcomplete.split_line(line, int(os.environ["COMP_POINT"]))
     command = before[1] if len(before) > 1 and before[1] in COMMANDS else None
     parser: argparse.ArgumentParser = command_module(command or "run").build_parser()
     for action in parser._actions:
-        if completer := _BY_METAVAR.get(str(action.metavar)):
+        completer = _BY_METAVAR.get(str(action.metavar))
+        if completer:
             commands = COMMANDS if len(before) == 1 else ()
             action.completer = _adapted(completer, commands)  # type: ignore[attr-defined]
     if command:
@@ -55,7 +56,7 @@ def _overrides(prefix: str, given: argparse.Namespace) -> Iterable[str]:
 
 
 def _config_keys(given: argparse.Namespace) -> Iterable[str]:
-    """Under the task and the other options that the line has chosen so far."""
+    """Return the keys of the task and the other options that the line has chosen so far."""
     from ablate.planning.hydra.compose import Composer
     from ablate.planning.sweep import Request, expand
     from ablate.spec.schema import flatten

@@ -13,7 +13,7 @@ _CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def make_console() -> Console:
-    """In a pipe or a log, lines are plain and as long as they are."""
+    """Return the console. In a pipe or a log, lines are plain and as long as they are."""
     console = Console(highlight=False, markup=False, emoji=False)
     if not console.is_terminal:
         console.width = 1000  # COLUMNS would be that of some terminal elsewhere
@@ -37,7 +37,7 @@ def say(console: Console, text: object, style: str = "") -> None:
 
 
 def print_within(console: Console, parts: list[RenderableType], width: int | None = None) -> None:
-    """At our own width or the console's, and without the spaces that Rich pads a table's lines with."""
+    """Print at `width` or the console's, without the spaces that Rich pads a table's lines with."""
     options = console.options.update_width(width or console.width)
     for part in parts:
         for segments in console.render_lines(part, options, pad=False):
@@ -47,7 +47,7 @@ def print_within(console: Console, parts: list[RenderableType], width: int | Non
 
 
 def shown(path: Path) -> str:
-    """A path as short as it can be typed from here."""
+    """Return a path as short as it can be typed from here."""
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 

@@ -1,56 +1,99 @@
-"""What every command that starts work does once it has a plan."""
+"""What every command that starts work does once it has a plan: a dry run, or a launch with its table."""
 
 import shlex
 
 from rich.console import Console
+from rich.table import Table
 
-from ablate.cli.announcing import announce
-from ablate.cli.console import say, shown
+from ablate import api
+from ablate.cli.console import listing, make_console, plain, print_within, say, shown
 from ablate.cli.progress import ProgressDisplay
 from ablate.cli.table import show
-from ablate.launch import session
-from ablate.launch.jobs import jobs_of
-from ablate.launch.wrap_up import wrap_up
-from ablate.planning.planner import Planned, save, shown_results
+from ablate.launch.backends.base import backend_for
+from ablate.launch.session import detach
+from ablate.planning.planner import Planned, save
+from ablate.report.units import counted, listed
+from ablate.scheduling.scheduler import is_finished
+from ablate.spec.schema import flatten
 from ablate.store.study import Study
 
+MOST_ROWS = 60
+_NO_DIFFERENCE = ("reward.default_weight", "launcher.", "seed")
 
-def launch(console: Console, planned: Planned, detach: bool) -> int:
-    """Do what is missing, show the table, and return the exit status."""
-    session.check_launcher(planned.study, planned.launcher)
-    announce(console, planned)
-    study, train = save(planned), planned.train
-    started = session.begin(study, planned.launcher, train, planned.matcher.sources())
-    name = shlex.quote(shown(study.path))
-    if started and detach:
-        session.detach(started)
+
+def carry_out(planned: Planned, in_background: bool) -> int:
+    """Do what is missing and show the table, or only show a dry run. Return the exit status."""
+    console = make_console()
+    _announce(console, planned)
+    if planned.study.plan.dry_run:
+        _dry_run(console, planned)
+        return 0
+    launch = api.start(planned)
+    name = shlex.quote(shown(planned.study.path))
+    if launch and in_background:
+        detach(launch)
         say(console, f"Running in the background. Follow it with `ablate status {name} --watch`.")
         return 0
-    if started:
+    if launch:
         try:
-            with ProgressDisplay(console, jobs_of(study, train)) as display:
-                session.follow(started, display.poll)
+            with ProgressDisplay(console) as display:
+                api.follow(launch, display.poll)
         except KeyboardInterrupt:
-            if planned.launcher.kind == "slurm":
-                say(
-                    console, f"Stopped watching; the jobs go on. To stop them: ablate cancel {name}", "yellow"
-                )
-            else:
-                say(console, "Stopped. The same command carries on from here.", "yellow")
+            message = "Stopped. The same command carries on from here."
+            if backend_for(planned.launcher).has_queue:
+                message = f"Stopped watching; the jobs go on. To stop them: ablate cancel {name}"
+            say(console, message, "yellow")
             raise
-    status = conclude(console, study, train)
-    if started and (changes := planned.matcher.changed_since(shown_results(study.plan))):
-        advice = "The table is of the inputs as they were; run the command again to bring it up to date"
-        say(console, f"Since this command began, {'; '.join(changes[:4])}. {advice}", "yellow")
-    return status
+    ending = api.finish(planned, launch)
+    show(console, ending.report)
+    for note in ending.notes:
+        say(console, note, "yellow")
+    say(console, f"Written to {shown(planned.study.path)}", "dim")
+    return 1 if ending.failures else 0
 
 
-def conclude(console: Console, study: Study, train: list[str] | None) -> int:
-    report, tracked = wrap_up(study)
-    show(console, report)
-    if tracked:
-        say(console, tracked, "yellow")
-    say(console, f"Written to {shown(study.path)}", "dim")
-    wanted = [job for job in jobs_of(study, train) if job.wanted and not job.done()]
-    # A checkpoint that was never saved cannot be evaluated. The report lists it; it is nobody's failure.
-    return int(any(job.folder.ended() or job.outstanding() for job in wanted))
+def _announce(console: Console, planned: Planned) -> None:
+    plan = planned.study.plan
+    done = sum(is_finished(planned.study, run) for run in plan.runs)
+    size = f"{counted(len(plan.arms), 'arm')} × {counted(len(plan.seeds), 'seed')}"
+    metrics = listed(dict.fromkeys(block.metric for block in plan.blocks))
+    say(console, f"{plan.name}: {size} on {metrics}, {done} of {counted(len(plan.runs), 'run')} done", "bold")
+    for severity, message in api.notices(planned):
+        line = message if severity == "note" else f"{severity}: {message}"
+        say(console, line, "dim" if severity == "info" else "yellow")
+
+
+def _dry_run(console: Console, planned: Planned) -> None:
+    study = save(planned)
+    print_within(console, [_arms_table(study)])
+    scripts = backend_for(planned.launcher).write_scripts(study, planned.launcher)
+    if scripts:
+        say(console, f"sbatch scripts: {shown(scripts)}")
+    say(console, f"Nothing was started. Each run's config.json is under {shown(study.path)}", "dim")
+
+
+def _arms_table(study: Study) -> Table:
+    plan = study.plan
+    settings = {(arm.block, arm.name): flatten(arm.setup.config) for arm in plan.arms if arm.setup}
+    baselines = {block.label: settings[block.label, block.baseline] for block in plan.blocks}
+    table = listing("arm", "done", "differs from the baseline in")
+    for arm in plan.arms[:MOST_ROWS]:
+        own, baseline = settings[arm.block, arm.name], baselines[arm.block]
+        keys = [key for key in {**baseline, **own} if own.get(key) != baseline.get(key)]
+        differences = " ".join(
+            f"{key}={_short(own.get(key))}" for key in keys if not key.startswith(_NO_DIFFERENCE)
+        )
+        weights = " ".join(
+            f"{k.rpartition('.')[2]}={v:g}" for k, v in own.items() if k.startswith("reward.weights.")
+        )
+        runs = [run for run in plan.runs if (run.block, run.arm) == (arm.block, arm.name)]
+        done = sum(is_finished(study, run) for run in runs)
+        text = plain(f"(baseline) {weights}", "dim") if own is baseline else plain(differences or "nothing")
+        table.add_row(plain("/".join(filter(None, [arm.block, arm.name]))), f"{done}/{len(runs)}", text)
+    if len(plan.arms) > MOST_ROWS:
+        table.add_row(f"and {len(plan.arms) - MOST_ROWS} more")
+    return table
+
+
+def _short(value: object) -> str:
+    return f"{value:g}" if isinstance(value, float) else "null" if value is None else str(value)

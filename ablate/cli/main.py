@@ -8,7 +8,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from ablate.cli.arguments import COMMANDS, command_module
+from ablate.cli.commands import COMMANDS, command_module
 from ablate.cli.streams import discard_output, outlive_reader, restart_in_utf8
 from ablate.spec.errors import UserError
 from ablate.spec.secrets import hidden

@@ -14,7 +14,9 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 
 from ablate.cli.console import duration, plain, say, shown
-from ablate.launch.jobs import Job
+from ablate.launch.backends.base import OnPoll
+from ablate.scheduling.graph import Job
+from ablate.scheduling.scheduler import States, outstanding, shown_state
 from ablate.spec.plan import State
 from ablate.store.checks import CheckFolder
 from ablate.store.jobs import Progress
@@ -35,11 +37,13 @@ def describe(unit: str, progress: Progress | None) -> str:
 
 
 class ProgressDisplay:
-    def __init__(self, console: Console, jobs: list[Job]) -> None:
+    """Shows the jobs that are outstanding when it first hears of them."""
+
+    def __init__(self, console: Console) -> None:
         self._console = console
-        self._jobs = [job for job in jobs if job.outstanding()]
-        self._states: dict[str, State] = {job.key: "pending" for job in self._jobs}
-        self._restarts_told = {job.key: len(job.folder.record().restarts) for job in self._jobs}
+        self._latest: States = {}
+        self._states: dict[Job, State] = {}
+        self._restarts_told: dict[str, int] = {}
         self._told: dict[str, float] = {}
         self._refreshed = 0.0
         self._live = (
@@ -55,23 +59,28 @@ class ProgressDisplay:
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
         if error is None:
-            self._refreshed = 0.0
-            self.poll()
+            self._refresh()
         if self._live:
             self._live.stop()
 
-    def poll(self) -> None:
-        if time.monotonic() - self._refreshed < REFRESH_SECONDS:
-            return
+    def poll(self, now: States) -> None:
+        if not self._latest:
+            self._states = dict.fromkeys(outstanding(now), "pending")
+            self._restarts_told = {job.key: len(job.folder.record().restarts) for job in self._states}
+        self._latest = now
+        if time.monotonic() - self._refreshed >= REFRESH_SECONDS:
+            self._refresh()
+
+    def _refresh(self) -> None:
         self._refreshed = time.monotonic()
-        for job in self._jobs:
-            if self._states[job.key] in ("pending", "running"):
+        for job, state in self._states.items():
+            if state in ("pending", "running"):
                 self._follow(job)
         if self._live:
             self._live.update(self._table(), refresh=True)
 
     def _follow(self, job: Job) -> None:
-        state = self._states[job.key] = job.state()
+        state = self._states[job] = shown_state(self._latest[job])
         if state != "pending":
             self._tell_restarts(job)
         if state in ("failed", "diverged"):
@@ -87,22 +96,22 @@ class ProgressDisplay:
                 say(self._console, f"{job.label}  {describe(job.unit, progress)}")
 
     def _tell_restarts(self, job: Job) -> None:
-        """Whole attempts may have come and gone since the last look."""
+        """Name the cause of each restart. Whole attempts may have come and gone since the last look."""
         for cause in job.folder.record().restarts[self._restarts_told[job.key] :]:
             self._restarts_told[job.key] += 1
             say(self._console, f"{job.label} goes on after: {cause}", "yellow")
 
     def _table(self) -> Group:
         table = Table.grid(padding=(0, 2))
-        for job in self._jobs:
-            if self._states[job.key] == "running":
+        for job, state in self._states.items():
+            if state == "running":
                 progress = job.folder.progress()
                 bar = ProgressBar(
                     progress.total if progress else 1, progress.done if progress else 0, width=24
                 )
                 table.add_row(plain(job.label), bar, plain(describe(job.unit, progress)))
-        runs = Counter(self._states[job.key] for job in self._jobs if job.stage == "train")
-        evaluations = Counter(self._states[job.key] for job in self._jobs if job.stage == "evaluate")
+        runs = Counter(state for job, state in self._states.items() if job.stage == "train")
+        evaluations = Counter(state for job, state in self._states.items() if job.stage == "evaluate")
         counts = (
             f"runs {runs['done']}/{runs.total()}  evaluations {evaluations['done']}/{evaluations.total()}"
         )
@@ -114,9 +123,9 @@ class CheckDisplay:
     console: Console
 
     @contextmanager
-    def warm_start(self, jobs: list[Job]) -> Iterator[Callable[[], None]]:
+    def warm_start(self) -> Iterator[OnPoll]:
         say(self.console, "Making the start policy first. The sweep will use it too.", "dim")
-        with ProgressDisplay(self.console, jobs) as display:
+        with ProgressDisplay(self.console) as display:
             yield display.poll
 
     @contextmanager

@@ -30,7 +30,8 @@ def show(console: Console, report: Report) -> None:
         for grid in comparison_grids(table, every_benchmark=False):
             for index, part in enumerate(_whole_if_possible(grid, width)):
                 parts += ["", *([] if index else [_text(grid.title, "bold")]), _table(part, width)]
-        if warnings := [f"{notice.message} ({notice.code})" for notice in report.warnings(table)]:
+        warnings = [f"{notice.message} ({notice.code})" for notice in report.warnings(table)]
+        if warnings:
             parts += ["", _text("Warnings", "bold yellow"), _list(warnings)]
         print_within(console, [*parts, "", _text("Findings", "bold"), _list(table.findings)], width)
 
@@ -45,14 +46,14 @@ def _list(sentences: Iterable[str]) -> Table:
 
 
 def _whole_if_possible(grid: Grid, width: int) -> Iterable[Grid]:
-    """A row is easier to read in one piece, so names are folded before a grid is split."""
+    """Return the grid, or its parts if it is too wide even with folded names."""
     name, *others = _stacked_widths(grid)
     fits = min(name, NARROWEST_NAME) + sum(w + GAP for w in others) <= width
     return [grid] if fits else grid.split(width)
 
 
 def _stacked_widths(grid: Grid) -> list[int]:
-    """With notes folded below their text, and headers folded at spaces."""
+    """Return the columns' widths with notes folded below their text, and headers folded at spaces."""
     widths = []
     for index, name in enumerate(grid.header):
         entries = [row[index] for row in grid.rows]
@@ -80,7 +81,7 @@ def _table(grid: Grid, width: int) -> Table:
 
 
 def _entry(entry: Entry, limit: int | None) -> Text:
-    """On one line, unless the column has a `limit`."""
+    """Return a cell, on one line unless the column has a `limit`."""
     text, note = printable(entry.text), printable(entry.note)
     cell = Text.assemble(("\n".join(folded(text, limit)) if limit else text, _STYLES.get(entry.style, "")))
     if note:

@@ -1,1 +1,1 @@
-"""Gets a plan's jobs executed: on local slots or on SLURM, both through submitit."""
+"""Carries out a plan: backends give jobs a place to run, and a supervisor sees each one through."""

@@ -1,15 +1,17 @@
 """Stops runs, wherever they are executed. Checkpoints stay."""
 
-from ablate.launch.jobs import Job, jobs_of
-from ablate.launch.slurm import queue
+from collections import defaultdict
+
+from ablate.launch.backends.base import Backend, active_submissions, backend_for, live_launches
+from ablate.scheduling.graph import Job, graph_of
+from ablate.scheduling.scheduler import Scheduler, outstanding
 from ablate.spec.errors import UserError
 from ablate.spec.plan import Run
-from ablate.store.launches import Launch
 from ablate.store.study import Study
 
 
 def cancel_runs(study: Study, runs: list[Run]) -> int:
-    """Returns the number of jobs that were stopped. What another arm or launch also needs goes on."""
+    """Stop the jobs of `runs`, and return how many. What another arm or launch also needs goes on."""
     if study.plan.standalone:
         raise UserError(f"{study.plan.name} is an imported study, and has no jobs")
     if study.plan.dry_run:
@@ -22,25 +24,27 @@ def cancel_runs(study: Study, runs: list[Run]) -> int:
         shared = job.stage != "train" and not job.step
         return job.run.start not in wanted_starts if shared else job.run.id in ids
 
-    jobs = jobs_of(study)
-    active = queue.active_submissions(study.store)
-    queued = {launch.path for launch, _ in active}
-    live = [launch for launch in Launch.all(study.store) if launch.path in queued or launch.driver_alive()]
-    elsewhere = {
-        job.key for launch in live if launch.order.study != study.path.name for job in jobs_of(launch.study)
+    now = Scheduler(graph_of(study)).look()
+    active = active_submissions(study.store)
+    of_other_studies = {
+        key
+        for launch in live_launches(study.store, active)
+        if launch.order.study != study.path.name
+        for key in graph_of(launch.study)
     }
-    chosen = [job for job in jobs if belongs(job) and job.outstanding() and job.key not in elsewhere]
+    chosen = [job for job in outstanding(now) if belongs(job) and job.key not in of_other_studies]
     for job in chosen:
-        job.folder.cancel()  # first, so that a collector does not resubmit what scancel ends
+        job.folder.cancel()  # first, so that a collector does not resubmit what the queue ends
 
-    keys, finished = {job.key for job in chosen}, {job.key for job in jobs if job.done()}
-    doomed = [
-        entry.slurm_job
-        for launch, entry in active
+    keys = {job.key for job in chosen}
+    over = keys | {job.key for job, state in now.items() if state == "done"}
+    doomed: dict[Backend, list[str]] = defaultdict(list)
+    for launch, entry in active:
         # An allocation that also holds other work stays, and so does the collector while any is left.
-        if (keys & set(entry.jobs) and set(entry.jobs) <= keys | finished)
-        or (not others and not entry.jobs and launch.order.study == study.path.name)
-    ]
-    if doomed:
-        queue.slurm("scancel", "--quiet", *doomed)
+        has_no_other_work = keys & set(entry.jobs) and set(entry.jobs) <= over
+        is_idle_collector = not entry.jobs and not others and launch.order.study == study.path.name
+        if has_no_other_work or is_idle_collector:
+            doomed[backend_for(launch.order.launcher)].append(entry.slurm_job)
+    for backend, submissions in doomed.items():
+        backend.cancel(submissions)
     return len(chosen)

@@ -1,4 +1,4 @@
-"""One training run on several processes, GPUs or nodes, through `accelerate launch`."""
+"""Spreads one training run over several processes, GPUs or nodes, through `accelerate launch`."""
 
 import os
 import subprocess
@@ -9,9 +9,9 @@ from typing import Any
 import yaml
 
 from ablate.launch.environment import outside_slurm_job
-from ablate.launch.jobs import Job
 from ablate.launch.outcome import Outcome
 from ablate.launch.processes import free_port
+from ablate.scheduling.graph import Job
 from ablate.spec.address import LOOPBACK
 from ablate.spec.reader import read_yaml
 from ablate.store.files import remove, scratch_beside, write_text
@@ -21,6 +21,7 @@ from ablate.trainers.base import Killed
 
 # The supervisor is itself a step of one task. The new step shares its allocation, but not its shape.
 _ALLOCATION = ("SLURM_JOB", "SLURM_CPUS_PER_TASK", "SLURM_GPUS_PER_NODE")
+_RANKS = "ablate.launch.ranks"
 
 
 def run_nodes(launch: Launch, job: Job) -> None:
@@ -68,16 +69,16 @@ def run_ranks(launch: Launch, job: Job, rendezvous: Path) -> int:
         environment.setdefault("NCCL_SOCKET_IFNAME", "lo")
     path = job.folder.path / f".accelerate-{node}.yaml"
     write_text(path, yaml.safe_dump(settings))
-    command = [sys.executable, "-m", "ablate.launch.ranks", str(rendezvous), f"--config_file={path}"]
+    command = [sys.executable, "-m", _RANKS, "accelerate", str(rendezvous), f"--config_file={path}"]
     command += _entry("rank", launch, job, rendezvous)
     return subprocess.run(command, env=environment, check=False).returncode
 
 
 def _entry(role: str, launch: Launch, job: Job, rendezvous: Path) -> list[str]:
-    return ["-m", "ablate.launch.attempt", role, str(launch.path), job.key, str(rendezvous)]
+    return ["-m", _RANKS, role, str(launch.path), job.key, str(rendezvous)]
 
 
 def read_profile(path: Path) -> dict[str, Any]:
-    """An Accelerate config, in which `no` is also the name of a choice."""
+    """Read an Accelerate config, in which `no` is also the name of a choice."""
     choices = ("mixed_precision", "distributed_type", "downcast_bf16", "dynamo_backend")
     return read_yaml(path, lambda keys: str if set(keys[-1:]) & set(choices) else bool)

@@ -2,8 +2,6 @@
 
 import os
 import signal
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 
 from ablate.spec.errors import UserError
 
@@ -29,27 +27,15 @@ def warning_signal() -> signal.Signals:
 
 
 def for_jobs() -> dict[str, str]:
+    """Return the environment for a process that runs jobs."""
     return {name: value for name, value in os.environ.items() if name not in RENDEZVOUS} | SETTINGS
 
 
 def outside_slurm_job(keep: tuple[str, ...] = ()) -> dict[str, str]:
-    """Without the present job's shape, which a job or step started from it would take for its own.
+    """Return the environment without the present job's shape, which a new job would take for its own.
 
     submitit's `clean_env` would also drop SLURM_CONF, without which some sites have no cluster.
     """
     of_job = ("SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_") if "SLURM_JOB_ID" in os.environ else ()
     kept = ("SLURM_CONF", *keep)
     return {k: v for k, v in os.environ.items() if not k.startswith(of_job) or k.startswith(kept)}
-
-
-@contextmanager
-def replaced(environment: Mapping[str, str]) -> Iterator[None]:
-    """submitit hands this process's own environment to what it starts."""
-    saved = dict(os.environ)
-    os.environ.clear()
-    os.environ.update(environment)
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(saved)

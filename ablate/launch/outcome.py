@@ -57,7 +57,7 @@ class Outcome(BaseModel):
         return try_model(cls, folder.outcome)
 
     def write(self, folder: JobFolder) -> None:
-        """Of several processes, the first to fail knows the cause; the others only lose their peer."""
+        """Store it, unless another process has: the first to fail knows the cause."""
         if not folder.outcome.exists():
             write_json(folder.outcome, self.model_dump())
 
@@ -68,7 +68,7 @@ def is_disk_full(error: BaseException) -> bool:
 
 
 def _lost_a_peer(error: BaseException) -> bool:
-    """The other process left no word, or this one would not be heard, so it was killed or cut off."""
+    """Return whether another process of the run was killed or cut off."""
     from_gloo = type(error) is RuntimeError and "gloo" in str(error)
     return from_gloo or type(error).__name__ in ("DistBackendError", "DistNetworkError", "DistStoreError")
 

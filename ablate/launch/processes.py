@@ -1,4 +1,4 @@
-"""Process trees that end together."""
+"""Signals, and process trees that end together."""
 
 import multiprocessing
 import os
@@ -12,6 +12,14 @@ from contextlib import suppress
 import psutil
 
 from ablate.spec.address import LOOPBACK
+
+
+def note_signals(*numbers: int) -> set[int]:
+    """Keep these signals from ending the process, and return the set that each is added to as it comes."""
+    received: set[int] = set()
+    for number in numbers:
+        signal.signal(number, lambda caught, _: received.add(caught))
+    return received
 
 
 def descendants(pid: int) -> list[psutil.Process]:
@@ -56,7 +64,7 @@ def restore_python_defaults(signals: Collection[int]) -> None:
 
 
 def die_with(parent: int) -> None:
-    """Nobody renews the claim of an orphan, so it must not go on writing."""
+    """Kill this process and its children once `parent` is gone, since nobody then renews its claim."""
 
     def watch() -> None:
         while os.getppid() == parent:

@@ -1,21 +1,26 @@
 """Sees one job through: claims it, watches each attempt, and decides whether there is another."""
 
+import multiprocessing
+import os
 import signal
+import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from importlib.metadata import version
+from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 
-from ablate.launch import processes, tracking
-from ablate.launch.jobs import Job
+from ablate.launch import processes, tracking, worker
 from ablate.launch.outcome import Outcome
-from ablate.launch.workers import Workers
+from ablate.scheduling.graph import Job
 from ablate.store.claims import HEARTBEAT_SECONDS, Claim
 from ablate.store.files import SCRATCH_SUFFIX, remove
 from ablate.store.jobs import modified
 from ablate.store.launches import Launch
 from ablate.store.study import META, Study
 from ablate.store.view import link_run
+from ablate.trainers.base import trainer_for
 from ablate.trainers.batches import default_micro_batch, largest_divisor, out_of_memory_advice
 
 POLL_SECONDS = 0.25
@@ -23,17 +28,27 @@ POLL_SECONDS = 0.25
 STARTUP_SECONDS = 120
 
 
-@dataclass
 class Supervisor:
-    launch: Launch
-    stopping: Callable[[], bool]  # once true, the job saves what it has and ends
-    slurm_job: str | None = None
+    """Runs jobs, one at a time. Each slot or allocation has one, and it alone answers signals.
 
-    def __post_init__(self) -> None:
-        self.workers = Workers(self.launch.path, self.launch.order.launcher.worker)
+    Args:
+        stopping: Once this returns True, the job saves what it has and ends.
+        slurm_job: The allocation that it runs in.
 
-    def work_on(self, job: Job, more_to_come: bool) -> bool:
-        """Execute `job` until it ends or a stop is asked for. False if it was not there to be taken."""
+    Example:
+        with closing(Supervisor(launch)) as supervisor:
+            supervisor.work_on(job)
+    """
+
+    def __init__(
+        self, launch: Launch, stopping: Callable[[], bool] = lambda: False, slurm_job: str | None = None
+    ) -> None:
+        self.launch, self.stopping, self.slurm_job = launch, stopping, slurm_job
+        self._start_method = _start_method(launch.order.launcher.worker)
+        self._spare: tuple[BaseProcess, Connection] | None = None
+
+    def work_on(self, job: Job, more_to_come: bool = False) -> bool:
+        """Run `job` until it ends or a stop is asked for. Return False if someone else has it."""
         claim = job.folder.claims.take(self.slurm_job)
         if claim is None:
             return False
@@ -41,7 +56,10 @@ class Supervisor:
             # Looked at under the claim, since another command may have just finished or failed it.
             if self._is_due(job):
                 with tracking.following(job):
-                    while self._is_due(job) and (outcome := self._attempt(job, claim, more_to_come)):
+                    while self._is_due(job):
+                        outcome = self._attempt(job, claim, more_to_come)
+                        if outcome is None:
+                            break
                         self._settle(job, outcome)
             if job.done():
                 _show_in_study(job)
@@ -49,11 +67,28 @@ class Supervisor:
             claim.release()
         return True
 
+    def get_ready(self) -> None:
+        """Begin the imports that the next job would wait for."""
+        if self._start_method == "fork":
+            worker.import_libraries()
+        elif self._start_method == "spare" and not (self._spare and self._spare[0].is_alive()):
+            theirs, ours = multiprocessing.Pipe(duplex=False)
+            arguments = (self.launch.path, theirs, os.getpid())
+            process = multiprocessing.get_context("spawn").Process(target=worker.stand_by, args=arguments)
+            process.start()
+            self._spare = process, ours
+
+    def close(self) -> None:
+        if self._spare:
+            self._spare[0].kill()
+            self._spare[0].join()
+            self._spare = None
+
     def _is_due(self, job: Job) -> bool:
         return not (job.done() or job.folder.ended() or self.stopping())
 
     def _attempt(self, job: Job, claim: Claim, more_to_come: bool) -> Outcome | None:
-        """None if the job was cancelled, or is now someone else's."""
+        """Return how one attempt ended, or None if the job was cancelled or is now someone else's."""
         folder = job.folder
         for leftover in (folder.outcome, folder.stop_request, *folder.path.glob(f"**/.*{SCRATCH_SUFFIX}")):
             if leftover.parent != folder.claims.folder:
@@ -62,7 +97,7 @@ class Supervisor:
         record = folder.record()
         restarts = [*record.restarts, record.error] if record.error else record.restarts
         folder.update(state="running", error=None, restarts=restarts, attempts=record.attempts + 1)
-        child = self.workers.start(job.key, more_to_come)
+        child = self._start_worker(job, more_to_come)
         assert child.pid
         family = set()
         try:
@@ -74,7 +109,8 @@ class Supervisor:
                     return None
                 if self.stopping():
                     folder.stop_request.touch()
-                if cause := stall.cause():
+                cause = stall.cause()
+                if cause:
                     return Outcome.killed(cause, folder)
                 if time.monotonic() - renewed > HEARTBEAT_SECONDS:
                     renewed = time.monotonic()
@@ -91,7 +127,23 @@ class Supervisor:
                 remove(job.run_folder.staging)
         return Outcome.read(folder) or Outcome.killed(_death(child.exitcode), folder)
 
+    def _start_worker(self, job: Job, more_to_come: bool) -> BaseProcess:
+        self.get_ready()
+        if self._spare is None:
+            context = multiprocessing.get_context("fork" if self._start_method == "fork" else "spawn")
+            arguments = (self.launch.path, job.key, os.getpid())
+            child: BaseProcess = context.Process(target=worker.attempt, args=arguments)  # type: ignore[attr-defined]
+            child.start()
+            return child
+        (child, orders), self._spare = self._spare, None
+        with orders, suppress(OSError):  # a spare that has died counts as a crashed attempt
+            orders.send(job.key)
+        if more_to_come:
+            self.get_ready()
+        return child
+
     def _settle(self, job: Job, outcome: Outcome) -> None:
+        """Record the job's state after an attempt. It is pending if there is to be another."""
         folder, record = job.folder, job.folder.record()
         split_dependence = job.study.plan.setup_of(job.run).split_dependence
         if outcome.kind == "killed":  # so it could not say so itself
@@ -119,7 +171,7 @@ class Supervisor:
             folder.update(state="diverged" if outcome.kind == "diverged" else "failed", error=outcome.cause)
 
     def _smaller_batch(self, job: Job) -> int | None:
-        """The next size that leaves the effective batch as it is."""
+        """Return the next smaller size that leaves the effective batch as it is."""
         config, forced = job.study.plan.config_of(job.run), job.folder.record().micro_batch
         if job.stage == "evaluate":
             return (forced or config.eval.batch_size) // 2
@@ -132,14 +184,18 @@ class Supervisor:
 
 
 class _StallWatch:
+    """Tells when an attempt has shown no progress for too long."""
+
     def __init__(self, job: Job, minutes: float | None) -> None:
         self._folder, self._minutes = job.folder, minutes
-        self._scripted = job.stage == "train" and bool(job.study.plan.config_of(job.run).train.command)
+        trainer = trainer_for(job.study.plan.config_of(job.run))
+        self._reports_progress = job.stage != "train" or trainer.can.report_progress
         self._stamp, self._since = self._read_stamp(), time.monotonic()
         self._started = False
 
     def cause(self) -> str | None:
-        if (stamp := self._read_stamp()) != self._stamp:
+        stamp = self._read_stamp()
+        if stamp != self._stamp:
             self._stamp, self._since, self._started = stamp, time.monotonic(), True
         if self._minutes is None:
             return None
@@ -149,8 +205,22 @@ class _StallWatch:
         )
 
     def _read_stamp(self) -> float:
-        """A user's script reports no steps, so whatever it prints counts."""
-        return modified(self._folder.log) if self._scripted else self._folder.progress_stamp()
+        return self._folder.progress_stamp() if self._reports_progress else modified(self._folder.log)
+
+
+def _start_method(asked: str) -> str:
+    """Return how an attempt gets a process with the libraries imported.
+
+    `fork` copies this process. That is unsafe where the imports may have touched CUDA, so there a `spare`
+    process does them while the job before is still at work. `fresh` starts from nothing.
+    """
+    devices = os.environ.get("CUDA_VISIBLE_DEVICES")
+    can_fork = sys.platform == "linux" and (devices == "" or version("torch").endswith("+cpu"))
+    if asked == "auto" and can_fork:
+        return "fork"
+    if asked == "fresh" or "," in (devices or ""):  # an attempt divides its GPUs up before any import
+        return "fresh"
+    return "spare"
 
 
 def _has_ended(child: BaseProcess) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 
 import wandb
 
+from ablate.scheduling.scheduler import is_finished
 from ablate.spec.config import TrackingConfig
 from ablate.spec.ids import digest
 from ablate.spec.plan import Run
@@ -61,7 +62,7 @@ class Mirror:
                 self._next_step = record["step"] + 1
 
     def send_results(self) -> None:
-        """W&B's own step only rises, so evaluations follow the training steps, on an axis of their own."""
+        """Send the evaluations and the table. W&B's step only rises, so they have their own axis."""
         sent: list[str] = list(self._remote.summary.get("_cells") or [])
         by_step: dict[int, dict[str, Any]] = {}
         for cell in (*self._run.start_cells, *self._run.cells):
@@ -90,7 +91,7 @@ def main(study_path: str, settings: str, mode: str, action: str, *run_paths: str
         while action == "follow" and not select.select([sys.stdin], [], [], FOLLOW_SECONDS)[0]:
             mirror.send_steps()
         mirror.send_steps()
-        if action == "results" and study.state(run)[0] == "done":
+        if action == "results" and is_finished(study, run):
             mirror.send_results()
         mirror.close()
 

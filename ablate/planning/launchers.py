@@ -1,11 +1,11 @@
 """Launcher profiles, and the spellings of Hydra's submitit plugin."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ablate.launch.backends.base import backend_for
 from ablate.launch.distributed import read_profile
 from ablate.launch.environment import warning_signal
 from ablate.planning import folders
@@ -13,7 +13,7 @@ from ablate.planning.hydra import tree
 from ablate.planning.hydra.groups import setting_type
 from ablate.planning.hydra.overrides import Change
 from ablate.spec.errors import UserError
-from ablate.spec.launcher import LauncherConfig, require_one_line
+from ablate.spec.launcher import LauncherConfig
 from ablate.spec.libraries import require_extra
 from ablate.spec.reader import read_yaml
 from ablate.spec.schema import validate
@@ -37,20 +37,6 @@ _HYDRA_SBATCH_KEYS = (
     "mem_per_gpu",
     "mem_per_cpu",
 )
-_SLURM_ONLY = (
-    *(
-        "partition",
-        "account",
-        "qos",
-        "constraint",
-        "timeout_min",
-        "signal_delay_s",
-        "mem_gb",
-        "cpus_per_task",
-    ),
-    *("nodes", "setup", "sbatch", "cpu_sbatch", "jobs_per_allocation", "max_array_size", "rounds"),
-)
-_OWN_SBATCH_OPTIONS = ("array", "signal", "output", "error", "ntasks", "ntasks_per_node", "nodes", "wrap")
 
 
 def is_launcher_key(key: str) -> bool:
@@ -70,16 +56,7 @@ def compose_launcher(
             tree.apply(settings, change)
     require_no_keys(settings)
     launcher = validate(LauncherConfig, settings["launcher"], "launcher.")
-    if launcher.kind == "local":
-        if key := next(
-            (k for k in _SLURM_ONLY if getattr(launcher, k) != getattr(LauncherConfig(), k)), None
-        ):
-            raise UserError(
-                f"launcher.{key} has no effect on a local launch; add launcher=slurm, or `extends: slurm`"
-            )
-    elif launcher.runs_per_gpu > 1:
-        raise UserError("launcher.runs_per_gpu is for local GPUs; on SLURM, see launcher.jobs_per_allocation")
-    _check_sbatch_options(launcher)
+    backend_for(launcher).validate(launcher)
     warning_signal()
     if launcher.accelerate is None:
         return launcher
@@ -87,19 +64,6 @@ def compose_launcher(
     if read_profile(path).get("distributed_type") == "DEEPSPEED":
         require_extra("deepspeed", f"launcher.accelerate={path.stem}")
     return launcher.model_copy(update={"accelerate": str(path)})
-
-
-def _check_sbatch_options(launcher: LauncherConfig) -> None:
-    for key in ("partition", "account", "qos", "constraint"):
-        require_one_line(f"launcher.{key}", getattr(launcher, key) or "")
-    for section in ("sbatch", "cpu_sbatch"):
-        for name, value in getattr(launcher, section).items():
-            key = f"launcher.{section}.{name}"
-            if not re.fullmatch(r"[A-Za-z][\w-]*", name):
-                raise UserError(f"{key!r} is not the name of an option; write it as in `mail-type: FAIL`")
-            if name.replace("-", "_") in _OWN_SBATCH_OPTIONS:
-                raise UserError(f"{key} is ablate's to set; see launcher.slots, nodes and signal_delay_s")
-            require_one_line(key, str(value))
 
 
 def _profile(name: str, project: Path, seen: list[str]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from statistics import fmean
 from typing import Any
 
 from ablate.dependencies.records import Records
+from ablate.scheduling.scheduler import run_state
 from ablate.spec.plan import Arm, Cell, Run, State
 from ablate.store.cells import CellFolder, CellSummary
 from ablate.store.runs import RunFolder, Trajectories
@@ -83,7 +84,7 @@ class RunResults:
 
 def collect_run(study: Study, run: Run) -> RunResults:
     folder = study.run_folder(run)
-    state, error = study.state(run)
+    state, error = run_state(study, run)
     start, start_gaps = _read_cells(study, run, run.start_cells)
     own, gaps = _read_cells(study, run, run.cells)
     return RunResults(

@@ -5,7 +5,13 @@ from collections.abc import Iterable
 
 
 class UserError(Exception):
-    """Bad input. The message is one line that names the key or file, and the fix."""
+    """Bad input. The message is one line that names the key or file, and the fix.
+
+    The command prints it and exits with status 2. Raise it in a task of your own for the same effect.
+
+    Example:
+        raise UserError("task.highest must be 2 or more")
+    """
 
 
 class ComponentError(Exception):
@@ -21,15 +27,16 @@ class SecretInConfig(ValueError):
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown `name`: the closest known one, or all of them."""
+    """Return the end of a message about an unknown `name`: the closest known one, or all of them."""
     options = list(known)
-    if close := difflib.get_close_matches(name, options, n=1):
+    close = difflib.get_close_matches(name, options, n=1)
+    if close:
         return f"did you mean {close[0]}?"
     return f"choose from {', '.join(options)}" if options else "there are none"
 
 
 def one_line(error: BaseException) -> str:
-    """An exception as a cause fit for a status line."""
+    """Return an exception as a cause that fits on a status line."""
     text = " ".join(str(error).split())
     if isinstance(error, UserError | ComponentError | ServiceError):
         return text

@@ -12,7 +12,7 @@ from ablate.spec.schema import Count, Positive, Section, Whole
 
 
 def cpu_cores() -> int:
-    """The cores that this process may use."""
+    """Return the number of cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -45,7 +45,7 @@ class ServiceConfig(Section):
 
 
 class LauncherConfig(Section):
-    kind: Literal["local", "slurm"] = "local"
+    kind: str = "local"  # a module of `ablate.launch.backends`
     slots: Count | None = None
     gpus_per_run: Whole | None = None
     runs_per_gpu: Count = 1
@@ -80,10 +80,12 @@ class LauncherConfig(Section):
         }
 
     def gpus_of(self, stage: str, per_run: int) -> int:
-        """What a job needs on a node, services included. Only training is spread over several GPUs."""
+        """Return the GPUs that a job needs on a node, with its services. Only training takes several."""
         services = self.services_of(stage).values()
         own = per_run if stage == "train" else min(per_run, 1)
-        return own * (not any(s.serves_model for s in services)) + sum(s.gpus for s in services)
+        if any(service.serves_model for service in services):
+            own = 0
+        return own + sum(service.gpus for service in services)
 
     @property
     def processes_per_node(self) -> int:

@@ -11,6 +11,7 @@ from pydantic import BaseModel, RootModel
 from ablate.spec.launcher import LauncherConfig
 from ablate.store.claims import Holder, Process
 from ablate.store.files import try_json, try_model, validated, write_json
+from ablate.store.logs import private_mode
 from ablate.store.root import Store
 from ablate.store.study import Study, read_plan
 
@@ -22,7 +23,7 @@ class Order(BaseModel):
 
 
 class Submission(BaseModel):
-    """One SLURM job, or one element of an array."""
+    """One job in a queue, or one element of an array."""
 
     slurm_job: str
     stage: str
@@ -36,7 +37,6 @@ class Launch:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.log = path / "launch.log"
-        self.submitit = path / "submitit"
         self.stop_request = path / ".stop"
         self.snapshot = path / "code"  # the user's Python files as they were
         self.variables = path / "variables.json"  # hashes of the command's environment
@@ -52,6 +52,12 @@ class Launch:
         return launch
 
     @classmethod
+    def find(cls, study: Path, name: str) -> "Launch":
+        """Return the launch `name` of the root that the folder `study` lies in."""
+        root = next(folder for folder in study.parents if (folder / ".store").is_dir())
+        return cls(Store(root).launches / name)
+
+    @classmethod
     def all(cls, store: Store) -> list["Launch"]:
         return [cls(path.parent) for path in sorted(store.launches.glob("*/order.json"))]
 
@@ -65,11 +71,24 @@ class Launch:
         """The study as this command planned it, whatever has been planned under its name since."""
         return Study(self.path.parents[2] / self.order.study, read_plan(self.path / "plan.json"))
 
+    def log_folder(self) -> Path:
+        """Return the folder for the output of slots and allocations, which is closed to other users."""
+        folder = self.path / "logs"
+        folder.mkdir(private_mode(self.path), exist_ok=True)
+        return folder
+
+    def array(self, name: str) -> Path:
+        """Return the file that lists the jobs of each allocation in an array."""
+        return self.path / "arrays" / f"{name}.json"
+
+    def clear_driver(self) -> None:
+        self._driver.unlink(missing_ok=True)
+
     def set_driver(self, pid: int) -> None:
         write_json(self._driver, Holder(host=socket.gethostname(), processes=[Process.of(pid)]).model_dump())
 
     def driver_alive(self) -> bool:
-        """Whether the process that fills local slots still runs, on this machine."""
+        """Return whether the process that follows the launch still does, on this machine."""
         driver = try_model(Holder, self._driver)
         return bool(driver and driver.host == socket.gethostname() and driver.processes[0].alive())
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ablate.spec.errors import UserError, suggest
-from ablate.spec.plan import Cell, Plan, Run, State, escape
+from ablate.spec.plan import Cell, Plan, Run, escape
 from ablate.spec.reader import read_json
 from ablate.spec.version import require_known_format
 from ablate.store.cells import CellFolder
@@ -110,28 +110,6 @@ class Study:
 
     def is_evaluated(self, run: Run, cell: Cell) -> bool:
         return self.cell_folder(run, cell).summary_file.exists()
-
-    def state(self, run: Run) -> tuple[State, str | None]:
-        """A run's state, and the cause if it went wrong. It is done once its last checkpoint is evaluated."""
-        folder = self.run_folder(run)
-        if self.plan.standalone:
-            record = folder.record()
-            return record.state, record.error
-        last = max(cell.step for cell in run.cells)
-        if all(self.is_evaluated(run, cell) for cell in run.cells if cell.step == last):
-            return "done", None
-        if run.steps and not folder.done:
-            stage = ""
-            state, error = folder.unfinished_state(), folder.record().error
-        else:
-            evaluation = self.store.evaluation(policy_of(run, last), last)
-            stage = "evaluation: "
-            state, error = evaluation.unfinished_state(), evaluation.record().error
-        if state == "pending" and run.start:
-            warm_start = self.store.start(run.start)
-            if (blocked := warm_start.state()) in ("failed", "diverged"):
-                state, error, stage = "failed", warm_start.record().error or blocked, "warm start: "
-        return state, stage + error if error and state not in ("pending", "running") else None
 
 
 def policy_of(run: Run, step: int) -> str:

@@ -12,10 +12,9 @@ from typing import Any
 
 from huggingface_hub import hf_hub_download
 
-from ablate.launch.devices import visible_gpus
-from ablate.launch.jobs import jobs_of
-from ablate.launch.local import slots_for
+from ablate.launch.backends.local import slots_for, visible_gpus
 from ablate.planning.hydra.overrides import quoted
+from ablate.scheduling.graph import graph_of
 from ablate.spec.launcher import cpu_cores
 from ablate.store.study import Study
 from benchmarks.sweep.measuring import measure
@@ -56,7 +55,7 @@ class Workload:
         first_arm = [word.partition(",")[0] for word in self.grid]
         measure(_ablate(*first_arm, *self.fixed, "train.max_steps=1", f"root={self.template}"), self.folder)
         study = Study.open(self.template / "bench")
-        for job in jobs_of(study):
+        for job in graph_of(study).values():
             if job.stage == "train":
                 shutil.rmtree(job.folder.path)
                 shutil.rmtree(study.store.evals / job.run.id)
@@ -139,7 +138,9 @@ def _slot_time(study: Study) -> dict[str, float]:
     `idle_at_end` is the part of that after a slot's last job, when nothing was left for it to take.
     """
     records = [
-        job.folder.record() for job in jobs_of(study) if job.run.steps and (job.step or job.stage == "train")
+        job.folder.record()
+        for job in graph_of(study).values()
+        if job.run.steps and (job.step or job.stage == "train")
     ]
     spans = sorted(((r.ended or 0) - r.seconds, r.ended or 0) for r in records)
     slots = len(slots_for(study, study.plan.config_of(study.plan.runs[0]).launcher))

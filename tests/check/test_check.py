@@ -14,7 +14,7 @@ from ablate.check.prediction import Prediction
 from ablate.check.rollouts import Rollouts
 from ablate.check.scoring import score
 from ablate.cli.checkup import show
-from ablate.launch.garbage import find_garbage
+from ablate.launch.gc import find_garbage
 from ablate.trainers.trl.fields import SAMPLING
 from ablate.trainers.trl.grpo import EpisodeTrainer
 from tests.jobs import execute

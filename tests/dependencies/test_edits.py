@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from ablate.launch.jobs import jobs_of
 from ablate.planning.planner import plan_study
 from ablate.planning.sweep import Request
+from ablate.scheduling.graph import graph_of
 from tests.project import TOY, Project
 
 REWARDS = '''
@@ -274,7 +274,7 @@ def test_an_edit(finished, tmp_path, monkeypatch, steps, work, cause):
     replaced = {word.partition("=")[0] for word in overrides}
     command = [word for word in COMMAND if word.partition("=")[0] not in replaced]
     planned = plan_study(Request([*command, *overrides], project=project.path))
-    missing = [job.stage for job in jobs_of(planned.study) if not job.done()]
+    missing = [job.stage for job in graph_of(planned.study).values() if not job.done()]
     assert sorted(set(missing), key=ALL.index) == work, planned.notes
     assert cause in " ".join(planned.notes) and bool(planned.notes) == bool(work)
 

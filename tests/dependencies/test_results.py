@@ -6,10 +6,11 @@ import shutil
 import pytest
 
 from ablate.cli.main import main
-from ablate.launch.garbage import find_garbage, free
-from ablate.launch.jobs import jobs_of
+from ablate.launch.gc import find_garbage, free
 from ablate.planning.fork import plan_fork
 from ablate.planning.planner import save
+from ablate.scheduling.graph import graph_of
+from ablate.scheduling.scheduler import Scheduler
 from ablate.spec.errors import UserError
 from ablate.store.study import Study
 from tests.jobs import execute
@@ -36,7 +37,15 @@ def project(finished, tmp_path, monkeypatch):
 
 
 def missing(study, stage="train"):
-    return [job.run.arm for job in jobs_of(study) if job.stage == stage and job.wanted and not job.done()]
+    return [
+        job.run.arm
+        for job in graph_of(study).values()
+        if job.stage == stage and job.wanted and not job.done()
+    ]
+
+
+def training_states(study):
+    return [state for job, state in Scheduler(graph_of(study)).look().items() if job.stage == "train"]
 
 
 def unused_runs(study):
@@ -97,11 +106,7 @@ def test_a_fork_is_made_again_from_its_new_parent(project):
     study = save(project.planned(*STUDY, "train.save_steps=3"))
     parent, _, fork = study.plan.runs
     assert fork.fork.run == parent.id and study.plan.config_of(fork).train.learning_rate == 0.01
-    assert [job.readiness() for job in jobs_of(study) if job.stage == "train"] == [
-        "ready",
-        "ready",
-        "waiting",
-    ]
+    assert training_states(study) == ["ready", "ready", "waiting"]
     of_parent, _, of_fork = execute(study)
     assert of_fork.provenance()["continues"] == parent.id and weights(of_fork) != weights(of_parent)
 
@@ -131,7 +136,7 @@ def test_a_readme_beside_a_model_changes_nothing(project):
     project.write("model/README.md", "# My model\n")  # while its jobs are waiting
     execute(study, ALL_STAGES)
     project.write("model/README.md", "# My best model\n")
-    assert all(job.done() for job in jobs_of(project.plan(*command)))
+    assert all(job.done() for job in graph_of(project.plan(*command)).values())
     project.write("model/generation_config.json", json.dumps({"eos_token_id": 5}))
     assert "will be trained again: model changed" in project.planned(*command).notes[0]
 
@@ -184,7 +189,7 @@ def reported(capsys, path):
 
 
 def test_a_study_that_was_copied_or_moved(project, tmp_path, capsys):
-    from ablate.launch.wrap_up import wrap_up
+    from ablate.launch.session import wrap_up
 
     wrap_up(project.study())
     table = reported(capsys, "study")

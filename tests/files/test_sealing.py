@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from ablate.launch.wrap_up import wrap_up
+from ablate.launch.session import wrap_up
 from ablate.planning.hydra.compose import Composer
 from ablate.planning.hydra.overrides import Change
 from ablate.report.export import export

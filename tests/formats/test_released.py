@@ -8,7 +8,7 @@ import pytest
 
 import ablate
 from ablate.cli.main import main
-from ablate.launch.jobs import jobs_of
+from ablate.scheduling.graph import graph_of
 from ablate.spec.version import FORMAT
 from tests.project import Project
 
@@ -89,7 +89,7 @@ def test_the_same_command_has_the_same_ids_and_trains_nothing(old):
     old.run(*json.loads((old.path / "command.json").read_text()))
     now = old.study()
     assert [(r.id, r.start, r.cells) for r in now.plan.runs] == [(r.id, r.start, r.cells) for r in runs]
-    assert all(job.done() for job in jobs_of(now))
+    assert all(job.done() for job in graph_of(now).values())
     assert stored(old) == files
     assert results(old.summary()) == results(then)
 

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from ablate.scheduling.scheduler import run_state
 from tests.launch import faults
 from tests.project import TOY
 
@@ -41,7 +42,7 @@ def test_a_fork_joins_its_study_and_gc_frees_only_what_nothing_needs(project):
     study = project.study()
     assert gone.name not in {run.id for run in study.plan.runs}
     for run in study.plan.runs:
-        assert study.state(run) == ("done", None) and study.run_folder(run).done
+        assert run_state(study, run) == ("done", None) and study.run_folder(run).done
         if run.fork:
             assert not study.store.run(run.fork.run).checkpoint(run.fork.step).damage()
     assert [c.step for c in project.folders()["reward.weights.brevity=2/seed1"].checkpoints()] == [4]

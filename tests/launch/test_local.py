@@ -9,9 +9,9 @@ import pytest
 
 from ablate.cli.console import make_console
 from ablate.cli.progress import ProgressDisplay
-from ablate.launch.devices import slot_devices
-from ablate.launch.jobs import jobs_of
-from ablate.launch.local import in_turn
+from ablate.launch.backends.local import slot_devices
+from ablate.scheduling.graph import graph_of
+from ablate.scheduling.scheduler import Scheduler, Snapshot, next_jobs, states
 from ablate.spec.errors import UserError
 from ablate.spec.launcher import LauncherConfig
 from tests.launch import faults
@@ -185,20 +185,25 @@ def test_detach_cancel_and_carry_on(project):
 
 def test_towards_the_end_training_goes_before_evaluations(project):
     def stages(seeds):
-        jobs = jobs_of(project.plan(*TOY, f"seed=range(0,{seeds})"))
-        return [job.stage for job in in_turn(jobs, slots=2)]
+        graph, made, taken = graph_of(project.plan(*TOY, f"seed=range(0,{seeds})")), [], []
+        while jobs := next_jobs(states(graph, Snapshot(made)), slots=2):
+            made += jobs[0].makes
+            taken.append(jobs[0].stage)
+        return taken
 
     assert stages(3)[:4] == ["warm_start", "train", "train", "train"]
     assert stages(9)[:4] == ["warm_start", "train", "evaluate", "evaluate"]
 
 
 def test_restarts_are_told_however_briefly_the_attempts_lasted(project, capsys):
-    job = jobs_of(project.plan(*TOY))[0]
+    scheduler = Scheduler(graph_of(project.plan(*TOY)))
+    job = next(iter(scheduler.graph.values()))
     job.folder.path.mkdir(parents=True)
     job.folder.update(restarts=["of an earlier command"])
-    with ProgressDisplay(make_console(), [job]) as display:
-        display.poll()
+    with ProgressDisplay(make_console()) as display:
+        display.poll(scheduler.look())
         job.folder.update(restarts=["of an earlier command", "a kill", "a stall"], state="failed", error="no")
+        display.poll(scheduler.look())
     assert capsys.readouterr().out.splitlines()[:-1] == [
         "warm start goes on after: a kill",
         "warm start goes on after: a stall",

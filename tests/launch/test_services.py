@@ -1,14 +1,16 @@
 import json
 import os
+import re
 import signal
+from pathlib import Path
 
 import httpx
 import psutil
 import pytest
 
-from ablate.launch.devices import slot_devices
+from ablate.launch.backends.local import slot_devices
+from ablate.launch.backends.slurm.scripts import script
 from ablate.launch.services import running, take_gpus
-from ablate.launch.slurm.scripts import parameters
 from ablate.spec.errors import ServiceError, UserError
 from ablate.spec.launcher import LauncherConfig, ServiceConfig
 from ablate.store.jobs import JobFolder
@@ -112,7 +114,8 @@ def test_services_gpus_are_counted_and_kept_apart(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7,8")
     assert slot_devices(launcher, 1) == ["0,1,2,3", "4,5,6,7"]
     stages = ("warm_start", "train", "evaluate", "collect")
-    assert [parameters(launcher, "s", stage, []).get("gpus_per_node") for stage in stages] == [1, 4, 2, None]
+    scripts = [script(launcher, "s", stage, [], ["true"], Path("logs"), 1) for stage in stages]
+    assert [re.findall(r"--gpus-per-node=(\d+)", text) for text in scripts] == [["1"], ["4"], ["2"], []]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
     assert take_gpus(launcher.services_of("train")) == {"retriever": "7", "judge": "5,6"}
     assert os.environ["CUDA_VISIBLE_DEVICES"] == "4"

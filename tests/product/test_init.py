@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from ablate.planning import folders
+from ablate.scheduling.scheduler import run_state
 from tests.jobs import execute
 from tests.project import assert_plain
 
@@ -55,7 +56,7 @@ def test_a_new_reward_on_ones_own_csv_takes_two_files_and_one_command(starter, a
     runs = execute(study, stages=("warm_start", "train", "evaluate"))
     weights = [{k: v for k, v in run.read_metrics()[0].items() if k.startswith("weights/")} for run in runs]
     assert weights == [{"weights/correct": 1, "weights/copied": 0, "weights/short": w} for w in (0, 1)]
-    assert [study.state(run)[0] for run in study.plan.runs] == ["done", "done"]
+    assert [run_state(study, run)[0] for run in study.plan.runs] == ["done", "done"]
 
 
 def test_a_reward_at_the_top_of_the_file_does_not_become_the_metric(starter, ablate):

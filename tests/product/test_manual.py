@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from ablate.cli.arguments import COMMANDS, command_module
-from ablate.cli.commands.run import request_of
+from ablate.arguments import request_of
+from ablate.cli.commands import COMMANDS, command_module
 from ablate.planning.hydra.compose import Composer
 from ablate.planning.launchers import compose_launcher
 from ablate.planning.sweep import expand

@@ -71,12 +71,10 @@ def test_every_kind_of_name_on_one_command_line(starter, ablate):
     (script,) = Path(name).glob("*/sbatch/2_train.sh")
     (output,) = (line for line in script.read_text().splitlines() if line.startswith("#SBATCH --output"))
     command = shlex.split(script.read_text().splitlines()[-1])
-    for path in (shlex.split(output)[1].removeprefix("--output="), command[3], command[-1]):
+    for path in (shlex.split(output)[1].removeprefix("--output="), command[3], command[-4]):
         assert Path(path).is_relative_to(starter.path / name)
 
 
-@pytest.mark.parametrize(
-    ("root", "launcher"), [("100%train", "local"), ("50%", "cluster"), ("a\\b", "cluster")]
-)
-def test_a_root_that_would_be_read_as_a_pattern_is_refused(starter, ablate, root, launcher):
-    assert "give another root=" in ablate("task=mine", f"root={root}", f"launcher={launcher}", status=2)
+@pytest.mark.parametrize("root", ["50%", "a\\b"])
+def test_a_root_that_slurm_would_read_as_a_pattern_is_refused(starter, ablate, root):
+    assert "give another root=" in ablate("task=mine", f"root={root}", "launcher=cluster", status=2)

@@ -11,7 +11,7 @@ import sys
 
 import pytest
 
-from ablate.cli.arguments import COMMANDS
+from ablate.cli.commands import COMMANDS
 from tests.project import CHECKOUT, assert_plain
 
 ENV = {"PYTHONPATH": str(CHECKOUT), "TERM": "xterm-256color", "LANG": "C.UTF-8", "INPUTRC": os.devnull}

@@ -4,12 +4,13 @@ import os
 import shutil
 
 from ablate.launch.cancel import cancel_runs
-from ablate.launch.garbage import find_garbage
+from ablate.launch.gc import find_garbage
 from ablate.launch.session import begin
 from ablate.planning.amend import plan_evaluation
 from ablate.planning.fork import plan_fork
 from ablate.planning.planner import plan_study, save
 from ablate.planning.sweep import Request
+from ablate.scheduling.scheduler import run_state
 from ablate.store.study import Study
 from tests.jobs import execute
 from tests.project import TOY
@@ -71,5 +72,5 @@ def test_cancelling_spares_what_another_study_is_waiting_for(project):
     begin(save(other), other.launcher, None).set_driver(os.getpid())
     study = save(planned(project, "seed=1"))
     assert cancel_runs(study, study.plan.runs) == 2  # its training and evaluation, but not the start policy's
-    assert study.state(study.plan.runs[0])[0] == "cancelled"
-    assert study.store.start(study.plan.runs[0].start).state() == "pending"
+    assert run_state(study, study.plan.runs[0])[0] == "cancelled"
+    assert study.store.start(study.plan.runs[0].start).unfinished_state() == "pending"

@@ -4,10 +4,10 @@ import os
 
 import pytest
 
-from ablate.launch.jobs import jobs_of
 from ablate.planning.amend import plan_evaluation
 from ablate.planning.fork import plan_fork
 from ablate.report.health import run_flags
+from ablate.scheduling.graph import graph_of
 from ablate.spec.errors import ComponentError, UserError
 from ablate.store.files import checksum
 from tests.jobs import execute
@@ -173,7 +173,9 @@ def test_a_fork_trains_nothing_else_and_its_block_is_scored_by_one_code(project,
     planned = plan_fork(study, study.plan.runs, 4, [], "fixed", dry_run=False)
     parent, child = planned.study.plan.runs
     assert [
-        job.run.id for job in jobs_of(planned.study, planned.train) if job.stage == "train" and job.wanted
+        job.run.id
+        for job in graph_of(planned.study, planned.train).values()
+        if job.stage == "train" and job.wanted
     ] == [child.id]
     assert parent.start_cells == child.start_cells != study.plan.runs[0].start_cells
     assert parent.cells != study.plan.runs[0].cells

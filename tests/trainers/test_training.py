@@ -7,6 +7,7 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from ablate.report.health import run_flags, training_flags
+from ablate.scheduling.scheduler import run_state
 from ablate.spec.errors import ComponentError, UserError
 from ablate.trainers.base import Diverged
 from ablate.trainers.trl.grpo import EpisodeTrainer
@@ -98,7 +99,7 @@ def test_final_loads_plainly_as_the_trained_model(project, monkeypatch, architec
     final, trained, start = (model.eval()(ids).logits.log_softmax(-1) for model in models)
     torch.testing.assert_close(final, trained)
     assert not torch.allclose(final, start, atol=1e-3)
-    assert study.state(study.plan.runs[0]) == ("done", None)
+    assert run_state(study, study.plan.runs[0]) == ("done", None)
 
 
 @pytest.mark.parametrize("lora", [False, True])

@@ -5,7 +5,7 @@ from statistics import fmean, stdev
 import pytest
 
 import ablate
-from ablate.launch.garbage import find_garbage, free
+from ablate.launch.gc import find_garbage, free
 from ablate.planning.fork import plan_fork
 from ablate.planning.planner import save
 from ablate.report.export import export

@@ -1,1 +1,34 @@
-"""One module a command, each with `main(words) -> exit status`."""
+"""One module a command, each with `build_parser()` and `main(words) -> exit status`."""
+
+import importlib
+from types import ModuleType
+from typing import Any
+
+from ablate.arguments import Parser
+
+COMMANDS = {
+    "init": "write a small project that runs as it is: data, rewards, a sweep and a SLURM profile",
+    "check": "find the flaws in a design before training it",
+    "status": "show the state of each run",
+    "logs": "print a run's log",
+    "cancel": "stop a study or one arm",
+    "gc": "show what disk space can be freed, and free it when told",
+    "fork": "continue a run from a checkpoint under changed settings",
+    "eval": "evaluate a study's checkpoints, or a model, without training",
+    "score": "score predictions or traces made elsewhere",
+    "report": "compare the arms, and write the table, plots and page",
+    "import": "make a study from results produced elsewhere",
+    "export": "write a light copy of a study to share",
+    "retriever": "index a corpus, and serve searches of it over HTTP",
+    "completion": "print the script that makes the Tab key complete this command",
+}
+
+
+def command_module(command: str) -> ModuleType:
+    """Import a command's module. Each imports only what it needs, so that commands start quickly."""
+    return importlib.import_module(f"ablate.cli.commands.{command.replace('import', 'import_')}")
+
+
+def command_parser(command: str, **options: Any) -> Parser:
+    """Return an empty parser with the command's name and summary."""
+    return Parser(f"ablate {command}", description=COMMANDS[command], **options)

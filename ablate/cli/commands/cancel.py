@@ -1,6 +1,7 @@
 """`ablate cancel STUDY[/ARM]`"""
 
-from ablate.cli.arguments import Parser
+from ablate.arguments import Parser
+from ablate.cli.commands import command_parser
 from ablate.cli.console import make_console, say
 from ablate.launch.cancel import cancel_runs
 from ablate.report.units import counted
@@ -8,7 +9,7 @@ from ablate.store.study import find_runs
 
 
 def build_parser() -> Parser:
-    parser = Parser("cancel")
+    parser = command_parser("cancel")
     parser.add_argument("target", metavar="STUDY", help="a study, STUDY/ARM, STUDY/ARM/seedN or a run's id")
     parser.add_argument("--arm", metavar="ARM", help="only this arm of the study")
     parser.add_root()

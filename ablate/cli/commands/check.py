@@ -5,9 +5,9 @@ import json
 import sys
 from contextlib import redirect_stdout
 
+from ablate.arguments import Parser, request_of
 from ablate.check import RARELY
-from ablate.cli.arguments import Parser
-from ablate.cli.commands.run import add_study_arguments, request_of
+from ablate.cli.commands import command_parser
 from ablate.spec import usercode
 from ablate.spec.errors import ComponentError, UserError
 
@@ -15,8 +15,8 @@ FEWEST_GROUPS = 8
 
 
 def build_parser() -> Parser:
-    parser = Parser("check")
-    add_study_arguments(parser)
+    parser = command_parser("check")
+    parser.add_request()
     add = parser.add_argument
     add("--strict", action="store_true", help="exit 1 if there is a warning")
     add("--groups", type=int, metavar="N", help="how many to sample (64, or 128 from a tiny policy)")

@@ -2,11 +2,14 @@
 
 import argcomplete
 
-from ablate.cli.arguments import Parser
+from ablate.arguments import Parser
+from ablate.cli.commands import command_parser
 
 
 def build_parser() -> Parser:
-    parser = Parser("completion", epilog='Put this line in ~/.bashrc: eval "$(ablate completion bash)"')
+    parser = command_parser(
+        "completion", epilog='Put this line in ~/.bashrc: eval "$(ablate completion bash)"'
+    )
     parser.add_argument("shell", choices=["bash", "zsh", "fish"])
     return parser
 

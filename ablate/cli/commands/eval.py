@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
-from ablate.cli.arguments import Parser, open_study
-from ablate.cli.console import make_console
-from ablate.cli.dry_run import dry_run
-from ablate.cli.launching import launch
+from ablate.arguments import Parser, open_study
+from ablate.cli.commands import command_parser
+from ablate.cli.launching import carry_out
 from ablate.planning import folders
 from ablate.planning.amend import plan_evaluation
 from ablate.planning.hydra.overrides import quoted
@@ -15,7 +14,7 @@ from ablate.store.study import META
 
 
 def build_parser() -> Parser:
-    parser = Parser("eval")
+    parser = command_parser("eval")
     parser.add_argument(
         "study", metavar="STUDY|MODEL", help="a study; or a model's folder, hub name or preset"
     )
@@ -40,12 +39,11 @@ def main(words: list[str]) -> int:
         planned = plan_study(request)
     else:
         planned = plan_evaluation(open_study(arguments), arguments.overrides, arguments.dry_run)
-    console = make_console()
-    return dry_run(console, planned) if arguments.dry_run else launch(console, planned, arguments.detach)
+    return carry_out(planned, arguments.detach)
 
 
 def _is_model(reference: str, root: Path) -> bool:
-    """A preset, a model's folder or `OWNER/NAME`, unless a study goes by that name."""
+    """Return whether it is a preset, a model's folder or `OWNER/NAME`, and not the name of a study."""
     path = Path(reference)
     if (path / META).exists() or (root / reference / META).exists():
         return False

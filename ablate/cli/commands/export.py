@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
-from ablate.cli.arguments import Parser, open_study
+from ablate.arguments import Parser, open_study
+from ablate.cli.commands import command_parser
 
 
 def build_parser() -> Parser:
-    parser = Parser("export")
+    parser = command_parser("export")
     parser.add_study()
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the copy's folder")
     parser.add_argument(

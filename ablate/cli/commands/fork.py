@@ -1,15 +1,14 @@
 """`ablate fork RUN --step N [OVERRIDES]`"""
 
-from ablate.cli.arguments import Parser
-from ablate.cli.console import make_console
-from ablate.cli.dry_run import dry_run
-from ablate.cli.launching import launch
+from ablate.arguments import Parser
+from ablate.cli.commands import command_parser
+from ablate.cli.launching import carry_out
 from ablate.planning.fork import plan_fork
 from ablate.store.study import find_runs
 
 
 def build_parser() -> Parser:
-    parser = Parser("fork")
+    parser = command_parser("fork")
     parser.add_argument(
         "run", metavar="RUN", help="an id, STUDY/ARM/seedN, or STUDY/ARM for all of its seeds"
     )
@@ -25,5 +24,4 @@ def main(words: list[str]) -> int:
     arguments = build_parser().parse(words)
     study, runs = find_runs(arguments.run, arguments.root)
     planned = plan_fork(study, runs, arguments.step, arguments.overrides, arguments.name, arguments.dry_run)
-    console = make_console()
-    return dry_run(console, planned) if arguments.dry_run else launch(console, planned, arguments.detach)
+    return carry_out(planned, arguments.detach)

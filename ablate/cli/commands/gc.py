@@ -5,15 +5,16 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
-from ablate.cli.arguments import Parser
+from ablate.arguments import Parser
+from ablate.cli.commands import command_parser
 from ablate.cli.console import listing, make_console, plain, print_within, say, shown
-from ablate.launch.garbage import Garbage, find_garbage, free
+from ablate.launch.gc import Garbage, find_garbage, free
 from ablate.spec.errors import UserError
 from ablate.store.root import Store
 
 
 def build_parser() -> Parser:
-    parser = Parser("gc")
+    parser = command_parser("gc")
     parser.add_argument("--delete", action="store_true", help="really delete what is listed")
     parser.add_argument(
         "--checkpoints", action="store_true", help="also finished runs' intermediate checkpoints"

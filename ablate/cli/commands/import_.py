@@ -4,7 +4,8 @@ import argparse
 import shlex
 from pathlib import Path
 
-from ablate.cli.arguments import Parser
+from ablate.arguments import Parser
+from ablate.cli.commands import command_parser
 
 LAYOUTS = """\
 SOURCE is a file, or a folder that holds any of:
@@ -21,7 +22,7 @@ _QUESTIONS = ("unknown_direction", "not_held_out", "different_scales")  # warnin
 
 
 def build_parser() -> Parser:
-    parser = Parser("import", epilog=LAYOUTS, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = command_parser("import", epilog=LAYOUTS, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("source", type=Path, metavar="SOURCE", help="it is never changed")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the new study's folder")
     parser.add_argument(
@@ -57,7 +58,8 @@ def main(words: list[str]) -> int:
     if table.metric.direction:
         lines.append(f"The arms are compared on {table.metric.name}; {table.metric.direction} is better.")
     lines += [notice.message for notice in table.warnings if notice.code in _QUESTIONS]
-    if lower := [name for name, direction in table.block.directions.items() if direction == "lower"]:
+    lower = [name for name, direction in table.block.directions.items() if direction == "lower"]
+    if lower:
         lines.append(f"Lower is taken to be better for {listed(lower)}.")
     if skipped:
         lines += [f"Skipped {len(skipped):,}:", *(f"  {line}" for line in skipped)]

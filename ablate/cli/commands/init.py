@@ -3,7 +3,8 @@
 import shlex
 from pathlib import Path
 
-from ablate.cli.arguments import Parser
+from ablate.arguments import Parser
+from ablate.cli.commands import command_parser
 from ablate.planning import folders
 from ablate.spec.errors import UserError
 
@@ -18,7 +19,7 @@ Then name your file and its columns in conf/task/mine.yaml, write a function NAM
 
 
 def build_parser() -> Parser:
-    parser = Parser("init", epilog="A file that exists is never changed.")
+    parser = command_parser("init", epilog="A file that exists is never changed.")
     parser.add_argument(
         "folder", nargs="?", type=Path, default=Path(), metavar="DIR", help="where to write it (here)"
     )

@@ -5,8 +5,10 @@ import time
 from collections import deque
 from pathlib import Path
 
-from ablate.cli.arguments import Parser
+from ablate.arguments import Parser
+from ablate.cli.commands import command_parser
 from ablate.cli.console import shown, without_controls
+from ablate.scheduling.scheduler import run_state
 from ablate.spec.errors import UserError
 from ablate.spec.plan import Run
 from ablate.store.files import require_within
@@ -16,7 +18,7 @@ FOLLOW_SECONDS = 0.5
 
 
 def build_parser() -> Parser:
-    parser = Parser("logs")
+    parser = command_parser("logs")
     parser.add_argument("run", metavar="RUN", help="an id, STUDY/ARM/seedN, STUDY/ARM or STUDY")
     parser.add_argument("-n", "--lines", type=int, metavar="N", help="only the last N lines of each log")
     parser.add_argument("-f", "--follow", action="store_true", help="keep printing until the runs end")
@@ -30,7 +32,8 @@ def main(words: list[str]) -> int:
     printed: dict[Path, int] = {}
     latest = None
     while True:
-        over = not arguments.follow or all(study.state(run)[0] not in ("pending", "running") for run in runs)
+        at_work = (run_state(study, run)[0] in ("pending", "running") for run in runs)
+        over = not arguments.follow or not any(at_work)
         logs = list(dict.fromkeys(log for run in runs for log in _logs(study, run) if log.exists()))
         for log in logs:
             require_within(log, study.results)
@@ -41,7 +44,8 @@ def main(words: list[str]) -> int:
                 )
                 printed[log] = text.tell()
             if lines and len(logs) > 1 and log != latest:
-                print(f"==> {shown(latest := log)} <==")
+                print(f"==> {shown(log)} <==")
+                latest = log
             # Libraries write colours and redraw progress bars even in a file.
             new = re.sub(r"\r\n?", "\n", b"".join(lines).decode(errors="replace"))
             print(without_controls(new), end="", flush=True)
@@ -53,7 +57,7 @@ def main(words: list[str]) -> int:
 
 
 def _logs(study: Study, run: Run) -> list[Path]:
-    """The run's own log, and that of whatever else holds it up."""
+    """Return the run's own log, and that of whatever else holds it up."""
     if study.plan.standalone:
         return [study.run_folder(run).log]
     warm_start = study.store.start(run.start or "")

@@ -4,12 +4,13 @@ import json
 import sys
 from pathlib import Path
 
-from ablate.cli.arguments import Parser, open_study
+from ablate.arguments import Parser, open_study
+from ablate.cli.commands import command_parser
 from ablate.spec.errors import UserError
 
 
 def build_parser() -> Parser:
-    parser = Parser("report")
+    parser = command_parser("report")
     parser.add_study()
     parser.add_argument("--metric", help="the metric to compare on, such as em, avg_em or nq_em")
     parser.add_argument("--higher_is_better", action="append", default=[], metavar="METRIC")

@@ -5,7 +5,8 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from ablate.cli.arguments import Parser
+from ablate.arguments import Parser
+from ablate.cli.commands import command_parser
 from ablate.launch.environment import SETTINGS
 from ablate.retrieval.config import RetrieverConfig
 from ablate.retrieval.factory import index_of, open_retriever
@@ -22,7 +23,7 @@ from ablate.store.root import Store
 
 def build_parser() -> Parser:
     limits = f"A request holds at most {MAX_QUERIES} queries and {MAX_BODY_BYTES >> 20} MiB."
-    parser = Parser("retriever", epilog=limits)
+    parser = command_parser("retriever", epilog=limits)
     parser.add_argument(
         "settings", nargs="*", metavar="KEY=VALUE", help="the keys of task.retriever, such as corpus=FILE"
     )
@@ -69,8 +70,9 @@ def _serve(config: RetrieverConfig, holds: dict[str, Any], store: Store, argumen
 
 
 def _config(settings: list[str]) -> RetrieverConfig:
-    if bare := next((word for word in settings if "=" not in word), None):
-        raise UserError(f"{bare}: expected KEY=VALUE, as in corpus={bare}")
+    for word in settings:
+        if "=" not in word:
+            raise UserError(f"{word}: expected KEY=VALUE, as in corpus={word}")
     values = dict(word.removeprefix("task.retriever.").split("=", 1) for word in settings)
     return validate(RetrieverConfig, values)
 

@@ -5,13 +5,14 @@ import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from ablate.cli.arguments import Parser
+from ablate.arguments import Parser
+from ablate.cli.commands import command_parser
 from ablate.cli.console import listing, make_console, plain, print_within
 from ablate.planning.score import score_predictions
 
 
 def build_parser() -> Parser:
-    parser = Parser("score")
+    parser = command_parser("score")
     parser.add_argument("file", type=Path, metavar="FILE", help="traces, or rows with predictions")
     parser.add_argument(
         "overrides", nargs="*", metavar="OVERRIDE", help="such as task.data=TASKS or reward=uniform"

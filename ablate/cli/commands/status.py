@@ -13,11 +13,14 @@ from rich.live import Live
 from rich.segment import Segment, Segments
 from rich.style import Style
 
-from ablate.cli.arguments import Parser, open_study
+from ablate.arguments import Parser, open_study
+from ablate.cli.commands import command_parser
 from ablate.cli.console import STATE_STYLES, make_console, plain, without_controls
 from ablate.cli.progress import describe
-from ablate.launch.slurm import queue
+from ablate.launch.backends.base import QueueUnreachable, active_submissions, release_ended
 from ablate.report.health import run_entry, run_flags
+from ablate.scheduling.graph import training_key
+from ablate.scheduling.scheduler import run_state
 from ablate.spec.errors import UserError
 from ablate.spec.plan import Run
 from ablate.store.launches import Launch
@@ -28,7 +31,7 @@ WATCH_SECONDS_ON_SLURM = 10
 
 
 def build_parser() -> Parser:
-    parser = Parser("status")
+    parser = command_parser("status")
     parser.add_argument(
         "study", nargs="?", metavar="STUDY", help="a folder or a name; all studies if left out"
     )
@@ -56,13 +59,13 @@ def main(words: list[str]) -> int:
 
 
 def _entries(study: Study) -> list[dict[str, Any]]:
-    with suppress(queue.SlurmUnreachable):
-        queue.release_ended(study)
+    with suppress(QueueUnreachable):
+        release_ended(study)
     return [run_entry(study, run) | {"study": study.plan.name} for run in study.plan.runs]
 
 
 def _watch(console: Console, studies: list[Study]) -> None:
-    """Until nothing is at work. Only a terminal is shown the states on the way."""
+    """Return once nothing is at work. Only a terminal is shown the states on the way."""
     with Live(console=console, auto_refresh=False, transient=True) as live:
         while True:
             on_slurm, busy = _activity(studies)
@@ -74,44 +77,43 @@ def _watch(console: Console, studies: list[Study]) -> None:
 
 
 def _activity(studies: list[Study]) -> tuple[bool, bool]:
-    """Whether SLURM holds work of these studies, and whether anything at all does."""
+    """Return whether a queue holds work of these studies, and whether anything at all does."""
     names, store = {study.path.name for study in studies}, studies[0].store
     try:
-        on_slurm = any(launch.order.study in names for launch, _ in queue.active_submissions(store))
-    except queue.SlurmUnreachable:
+        on_slurm = any(launch.order.study in names for launch, _ in active_submissions(store))
+    except QueueUnreachable:
         on_slurm = True
     driven = any(launch.driver_alive() and launch.order.study in names for launch in Launch.all(store))
-    running = any(study.state(run)[0] == "running" for study in studies for run in study.plan.runs)
+    running = any(run_state(study, run)[0] == "running" for study in studies for run in study.plan.runs)
     return on_slurm, on_slurm or driven or running
 
 
 def _view(study: Study) -> RenderableType:
     waiting: dict[str, str] = {}
-    with suppress(queue.SlurmUnreachable):
-        queue.release_ended(study)
+    with suppress(QueueUnreachable):
+        release_ended(study)
         if not study.plan.standalone:
-            waiting = {key: e.slurm_job for _, e in queue.active_submissions(study.store) for key in e.jobs}
+            waiting = {key: e.slurm_job for _, e in active_submissions(study.store) for key in e.jobs}
     lines = [("run", "id", "state", "progress", "notes")]
     states: Counter[str] = Counter()
     for run in study.plan.runs:
-        state, error = study.state(run)
+        state, error = run_state(study, run)
         states[state] += 1
         notes = [error, *(f"{flag.code} from step {flag.step}" for flag in run_flags(study, run))]
         notes += [
             f"forked from {run.fork.arm} at step {run.fork.step}" if run.fork else None,
             run.reused and "reused",
         ]
-        if slurm_job := waiting.get(f"train-{run.id}") if state in ("pending", "running") else None:
-            notes.append(f"SLURM job {slurm_job}")
+        if state in ("pending", "running") and training_key(run.id) in waiting:
+            notes.append(f"SLURM job {waiting[training_key(run.id)]}")
         lines.append((run.label, run.id, state, _progress(study, run, state), "; ".join(filter(None, notes))))
     counts = ", ".join(f"{number} {state}" for state, number in states.items())
-    return Group(
-        plain(f"{study.plan.name}{' (dry run)' * study.plan.dry_run}: {counts}", "bold"), _aligned(lines)
-    )
+    title = f"{study.plan.name} (dry run)" if study.plan.dry_run else study.plan.name
+    return Group(plain(f"{title}: {counts}", "bold"), _aligned(lines))
 
 
 def _aligned(lines: Sequence[Sequence[str]]) -> RenderableType:
-    """A Rich table would take half a second for a thousand rows."""
+    """Lay lines out in columns. A Rich table would take half a second for a thousand rows."""
     widths, segments = [max(map(cell_len, column)) + 3 for column in zip(*lines, strict=True)], []
     for number, (run, run_id, state, progress, notes) in enumerate(lines):
         padded = [set_cell_size(*pair) for pair in zip((run, run_id, state, progress), widths, strict=False)]
@@ -131,12 +133,12 @@ def _progress(study: Study, run: Run, state: str) -> str:
         return ""
     if folder.done:
         evaluated = sum(study.is_evaluated(run, cell) for cell in run.cells)
-        return f"step {run.steps}/{run.steps}" + f"  {evaluated}/{len(run.cells)} cells" * (
-            evaluated < len(run.cells)
-        )
+        cells = f"  {evaluated}/{len(run.cells)} cells" if evaluated < len(run.cells) else ""
+        return f"step {run.steps}/{run.steps}{cells}"
     if state == "running":
         return describe("step", folder.progress())
-    if saved := folder.last_saved_step():
+    saved = folder.last_saved_step()
+    if saved:
         return f"saved at step {saved}/{run.steps}"
     warm_start = study.store.start(run.start or "")
     return f"warm start: {describe('step', warm_start.progress())}" if warm_start.claims.holder() else ""

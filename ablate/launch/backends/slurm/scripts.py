@@ -1,17 +1,21 @@
-"""From a launcher profile to the sbatch options of each stage."""
+"""Turns a launcher profile into the sbatch script of each stage."""
 
+import re
 import shlex
 from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
 from submitit.slurm.slurm import _make_sbatch_string
 
 from ablate.launch.environment import RENDEZVOUS, SETTINGS, WARNING_SIGNAL, warning_signal
-from ablate.spec.launcher import LauncherConfig
+from ablate.spec.errors import UserError
+from ablate.spec.launcher import LauncherConfig, require_one_line
 from ablate.store.logs import MASKER
 
 COLLECT = "collect"
 COLLECT_MINUTES = 60
+_OWN_SBATCH_OPTIONS = ("array", "signal", "output", "error", "ntasks", "ntasks_per_node", "nodes", "wrap")
 # For what the script itself prints. `cat` steps in where Python starts only after the user's `setup` lines.
 _MASK_OUTPUT = [
     f"exec > >({shlex.join(MASKER)} 2>/dev/null || cat) 2>&1",
@@ -20,13 +24,45 @@ _MASK_OUTPUT = [
 ]
 
 
-def parameters(launcher: LauncherConfig, study: str, stage: str, after: list[str]) -> dict[str, Any]:
-    """For submitit's `SlurmExecutor`. Only training is spread out, and the table is made without a GPU."""
+def check_options(launcher: LauncherConfig) -> None:
+    """Raise `UserError` for an option that ablate sets itself, or that would not stay on its line."""
+    for key in ("partition", "account", "qos", "constraint"):
+        require_one_line(f"launcher.{key}", getattr(launcher, key) or "")
+    for section in ("sbatch", "cpu_sbatch"):
+        for name, value in getattr(launcher, section).items():
+            key = f"launcher.{section}.{name}"
+            if not re.fullmatch(r"[A-Za-z][\w-]*", name):
+                raise UserError(f"{key!r} is not the name of an option; write it as in `mail-type: FAIL`")
+            if name.replace("-", "_") in _OWN_SBATCH_OPTIONS:
+                raise UserError(f"{key} is ablate's to set; see launcher.slots, nodes and signal_delay_s")
+            require_one_line(key, str(value))
+
+
+def script(
+    launcher: LauncherConfig,
+    study: str,
+    stage: str,
+    after: list[str],
+    command: list[str],
+    logs: Path,
+    size: int,
+) -> str:
+    """Return the script that runs `command` in `size` allocations, once the jobs `after` have ended.
+
+    This needs no SLURM, so a dry run works on a laptop.
+    """
+    options = _options(launcher, study, stage, after)
+    return _make_sbatch_string(shlex.join(command), logs, map_count=size if size > 1 else None, **options)
+
+
+def _options(launcher: LauncherConfig, study: str, stage: str, after: list[str]) -> dict[str, Any]:
+    """Return submitit's options. Only training is spread out, and the table is made without a GPU."""
     gpus = 1 if launcher.gpus_per_run is None else launcher.gpus_per_run
     extra = {name.replace("_", "-"): value for name, value in launcher.sbatch.items()}
     asks_itself = any(map(_is_gpu_option, extra))
-    # submitit reads the signal's name here for the script, and again in the job for its handler.
-    variables = SETTINGS | {WARNING_SIGNAL: warning_signal().name.removeprefix("SIG")}
+    warning = warning_signal().name.removeprefix("SIG")
+    variables = SETTINGS | {WARNING_SIGNAL: warning}
+    extra["signal"] = f"{warning}@{min(launcher.signal_delay_s, launcher.timeout_min * 30)}"
     # sbatch reads `#SBATCH` lines only up to the first command.
     comments = list(takewhile(lambda line: line.startswith("#"), launcher.setup))
     options: dict[str, Any] = {
@@ -36,7 +72,6 @@ def parameters(launcher: LauncherConfig, study: str, stage: str, after: list[str
         "qos": launcher.qos,
         "constraint": launcher.constraint,
         "time": launcher.timeout_min,
-        "signal_delay_s": min(launcher.signal_delay_s, launcher.timeout_min * 30),
         "mem": launcher.mem_gb and f"{round(launcher.mem_gb * 1024)}M",
         "cpus_per_task": launcher.cpus_per_task,
         "nodes": launcher.nodes if stage == "train" else 1,
@@ -80,11 +115,6 @@ def parameters(launcher: LauncherConfig, study: str, stage: str, after: list[str
         if value is not None and value is not False
     }
     return {name: value for name, value in options.items() if value is not None}
-
-
-def script(options: dict[str, Any], command: str, folder: str, elements: int) -> str:
-    """What submitit would hand to sbatch. It needs no SLURM, so a dry run works on a laptop."""
-    return _make_sbatch_string(command, folder, map_count=elements if elements > 1 else None, **options)
 
 
 def _is_gpu_option(name: str) -> bool:

@@ -1,4 +1,4 @@
-"""What lies in the store that nothing needs."""
+"""Finds and frees what lies in the store that nothing needs."""
 
 import time
 from collections import Counter
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from ablate.launch.slurm import queue
+from ablate.launch.backends.base import active_submissions, live_launches
 from ablate.report.health import training_flags
 from ablate.retrieval.factory import index_of
 from ablate.spec.errors import UserError
@@ -40,13 +40,12 @@ class Garbage:
 
 
 def find_garbage(store: Store, checkpoints: bool, set_aside: bool, indexes: bool = False) -> list[Garbage]:
-    """A study that cannot be read, or a SLURM that cannot be asked, is an error: nothing is guessed."""
+    """Return what can be deleted. A study that cannot be read, or a queue that is silent, is an error."""
     real = store.path.resolve()
     if real.parent != store.root and (study_paths(real.parent) or not (real / "format.json").exists()):
         raise UserError(f"{store.path} is a link to {real}, which is not this root's own; nothing is freed")
-    launches = Launch.all(store)
-    queued = {launch.path for launch, _ in queue.active_submissions(store)}
-    live = [launch for launch in launches if launch.path in queued or launch.driver_alive()]
+    launches = Launch.all(store)  # first, so that one that begins meanwhile is not among them
+    live = live_launches(store, active_submissions(store))
     studies = list(map(Study.open, study_paths(store.root)))
     studies = [study for study in studies if not (study.plan.standalone or study.is_copy)]
     wanted = [
@@ -64,7 +63,8 @@ def find_garbage(store: Store, checkpoints: bool, set_aside: bool, indexes: bool
     if checkpoints:
         garbage += _spare_checkpoints(store, needs)
     for launch in launches:
-        if launch not in live and time.time() - launch.path.stat().st_mtime > YOUNG_LAUNCH_SECONDS:
+        is_young = time.time() - launch.path.stat().st_mtime <= YOUNG_LAUNCH_SECONDS
+        if not is_young and all(launch.path != other.path for other in live):
             garbage.append(Garbage(launch.path, "the files of a launch that is over"))
     for item in garbage:
         for path in (item.path, *([item.job.claims.folder] if item.job else [])):
@@ -73,7 +73,7 @@ def find_garbage(store: Store, checkpoints: bool, set_aside: bool, indexes: bool
 
 
 def _kept_aside(study: Study) -> list[Run]:
-    """What a study has set aside, but for the runs whose successors are finished."""
+    """Return what a study has set aside, but for the runs whose successors are finished."""
     finished = {run.path: run.id for run in study.plan.runs if study.run_folder(run).done}
     return [run for run in study.set_aside() if finished.get(run.path, run.id) == run.id]
 
@@ -90,6 +90,8 @@ def free(item: Garbage) -> bool:
 
 
 class _Needs:
+    """All that some runs still have a use for."""
+
     def __init__(self, runs: list[tuple[Study, Run]]) -> None:
         self.policies: set[str] = set()
         self.cells: set[Path] = set()
@@ -103,7 +105,8 @@ class _Needs:
                 self.policies.add(run.fork.run)
                 self.checkpoints |= {(run.fork.run, run.fork.step), (run.id, run.fork.step)}
             for cell in (*run.start_cells, *run.cells):
-                self.cells.add((folder := study.cell_folder(run, cell)).path)
+                folder = study.cell_folder(run, cell)
+                self.cells.add(folder.path)
                 if not folder.summary():
                     self.checkpoints.add((run.id, cell.step))
             inputs = study.plan.setup_of(run).inputs | study.plan.setup_of(run).eval_inputs
@@ -137,7 +140,7 @@ def _unused_evaluations(store: Store, needs: _Needs) -> Iterator[Garbage]:
 
 
 def _unused_indexes(store: Store, needs: _Needs, requested_too: bool) -> Iterator[Garbage]:
-    """That of the built-in corpus, which no plan names, is small and stays as long as any study."""
+    """Yield the indexes of no study. That of the built-in corpus is small, and stays as long as any study."""
     wanted = set(map(index_id, needs.fingerprints))
     for index in (store.index(path.name) for path in _folders(store.indexes)):
         if index.in_use() or (index.requested and not requested_too):
@@ -154,7 +157,7 @@ def _folders(parent: Path) -> list[Path]:
 
 
 def _spare_checkpoints(store: Store, needs: _Needs) -> Iterator[Garbage]:
-    """An unfinished run resumes from its checkpoints, and a flagged one is likely to be forked."""
+    """Yield the intermediate checkpoints of finished runs. A flagged run keeps them, for a fork."""
     for folder in (store.run(run_id) for run_id in sorted(needs.policies)):
         if folder.done and not training_flags(folder.read_metrics()):
             for checkpoint in folder.checkpoints():

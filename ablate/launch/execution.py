@@ -12,11 +12,11 @@ from ablate.dependencies.present import Present
 from ablate.dependencies.records import Records
 from ablate.evaluate.backends import Backends, whole_model
 from ablate.evaluate.cell import CellEvaluation, benchmark_rows
-from ablate.launch.jobs import Job
 from ablate.launch.services import running
 from ablate.report.health.runs import keep_log_flags
 from ablate.rollout.policy import Policy
 from ablate.rollout.runtime import Machine, use_threads
+from ablate.scheduling.graph import Job
 from ablate.spec.config import Config
 from ablate.spec.errors import ComponentError, UserError
 from ablate.spec.ids import input_key
@@ -33,16 +33,16 @@ from ablate.tasks.components.cache import StoredVerdicts
 from ablate.tasks.components.trainer_state import Course
 from ablate.tasks.loading import benchmarks, build_task, trained_part, with_task_schema
 from ablate.tasks.scorer import Scorer
-from ablate.trainers.base import Interrupted
+from ablate.trainers.base import Interrupted, Training, trainer_for
 from ablate.trainers.batches import default_micro_batch
-from ablate.trainers.command import run_script
 from ablate.trainers.resume import checkpoint_to_resume, register_family
-from ablate.trainers.trl import grpo
 from ablate.trainers.trl.sft import warm_start
 
 
 @dataclass
 class Execution:
+    """The work of one job: it gathers the inputs, and calls the warm start, a trainer or the evaluation."""
+
     job: Job
     launcher: LauncherConfig
     launch: Launch | None = None  # it holds the snapshot of the code
@@ -69,11 +69,11 @@ class Execution:
             self.finish_training()
 
     def prepare_training(self) -> bool:
-        """Bring the run's folder to where training goes on. False if no step is left."""
+        """Bring the run's folder to where training goes on. Return False if no step is left."""
         run, folder, config = self.job.run, self.job.run_folder, self._training_config()
         write_json(folder.config, self.study.plan.settings_of(run) | {"launcher": self.launcher.model_dump()})
         folder.add_provenance(start=run.start)
-        if config.train.command:
+        if not trainer_for(config).can.resume:
             return True
         for other in self.study.plan.runs:
             if other.fork and other.fork.run == run.id:
@@ -86,20 +86,26 @@ class Execution:
     def train(self) -> None:
         """Train, as the only process or as one of several."""
         run, folder, config = self.job.run, self.job.run_folder, self._training_config()
-        start = self._start_policy(config)
-        if config.train.command:
-            run_script(config, folder, start.adapter or start.base)
-            return
+        trainer, start = trainer_for(config), self._start_policy(config)
         planned, name = self.study.plan.setup_of(run).inputs, self.study.plan.config_of(run).model.name
         on_hub = name and not Path(name).is_absolute() and not config.has_warm_start
         hub_base = planned[input_key(Role.MODEL, name)] if name and on_hub else None
-        resume = next(reversed(folder.checkpoints()), None)
-        scorer = self._scorer(run, config)
-        self._prepare(scorer.task, config, "train")
-        grpo.train(config, scorer, start, folder, resume, hub_base)
+        resume = next(reversed(folder.checkpoints()), None) if trainer.can.resume else None
+
+        def scorer() -> Scorer:
+            built = self._scorer(run, config)
+            self._prepare(built.task, config, "train")
+            return built
+
+        trainer.train(
+            Training(
+                config=config, folder=folder, start=start, scorer=scorer, resume=resume, hub_base=hub_base
+            )
+        )
         self._complete_journal()
 
     def finish_training(self) -> None:
+        """Make the last checkpoint the run's result."""
         folder, run = self.job.run_folder, self.job.run
         keep_log_flags(folder)
         folder.checkpoint(run.steps or 0).export_weights(folder.final)
@@ -175,7 +181,7 @@ class Execution:
             remove(scratch)
 
     def _served_names(self) -> list[str]:
-        """What a server may call the checkpoint under evaluation, besides its own folder."""
+        """Return what a server may call the checkpoint under evaluation, besides its own folder."""
         config = self.study.plan.config_of(self.job.run)
         given = None if self.job.step or config.has_warm_start else config.model.adapter or config.model.name
         return [str(name) for name in (self._served, given) if name]
@@ -224,7 +230,7 @@ class Execution:
             self._records.extend(cell.id, journal.read(own))
 
     def _drop_scores_after(self, step: int) -> None:
-        """A score belongs to the weights that earned it, and the later ones are about to be made again."""
+        """Delete the scores of later checkpoints, since those weights are about to be made again."""
         for folder in (self.study.store.evals / self.job.run.id).glob("step_*"):
             if int(folder.name.removeprefix("step_")) > step:
                 for cell in filter(Path.is_dir, folder.glob("[!.]*")):

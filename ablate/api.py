@@ -1,0 +1,244 @@
+"""Plans, runs and loads a study from Python. The command line takes the same steps."""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ablate.arguments import parse_request
+from ablate.launch import session
+from ablate.launch.backends.base import OnPoll, backend_for
+from ablate.planning.hydra.overrides import quoted
+from ablate.planning.planner import Planned, plan_study, save, shown_results
+from ablate.planning.sweep import Request
+from ablate.report.build import Report
+from ablate.scheduling.graph import Job, graph_of
+from ablate.scheduling.scheduler import OUTSTANDING, UNSUCCESSFUL, Scheduler, States, is_finished
+from ablate.spec.errors import UserError as UserError
+from ablate.store.launches import Launch
+from ablate.store.study import Study
+
+if TYPE_CHECKING:
+    from ablate.report.frames import Results
+
+log = logging.getLogger("ablate")
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    """One arm at one seed.
+
+    Attributes:
+        block: The part of the study that it is compared in. It is empty unless `by=` splits the study.
+        arm: The arm's name.
+        seed: The seed.
+        id: The id of its result.
+        done: Whether it was trained and evaluated already when the plan was made.
+        config: Its resolved settings, as in its `config.json`.
+    """
+
+    block: str
+    arm: str
+    seed: int
+    id: str
+    done: bool
+    config: dict[str, Any] = field(repr=False, compare=False)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What `ablate.plan` returns, and `--dry_run` shows.
+
+    Attributes:
+        name: The study's name.
+        path: The folder that the study will have.
+        runs: Each arm at each seed.
+        warnings: Flaws in the design, and why finished runs would be made again.
+
+    Example:
+        missing = [run for run in ablate.plan(["seed=1,2,3"]).runs if not run.done]
+    """
+
+    name: str
+    path: Path
+    runs: list[PlannedRun]
+    warnings: list[str]
+    _request: Request = field(repr=False, compare=False)
+    _results: frozenset[str] = field(repr=False)  # the ids of all that it makes
+
+
+class RunsFailed(Exception):
+    """`ablate.run` has written the table, but some jobs failed, diverged or were cancelled.
+
+    Attributes:
+        results: What the other runs gave, as `ablate.load` returns it.
+        causes: What went wrong, by the name of the job.
+
+    Example:
+        try:
+            results = ablate.run(["seed=1,2,3"])
+        except ablate.RunsFailed as error:
+            results = error.results
+    """
+
+    def __init__(self, results: "Results", causes: dict[str, str]) -> None:
+        lines = [f"{label}: {cause}" for label, cause in causes.items()]
+        super().__init__("\n".join(["some jobs did not finish; the same call tries them again", *lines]))
+        self.results, self.causes = results, causes
+
+
+def plan(overrides: Sequence[str]) -> Plan:
+    """Compose and check a study, and return what running it would do. This starts no job.
+
+    Args:
+        overrides: The words of the command line, such as `"seed=1,2"` or `"--quick_test"`. They need no `-m`.
+            Paths are relative to the working directory.
+
+    Raises:
+        UserError: A setting or a file is wrong.
+
+    Example:
+        plan = ablate.plan(["reward=baseline,uniform", "seed=42,43,44"])
+        print(plan.name, len(plan.runs), plan.warnings)
+    """
+    request = parse_request(overrides)
+    planned = plan_study(request)
+    study = planned.study
+    runs = [
+        PlannedRun(run.block, run.arm, run.seed, run.id, is_finished(study, run), study.plan.settings_of(run))
+        for run in study.plan.runs
+    ]
+    warnings = [message for severity, message in notices(planned) if severity != "info"]
+    return Plan(study.plan.name, study.path, runs, warnings, request, frozenset(shown_results(study.plan)))
+
+
+def run(plan_or_overrides: Plan | Sequence[str]) -> "Results":
+    """Do the work that a study lacks, write its table, and return its results as `ablate.load` does.
+
+    Jobs run in processes of their own, here or on SLURM, and this waits for them. Warnings and progress go
+    to the logger `ablate`. After a `KeyboardInterrupt`, the same call goes on from the checkpoints.
+
+    Args:
+        plan_or_overrides: A plan, or what `ablate.plan` takes.
+
+    Raises:
+        UserError: A setting or a file is wrong, or has changed since the plan was made.
+        RunsFailed: Some jobs did not finish.
+
+    Example:
+        results = ablate.run(["reward=baseline,uniform", "seed=42,43,44"])
+        print(results.scores.groupby(["arm", "step", "metric"])["value"].mean())
+    """
+    if isinstance(plan_or_overrides, Plan):
+        planned = _plan_again(plan_or_overrides)
+    else:
+        planned = plan_study(parse_request(plan_or_overrides))
+    for severity, message in notices(planned):
+        log.log(logging.INFO if severity == "info" else logging.WARNING, "%s", message)
+    launch = start(planned)
+    if launch:
+        follow(launch, _ProgressLog())
+    ending = finish(planned, launch)
+    for note in ending.notes:
+        log.warning("%s", note)
+    results = load(planned.study.path)
+    if ending.failures:
+        raise RunsFailed(results, ending.failures)
+    return results
+
+
+def load(study: str | os.PathLike[str], root: str | os.PathLike[str] = "artifacts") -> "Results":
+    """Return a study's results as pandas frames: `scores`, `training` and `traces()`.
+
+    Args:
+        study: Its folder, or its name under `root`.
+
+    Raises:
+        UserError: There is no such study.
+
+    Example:
+        scores = ablate.load("tool_use-reward").scores
+    """
+    from ablate.report.frames import Results  # the command line has no use for pandas
+
+    return Results(Study.find(os.fspath(study), Path(root)))
+
+
+# The steps of `run`, which the command line takes too, with its own display between them.
+
+
+@dataclass
+class Ending:
+    report: Report
+    notes: list[str]
+    failures: dict[str, str]  # the cause, by the job's label
+
+
+def notices(planned: Planned) -> Iterator[tuple[str, str]]:
+    """Yield what to tell before a launch, each message with `warning`, `info` or `note` before it."""
+    warnings = [notice.message for notice in planned.study.plan.warnings]
+    yield from (("warning", message) for message in warnings)
+    yield from ((f.severity, f.message) for f in planned.findings if f.message not in warnings)
+    yield from (("note", note) for note in planned.notes)
+
+
+def start(planned: Planned) -> Launch | None:
+    """Save the study, and return a launch of its missing jobs, or None if there are none."""
+    backend_for(planned.launcher).check_machine(planned.study, planned.launcher)
+    return session.begin(save(planned), planned.launcher, planned.train, planned.matcher.sources())
+
+
+def follow(launch: Launch, on_poll: OnPoll) -> None:
+    """Return once the launch is over."""
+    try:
+        backend_for(launch.order.launcher).follow(launch, on_poll)
+    finally:
+        launch.clear_driver()  # a notebook's process lives on
+
+
+def finish(planned: Planned, launch: Launch | None) -> Ending:
+    """Write the table, and find out what went wrong."""
+    study = planned.study
+    report, tracked = session.wrap_up(study)
+    notes = [tracked] if tracked else []
+    changes = planned.matcher.changed_since(shown_results(study.plan)) if launch else []
+    if changes:
+        notes.append(
+            f"Since this command began, {'; '.join(changes[:4])}. "
+            "The table is of the inputs as they were; run the command again to bring it up to date"
+        )
+    # A checkpoint that was never saved cannot be evaluated. The report lists it; it is nobody's failure.
+    failures = {
+        job.label: job.folder.record().error or state
+        for job, state in Scheduler(graph_of(study, planned.train)).look().items()
+        if job.wanted and state in (*UNSUCCESSFUL, *OUTSTANDING)
+    }
+    return Ending(report, notes, failures)
+
+
+def _plan_again(earlier: Plan) -> Planned:
+    """Plan against today's store and files, and refuse if that gives other runs than were shown."""
+    request = earlier._request
+    planned = plan_study(request)
+    if planned.study.plan.name != earlier.name:  # it holds `${now:...}`
+        name = earlier.name.removesuffix("-quick") if request.quick_test else earlier.name
+        planned = plan_study(replace(request, overrides=[*request.overrides, f"name={quoted(name)}"]))
+    if shown_results(planned.study.plan).keys() != earlier._results:
+        raise UserError(
+            f"the plan of {earlier.name} is outdated, since a file, a variable or the study has changed; "
+            "call ablate.plan again"
+        )
+    return planned
+
+
+class _ProgressLog:
+    def __init__(self) -> None:
+        self._last: dict[Job, str] = {}
+
+    def __call__(self, now: States) -> None:
+        for job, state in now.items():
+            if self._last.get(job, state) != state and state in ("running", "done", *UNSUCCESSFUL):
+                log.info("%s %s", job.label, state)
+            self._last[job] = state

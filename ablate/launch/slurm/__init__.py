@@ -1,1 +1,0 @@
-"""The SLURM launcher: an array for each stage, and a last job that resubmits or writes the table."""
