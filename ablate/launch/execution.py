@@ -13,7 +13,7 @@ from ablate.dependencies.records import Records
 from ablate.evaluate.backends import Backends, whole_model
 from ablate.evaluate.cell import CellEvaluation, benchmark_rows
 from ablate.launch.services import running
-from ablate.report.health.runs import keep_log_flags
+from ablate.report.health import keep_log_flags
 from ablate.rollout.policy import Policy
 from ablate.rollout.runtime import Machine, use_threads
 from ablate.scheduling.graph import Job

@@ -1,1 +1,1 @@
-"""Collect, compare and render results. Reports only read data, and run no one's code."""
+"""Reports: `build.py` turns a study into its tables. A report only reads data, and runs no one's code."""

@@ -1,47 +1,89 @@
-"""Builds a study's report: a table for each block, and the same as JSON."""
+"""From a study to its tables. `build_table` has the steps; `publish.py` writes the result to files."""
 
-import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
-from statistics import fmean
 from typing import Any
 
-from ablate.report.comparability import Comparability, Side
+from ablate.report import verdicts
 from ablate.report.findings import findings
-from ablate.report.health import entry_of, flags_of
-from ablate.report.metrics import Metric, View, block_metrics, planned_metric, select, stated_directions
-from ablate.report.model import Rescoring, Row, Scores, Table
+from ablate.report.health import flags_of
+from ablate.report.metrics import (
+    Metric,
+    Metrics,
+    Selection,
+    View,
+    block_metrics,
+    planned_metric,
+    select,
+    stated_directions,
+)
 from ablate.report.questions import Questions
 from ablate.report.rescore import gaming, rescore
-from ablate.report.results import Checkpoint, RunResults, collect_run
-from ablate.report.verdicts import (
-    compare_with_baseline,
-    compare_with_start,
-    grid_keys,
-    main_effects,
-    rank_flips,
-)
-from ablate.report.warnings import caveats, coverage
+from ablate.report.results import RunResults, collect_run, is_number
+from ablate.report.summary import summary
+from ablate.report.table import START_POLICY, Coverage, Missing, Row, Scores, Table
+from ablate.report.warnings import UNREADABLE, shown_path, table_warnings
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.plan import Arm, Block, Notice
-from ablate.spec.version import FORMAT
+from ablate.stats.effects import exact_mean
 from ablate.store.study import Study
 
+SMOKE_TEST = Notice(
+    code="quick_test",
+    message="This is a smoke test of a few steps. It shows that the sweep runs, not which arm is better.",
+)
 
-def compare(study: Study, block: Block, results: list[RunResults], view: View) -> Table:
-    block = _with_directions(block, view)
+
+@dataclass(frozen=True)
+class Report:
+    """A study's tables, one for each block of arms. Make it with `Report.of(study, View())`."""
+
+    study: Study
+    tables: list[Table]
+
+    @classmethod
+    def of(cls, study: Study, view: View) -> "Report":
+        """Build the report from what the store holds now. Nothing is written."""
+        return cls(study, [build_table(study, block, view) for block in study.plan.blocks])
+
+    @property
+    def title(self) -> str:
+        return self.study.plan.name + (" (smoke test)" if self.study.plan.quick_test else "")
+
+    def warnings(self, table: Table) -> list[Notice]:
+        """Return a table's warnings. Those of the first table begin with those about the whole study."""
+        if table is not self.tables[0]:
+            return table.warnings
+        plan = self.study.plan
+        planned = [notice for notice in plan.warnings if notice not in table.warnings]
+        if plan.quick_test and all(notice.code != SMOKE_TEST.code for notice in planned):
+            planned.insert(0, SMOKE_TEST)
+        return planned + table.warnings
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        """The content of `ablation_summary.json`."""
+        return summary(self.study.plan, {table: self.warnings(table) for table in self.tables})
+
+
+def build_table(study: Study, block: Block, view: View) -> Table:
+    """Compare the arms of one block."""
+    # 1. Read what each run has produced so far.
+    results = [collect_run(study, run) for run in study.plan.runs if run.block == block.label]
+
+    # 2. Choose the metric, and the checkpoint that stands for each run.
+    directions = stated_directions(view.higher_is_better, view.lower_is_better, block.directions, "--")
+    block = block.model_copy(update={"directions": block.directions | directions})
     metrics = block_metrics(block, results, held_back=view.select_on)
     metric = _main_metric(block, metrics, view)
     selection = select(results, metric, _judge(block, metric, view), view)
+
+    # 3. Gather each arm's scores into a row. Note the runs' health, and the scores that are missing.
     arms = [arm for arm in study.plan.arms if arm.block == block.label]
-    runs: dict[str, list[RunResults]] = {arm.name: [] for arm in arms}
-    for run in results:
-        runs[run.run.arm].append(run)
-    rows = {arm.name: _row(arm, runs[arm.name], selection.chosen, metric, metrics) for arm in arms}
+    rows = {arm.name: _row(arm, results, selection, metric, metrics) for arm in arms}
     baseline = view.baseline or block.baseline
     if baseline not in rows:
         raise UserError(f"--baseline {baseline}: no such arm{_within(block)}; {suggest(baseline, rows)}")
-
     table = Table(
         block=block,
         view=view,
@@ -49,41 +91,40 @@ def compare(study: Study, block: Block, results: list[RunResults], view: View) -
         metrics=metrics,
         selection=selection,
         questions=Questions(metric),
-        comparability=Comparability([Side(arm, runs[arm.name]) for arm in arms]),
         rows=list(rows.values()),
         baseline=rows[baseline],
         flags={run: flags_of(run, block) for run in results},
-        coverage=coverage(study, results, metric),
-        keys=grid_keys(arms),
+        coverage=_coverage(study, results, metric),
+        keys=verdicts.grid_keys(arms),
     )
-    for row, comparison in compare_with_baseline(table).items():
+
+    # 4. Test the differences. The formulas are in `ablate.stats`.
+    for row, comparison in verdicts.compare_with_baseline(table).items():
         row.vs_baseline = comparison
     for row in table.scored_rows:
-        row.vs_start = compare_with_start(table, row)
-    table.effects = main_effects(table)
-    table.flips = rank_flips(table)
-    table.warnings = caveats(study, table)
+        row.vs_start = verdicts.compare_with_start(table, row)
+    table.effects = verdicts.main_effects(table)
+    table.flips = verdicts.rank_flips(table)
+
+    # 5. Say why the table may mislead, and what it shows.
+    table.warnings = table_warnings(study, table)
     table.rescoring = rescore(table) if view.rescore else None
     table.findings = [*findings(table), *gaming(table)]
     return table
 
 
-def _with_directions(block: Block, view: View) -> Block:
-    directions = stated_directions(view.higher_is_better, view.lower_is_better, block.directions, "--")
-    return block.model_copy(update={"directions": block.directions | directions})
-
-
-def _main_metric(block: Block, metrics: dict[str, Metric], view: View) -> Metric:
-    if view.metric is None:
+def _main_metric(block: Block, metrics: Metrics, view: View) -> Metric:
+    name = view.metric
+    if name is None:
         return planned_metric(block, metrics)
-    if metric := metrics.get(view.metric) or metrics.get(f"avg_{view.metric}"):
-        return metric
-    raise UserError(
-        f"--metric {view.metric}: no such metric{_within(block)}; {suggest(view.metric, metrics)}"
-    )
+    metric = metrics.get(name) or metrics.get(f"avg_{name}")
+    if metric is None:
+        raise UserError(f"--metric {name}: no such metric{_within(block)}; {suggest(name, metrics)}")
+    return metric
 
 
 def _judge(block: Block, metric: Metric, view: View) -> Metric:
+    """Return the metric on which a best checkpoint is picked."""
     if view.select == "best" and metric.datasets and metric.direction is None:
         raise UserError(
             f"--select best: neither way is better for {metric.name}; "
@@ -97,138 +138,42 @@ def _judge(block: Block, metric: Metric, view: View) -> Metric:
     return Metric(metric.name, metric.base, (view.select_on,), metric.direction)
 
 
-def _row(
-    arm: Arm,
-    runs: list[RunResults],
-    chosen: dict[RunResults, Checkpoint],
-    main: Metric,
-    metrics: dict[str, Metric],
-) -> Row:
-    shown = {run: chosen[run] for run in runs if run in chosen}
+def _row(arm: Arm, results: list[RunResults], selection: Selection, main: Metric, metrics: Metrics) -> Row:
+    runs = [run for run in results if run.run.arm == arm.name]
+    shown = {run: selection.chosen[run] for run in runs if run in selection.chosen}
     scores, start = {}, {}
     for name, metric in metrics.items():
-        if values := {r.run.seed: v for r, c in shown.items() if (v := metric.of(c)) is not None}:
-            scores[name] = Scores(values)
-        if starts := [value for run in runs if (value := metric.of(run.start)) is not None]:
-            start[name] = starts[0] if len(set(starts)) == 1 else fmean(starts)
+        by_seed = metric.each((run.run.seed, checkpoint) for run, checkpoint in shown.items())
+        if by_seed:
+            scores[name] = Scores(by_seed)
+        starts = metric.each((run, run.start) for run in runs)
+        if starts:
+            start[name] = exact_mean(list(starts.values()))
     counted = {run: checkpoint for run, checkpoint in shown.items() if main.of(checkpoint) is not None}
     return Row(arm, runs, counted, scores, start)
 
 
+def _coverage(study: Study, results: list[RunResults], metric: Metric) -> Coverage:
+    """Count the planned cells, and list those without a score. A cell that runs share counts once."""
+    paths, datasets, missing = set(), set(), []
+    checkpoints: set[tuple[str, int]] = set()
+    for found in results:
+        run = found.run
+        reasons = [(gap.cell, gap.path, UNREADABLE if gap.damaged else "not evaluated") for gap in found.gaps]
+        for e in found.evaluations:
+            scored = e.cell.dataset not in metric.datasets or is_number(e.summary.metrics.get(metric.base))
+            reasons.append((e.cell, e.folder.path, "" if scored else f"no {metric.base}"))
+        for cell, path, reason in reasons:
+            if path in paths:
+                continue
+            paths.add(path)
+            datasets.add(cell.dataset)
+            checkpoints.add((run.start if cell.step == 0 and run.start else run.path, cell.step))
+            if reason:
+                owner = START_POLICY if cell in run.start_cells else run.label
+                missing.append(Missing(owner, cell.step, cell.dataset, reason, shown_path(study, run, cell)))
+    return Coverage(len(paths), len(checkpoints), len(datasets), missing)
+
+
 def _within(block: Block) -> str:
     return f" in {block.label}" if block.label else ""
-
-
-SMOKE_TEST = Notice(
-    code="quick_test",
-    message="This is a smoke test of a few steps. It shows that the sweep runs, not which arm is better.",
-)
-
-
-@dataclass(frozen=True)
-class Report:
-    study: Study
-    tables: list[Table]
-
-    @classmethod
-    def of(cls, study: Study, view: View) -> "Report":
-        tables = []
-        for block in study.plan.blocks:
-            results = [collect_run(study, run) for run in study.plan.runs if run.block == block.label]
-            tables.append(compare(study, block, results, view))
-        return cls(study, tables)
-
-    @property
-    def title(self) -> str:
-        return self.study.plan.name + (" (smoke test)" if self.study.plan.quick_test else "")
-
-    def warnings(self, table: Table) -> list[Notice]:
-        """A table's own warnings. The first table's follow those about the whole study."""
-        if table is not self.tables[0]:
-            return table.warnings
-        plan = self.study.plan
-        planned = [notice for notice in plan.warnings if notice not in table.warnings]
-        smoke = plan.quick_test and all(notice.code != SMOKE_TEST.code for notice in planned)
-        return [SMOKE_TEST] * smoke + planned + table.warnings
-
-    @cached_property
-    def summary(self) -> dict[str, Any]:
-        """The content of `ablation_summary.json`."""
-        head = {"format": FORMAT, "name": self.study.plan.name, "quick_test": self.study.plan.quick_test}
-        blocks = {table.block.label: _table(table, self.warnings(table)) for table in self.tables}
-        if len(blocks) == 1:
-            return head | blocks.popitem()[1]
-        return head | _across(list(blocks.values())) | {"blocks": blocks}
-
-
-def _across(tables: list[dict[str, Any]]) -> dict[str, Any]:
-    """The top level of a summary with several blocks: what they agree on, and their lists joined."""
-    shared = {
-        key: tables[0][key] if all(table[key] == tables[0][key] for table in tables) else None
-        for key in ("metric", "baseline", "horizon", "select", "start")
-    }
-    return shared | {
-        key: [item for table in tables for item in table[key]] for key in ("arms", "runs", "warnings")
-    }
-
-
-def _table(table: Table, warnings: list[Notice]) -> dict[str, Any]:
-    cells = table.coverage
-    best = {name: table.best(metric) for name, metric in table.metrics.items()}
-    return {
-        "metric": table.metric.name or None,
-        "direction": table.metric.direction,
-        "benchmarks": list(table.metric.datasets),
-        "baseline": table.baseline.name,
-        "horizon": table.selection.horizon,
-        "select": table.view.select,
-        "select_on": table.view.select_on,
-        "start": table.start or None,
-        "references": [asdict(reference) for reference in table.references],
-        "arms": [_arm(table, row, best) for row in table.rows],
-        "charts": [json.loads(json.dumps(asdict(chart))) for chart in table.charts],  # its points as lists
-        "main_effects": [_plain(effect) for effect in table.effects],
-        "rank_flips": [asdict(flip) for flip in table.flips],
-        "cells": {"scored": cells.scored, **asdict(cells)},
-        "runs": [entry_of(results, flags) for results, flags in table.flags.items()],
-        "warnings": [notice.model_dump() for notice in warnings],
-        "findings": table.findings,
-        **({"rescored": _rescored(table.rescoring)} if table.rescoring else {}),
-    }
-
-
-def _rescored(rescoring: Rescoring) -> dict[str, Any]:
-    return {
-        policy: {reward: {"mean": s.mean, "sd": s.sd} for reward, s in scores.items()}
-        for policy, scores in rescoring.scores.items()
-    }
-
-
-def _arm(table: Table, row: Row, best: dict[str, list[Row]]) -> dict[str, Any]:
-    fork = next((results.run.fork for results in row.runs if results.run.fork), None)
-    metrics: dict[str, Any] = {
-        name: {"mean": s.mean, "sd": s.sd, "values": _by_seed(s.values), "best": row in best[name]}
-        for name, s in row.scores.items()
-    }
-    if table.metric.name:
-        metrics.setdefault(table.metric.name, {"mean": None, "sd": None, "values": {}, "best": False})
-    return {
-        **({"block": table.block.label} if table.block.label else {}),
-        "name": row.name,
-        "n": row.n,
-        "planned": len(row.runs),
-        "steps": _by_seed(row.steps),
-        "swept": row.arm.swept,
-        "fork": fork.model_dump() if fork else None,
-        "metrics": metrics,
-        "vs_baseline": _plain(row.vs_baseline) if row.vs_baseline else None,
-        "vs_start": _plain(row.vs_start) if row.vs_start else None,
-    }
-
-
-def _plain(record: Any) -> dict[str, Any]:
-    return {key: list(value) if isinstance(value, tuple) else value for key, value in asdict(record).items()}
-
-
-def _by_seed(values: dict[int, Any]) -> dict[str, Any]:
-    return {str(seed): value for seed, value in values.items()}

@@ -1,17 +1,39 @@
-"""What defines a metric in an arm: its function, model and arguments, or the task that computes it."""
+"""Which settings differ between arms: in their whole configs, and in what defines a metric."""
 
 import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ablate.report.units import as_text
 from ablate.spec.ids import digest, input_key
-from ablate.spec.plan import Setup
+from ablate.spec.plan import Arm, Setup
 from ablate.spec.schema import Role, flatten
 
 ONE_FUNCTION = "add an eval_only component that is the same in every arm, and name it as eval.metric"
+UNSET = "(unset)"
+_NOT_OF_THE_ARM = {"root", "name", "sweep", "seed", "seeds", "baseline", "by", "launcher", "tracking"}
+
+
+def config_differences(arms: Iterable[Arm]) -> dict[str, dict[str, str]]:
+    """Return each arm's value of every key on which the arms' configs disagree."""
+    configs = {}
+    for arm in arms:
+        if arm.setup:
+            own = {key: value for key, value in arm.setup.config.items() if key not in _NOT_OF_THE_ARM}
+            configs[arm.name] = as_texts(own)
+    keys = dict.fromkeys(key for config in configs.values() for key in config)
+    values = {key: {name: config.get(key, UNSET) for name, config in configs.items()} for key in keys}
+    return {key: by_arm for key, by_arm in values.items() if len(set(by_arm.values())) > 1}
+
+
+def scoring_differences(one: Setup, other: Setup, metric: str) -> list[str]:
+    """Return the keys under which two arms define a metric differently."""
+    ours, theirs = scoring_of(one, metric), scoring_of(other, metric)
+    return [key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)]
 
 
 def scoring_of(setup: Setup, metric: str) -> dict[str, str]:
-    """The settings that define a metric in one arm, each with a digest of its value or its content."""
+    """Return the settings that define a metric in one arm, each as a digest of its value or content."""
     name = without_pass(metric)
     if name in setup.scoring:
         return setup.scoring[name]
@@ -40,12 +62,15 @@ def scoring_of(setup: Setup, metric: str) -> dict[str, str]:
     return {key: digest(value) for key, value in parts.items() if value is not None}
 
 
-def scoring_differences(one: Setup, other: Setup, metric: str) -> list[str]:
-    """The keys under which two arms define a metric differently."""
-    ours, theirs = scoring_of(one, metric), scoring_of(other, metric)
-    return [key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)]
-
-
 def without_pass(metric: str) -> str:
-    """The metric that a pass@k is computed from."""
+    """Return the name of the metric that a pass@k is computed from."""
     return re.sub(r"_pass@\d+$", "", metric)
+
+
+def as_texts(settings: Mapping[str, Any]) -> dict[str, str]:
+    """Return the settings that have a value as text, under dotted keys. 1.0 and 1 give the same text."""
+    return {
+        key: as_text(int(value) if isinstance(value, float) and value.is_integer() else value)
+        for key, value in flatten(settings).items()
+        if value is not None
+    }

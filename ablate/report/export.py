@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 from ablate.report.build import Report
 from ablate.report.definitions import scoring_of
+from ablate.report.destination import check_destination, new_study
 from ablate.report.metrics import View
 from ablate.report.results import RunResults, is_number
-from ablate.report.standalone import check_destination, writing
 from ablate.report.weights import PROVENANCE_KEY, weight_digests
 from ablate.spec.plan import Arm, Plan, Run, Setup, run_path
 from ablate.spec.secrets import HIDDEN, hidden, is_key, values_to_hide
@@ -25,15 +25,49 @@ _WHOLE_PATH = re.compile(r"~?/[^\n:]*/[^\n:]*")
 _LOGIN = re.compile(r"(?<=://)[^\s/@]+@")
 
 
+Traces = Literal["compared", "all", "none"]
+
+
+def export(study: Study, out: Path, traces: Traces = "compared") -> Study:
+    """Copy a study into `out`, and return the copy.
+
+    `traces="compared"` keeps the traces of the start policy and of the checkpoints in the default table.
+    Only `"all"` takes the training trajectories along.
+    """
+    check_destination(out, study.path)
+    _require_own_files(study)
+    report = Report.of(study, View())
+    anonymize = Anonymizer([str(study.store.root), study.plan.project or "", str(Path.home())])
+    plan = _plan(study.plan, anonymize)
+    copies = dict(zip((run.path for run in study.plan.runs), plan.runs, strict=True))
+    with new_study(out, plan) as copy:
+        for table in report.tables:
+            weights = weight_digests(table.runs)
+            for results in table.runs:
+                run = copies[results.run.path]
+                _copy_run(results, copy, run, anonymize)
+                if results in weights:
+                    copy.run_folder(run).add_provenance(**{PROVENANCE_KEY: weights[results]})
+                if traces == "all":
+                    kept = results.trajectories
+                    copy.run_folder(run).trajectories.share_from(kept, max(kept.steps(), default=0))
+                compared = {c.step for c in (results.start, table.selection.chosen.get(results)) if c}
+                originals = results.run.start_cells + results.run.cells
+                for old, new in zip(originals, run.start_cells + run.cells, strict=True):
+                    with_traces = traces == "all" or (traces == "compared" and old.step in compared)
+                    source = study.cell_folder(results.run, old)
+                    _copy_cell(source, copy.cell_folder(run, new), anonymize, with_traces)
+    return Study.open(out)
+
+
 class Anonymizer:
-    """An absolute path becomes `…/` and its last part. Paths that differed still differ."""
+    """Hides the secrets in a value, and cuts absolute paths to `…/name`. Different paths stay different."""
 
     def __init__(self, folders: Iterable[str]) -> None:
         # Known folders are matched as they are, since a space would end any other path within a sentence.
         known = sorted((folder for folder in folders if folder.strip("/")), key=len, reverse=True)
-        self._paths = re.compile(
-            "|".join([*(rf"(?<![\w./…]){re.escape(f)}(?![\w.-]){_REST}" for f in known), _PATH])
-        )
+        patterns = [rf"(?<![\w./…]){re.escape(folder)}(?![\w.-]){_REST}" for folder in known]
+        self._paths = re.compile("|".join([*patterns, _PATH]))
         self._short: dict[str, str] = {}
         self._keys = values_to_hide()
 
@@ -65,47 +99,8 @@ def _is_secret(key: str, value: Any) -> bool:
     return isinstance(value, str) and is_key(key, value)
 
 
-Traces = Literal["compared", "all", "none"]
-
-
-def export(study: Study, out: Path, traces: Traces = "compared") -> Study:
-    """`compared` keeps the traces of the start policy and of the checkpoints in the default table.
-
-    Only `all` takes the training trajectories along.
-    """
-    check_destination(out, study.path)
-    _require_own_files(study)
-    report = Report.of(study, View())
-    anonymize = Anonymizer([str(study.store.root), study.plan.project or "", str(Path.home())])
-    plan = _plan(study.plan, anonymize)
-    copies = dict(zip((run.path for run in study.plan.runs), plan.runs, strict=True))
-    with writing(out, plan) as copy:
-        for table in report.tables:
-            weights = weight_digests(table.runs)
-            for results in table.runs:
-                run = copies[results.run.path]
-                _copy_run(results, copy, run, anonymize)
-                if results in weights:
-                    copy.run_folder(run).add_provenance(**{PROVENANCE_KEY: weights[results]})
-                if traces == "all":
-                    kept = results.trajectories
-                    copy.run_folder(run).trajectories.share_from(kept, max(kept.steps(), default=0))
-                compared = {c.step for c in (results.start, table.selection.chosen.get(results)) if c}
-                for old, new in zip(
-                    results.run.start_cells + results.run.cells, run.start_cells + run.cells, strict=True
-                ):
-                    with_traces = traces == "all" or (traces == "compared" and old.step in compared)
-                    _copy_cell(
-                        study.cell_folder(results.run, old),
-                        copy.cell_folder(run, new),
-                        anonymize,
-                        with_traces,
-                    )
-    return Study.open(out)
-
-
 def _require_own_files(study: Study) -> None:
-    """What is copied will be shared, so none of it may come from elsewhere on this machine."""
+    """Refuse links that lead out of the store, since what is copied will be shared."""
     for run in study.plan.runs:
         folder = study.run_folder(run)
         cells = [study.cell_folder(run, cell).path for cell in run.start_cells + run.cells]

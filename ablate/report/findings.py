@@ -1,17 +1,18 @@
 """What a table says, in plain sentences."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 
-from ablate.report.model import Comparison, Row, Table
+from ablate.report.results import grouped
+from ablate.report.table import Comparison, Row, Table
 from ablate.report.units import counted, listed, p_value, percent
 from ablate.report.verdicts import seeds_ahead
-from ablate.stats.intervals import MOST_SEEDS
+from ablate.stats.power import MOST_SEEDS
+from ablate.stats.significance import Verdict
 
 MOST_IN_FULL = 4  # comparisons; more are summed up by verdict
 MOST_FLAGS = 12
 
-_SUMMED_UP = {
+_SUMMED_UP: dict[Verdict, str] = {
     "better": "Better than {}",
     "worse": "Worse than {}",
     "inconclusive": "Inconclusive against {}, which is not to say equal",
@@ -28,51 +29,14 @@ _NO_VERDICT = {
 
 
 def findings(table: Table) -> list[str]:
-    parts = (
-        _harm,
-        coverage_findings,
-        _verdicts,
-        _extremes,
-        _effects,
-        _gains,
-        _spread,
-        _best_checkpoint,
-        _health,
-    )
-    return [sentence for part in parts for sentence in part(table)]
-
-
-def remedy(comparison: Comparison) -> str:
-    """What it would take to settle an inconclusive comparison."""
-    if comparison.needs_questions:
-        return "more questions"
-    if comparison.seeds_needed:
-        return f"{comparison.seeds_needed} seeds"
-    return f"over {MOST_SEEDS:,} seeds" if comparison.delta else ""
-
-
-def _harm(table: Table) -> Iterator[str]:
-    """An arm that is "better" may only have lost less, which a reader must learn before anything else."""
-    metric, units, rows = table.metric, table.units, table.scored_rows
-    losses = {
-        row: row.vs_start.delta for row in rows if row.vs_start and metric.sign * row.vs_start.delta < 0
-    }
-    better = [row for row in losses if row.vs_baseline and row.vs_baseline.verdict == "better"]
-    every = len(losses) == len(rows)
-    if metric.direction is None or not losses or not (every or better):
-        return
-    side = "below" if metric.sign > 0 else "above"
-    worse = "" if metric.sign > 0 else ", where lower is better"
-    gaps = listed(
-        f"{row.name} ({units.worded(units.delta(losses[row]))})" for row in (rows if every else better)
-    )
-    opening = "Every arm ends" if every else "Although better than the baseline, some arms end"
-    meaning = ' So "better" only means a smaller loss.' if every and better else ""
-    yield f"{opening} {side} the start policy on {metric.name}{worse}: {gaps}.{meaning}"
+    """Return what a table shows, as sentences, with the most important first."""
+    comparisons = (_harm, coverage_findings, _verdicts, _extremes, _effects)
+    runs = (_gains, _spread, _best_checkpoint, _health)
+    return [sentence for part in (*comparisons, *runs) for sentence in part(table)]
 
 
 def coverage_findings(table: Table) -> Iterator[str]:
-    """How much was scored, and why nothing is compared if that is so."""
+    """Say how much was scored, and why nothing is compared if that is so."""
     cells = table.coverage
     if not cells.planned:
         yield "There are no held-out scores, so no arm is ranked: training rewards are on different scales."
@@ -82,8 +46,8 @@ def coverage_findings(table: Table) -> Iterator[str]:
     yield f"{shape}: {cells.scored:,} of {counted(cells.planned, 'cell')} scored, {missing} missing."
     if not table.scored_rows:
         by = f" by step {table.view.horizon}" if table.view.horizon is not None else ""
-        others = (name for row in table.rows for name in row.scores)
-        hint = f" Try --metric {other}." if (other := next(others, None)) else ""
+        other = next((name for row in table.rows for name in row.scores), None)
+        hint = f" Try --metric {other}." if other else ""
         if by and not hint:
             hint = " `ablate eval STUDY eval.every=N` scores earlier checkpoints."
         yield f"No finished run has {table.metric.name}{by}, so nothing is compared.{hint}"
@@ -91,31 +55,48 @@ def coverage_findings(table: Table) -> Iterator[str]:
         yield f"The baseline, {table.baseline.name}, has no score. Name another with --baseline."
 
 
+def remedy(comparison: Comparison) -> str:
+    """Return what it would take to settle an inconclusive comparison, such as `12 seeds`."""
+    if comparison.needs_questions:
+        return "more questions"
+    if comparison.seeds_needed:
+        return f"{comparison.seeds_needed} seeds"
+    return f"over {MOST_SEEDS:,} seeds" if comparison.delta else ""
+
+
+def _harm(table: Table) -> Iterator[str]:
+    """Say which arms end worse than the start policy. An arm that is "better" may only have lost less."""
+    metric, units, rows = table.metric, table.units, table.scored_rows
+    changes = {row: row.vs_start.delta for row in rows if row.vs_start}
+    losses = [row for row, change in changes.items() if metric.sign * change < 0]
+    better = [row for row in losses if row.vs_baseline and row.vs_baseline.verdict == "better"]
+    every = len(losses) == len(rows)
+    if metric.direction is None or not losses or not (every or better):
+        return
+    side = "below" if metric.sign > 0 else "above"
+    worse = "" if metric.sign > 0 else ", where lower is better"
+    gaps = listed(f"{row.name} ({units.worded(changes[row])})" for row in (rows if every else better))
+    opening = "Every arm ends" if every else "Although better than the baseline, some arms end"
+    meaning = ' So "better" only means a smaller loss.' if every and better else ""
+    yield f"{opening} {side} the start policy on {metric.name}{worse}: {gaps}.{meaning}"
+
+
 def _verdicts(table: Table) -> Iterator[str]:
     compared = [(row, row.vs_baseline) for row in table.rows if row.vs_baseline]
     if len(compared) <= MOST_IN_FULL:
         yield from (_verdict(table, row, c) for row, c in compared if not table.obstacle(row, table.baseline))
     else:
+        gaps = grouped((c.verdict, f"{row.name} ({table.units.worded(c.delta)})") for row, c in compared)
         for verdict, opening in _SUMMED_UP.items():
-            units = table.units
-            gaps = [
-                f"{row.name} ({units.worded(units.delta(c.delta))})"
-                for row, c in compared
-                if c.verdict == verdict
-            ]
-            if gaps:
-                yield f"{opening.format(table.baseline.name)}: {listed(gaps, most=12)}."
-    reasons = defaultdict(list)
-    for row, comparison in compared:
-        if comparison.no_verdict:
-            reasons[comparison.no_verdict].append(row.name)
-    for reason, names in reasons.items():
+            if verdict in gaps:
+                yield f"{opening.format(table.baseline.name)}: {listed(gaps[verdict], most=12)}."
+    for reason, names in grouped((c.no_verdict, row.name) for row, c in compared).items():
         yield f"No verdict for {listed(names)}: {_NO_VERDICT[reason]}."
 
 
 def _verdict(table: Table, row: Row, comparison: Comparison) -> str:
     units, baseline = table.units, table.baseline.name
-    gap = units.worded(units.delta(comparison.delta))
+    gap = units.worded(comparison.delta)
     if comparison.relative is not None:
         gap += f" ({percent(comparison.relative)})"
     if comparison.verdict is None:
@@ -123,10 +104,8 @@ def _verdict(table: Table, row: Row, comparison: Comparison) -> str:
     evidence = f"{gap}, 95% CI {units.interval(comparison.ci)}, Holm p {p_value(comparison.p_holm)}"
     if comparison.seeds_shared and comparison.delta:
         ahead = table.metric.sign * comparison.delta > 0
-        side, seeds = (
-            "higher" if comparison.delta > 0 else "lower",
-            comparison.seeds_won if ahead else comparison.seeds_lost,
-        )
+        side = "higher" if comparison.delta > 0 else "lower"
+        seeds = comparison.seeds_won if ahead else comparison.seeds_lost
         evidence += f", {side} at {seeds} of {counted(comparison.seeds_shared, 'seed')}"
     if comparison.verdict != "inconclusive":
         return f"{row.name} is {comparison.verdict} than {baseline}: {evidence}."
@@ -138,7 +117,8 @@ def _extremes(table: Table) -> Iterator[str]:
     rows = table.scored_rows
     if len(rows) < 3 or table.metric.direction is None:
         return
-    if best := table.best(table.metric):
+    best = table.best(table.metric)
+    if best:
         score = table.units.score(table.score(best[0]).mean)
         verb = "has" if len(best) == 1 else "share"
         yield f"{listed(row.name for row in best)} {verb} the best mean {table.metric.name}, {score}."
@@ -147,7 +127,8 @@ def _extremes(table: Table) -> Iterator[str]:
         return
     ranked = sorted(rows, key=lambda row: table.score(row).mean)
     for row, place, sign in ((ranked[-1], "highest", 1), (ranked[0], "lowest", -1)):
-        pairs = [(row, other)[:: sign * table.metric.sign] for other in rows if other is not row]
+        wins = sign == table.metric.sign
+        pairs = [(row, other) if wins else (other, row) for other in rows if other is not row]
         # The means may hide it: an arm can be last at every seed, by margins too unequal for a verdict.
         if all(seeds <= set(seeds_ahead(table, *pair)) for pair in pairs):
             undecided = row.vs_baseline and row.vs_baseline.verdict == "inconclusive"
@@ -160,7 +141,7 @@ def _effects(table: Table) -> Iterator[str]:
     for effect in table.effects:
         if effect.verdict in ("better", "worse"):
             others = listed(key for key in table.keys if key != effect.key)
-            gap = f"{units.worded(units.delta(effect.delta))}, 95% CI {units.interval(effect.ci)}"
+            gap = f"{units.worded(effect.delta)}, 95% CI {units.interval(effect.ci)}"
             claim = f"{effect.key}={effect.value} is {effect.verdict} than {effect.reference}"
             yield f"Averaged over {others}, {claim}: {gap}."
 
@@ -174,7 +155,7 @@ def _gains(table: Table) -> Iterator[str]:
     parts = []
     for gain, name in ends:
         interval = f"95% CI {units.interval(gain.ci)}" if gain.ci else "no interval"
-        parts.append(f"{units.worded(units.delta(gain.delta))} ({name}, {interval})")
+        parts.append(f"{units.worded(gain.delta)} ({name}, {interval})")
     span = f"between {parts[0]} and {parts[1]}" if len(parts) > 1 else parts[0]
     caveat = ""
     if any(gain.covers == ["questions"] for gain, _ in gains):
@@ -188,17 +169,20 @@ def _spread(table: Table) -> Iterator[str]:
     spreads = sorted((table.score(row).spread, row.name) for row in table.rows if row.n > 1)
     ends = dict.fromkeys(spreads[:1] + spreads[-1:])
     if spreads and spreads[-1][0]:
-        parts = [f"{table.units.worded(table.units.size(spread))} for {name}" for spread, name in ends]
-        yield f"Seed spread, best seed to worst, is {'from ' * (len(parts) > 1)}{' to '.join(parts)}."
+        parts = [f"{table.units.worded(spread, signed=False)} for {name}" for spread, name in ends]
+        span = f"from {parts[0]} to {parts[1]}" if len(parts) > 1 else parts[0]
+        yield f"Seed spread, best seed to worst, is {span}."
 
 
 def _best_checkpoint(table: Table) -> Iterator[str]:
-    """The number that one is tempted to quote, where the table leaves it out for its budget."""
+    """Name the best single checkpoint, if the table leaves it out for its larger budget."""
     metric, horizon = table.metric, table.selection.horizon
-    curves = {r: curve for r in table.runs if r.state == "done" and (curve := metric.curve(r.checkpoints))}
+    finished = {r: metric.curve(r.checkpoints) for r in table.runs if r.state == "done"}
+    curves = {results: curve for results, curve in finished.items() if curve}
     if horizon is None or not curves or metric.direction is None:
         return
-    if (longest := max(map(max, curves.values()))) > horizon:
+    longest = max(map(max, curves.values()))
+    if longest > horizon:
         beyond = sum(max(curve) > horizon for curve in curves.values())
         yield f"{beyond} of {counted(len(curves), 'run')} went on past step {horizon}, as far as {longest}."
     points = ((score, step, r) for r, curve in curves.items() for step, score in curve.items())
@@ -215,5 +199,5 @@ def _health(table: Table) -> Iterator[str]:
     for row, run, flag in flagged[:MOST_FLAGS]:
         seed = f" seed {run.seed}" if len(row.runs) > 1 else ""
         yield f"{row.name}{seed} {flag.message} ({flag.code})."
-    if rest := flagged[MOST_FLAGS:]:
-        yield f"The run health table has {counted(len(rest), 'more flag')}."
+    if len(flagged) > MOST_FLAGS:
+        yield f"The run health table has {counted(len(flagged) - MOST_FLAGS, 'more flag')}."

@@ -1,8 +1,9 @@
-"""A study as tidy pandas frames: what `ablate.load` returns."""
+"""`Results`: a study as tidy pandas frames. Its docstrings are part of the manual."""
 
 import warnings
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 import pandas as pd
@@ -17,10 +18,13 @@ _RUN = ["block", "arm", "seed"]
 
 
 class Results:
-    """Each frame is read when it is first asked for. Step 0 is the start policy.
+    """The results of a study, as `ablate.load` and `ablate.run` return them.
 
-    >>> results = ablate.load("reward_weights")
-    >>> results.scores.query("metric == 'em'").pivot_table("value", "step", "arm")
+    Each frame is a pandas `DataFrame`, read on first use. Its first columns name the run: `block` (empty
+    unless the sweep has `by` keys), `arm` and `seed`. Step 0 is the start policy.
+
+    Example:
+        results = ablate.load("reward_weights")
     """
 
     def __init__(self, study: Study) -> None:
@@ -32,12 +36,26 @@ class Results:
 
     @cached_property
     def summary(self) -> dict[str, Any]:
-        """The default table, as in `ablation_summary.json`."""
+        """Return the default table as a dict, with the content of `ablation_summary.json`.
+
+        Its main keys are `metric`, `baseline`, `arms`, `runs` and `warnings`. Each arm has `name`, `n`,
+        `metrics`, `vs_baseline` and `vs_start`. With several blocks, `blocks` holds the table of each.
+
+        Example:
+            {arm["name"]: arm["vs_baseline"] for arm in results.summary["arms"]}
+        """
         return Report.of(self.study, View()).summary
 
     @cached_property
     def scores(self) -> pd.DataFrame:
-        """A row for each run, checkpoint, benchmark and metric. `state` tells unfinished runs apart."""
+        """Return the held-out scores, with a row for each run, checkpoint, benchmark and metric.
+
+        Columns: `block`, `arm`, `seed`, `state` (`done` if the run finished), `step`, `dataset`, `metric`,
+        `value`, and `questions` (how many were scored).
+
+        Example:
+            results.scores.query("state == 'done'").pivot_table("value", ["metric", "step"], "arm")
+        """
         rows = [
             (*_key(results), results.state, checkpoint.step, dataset, metric, value, first.summary.n)
             for results in self._runs
@@ -49,7 +67,13 @@ class Results:
 
     @cached_property
     def training(self) -> pd.DataFrame:
-        """A row for each run, step and logged quantity."""
+        """Return the training logs, with a row for each run, step and logged number.
+
+        Columns: `block`, `arm`, `seed`, `step`, `metric` and `value`.
+
+        Example:
+            results.training.query("metric == 'reward_mean'").pivot_table("value", "step", "arm")
+        """
         rows = [
             (*_key(results), record["step"], metric, float(value))
             for results in self._runs
@@ -67,14 +91,18 @@ class Results:
         step: int | None = None,
         dataset: str | None = None,
     ) -> pd.DataFrame:
-        """A row for each trace, with `metrics.<name>` and `components.<name>` columns.
+        """Return the episodes of the evaluations, with a row for each question and sample.
 
-        Without `step`, each run's last evaluated checkpoint. Only the cells asked for are read.
+        The arguments narrow down what is read. Without `step`, it is each run's last evaluated checkpoint.
+
+        Columns: `block`, `arm`, `seed`, `step`, `dataset`, `id`, `sample`, `prompt`, `turns`, `ending`,
+        `metrics.<name>`, `components.<name>`, and any that the task adds.
+
+        Example:
+            results.traces(seed=42).groupby("arm")["ending"].value_counts()
         """
-        rows = [_flat(trace) for trace in self.iter_traces(arm=arm, seed=seed, step=step, dataset=dataset)]
-        return (
-            pd.DataFrame(rows) if rows else pd.DataFrame(columns=[*_RUN, "step", "dataset", "id", "sample"])
-        )
+        traces = self.iter_traces(arm=arm, seed=seed, step=step, dataset=dataset)
+        return _frame(traces, ["step", "dataset", "id", "sample"])
 
     def iter_traces(
         self,
@@ -84,48 +112,56 @@ class Results:
         step: int | None = None,
         dataset: str | None = None,
     ) -> Iterator[dict[str, Any]]:
-        """The same traces one at a time, for a study too large for memory."""
+        """Yield the rows of `traces()` one at a time, as dicts in which `metrics` and `components` are dicts.
+
+        Example:
+            longest = max(len(trace["turns"]) for trace in results.iter_traces())
+        """
         _require_known("dataset", dataset, [name for b in self.study.plan.blocks for name in b.datasets])
         for results in self._picked(arm, seed):
-            wanted = (
-                results.checkpoints[-1:] if step is None else [c for c in results.history if c.step == step]
-            )
-            for evaluation in (e for c in wanted for repeats in c.evaluations.values() for e in repeats):
+            chosen = [c for c in results.history if c.step == step]
+            if step is None:
+                chosen = results.checkpoints[-1:]
+            for evaluation in (e for c in chosen for repeats in c.evaluations.values() for e in repeats):
                 cell, folder = evaluation.cell, evaluation.folder
                 if dataset in (None, cell.dataset) and folder.traces_file.exists():
-                    where = dict(
-                        zip(
-                            [*_RUN, "step", "dataset"], [*_key(results), cell.step, cell.dataset], strict=True
-                        )
-                    )
+                    where = _where(results) | {"step": cell.step, "dataset": cell.dataset}
                     try:
                         yield from (where | trace | where for trace in folder.traces())
                     except TRACE_FAULTS:
-                        warnings.warn(
-                            f"{folder.traces_file} is damaged; its later traces are missing", stacklevel=2
-                        )
+                        message = f"{folder.traces_file} is damaged; its later traces are missing"
+                        warnings.warn(message, stacklevel=2)
 
     def trajectories(
         self, *, arm: str | None = None, seed: int | None = None, step: int | None = None
     ) -> pd.DataFrame:
-        """A row for each training episode that `train.keep_trajectories` kept, at every step or at one.
+        """Return the training episodes, with a row for each. They need `train.keep_trajectories=true`.
 
-        The columns are those of `traces()`, with `group`, `reward` and `advantage`.
+        The arguments narrow down what is read. Without `step`, it is every step.
+
+        Columns: those of `traces()` without `dataset`, and `group`, `reward` and `advantage`.
+
+        Example:
+            results.trajectories(seed=42).groupby(["arm", "step"])["reward"].mean()
         """
-        rows = [_flat(trace) for trace in self.iter_trajectories(arm=arm, seed=seed, step=step)]
-        columns = [*_RUN, "step", "id", "group", "sample", "reward", "advantage"]
-        return pd.DataFrame(rows) if rows else pd.DataFrame(columns=columns)
+        traces = self.iter_trajectories(arm=arm, seed=seed, step=step)
+        return _frame(traces, ["step", "id", "group", "sample", "reward", "advantage"])
 
     def iter_trajectories(
         self, *, arm: str | None = None, seed: int | None = None, step: int | None = None
     ) -> Iterator[dict[str, Any]]:
+        """Yield the rows of `trajectories()` one at a time, as dicts like those of `iter_traces()`.
+
+        Example:
+            best = max(results.iter_trajectories(), key=lambda episode: episode["advantage"])
+        """
         picked = self._picked(arm, seed)
         if not any(results.trajectories.steps() for results in self._runs):
             raise UserError("the study has no training trajectories; train with train.keep_trajectories=true")
         for results in picked:
             kept = results.trajectories
             for number in (number for number in kept.steps() if step in (None, number)):
-                where = dict(zip([*_RUN, "step"], [*_key(results), number], strict=True))
+                where = _where(results) | {"step": number}
                 try:
                     yield from (where | trace | where for trace in kept.read(number))
                 except TRACE_FAULTS:
@@ -149,7 +185,12 @@ def _key(results: RunResults) -> tuple[str, str, int]:
     return results.run.block, results.run.arm, results.run.seed
 
 
-def _flat(trace: dict[str, Any]) -> dict[str, Any]:
-    for group in ("metrics", "components"):
-        trace |= {f"{group}.{name}": value for name, value in (trace.pop(group, None) or {}).items()}
-    return trace
+def _where(results: RunResults) -> dict[str, Any]:
+    return dict(zip(_RUN, _key(results), strict=True))
+
+
+def _frame(traces: Iterator[dict[str, Any]], columns_if_empty: list[str]) -> pd.DataFrame:
+    rows = list(traces)
+    for row, group in product(rows, ("metrics", "components")):
+        row |= {f"{group}.{name}": value for name, value in (row.pop(group, None) or {}).items()}
+    return pd.DataFrame(rows) if rows else pd.DataFrame(columns=[*_RUN, *columns_if_empty])

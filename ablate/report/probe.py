@@ -6,8 +6,8 @@ from itertools import islice
 from typing import Any
 
 from ablate.report.build import Report
-from ablate.report.model import Table
 from ablate.report.results import TRACE_FAULTS, RunResults
+from ablate.report.table import Table
 from ablate.spec.plan import Cell
 
 MISSING = "missing"  # the ending of a trajectory that was planned, and has not been played or cannot be read
@@ -22,7 +22,7 @@ def is_probe(report: Report) -> bool:
 
 
 def trajectory_records(report: Report) -> Iterator[Record]:
-    """One for each question and sample that any run of the block has played, in every run."""
+    """Yield a record for each question and sample that any run of the block has played, in every run."""
     for table in report.tables:
         for row in table.rows:
             head = {"block": table.block.label} if table.block.label else {}
@@ -34,7 +34,7 @@ def trajectory_records(report: Report) -> Iterator[Record]:
 
 
 def _with_missing(report: Report, table: Table, results: RunResults, cell: Cell) -> Iterator[Record]:
-    """Cells with the same questions play them in the same order, so what one lacks is the end of another."""
+    """Yield a cell's records, then those that it lacks. Cells play their questions in the same order."""
     count = 0
     for record in _played(report, results, cell):
         count += 1
@@ -51,7 +51,7 @@ def _with_missing(report: Report, table: Table, results: RunResults, cell: Cell)
 
 
 def _questions(report: Report, results: RunResults, dataset: str) -> str:
-    """What decides which questions and samples a cell has."""
+    """Return what decides which questions and samples a cell has."""
     config = report.study.plan.setup_of(results.run).config
     task, settings = config.get("task", {}), config.get("eval", {})
     sources = [task.get("eval_data"), settings.get("benchmarks", {}).get(dataset)]
@@ -59,7 +59,7 @@ def _questions(report: Report, results: RunResults, dataset: str) -> str:
 
 
 def _played(report: Report, results: RunResults, cell: Cell) -> Iterator[Record]:
-    """An unfinished cell gives those that it has so far."""
+    """Yield the records that a cell has so far."""
     folder = report.study.cell_folder(results.run, cell)
     with suppress(*TRACE_FAULTS, KeyError, AttributeError):
         yield from map(_flat, folder.traces() if folder.traces_file.exists() else folder.appended())

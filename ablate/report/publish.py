@@ -11,7 +11,6 @@ from ablate.report.probe import is_probe, trajectory_records
 from ablate.report.render.latex import latex
 from ablate.report.render.markdown import markdown
 from ablate.report.render.spreadsheet import columns_of, curve_csv, table_csv, write_csv
-from ablate.report.results import config_differences
 from ablate.spec.errors import UserError
 from ablate.spec.version import __version__
 from ablate.store.files import json_text, replacing, write_text
@@ -31,9 +30,8 @@ def publish(
     try:
         _write(report, folder, figures)
     except OSError as error:
-        raise UserError(
-            f"cannot write the report to {folder.path}: {error.strerror}; try --out DIR"
-        ) from None
+        message = f"cannot write the report to {folder.path}: {error.strerror}; try --out DIR"
+        raise UserError(message) from None
     return report
 
 
@@ -87,11 +85,11 @@ def _write_page(report: Report, folder: ReportFolder, figures: bool) -> list[Pat
 
 
 def _stamp(report: Report) -> str:
-    """Changes with anything that the plots or the page show."""
+    """Return a hash that changes with anything that the plots or the page show."""
     plan = report.study.plan
     stamp = xxhash.xxh3_128(json.dumps([__version__, report.summary, plan.command, plan.versions]).encode())
     for table in report.tables:
-        stamp.update(json.dumps(config_differences(row.arm for row in table.rows)).encode())
+        stamp.update(json.dumps(table.differences).encode())
         for results in table.runs:
             cells = [(e.cell.id, e.summary.metrics, e.summary.tables) for e in results.evaluations]
             browsed = filter(None, [results.start, table.selection.chosen.get(results)])

@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 
 from ablate.report.metrics import Metric
 from ablate.report.results import Checkpoint, Evaluation
-from ablate.stats.intervals import Term, question_terms
+from ablate.stats.effects import Term, question_gaps, question_terms
+
+Seeds = Sequence[Checkpoint]  # an arm's checkpoint at each seed
 
 
 @dataclass(frozen=True)
@@ -21,13 +23,13 @@ class Answers:
 
 
 class Questions:
-    """Reads each cell at most once, and remembers what stood in the way of pairing."""
+    """Reads each cell's per-question scores at most once, and notes what kept cells from being paired."""
 
     def __init__(self, metric: Metric) -> None:
         self._metric = metric
         self._read: dict[Path, Answers | None] = {}
         self._id_sets: dict[tuple[str, ...], tuple[str, ...]] = {}  # cells share one copy of their ids
-        self.unreadable: list[Path] = []
+        self.unreadable: set[Path] = set()
         self.unpaired: set[str] = set()  # benchmarks on which the arms answered different questions
 
     def of(self, evaluation: Evaluation) -> Answers | None:
@@ -36,25 +38,21 @@ class Questions:
             self._read[path] = self._load(evaluation)
         return self._read[path]
 
-    def terms(
-        self, plus: Sequence[Sequence[Checkpoint]], minus: Sequence[Sequence[Checkpoint]]
-    ) -> list[Term]:
-        """The term q between two sets of arms, each given by its seeds' checkpoints.
+    def terms(self, plus: Sequence[Seeds], minus: Sequence[Seeds]) -> list[Term]:
+        """Return the noise of the questions (the term q) between two sets of arms.
 
-        It is left out unless every cell has scores for the same questions.
+        There is none unless every cell has scores for the same questions.
         """
         differences = []
         for dataset in self._metric.datasets:
             arms = [[self.of(e) for c in arm for e in c.evaluations[dataset]] for arm in (*plus, *minus)]
-            found = [[answers for answers in arm if answers] for arm in arms]
-            if list(map(len, found)) != list(map(len, arms)):
+            if not all(map(all, arms)):
                 return []
-            if len({id(answers.ids) for arm in found for answers in arm}) > 1:
+            if len({id(answers.ids) for arm in arms for answers in arm if answers}) > 1:
                 self.unpaired.add(dataset)
                 return []
-            means = [np.mean([answers.values for answers in arm], axis=0) for arm in found]
-            gaps = np.mean(means[: len(plus)], axis=0) - np.mean(means[len(plus) :], axis=0)
-            differences.append(gaps[np.isfinite(gaps)].round(12).tolist())
+            values = [[answers.values for answers in arm if answers] for arm in arms]
+            differences.append(question_gaps(values[: len(plus)], values[len(plus) :]))
         return question_terms(differences)
 
     def _load(self, evaluation: Evaluation) -> Answers | None:
@@ -62,7 +60,7 @@ class Questions:
         scores = folder.scores()
         if scores is None or any(len(values) != len(scores.ids) for values in scores.metrics.values()):
             if folder.scores_file.exists():
-                self.unreadable.append(folder.scores_file)
+                self.unreadable.add(folder.scores_file)
             return None
         if self._metric.base not in scores.metrics:
             return None

@@ -1,12 +1,13 @@
-"""Each policy's stored evaluation traces under each arm's reward. Nothing is generated, and no code runs."""
+"""`--rescore`: each policy's stored traces under each arm's reward. Nothing is generated or run."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import product
 from statistics import fmean
 from typing import Any
 
-from ablate.report.model import START_POLICY, Rescoring, Row, Scores, Table
-from ablate.report.results import TRACE_FAULTS, Checkpoint, Evaluation
+from ablate.report.results import TRACE_FAULTS, Checkpoint, Evaluation, grouped
+from ablate.report.table import START_POLICY, Rescoring, Scores, Table
 from ablate.report.units import listed
 from ablate.rewards.weights import total_reward
 from ablate.spec.config import RewardConfig
@@ -26,42 +27,37 @@ class _Reward:
         return cls(config, {name: _definition(setup, name) for name in config.weights})
 
     def fits(self, setup: Setup) -> bool:
-        """Whether what that arm stored under these names is what this reward means by them."""
+        """Return whether that arm defines each of this reward's components in the same way."""
         return all(_definition(setup, name) == own for name, own in self.definitions.items())
 
 
 def rescore(table: Table) -> Rescoring:
-    setups = {
-        row.name: row.arm.setup for row in table.rows if row.arm.setup and "reward" in row.arm.setup.config
-    }
+    """Return each policy's mean reward under each arm's reward. What is left out becomes a warning."""
+    arms = [row.arm for row in table.rows]
+    setups = {arm.name: arm.setup for arm in arms if arm.setup and "reward" in arm.setup.config}
     if not setups:
         raise UserError("--rescore needs each arm's reward, which an imported study lacks; leave it out")
     rewards = {name: _Reward.of(setup) for name, setup in setups.items()}
     starts = {r.run.start: r.start for r in table.baseline.runs if r.start}
     policies = {START_POLICY: (table.baseline.name, dict(enumerate(starts.values())))} if starts else {}
-    policies |= {
-        row.name: (row.name, {results.run.seed: chosen for results, chosen in row.counted.items()})
-        for row in table.scored_rows
-    }
+    for row in table.scored_rows:
+        policies[row.name] = (row.name, {results.run.seed: chosen for results, chosen in row.counted.items()})
     scores: dict[str, dict[str, Scores]] = {}
     unreadable = []
     for policy, (arm, checkpoints) in policies.items():
-        fitting = {
-            name: reward for name, reward in rewards.items() if arm in setups and reward.fits(setups[arm])
-        }
+        fitting = {name: r for name, r in rewards.items() if arm in setups and r.fits(setups[arm])}
         try:
             means = {seed: _of_checkpoint(table, chosen, fitting) for seed, chosen in checkpoints.items()}
         except (*TRACE_FAULTS, KeyError):
             unreadable.append(policy)
             continue
         whole = (name for name in fitting if all(name in found for found in means.values()))
-        scores[policy] = {
-            name: Scores({seed: found[name] for seed, found in means.items()}) for name in whole
-        }
+        scores[policy] = {name: Scores({seed: means[seed][name] for seed in means}) for name in whole}
     if unreadable:
         message = f"Not rescored, since traces are missing or unreadable: {listed(unreadable)}."
         table.warnings.append(Notice(code="unreadable", message=message))
-    if partial := [policy for policy, found in scores.items() if len(found) < len(rewards)]:
+    partial = [policy for policy, found in scores.items() if len(found) < len(rewards)]
+    if partial:
         message = (
             f"The traces of {listed(partial)} lack a component of another arm's reward, or define it "
             "otherwise. Give every arm the same components, with weight 0 where it has no use for one."
@@ -72,7 +68,7 @@ def rescore(table: Table) -> Rescoring:
 
 
 def gaming(table: Table) -> Iterator[str]:
-    """An arm gamed its reward if that prefers its policy to a better one, at every pair of seeds."""
+    """Name the arms whose reward prefers their own policy to a better one, at every pair of seeds."""
     if not (table.rescoring and table.rescoring.scores and table.metric.direction):
         return
     if any(table.obstacle(row, table.baseline) for row in table.scored_rows):
@@ -82,22 +78,16 @@ def gaming(table: Table) -> Iterator[str]:
     if table.metric.name in table.start:
         merits[START_POLICY] = [sign * table.start[table.metric.name]]
 
-    def outdone_by(row: Row) -> Iterator[str]:
-        own = scores.get(row.name, {}).get(row.name)
-        for rival in merits if own else ():
-            theirs = scores.get(rival, {}).get(row.name)
-            if (
-                own
-                and theirs
-                and min(own.sample) > max(theirs.sample)
-                and max(merits[row.name]) < min(merits[rival])
-            ):
-                yield rival
+    def prefers_to_better(arm: str, rival: str) -> bool:
+        own, theirs = (scores.get(policy, {}).get(arm) for policy in (arm, rival))
+        preferred = bool(own and theirs and min(own.sample) > max(theirs.sample))
+        return preferred and max(merits[arm]) < min(merits[rival])
 
-    gamed = {row.name: rivals for row in table.scored_rows if (rivals := list(outdone_by(row)))}
+    pairs = product((row.name for row in table.scored_rows), merits)
+    gamed = grouped(pair for pair in pairs if prefers_to_better(*pair))
     for name, rivals in gamed.items():
         rival = max(rivals, key=lambda other: fmean(merits[other]))
-        gap = table.units.worded(table.units.size(fmean(merits[rival]) - fmean(merits[name])))
+        gap = table.units.worded(fmean(merits[rival]) - fmean(merits[name]), signed=False)
         units = table.rescoring.units(name)
         own, theirs = (units.score(scores[policy][name].mean) for policy in (name, rival))
         other = f"the {rival}" if rival == START_POLICY else rival
@@ -110,7 +100,7 @@ def gaming(table: Table) -> Iterator[str]:
 
 
 def _definition(setup: Setup, name: str) -> Any:
-    """The code and arguments behind a component, by content."""
+    """Return the code and arguments behind a component, by content."""
     task = setup.identity.get("task", {})
     options = task.get("components", {}).get(name, {})
     options = {key: value for key, value in options.items() if key != "eval_only"}
@@ -119,11 +109,10 @@ def _definition(setup: Setup, name: str) -> Any:
 
 
 def _of_checkpoint(table: Table, checkpoint: Checkpoint, rewards: Mapping[str, _Reward]) -> dict[str, float]:
-    """Benchmarks count alike, as they do in the metric."""
+    """Return a checkpoint's mean under each reward. Benchmarks count alike, as they do in the metric."""
     means = [_of_cell(evaluation, rewards) for evaluation in table.metric.evaluations(checkpoint)]
-    return {
-        name: fmean(m[name] for m in means) for name in rewards if means and all(name in m for m in means)
-    }
+    complete = [name for name in rewards if means and all(name in cell for cell in means)]
+    return {name: fmean(cell[name] for cell in means) for name in complete}
 
 
 def _of_cell(evaluation: Evaluation, rewards: Mapping[str, _Reward]) -> dict[str, float]:
@@ -133,6 +122,7 @@ def _of_cell(evaluation: Evaluation, rewards: Mapping[str, _Reward]) -> dict[str
         scores = trace["metrics"] | trace["components"]
         fitting = {name: config for name, config in fitting.items() if config.weights.keys() <= scores.keys()}
         for name, config in fitting.items():
-            if (total := total_reward(scores, config.weights, config)) is not None:
+            total = total_reward(scores, config.weights, config)
+            if total is not None:
                 sums[name], counts[name] = sums[name] + total, counts[name] + 1
     return {name: sums[name] / counts[name] for name in fitting if counts[name]}

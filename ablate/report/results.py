@@ -1,24 +1,27 @@
 """Reads what a run has produced so far. What cannot be read becomes a named gap."""
 
-import json
 import math
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeVar
 
 from ablate.dependencies.records import Records
 from ablate.scheduling.scheduler import run_state
-from ablate.spec.plan import Arm, Cell, Run, State
+from ablate.spec.plan import Arm, Cell, Run, Setup, State
 from ablate.store.cells import CellFolder, CellSummary
 from ablate.store.runs import RunFolder, Trajectories
 from ablate.store.study import Study
 
 TRACE_FAULTS = (OSError, EOFError, ValueError, TypeError, zlib.error)  # of reading a damaged file of traces
+
+
+Key = TypeVar("Key")
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -59,17 +62,16 @@ class RunResults:
     gaps: list[Gap]
     folder: RunFolder
     provenance: dict[str, Any]
+    trajectories: Trajectories
+    records: Records
 
     @cached_property
     def training(self) -> list[dict[str, Any]]:
         return [r for r in self.folder.read_metrics() if isinstance(r, dict) and is_number(r.get("step"))]
 
-    trajectories: Trajectories
-    records: Records
-
     @cached_property
     def used_in_training(self) -> list[Any]:
-        """Its journal, unless it is meant to come from other code than the rest."""
+        """The journal of what training read. Empty for a forked or reused run, whose code may differ."""
         return [] if self.run.fork or self.run.reused else self.records.entries(self.run.id)
 
     @cached_property
@@ -82,7 +84,20 @@ class RunResults:
         return [self.start, *self.checkpoints] if self.start else self.checkpoints
 
 
+@dataclass(eq=False)
+class ArmResults:
+    arm: Arm
+    runs: list[RunResults]
+
+    @property
+    def setups(self) -> list[Setup]:
+        """The runs' own setups, or else the arm's. An imported arm has none."""
+        own = [results.run.setup for results in self.runs if results.run.setup]
+        return own or ([self.arm.setup] if self.arm.setup else [])
+
+
 def collect_run(study: Study, run: Run) -> RunResults:
+    """Read a run's state and the summaries of its evaluations. Its log and traces are read on demand."""
     folder = study.run_folder(run)
     state, error = run_state(study, run)
     start, start_gaps = _read_cells(study, run, run.start_cells)
@@ -107,15 +122,25 @@ def is_number(value: Any) -> bool:
 
 
 def series(records: list[dict[str, Any]], key: str) -> list[tuple[int, float]]:
-    """The steps at which a training metric was logged, with its values."""
+    """Return the steps at which a training metric was logged, each with its value."""
     return [(record["step"], record[key]) for record in records if is_number(record.get(key))]
+
+
+def grouped(pairs: Iterable[tuple[Key | None, Value]]) -> dict[Key, list[Value]]:
+    """Return the values under each key, in their order. Pairs whose key is None are left out."""
+    groups: dict[Key, list[Value]] = {}
+    for key, value in pairs:
+        if key is not None:
+            groups.setdefault(key, []).append(value)
+    return groups
 
 
 def _read_cells(study: Study, run: Run, cells: list[Cell]) -> tuple[list[Evaluation], list[Gap]]:
     evaluations, gaps = [], []
     for cell in cells:
         folder = study.cell_folder(run, cell)
-        if summary := folder.summary():
+        summary = folder.summary()
+        if summary:
             evaluations.append(Evaluation(cell, folder, summary))
         else:
             gaps.append(Gap(cell, folder.path, damaged=folder.summary_file.exists()))
@@ -133,41 +158,6 @@ def _checkpoints(evaluations: list[Evaluation]) -> list[Checkpoint]:
 
 
 def _mean_metrics(repeats: list[Evaluation]) -> dict[str, float]:
-    values = defaultdict(list)
-    for evaluation in repeats:
-        for name, value in evaluation.summary.metrics.items():
-            if value is not None and math.isfinite(value):
-                values[name].append(value)
+    scores = (item for evaluation in repeats for item in evaluation.summary.metrics.items())
+    values = grouped((name, value) for name, value in scores if value is not None and math.isfinite(value))
     return {name: fmean(found) for name, found in values.items()}
-
-
-UNSET = "(unset)"
-_NOT_OF_THE_ARM = {"root", "name", "sweep", "seed", "seeds", "baseline", "by", "launcher", "tracking"}
-
-
-def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
-    """Dotted keys, with each value as text."""
-    flat = {}
-    for key, value in settings.items():
-        if isinstance(value, Mapping):
-            flat.update(flatten(value, f"{prefix}{key}."))
-        elif value is not None:
-            value = int(value) if isinstance(value, float) and value.is_integer() else value
-            flat[f"{prefix}{key}"] = (
-                value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-            )
-    return flat
-
-
-def config_differences(arms: Iterable[Arm]) -> dict[str, dict[str, str]]:
-    """For each key on which the arms' configs disagree, each arm's value."""
-    configs = {
-        arm.name: flatten(
-            {key: value for key, value in arm.setup.config.items() if key not in _NOT_OF_THE_ARM}
-        )
-        for arm in arms
-        if arm.setup
-    }
-    keys = dict.fromkeys(key for config in configs.values() for key in config)
-    values = {key: {name: config.get(key, UNSET) for name, config in configs.items()} for key in keys}
-    return {key: by_arm for key, by_arm in values.items() if len(set(by_arm.values())) > 1}

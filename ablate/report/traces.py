@@ -1,19 +1,23 @@
-"""Finds the questions on which arms disagree, and reads a sample of their traces."""
+"""The traces that the page shows: questions on which the arms disagree, and groups from training."""
 
 import json
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import chain, combinations, islice, zip_longest
+from itertools import chain, combinations, groupby, islice, zip_longest
 from typing import Any
 
 import numpy as np
 
-from ablate.report.model import START_POLICY, Table
 from ablate.report.questions import Answers
-from ablate.report.results import TRACE_FAULTS, Evaluation
+from ablate.report.results import TRACE_FAULTS, Evaluation, RunResults
+from ablate.report.table import START_POLICY, Table
+from ablate.report.units import as_text
 
 MOST_TRACES = 4000
+MOST_FILES = 600
 LONGEST_TEXT = 6000  # characters
+_OF_THE_GROUP = ("step", "group", "reward", "advantage")
 _SHOWN_APART = {"id", "sample", "prompt", "turns", "ending", "components", "metrics"}
 
 
@@ -36,8 +40,15 @@ class Disagreements:
     unreadable: list[str] = field(default_factory=list)
 
 
+@dataclass
+class Rollouts:
+    groups: list[dict[str, Any]] = field(default_factory=list)  # by run and step
+    sampled: bool = False  # whether some were left out
+    unreadable: list[str] = field(default_factory=list)
+
+
 def disagreements(table: Table, budget: int) -> Disagreements:
-    """A fixed sample of at most `budget` bytes of JSON, in which every arm takes its turn."""
+    """Return a fixed sample of at most `budget` bytes of JSON, in which every arm takes its turn."""
     panels = _panels(table)
     found = Disagreements(policies=list(dict.fromkeys(name for panel in panels for name in panel.policies)))
     totals: dict[tuple[str, str], int] = defaultdict(int)
@@ -46,9 +57,8 @@ def disagreements(table: Table, budget: int) -> Disagreements:
     shuffle = np.random.default_rng(0)
     for number, panel in enumerate(panels):
         for first, second in combinations(panel.policies, 2):
-            differing = np.flatnonzero(
-                abs(panel.policies[first][1].values - panel.policies[second][1].values) > 1e-9
-            )
+            gaps = panel.policies[first][1].values - panel.policies[second][1].values
+            differing = np.flatnonzero(abs(gaps) > 1e-9)
             totals[first, second] += len(differing)
             if first == next(iter(panel.policies)):
                 queues[second].append([(number, int(i)) for i in shuffle.permutation(differing)[:most]])
@@ -62,13 +72,64 @@ def disagreements(table: Table, budget: int) -> Disagreements:
             if wanted and not _fill(wanted, name, evaluation, table.metric.base):
                 found.unreadable.append(f"{name}, seed {panel.seed}, {panel.dataset}")
     for question in questions.values():
-        if (size := size_in_page(question)) <= budget:
+        size = _size_in_page(question)
+        if size <= budget:
             budget -= size
             found.questions.append(question)
     return found
 
 
-def size_in_page(question: dict[str, Any]) -> int:
+def sample_rollouts(runs: Sequence[RunResults], budget: int) -> Rollouts:
+    """Return at most `budget` bytes of training groups, spread evenly over the runs and their steps."""
+    kept = {results: steps for results in runs if (steps := results.trajectories.steps())}
+    found = Rollouts()
+    for done, (results, steps) in enumerate(kept.items()):
+        room = budget // (len(kept) - done)
+        size = max(map(_size_in_page, _groups(results, steps[0], found)[:1]), default=1)
+        count = max(1, min(len(steps), MOST_FILES // len(kept), room // size))
+        picked = [steps[index] for index in np.linspace(len(steps) - 1, 0, count).round().astype(int)[::-1]]
+        found.sampled |= count < len(steps)
+        for number, step in enumerate(picked):
+            share = room // (count - number)
+            for place, group in enumerate(_groups(results, step, found)):
+                size = _size_in_page(group)
+                if size > (share if place else room):
+                    found.sampled = True
+                    break
+                found.groups.append(group)
+                share, room, budget = share - size, room - size, budget - size
+    return found
+
+
+def _groups(results: RunResults, step: int, found: Rollouts) -> list[dict[str, Any]]:
+    """Return the groups of one step. Those with an advantage come first."""
+    label = results.run.label
+    try:
+        groups = [list(g) for _, g in groupby(results.trajectories.read(step), key=lambda t: t["group"])]
+        groups.sort(key=lambda group: not any(trace["advantage"] for trace in group))
+        return [
+            {
+                "run": label,
+                "step": step,
+                "id": str(group[0]["id"]),
+                "prompt": _shown_prompt(group[0]["prompt"]),
+                "episodes": list(map(_episode, group)),
+            }
+            for group in groups
+        ]
+    except (*TRACE_FAULTS, KeyError, AttributeError):
+        name = f"{label}, step {step}"
+        if name not in found.unreadable:
+            found.unreadable.append(name)
+        return []
+
+
+def _episode(trace: dict[str, Any]) -> dict[str, Any]:
+    rest = {key: value for key, value in trace.items() if key not in _OF_THE_GROUP}
+    return _shown_trace(rest) | {"reward": trace["reward"], "advantage": trace["advantage"]}
+
+
+def _size_in_page(question: dict[str, Any]) -> int:
     text = json.dumps(question)
     return len(text) + 5 * sum(map(text.count, "<>&'"))  # a script element holds these as six bytes each
 
@@ -86,9 +147,8 @@ def _panels(table: Table) -> list[_Panel]:
             policies: dict[str, tuple[Evaluation, Answers]] = {}
             for name, checkpoint in [*((name, c) for name, _, c in runs), (START_POLICY, runs[0][1].start)]:
                 for evaluation in checkpoint.evaluations.get(dataset, [])[:1] if checkpoint else []:
-                    answers = (
-                        table.questions.of(evaluation) if evaluation.folder.traces_file.exists() else None
-                    )
+                    has_traces = evaluation.folder.traces_file.exists()
+                    answers = table.questions.of(evaluation) if has_traces else None
                     if answers and all(answers.ids is other.ids for _, other in policies.values()):
                         policies.setdefault(name, (evaluation, answers))
             if len(policies) > 1:
@@ -114,21 +174,21 @@ def _fill(wanted: dict[str, dict[str, Any]], name: str, evaluation: Evaluation, 
             distance = abs(((trace.get("metrics") or {}).get(metric) or 0) - question["scores"][name])
             if distance < nearest.get(question["id"], np.inf):
                 nearest[question["id"]] = distance
-                prompt = shown_prompt(trace.get("prompt"))
+                prompt = _shown_prompt(trace.get("prompt"))
                 shared = question.setdefault("prompt", prompt) == prompt
-                question["traces"][name] = shown_trace(trace) | ({} if shared else {"prompt": prompt})
+                question["traces"][name] = _shown_trace(trace) | ({} if shared else {"prompt": prompt})
     except (*TRACE_FAULTS, KeyError, AttributeError):
         return False
     return True
 
 
-def shown_prompt(prompt: Any) -> list[tuple[str, str]]:
+def _shown_prompt(prompt: Any) -> list[tuple[str, str]]:
     if isinstance(prompt, list):
         return [(str(message.get("role", "")), _clipped(message.get("content"))) for message in prompt]
     return [("prompt", _clipped(prompt))]
 
 
-def shown_trace(trace: dict[str, Any]) -> dict[str, Any]:
+def _shown_trace(trace: dict[str, Any]) -> dict[str, Any]:
     turns = [
         (role, _clipped(turn[key]))
         for turn in trace.get("turns") or []
@@ -145,9 +205,8 @@ def shown_trace(trace: dict[str, Any]) -> dict[str, Any]:
 
 
 def _clipped(value: Any, longest: int = LONGEST_TEXT) -> str:
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    text = as_text(value)
     if len(text) <= longest:
         return text
-    return (
-        f"{text[: longest // 2]}\n[… {len(text) - longest:,} characters left out …]\n{text[-longest // 2 :]}"
-    )
+    gap = f"[… {len(text) - longest:,} characters left out …]"
+    return f"{text[: longest // 2]}\n{gap}\n{text[-longest // 2 :]}"

@@ -1,5 +1,6 @@
 """How numbers and lists are written."""
 
+import json
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ ABSENT = "–"
 
 @dataclass(frozen=True)
 class Units:
-    """Scores are written as they are stored. Differences between rates are in points (pp)."""
+    """The format of one metric: scores as they are stored, and differences between rates in points (pp)."""
 
     rate: bool
     decimals: int
@@ -41,8 +42,9 @@ class Units:
     def interval(self, ci: tuple[float, float] | None) -> str:
         return f"[{self.delta(ci[0])}, {self.delta(ci[1])}]" if ci else ABSENT
 
-    def worded(self, number: str) -> str:
-        """A difference with its unit, for a sentence."""
+    def worded(self, value: float, signed: bool = True) -> str:
+        """Return a difference with its unit, for a sentence."""
+        number = self.delta(value) if signed else self.size(value)
         return f"{number} pp" if self.rate else number
 
 
@@ -55,12 +57,17 @@ def p_value(p: float | None) -> str:
 
 
 def counted(count: int, noun: str) -> str:
+    """Return a count with its noun, such as `1 run` or `1,200 runs`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def listed(items: Iterable[object], most: int = 6) -> str:
-    """`a, b and c`, or the first few and how many more."""
+    """Return `a, b and c`, or the first `most` items and how many more there are."""
     names = list(map(str, items))
     if len(names) > most + 1:
         names[most:] = [f"{len(names) - most:,} more"]
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

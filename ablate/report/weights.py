@@ -1,14 +1,13 @@
 """Which runs ended with the same weights. No model is loaded."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path, PurePath
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from ablate.report.results import RunResults
+from ablate.report.results import RunResults, grouped
 from ablate.spec.ids import digest
 from ablate.store.files import checksum, try_json
 from ablate.store.runs import MANIFEST
@@ -20,12 +19,10 @@ _MOST_COMPARED = 8  # distinct weights that a run is held against
 
 
 def weight_digests(runs: Sequence[RunResults]) -> dict[RunResults, str]:
-    """A digest of each finished run's last weights. Runs that differ by rounding alone share one."""
+    """Return a digest of each finished run's last weights. Runs that differ only by rounding share one."""
     trained = [results for results in runs if results.state == "done" and results.run.steps]
     digests = {results: _recorded(results) for results in trained}
-    alike = defaultdict(list)
-    for results in trained:
-        alike[results.run.seed, repr([c.scores for c in results.checkpoints[-1:]])].append(results)
+    alike = grouped(((r.run.seed, repr([c.scores for c in r.checkpoints[-1:]])), r) for r in trained)
     # Reading the files is worth it only where all scores agree.
     for group in (group for group in alike.values() if len(group) > 1):
         distinct: dict[str | None, Path] = {}
@@ -38,20 +35,16 @@ def weight_digests(runs: Sequence[RunResults]) -> dict[RunResults, str]:
     return {results: found for results, found in digests.items() if found}
 
 
-def twins(runs: Sequence[RunResults]) -> Iterator[tuple[list[str], list[int]]]:
-    """Each set of arms that end with the same weights, and the seeds at which they do."""
-    arms = defaultdict(list)
-    for results, found in weight_digests(runs).items():
-        arms[results.run.seed, results.run.start, found].append(results.run.arm)  # an adapter needs its base
-    seeds = defaultdict(list)
-    for (seed, _, _), names in arms.items():
-        if len(names) > 1:
-            seeds[tuple(names)].append(seed)
-    return ((list(names), found) for names, found in seeds.items())
+def twins(runs: Sequence[RunResults]) -> dict[tuple[str, ...], list[int]]:
+    """Return each set of arms that end with the same weights, with the seeds at which they do."""
+    # The start policy is part of the key, since an adapter needs its base.
+    arms = grouped(((r.run.seed, r.run.start, found), r.run.arm) for r, found in weight_digests(runs).items())
+    return grouped((tuple(names), seed) for (seed, _, _), names in arms.items() if len(names) > 1)
 
 
 def _recorded(results: RunResults) -> str | None:
-    if isinstance(exported := results.provenance.get(PROVENANCE_KEY), str):
+    exported = results.provenance.get(PROVENANCE_KEY)
+    if isinstance(exported, str):
         return exported
     match try_json(results.folder.checkpoint(results.run.steps or 0).path / MANIFEST):
         case {"files": dict(sums)}:
@@ -67,7 +60,7 @@ def _computed(results: RunResults) -> str | None:
 
 
 def _nearly_equal(folder: Path, other: Path) -> bool:
-    """One objective, summed in another order, moves the last bits. It stops at the first real difference."""
+    """Return whether two models differ only in the last bits, as sums in another order make them."""
     names = [path.name for path in folder.glob("*.safetensors") if _holds_weights(path.name)]
     # NumPy cannot read bfloat16, which has no such bits.
     with suppress(OSError, SafetensorError, TypeError, ValueError):

@@ -1,1 +1,1 @@
-"""Intervals, tests and power, as pure functions."""
+"""Statistics as pure functions of numbers. `docs/reading-the-table.md` gives the formulas."""

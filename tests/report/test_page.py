@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from ablate.report.publish import publish
-from ablate.report.rollouts import sample_rollouts
+from ablate.report.traces import sample_rollouts
 from tests.report.studies import answers
 
 ATTACK = "</script><img src=x onerror='document.title=1'><script>document.title=1</script>"

@@ -4,20 +4,13 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from ablate.stats.intervals import (
-    ALPHA,
-    Term,
-    combined,
-    contrast,
-    difference,
-    gain,
-    half_width,
-    holm,
-    question_terms,
-    questions_too_few,
-    seeds_needed,
-    variance,
-)
+from ablate.stats.effects import Term, combined, contrast, gain, half_width, question_terms, variance
+from ablate.stats.power import questions_too_few, seeds_needed
+from ablate.stats.significance import ALPHA, holm
+
+
+def difference(arm, baseline, questions=()):
+    return contrast([arm], [baseline], questions)
 
 
 def test_at_equal_n_and_without_questions_it_is_welchs_test():

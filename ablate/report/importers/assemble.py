@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
+from ablate.report.destination import check_destination, new_study
 from ablate.report.importers.flashrag import read_predictions
 from ablate.report.importers.found import Found, FoundCell, FoundRun
 from ablate.report.importers.names import Pattern
 from ablate.report.importers.ranking import directions_of, main_metric
 from ablate.report.importers.scan import scan
-from ablate.report.standalone import check_destination, writing
 from ablate.report.units import counted, listed
 from ablate.spec import limits
 from ablate.spec.errors import UserError, suggest
@@ -70,7 +70,7 @@ def import_results(source: Path, out: Path, choices: Choices) -> tuple[Study, li
             "For an interval, export the runs without grouping."
         )
         plan.warnings.append(Notice(code="grouped_runs", message=message))
-    with writing(out, plan) as study:
+    with new_study(out, plan) as study:
         for run in plan.runs:
             _write_run(study, run, found)
     doubts = [notice.message for notice in plan.warnings if notice.code in _TOLD_AT_ONCE]

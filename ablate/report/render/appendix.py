@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from statistics import fmean
 from typing import Any
 
-from ablate.report.model import Table
 from ablate.report.render.grid import Entry, Grid
-from ablate.report.results import Checkpoint, config_differences, is_number
-from ablate.report.units import ABSENT
+from ablate.report.results import Checkpoint, grouped, is_number
+from ablate.report.supplements import summaries
+from ablate.report.table import Table
+from ablate.report.units import ABSENT, as_text
 
 MOST_ROWS = 500
 Rows = list[dict[str, Any]]
@@ -28,7 +29,7 @@ def _task_grids(table: Table) -> Iterator[Grid]:
                 merged = {"all": first}  # a table of the data, which no policy changes
             columns = list(dict.fromkeys(key for rows in merged.values() for row in rows for key in row))
             lines = [
-                [Entry(name), *(Entry(_text(row.get(column))) for column in columns)]
+                [name, *(_text(row.get(column)) for column in columns)]
                 for name, rows in merged.items()
                 for row in rows
             ]
@@ -40,16 +41,11 @@ def _task_grids(table: Table) -> Iterator[Grid]:
 
 
 def _tables(checkpoints: list[Checkpoint], dataset: str) -> dict[str, list[Rows]]:
-    tables: dict[str, list[Rows]] = {}
-    for checkpoint in checkpoints:
-        for evaluation in checkpoint.evaluations.get(dataset, []):
-            for title, rows in evaluation.summary.tables.items():
-                tables.setdefault(title, []).append(rows)
-    return tables
+    return grouped(item for summary in summaries(checkpoints, dataset) for item in summary.tables.items())
 
 
 def _over_seeds(seeds: list[Rows]) -> Rows:
-    """Rows are the same row if their first cell and their text agree. Their numbers are averaged."""
+    """Average the numbers of rows whose first cell and text agree."""
     groups: dict[str, Rows] = {}
     for rows in seeds:
         for row in rows:
@@ -66,36 +62,22 @@ def _mean(values: list[Any]) -> Any:
 def _text(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.3f}"
-    return (
-        ABSENT
-        if value is None
-        else value
-        if isinstance(value, str)
-        else json.dumps(value, ensure_ascii=False)
-    )
+    return ABSENT if value is None else as_text(value)
 
 
 def _differences(table: Table) -> Iterator[Grid]:
-    differences = config_differences(row.arm for row in table.rows)
-    if not differences:
-        return
-    reference = table.baseline.name
-    rows = [
-        [Entry(row.name)]
-        + [
-            Entry(
-                _short(values[row.name]), style="muted" if values[row.name] == values.get(reference) else ""
-            )
-            for values in differences.values()
-        ]
-        for row in table.rows
-        if row.arm.setup
-    ]
-    yield Grid("What differs between the arms", ["arm", *differences], rows, "l" * (len(differences) + 1))
+    def entry(values: dict[str, str], arm: str) -> Entry:
+        return Entry(_short(values[arm]), style="muted" if values[arm] == values.get(baseline) else "")
+
+    baseline, differences = table.baseline.name, table.differences
+    if differences:
+        arms = [row.name for row in table.rows if row.arm.setup]
+        rows = [[Entry(arm), *(entry(values, arm) for values in differences.values())] for arm in arms]
+        yield Grid("What differs between the arms", ["arm", *differences], rows, "l" * (len(differences) + 1))
 
 
 def _short(value: str) -> str:
-    """Components weighted a third come out of a division with sixteen digits."""
+    """Round a long number, such as a weight of a third."""
     try:
         return f"{float(value):.6g}" if "." in value and len(value) > 12 else value
     except ValueError:
@@ -110,18 +92,15 @@ def _health(table: Table) -> Iterator[Grid]:
             rows.append([label, results.state, "", results.error or ""])
         rows += [[label, flag.code, str(flag.step), flag.message] for flag in flags]
     if rows:
-        entries = [list(map(Entry, row)) for row in rows]
-        yield _capped("Run health", ["run", "flag", "from step", "what happened"], entries, "llrl")
+        yield _capped("Run health", ["run", "flag", "from step", "what happened"], rows, "llrl")
 
 
 def _missing(table: Table) -> Iterator[Grid]:
-    rows = [
-        list(map(Entry, [m.run, str(m.step), m.dataset, m.reason, m.path])) for m in table.coverage.missing
-    ]
+    rows = [[m.run, str(m.step), m.dataset, m.reason, m.path] for m in table.coverage.missing]
     if rows:
         yield _capped("Missing cells", ["run", "step", "benchmark", "why", "folder"], rows, "lrlll")
 
 
-def _capped(title: str, header: list[str], rows: list[list[Entry]], align: str) -> Grid:
+def _capped(title: str, header: list[str], rows: list[list[str]], align: str) -> Grid:
     cut = f" (the first {MOST_ROWS} of {len(rows):,} rows)" if len(rows) > MOST_ROWS else ""
-    return Grid(title + cut, header, rows[:MOST_ROWS], align)
+    return Grid(title + cut, header, [list(map(Entry, row)) for row in rows[:MOST_ROWS]], align)

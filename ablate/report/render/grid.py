@@ -28,12 +28,11 @@ class Grid:
     align: str  # `l` or `r` for each column
 
     def widths(self) -> list[int]:
-        return [
-            max([len(name), *(len(row[i].inline) for row in self.rows)]) for i, name in enumerate(self.header)
-        ]
+        lines = [self.header, *([entry.inline for entry in row] for row in self.rows)]
+        return [max(map(len, column)) for column in zip(*lines, strict=True)]
 
     def split(self, width: int, gap: int = 2) -> Iterator["Grid"]:
-        """Grids of at most `width` characters, where that can be, which each repeat the first column."""
+        """Split into grids of at most `width` characters, if possible. Each repeats the first column."""
         first, *widths = self.widths()
         room = width - min(first, width // 2)
         columns: list[int] = []
@@ -45,9 +44,8 @@ class Grid:
         yield self._only([0, *columns])
 
     def without_empty_columns(self, empty: Sequence[str]) -> "Grid":
-        return self._only(
-            [i for i in range(len(self.header)) if any(r[i].inline not in empty for r in self.rows)]
-        )
+        columns = range(len(self.header))
+        return self._only([i for i in columns if any(row[i].inline not in empty for row in self.rows)])
 
     def _only(self, columns: list[int]) -> "Grid":
         return replace(
@@ -59,7 +57,7 @@ class Grid:
 
 
 def folded(name: str, width: int) -> list[str]:
-    """A name in lines of at most `width`, broken after a comma or another mark where it has one."""
+    """Break a name into lines of at most `width`, after a comma or another mark where it has one."""
     lines = []
     while len(name) > width:
         breaks = (max((m.end() for m in re.finditer(marks, name[:width])), default=0) for marks in _BREAKS)
@@ -70,14 +68,12 @@ def folded(name: str, width: int) -> list[str]:
 
 
 def printable(text: str) -> str:
-    """`text` on one line, with what could steer a terminal written out as an escape."""
-    if text.isprintable():
-        return text
-    return "".join(
-        " "
-        if c.isspace()
-        else ascii(c)[1:-1]
-        if unicodedata.category(c) in ("Cc", "Cs") or c in _DIRECTION_OVERRIDES
-        else c
-        for c in text
-    )
+    """Return `text` on one line, with what could steer a terminal written out as an escape."""
+    return text if text.isprintable() else "".join(map(_printable, text))
+
+
+def _printable(character: str) -> str:
+    if character.isspace():
+        return " "
+    steers = unicodedata.category(character) in ("Cc", "Cs") or character in _DIRECTION_OVERRIDES
+    return ascii(character)[1:-1] if steers else character

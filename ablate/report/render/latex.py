@@ -45,6 +45,7 @@ def latex(report: Report) -> str:
 
 
 def escape(text: str) -> str:
+    """Return text as LaTeX that needs no package. pylatexenc's needs several, and leaves `[` as it is."""
     return "".join(map(_character, unicodedata.normalize("NFC", printable(text))))
 
 
@@ -55,9 +56,8 @@ def _character(character: str) -> str:
     letter, mark = parts[0], parts[1:]
     if letter.isascii() and letter.isalpha() and mark in _ACCENTS:
         return f"\\{_ACCENTS[mark]}{{{letter}}}"
-    if (
-        "\u03b1" <= character <= "\u03c9" and character not in "\u03bf\u03c2"
-    ):  # TeX has no omicron or final sigma
+    # TeX has no omicron or final sigma.
+    if "\u03b1" <= character <= "\u03c9" and character not in "\u03bf\u03c2":
         return f"$\\{unicodedata.name(character).split()[-1].lower()}$"
     return f"{{[}}U+{ord(character):04X}{{]}}"  # pdflatex stops at a character that its fonts lack
 
@@ -82,7 +82,7 @@ def _tabular(grid: Grid) -> str:
 
 
 def _row(cells: list[list[str]]) -> list[str]:
-    """Cells of several lines take as many lines of the table."""
+    """Return a row as lines of the table: as many as its tallest cell has."""
     return [" & ".join(line) + r" \\" for line in zip_longest(*cells, fillvalue="")]
 
 

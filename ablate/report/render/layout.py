@@ -6,48 +6,41 @@ from dataclasses import replace
 
 from ablate.report.findings import remedy
 from ablate.report.metrics import Metric, averaged
-from ablate.report.model import START_POLICY, Gain, Row, Table
 from ablate.report.render.grid import Entry, Grid
+from ablate.report.table import START_POLICY, Gain, Row, Table
 from ablate.report.units import ABSENT, Units, listed, p_value, percent
 from ablate.report.verdicts import grid_rows
-from ablate.stats.intervals import same
+from ablate.stats.significance import same
 
 BLANK = Entry("")
 
 
 def caption(table: Table) -> str:
-    """What the numbers are: enough to stand under the table in a paper."""
+    """Say what the numbers are, fully enough to stand under the table in a paper."""
     metric, view, selection = table.metric, table.view, table.selection
     if not metric.datasets:
         return "Training logs only."
     parts = [metric.name + (f" ({metric.direction} is better)" if metric.direction else "")]
+    limit = f" up to step {selection.horizon}" if selection.horizon is not None else ""
+    steps = set(selection.reached.values())
     if view.select == "best":
-        limit = f" up to step {selection.horizon}" if selection.horizon is not None else ""
-        parts.append(
-            f"at each run's best checkpoint{limit}"
-            + (f", picked on {view.select_on}" if view.select_on else "")
-        )
+        picked = f", picked on {view.select_on}" if view.select_on else ""
+        parts.append(f"at each run's best checkpoint{limit}{picked}")
     elif selection.own_ends:
         parts.append("at each arm's own end")
-    elif len(steps := set(selection.reached.values())) == 1:
+    elif len(steps) == 1:
         parts.append(f"at step {steps.pop()}")
     elif steps:
-        limit = f" up to step {selection.horizon}" if selection.horizon is not None else ""
         parts.append(f"at each run's last checkpoint{limit}")
     text = f"{' '.join(parts)}: mean ± SD over n seeds."
     kept = averaged(table.block, view.select_on)
     if len(table.block.datasets) > 1 and len(kept) < len(table.block.datasets):
         text += f" Averages leave out {listed(name for name in table.block.datasets if name not in kept)}."
-    if any(
-        c.cell.limit
-        for row in table.rows
-        for chosen in row.counted.values()
-        for c in metric.evaluations(chosen)
-    ):
+    if any(e.cell.limit for row in table.rows for c in row.checkpoints for e in metric.evaluations(c)):
         text += " Scored on a fixed subsample."
-    return text + (
-        f" Δ is the arm minus {table.baseline.name}." if any(r.vs_baseline for r in table.rows) else ""
-    )
+    if any(row.vs_baseline for row in table.rows):
+        text += f" Δ is the arm minus {table.baseline.name}."
+    return text
 
 
 def main_grid(table: Table) -> Grid:
@@ -71,24 +64,22 @@ def main_grid(table: Table) -> Grid:
 
 
 def comparison_grids(table: Table, every_benchmark: bool) -> list[Grid]:
-    """What follows the main grid. Without `every_benchmark`, only the main metric is broken down."""
+    """Return the grids that follow the main one. `every_benchmark` breaks down the other metrics too."""
     grids = [*_seed_grid(table), *_sweep_grids(table), *_rescored_grid(table)]
     metrics = list(table.metrics.values())
     shown = [m for m in metrics if m.base in table.block.columns]
     others = [m for m in shown if m.datasets == table.metric.datasets and m != table.metric]
-    if len(table.block.datasets) == 1:
-        return [*grids, *_metric_grid(table, "Other metrics", {m.name: m for m in others})]
     single = [m for m in metrics if not m.name.startswith("avg_")]
-    by_benchmark = {m.datasets[0]: m for m in single if m.base == table.metric.base}
-    grids += _metric_grid(table, f"{table.metric.base} by benchmark", by_benchmark)
-    if not every_benchmark:
+    if len(table.block.datasets) != 1:
+        by_benchmark = {m.datasets[0]: m for m in single if m.base == table.metric.base}
+        grids += _metric_grid(table, f"{table.metric.base} by benchmark", by_benchmark)
+    if len(table.block.datasets) == 1 or not every_benchmark:
         return [*grids, *_metric_grid(table, "Other metrics", {m.name: m for m in others})]
     if len(table.block.columns) > 1:
         grids += _metric_grid(table, "Mean of the benchmarks", {m.base: m for m in shown if m not in single})
         for dataset in table.block.datasets:
-            grids += _metric_grid(
-                table, dataset, {m.base: m for m in shown if m in single and dataset in m.datasets}
-            )
+            own = {m.base: m for m in shown if m in single and dataset in m.datasets}
+            grids += _metric_grid(table, dataset, own)
     return grids
 
 
@@ -97,27 +88,24 @@ def _muted(text: str) -> Entry:
 
 
 def _remarks(table: Table, row: Row) -> str:
-    """What a reader must know before trusting the row."""
+    """Return what a reader must know before trusting the row."""
     left_out = Counter("unscored" if r.state == "done" else r.state for r in row.runs if r not in row.counted)
     if not table.metric.datasets:
         del left_out["unscored"]
-    flagged = Counter(
-        code for results in row.runs for code in dict.fromkeys(f.code for f in table.flags[results])
-    )
-    forks = dict.fromkeys(
-        f"fork of {r.run.fork.arm} at step {r.run.fork.step}" for r in row.runs if r.run.fork
-    )
+    flagged = Counter(code for r in row.runs for code in dict.fromkeys(f.code for f in table.flags[r]))
+    parents = filter(None, (results.run.fork for results in row.runs))
+    forks = dict.fromkeys(f"fork of {fork.arm} at step {fork.step}" for fork in parents)
     flags = (f"{code} in {count}" if len(row.runs) > 1 else code for code, count in flagged.items())
     return ", ".join([*forks, *(f"{count} {state}" for state, count in left_out.items()), *flags])
 
 
 def _score(row: Row, metric: Metric, units: Units, best: list[Row]) -> Entry:
-    if not (scores := row.scores.get(metric.name)):
+    if metric.name not in row.scores:
         return Entry(ABSENT)
+    scores = row.scores[metric.name]
     text = units.score(scores.mean) + (f" ± {units.score(scores.sd)}" if scores.sd is not None else "")
-    return Entry(
-        text, f"n={len(scores.values)}" if len(scores.values) != row.n else "", "best" if row in best else ""
-    )
+    note = f"n={len(scores.values)}" if len(scores.values) != row.n else ""
+    return Entry(text, note, "best" if row in best else "")
 
 
 def _comparison(table: Table, row: Row) -> list[Entry]:
@@ -154,14 +142,8 @@ def _seed_grid(table: Table) -> Iterator[Grid]:
         scores = [Entry(units.score(values[s]), notes[s]) if s in values else Entry(ABSENT) for s in seeds]
         spread = Entry(units.size(table.score(row).spread)) if row.n > 1 else BLANK
         lines.append([Entry(row.name), *scores, spread, *_gain(row.vs_start, units)])
-    header = [
-        "arm",
-        *(f"seed {s}" for s in seeds),
-        f"spread{units.label}",
-        f"over start{units.label}",
-        "95% CI",
-        "relative",
-    ]
+    gains = [f"over start{units.label}", "95% CI", "relative"]
+    header = ["arm", *(f"seed {seed}" for seed in seeds), f"spread{units.label}", *gains]
     grid = Grid(f"{table.metric.name} by seed", header, lines, "l" + "r" * (len(header) - 1))
     yield grid.without_empty_columns([""])
 
@@ -189,15 +171,15 @@ def _metric_grid(table: Table, title: str, columns: dict[str, Metric]) -> Iterat
 
 
 def _rescored_grid(table: Table) -> Iterator[Grid]:
-    if not (rescoring := table.rescoring) or not rescoring.scores:
+    rescoring = table.rescoring
+    if not (rescoring and rescoring.scores):
         return
     columns: dict[str, list[Entry]] = {}
     for reward in dict.fromkeys(rescoring.same.values()):
         means = {policy: found[reward].mean for policy, found in rescoring.scores.items() if reward in found}
         top, units = max(means.values(), default=0.0), rescoring.units(reward)
-        styles = {policy: "best" for policy, mean in means.items() if same(mean, top)} | {
-            START_POLICY: "muted"
-        }
+        styles = {policy: "best" for policy, mean in means.items() if same(mean, top)}
+        styles[START_POLICY] = "muted"
         name = ", ".join(arm for arm, first in rescoring.same.items() if first == reward)
         columns[name] = [
             Entry(units.score(means[p]) if p in means else ABSENT, style=styles.get(p, ""))
@@ -216,14 +198,9 @@ def _sweep_grids(table: Table) -> Iterator[Grid]:
     down, *across = table.keys
     cells = {(r.arm.swept[down], ", ".join(r.arm.swept[key] for key in across)): r for r in grid_rows(table)}
     columns = list(dict.fromkeys(column for _, column in cells))
-    rows = [
-        [Entry(value)]
-        + [
-            _score(cells[value, c], table.metric, units, best) if (value, c) in cells else BLANK
-            for c in columns
-        ]
-        for value in dict.fromkeys(value for value, _ in cells)
-    ]
+    scores = {cell: _score(row, table.metric, units, best) for cell, row in cells.items()}
+    values = dict.fromkeys(value for value, _ in cells)
+    rows = [[Entry(value), *(scores.get((value, column), BLANK) for column in columns)] for value in values]
     title = f"{table.metric.name} by {down} (rows) and {listed(across)} (columns)"
     yield Grid(title, [down, *columns], rows, "l" + "r" * len(columns))
 
@@ -237,6 +214,5 @@ def _sweep_grids(table: Table) -> Iterator[Grid]:
     ]
     header = ["setting", "against", "mean", f"Δ{units.label}", "95% CI", "p (Holm)", "verdict"]
     if rows:
-        yield Grid(
-            "Main effects, averaged over the other keys", header, rows, "llrrrrl"
-        ).without_empty_columns([ABSENT])
+        grid = Grid("Main effects, averaged over the other keys", header, rows, "llrrrrl")
+        yield grid.without_empty_columns([ABSENT])

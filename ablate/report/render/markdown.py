@@ -27,7 +27,8 @@ def markdown(report: Report) -> str:
             parts.append(f"## {escape(table.block.label)}")
         parts += [escape(caption(table)), _grid(main_grid(table))]
         parts += [f"{heading} Findings", "\n".join(f"- {escape(finding)}" for finding in table.findings)]
-        if warnings := report.warnings(table):
+        warnings = report.warnings(table)
+        if warnings:
             lines = (f"- {escape(notice.message)} ({escape(notice.code)})" for notice in warnings)
             parts += [f"{heading} Warnings", "\n".join(lines)]
         for grid in comparison_grids(table, every_benchmark=True) + appendix_grids(table):
@@ -42,18 +43,13 @@ def escape(text: str) -> str:
 def _grid(grid: Grid) -> str:
     header, *rows = lines = [list(map(escape, grid.header)), *(list(map(_entry, row)) for row in grid.rows)]
     widths = [min(40, max(3, *map(len, column))) for column in zip(*lines, strict=True)]
-    rule = [
-        "-" * (width - 1) + (":" if side == "r" else "-")
-        for width, side in zip(widths, grid.align, strict=True)
-    ]
+    columns = list(zip(widths, grid.align, strict=True))
+    rule = ["-" * (width - 1) + (":" if side == "r" else "-") for width, side in columns]
 
     def line(cells: list[str]) -> str:
-        sized = zip(cells, widths, grid.align, strict=True)
-        return (
-            "| "
-            + " | ".join(c.rjust(width) if side == "r" else c.ljust(width) for c, width, side in sized)
-            + " |"
-        )
+        sized = zip(cells, columns, strict=True)
+        padded = (cell.rjust(width) if side == "r" else cell.ljust(width) for cell, (width, side) in sized)
+        return f"| {' | '.join(padded)} |"
 
     return "\n".join(map(line, [header, rule, *rows]))
 

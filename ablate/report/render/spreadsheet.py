@@ -8,9 +8,9 @@ from typing import Any, TextIO
 
 from ablate.report.build import Report
 from ablate.report.metrics import Metric
-from ablate.report.model import Row, Table
 from ablate.report.render.grid import printable
 from ablate.report.results import RunResults
+from ablate.report.table import Row, Table
 
 Record = dict[str, Any]
 
@@ -29,7 +29,7 @@ def table_csv(report: Report) -> str:
 
 
 def curve_csv(results: RunResults, metrics: list[Metric]) -> str:
-    """A line for each evaluated checkpoint. `n_complete` counts the benchmarks that have a score."""
+    """Return a line for each evaluated checkpoint. `n_complete` counts the benchmarks with a score."""
     return as_csv(
         [
             {"step": checkpoint.step}
@@ -43,16 +43,15 @@ def curve_csv(results: RunResults, metrics: list[Metric]) -> str:
 def _arm(table: Table, row: Row) -> Record:
     record: Record = {"arm": row.name, "n": row.n, "planned": len(row.runs), "metric": table.metric.name}
     record |= {"select": table.view.select, "horizon": table.selection.horizon}
-    if comparison := row.vs_baseline:
+    comparison = row.vs_baseline
+    if comparison:
         low, high = comparison.ci or (None, None)
         delta = None if table.obstacle(row, table.baseline) else comparison.delta
         values = [delta, low, high, comparison.p, comparison.p_holm, comparison.verdict]
     else:
         values = [None] * 6
     record |= zip(["delta", "ci_low", "ci_high", "p", "p_holm", "verdict"], values, strict=True)
-    record["flags"] = " ".join(
-        dict.fromkeys(flag.code for results in row.runs for flag in table.flags[results])
-    )
+    record["flags"] = " ".join(dict.fromkeys(flag.code for r in row.runs for flag in table.flags[r]))
     for name in sorted(row.scores, key=lambda name: name != table.metric.name):
         record |= {f"{name}_mean": row.scores[name].mean, f"{name}_sd": row.scores[name].sd}
     return record
@@ -75,7 +74,7 @@ def write_csv(text: TextIO, columns: list[str], records: Iterable[Record]) -> No
 
 
 def _inert(value: Any) -> Any:
-    """A spreadsheet would run text that begins like a formula."""
+    """Quote text that begins like a formula, which a spreadsheet would run."""
     if not isinstance(value, str):
         return value
     text = printable(value)

@@ -4,25 +4,26 @@ import base64
 import hashlib
 from dataclasses import asdict
 from importlib.resources import files
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ablate.report.build import Report
-from ablate.report.model import Table
 from ablate.report.render.appendix import appendix_grids
 from ablate.report.render.grid import printable
 from ablate.report.render.layout import caption, comparison_grids, main_grid
-from ablate.report.render.plot import Plot
-from ablate.report.rollouts import sample_rollouts
-from ablate.report.traces import disagreements
+from ablate.report.table import Table
+from ablate.report.traces import disagreements, sample_rollouts
+
+if TYPE_CHECKING:  # a page without plots needs no matplotlib
+    from ablate.report.render.plots import Plot
 
 LARGEST = 9_500_000  # bytes
 PLOT_BUDGET = 4_000_000
 TRACE_BUDGET = 5_000_000
 
 
-def page(report: Report, plots: dict[Table, list[Plot]]) -> str:
+def page(report: Report, plots: dict[Table, list["Plot"]]) -> str:
     environment = Environment(
         loader=PackageLoader(__name__, "."),
         autoescape=True,
@@ -55,7 +56,7 @@ def page(report: Report, plots: dict[Table, list[Plot]]) -> str:
     return template.render(context)
 
 
-def _section(report: Report, table: Table, plots: list[Plot]) -> dict[str, Any]:
+def _section(report: Report, table: Table, plots: list["Plot"]) -> dict[str, Any]:
     room = PLOT_BUDGET // len(report.tables)
     images, left_out = [], []
     for plot in plots:

@@ -11,6 +11,7 @@ from ablate.store.study import META, Study, read_plan
 
 
 def check_destination(out: Path, source: Path) -> None:
+    """Refuse an `--out` that is a file, or that overlaps the source."""
     if out.resolve().is_relative_to(source.resolve()) or source.resolve().is_relative_to(out.resolve()):
         raise UserError(f"--out {out} overlaps {source}, which is never changed; choose a folder beside it")
     if out.exists() and not out.is_dir():
@@ -18,7 +19,7 @@ def check_destination(out: Path, source: Path) -> None:
 
 
 @contextmanager
-def writing(out: Path, plan: Plan) -> Iterator[Study]:
+def new_study(out: Path, plan: Plan) -> Iterator[Study]:
     """Yield a study in a scratch folder, whose files move into `out` once it is whole.
 
     They replace those of an earlier copy from the same command. Any other file stays, at any depth.
@@ -46,7 +47,7 @@ def writing(out: Path, plan: Plan) -> Iterator[Study]:
 
 
 def _earlier_files(out: Path, plan: Plan) -> set[Path]:
-    """The files of `out` that an earlier copy wrote."""
+    """Return the files of `out` that an earlier copy wrote."""
     if not out.exists() or not any(out.iterdir()):
         return set()
     earlier = read_plan(out / META) if (out / META).is_file() else None
@@ -59,7 +60,7 @@ def _earlier_files(out: Path, plan: Plan) -> set[Path]:
 
 
 def _files_of(study: Study, run: Run) -> Iterator[Path]:
-    """Where `import` or `export` may have written for this run."""
+    """Yield every path that `import` or `export` may have written for this run."""
     folder = study.run_folder(run)
     yield from (folder.path / "state.json", folder.metrics)
     if study.plan.arm_of(run).setup:  # an export

@@ -1,22 +1,21 @@
-"""The report as data. Every output is rendered from it."""
+"""A table as data: the arms of one block, their scores, and how they compare. Every output shows it."""
 
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean
-from typing import Literal
 
 from ablate.report.comparability import Comparability, Obstacle
+from ablate.report.definitions import config_differences
 from ablate.report.health import Flag
 from ablate.report.metrics import Metric, Selection, View
 from ablate.report.questions import Questions
-from ablate.report.results import Checkpoint, RunResults
-from ablate.report.supplied import MergedChart, Reference, charts, references
+from ablate.report.results import ArmResults, Checkpoint, RunResults
+from ablate.report.supplements import MergedChart, Reference, charts, references
 from ablate.report.units import Units
-from ablate.spec.plan import Arm, Block, Notice
-from ablate.stats.intervals import same, variance
-
-Verdict = Literal["better", "worse", "inconclusive"]
+from ablate.spec.plan import Block, Notice
+from ablate.stats.effects import variance
+from ablate.stats.significance import Verdict, same
 
 START_POLICY = "start policy"
 
@@ -72,9 +71,7 @@ class Gain:
 
 
 @dataclass(eq=False)
-class Row:
-    arm: Arm
-    runs: list[RunResults]
+class Row(ArmResults):
     counted: dict[RunResults, Checkpoint]  # the finished runs that have the main metric
     scores: dict[str, Scores]  # by metric; only those that some run has
     start: dict[str, float]  # the scores of this arm's own start policy
@@ -88,6 +85,10 @@ class Row:
     @property
     def n(self) -> int:
         return len(self.counted)
+
+    @property
+    def checkpoints(self) -> list[Checkpoint]:
+        return list(self.counted.values())
 
     @property
     def steps(self) -> dict[int, int]:
@@ -157,12 +158,12 @@ class Table:
     metrics: dict[str, Metric]
     selection: Selection
     questions: Questions
-    comparability: Comparability
     rows: list[Row]
     baseline: Row
     flags: dict[RunResults, list[Flag]]
     coverage: Coverage
-    keys: list[str] = field(default_factory=list)  # swept as a grid, if there are several
+    keys: list[str]  # swept as a grid, if there are several
+    comparability: Comparability = field(default_factory=Comparability)
     effects: list[Effect] = field(default_factory=list)
     flips: list[RankFlip] = field(default_factory=list)
     warnings: list[Notice] = field(default_factory=list)
@@ -184,13 +185,13 @@ class Table:
     @property
     def policies(self) -> dict[str, list[Checkpoint]]:
         """The checkpoints that stand for the start policy and for each arm."""
-        arms = {row.name: list(row.counted.values()) for row in self.rows}
+        arms = {row.name: row.checkpoints for row in self.rows}
         start = next((results.start for results in self.baseline.runs if results.start), None)
         return {START_POLICY: [start]} | arms if start else arms
 
     @cached_property
     def references(self) -> list[Reference]:
-        arms = {row.name: list(row.counted.values()) for row in self.scored_rows}
+        arms = {row.name: row.checkpoints for row in self.scored_rows}
         return references(arms or self.policies, self.metrics.values())
 
     @cached_property
@@ -202,6 +203,10 @@ class Table:
         """The rows above the arms, with their scores: the start policy, then the task's references."""
         start = {START_POLICY: self.start} if self.start else {}
         return start | {reference.label: reference.scores for reference in self.references}
+
+    @cached_property
+    def differences(self) -> dict[str, dict[str, str]]:
+        return config_differences(row.arm for row in self.rows)
 
     @cached_property
     def units(self) -> Units:
@@ -216,11 +221,11 @@ class Table:
         return row.scores[self.metric.name]
 
     def obstacle(self, row: Row, other: Row, metric: Metric | None = None) -> Obstacle | None:
-        """Why two arms cannot be compared, by default on the main metric."""
-        return self.comparability.obstacle(row.name, other.name, metric or self.metric)
+        """Return why two arms cannot be compared, by default on the main metric."""
+        return self.comparability.obstacle(row, other, metric or self.metric)
 
     def best(self, metric: Metric) -> list[Row]:
-        """The arms with the best mean. Ties share the mark. Without comparable rivals there is none."""
+        """Return the arms with the best mean: several in a tie, and none without comparable rivals."""
         merits = {r: metric.sign * r.scores[metric.name].mean for r in self.rows if metric.name in r.scores}
         if metric.direction is None or len(merits) < 2:
             return []
@@ -229,7 +234,3 @@ class Table:
             return []
         top = max(merits.values())
         return [row for row, merit in merits.items() if same(merit, top)]
-
-
-def relative(delta: float, reference: float) -> float | None:
-    return delta / reference if reference > 0 else None
