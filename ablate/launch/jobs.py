@@ -125,6 +125,7 @@ def jobs_of(study: Study, train: list[str] | None = None) -> list[Job]:
         # A fork that is made again waits for its new parent.
         if job.stage == "train" and job.run.fork and not job.run_folder.checkpoints():
             parent = jobs.get(f"train-{job.run.fork.run}")
-            if parent and parent.wanted and not parent.done():
+            has_start = parent and parent.run_folder.checkpoint(job.run.fork.step).path.is_dir()
+            if parent and not has_start and parent.outstanding():
                 job.needs = parent
     return sorted(jobs.values(), key=lambda job: (job.stage != "warm_start", 0 < job.step != job.run.steps))

@@ -106,6 +106,17 @@ def test_a_fork_is_made_again_from_its_new_parent(project):
     assert of_fork.provenance()["continues"] == parent.id and weights(of_fork) != weights(of_parent)
 
 
+@pytest.mark.parametrize("state", ["diverged", "failed", "pending"])
+def test_a_fork_does_not_wait_for_a_parent_that_has_saved_its_checkpoint(project, state):
+    study = project.study()
+    study = save(plan_fork(study, study.plan.runs[:1], 2, ["train.learning_rate=0.01"], "late", False))
+    parent = study.run_folder(study.plan.runs[0])
+    shutil.rmtree(parent.final)
+    parent.update(state=state)
+    (fork,) = (job for job in jobs_of(study) if job.stage == "train" and job.run.fork)
+    assert fork.readiness() == "ready"
+
+
 def test_two_forks_at_once_are_both_kept(project):
     study = project.study()
     forks = [plan_fork(study, study.plan.runs[:1], 2, [], name, False) for name in ("one", "two")]
