@@ -5,18 +5,22 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint requirements.lock
 PYTEST := $(BIN)/pytest --numprocesses 2
 
-.PHONY: install quick-test test test-slow test-wheel lint bench lock
+.PHONY: bytecode install quick-test test test-slow test-wheel lint bench lock
 
 install: .venv/.installed
 
 quick-test: install
 	$(BIN)/ablate --quick_test --experiments baseline outcome_only seed=42,43
 
-test: .venv/.installed-dev
+test: bytecode
 	$(PYTEST) -m "not slow"
 
-test-slow: .venv/.installed-dev
+test-slow: bytecode
 	$(PYTEST) -m slow
+
+# The tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE each would compile the source again.
+bytecode: .venv/.installed-dev
+	$(BIN)/python -m compileall -q ablate
 
 test-wheel: .venv/.installed-dev
 	.ci/wheel $(NEWEST_PYTHON)

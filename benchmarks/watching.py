@@ -67,6 +67,9 @@ def command_seconds(folder: Path, *words: str) -> float:
 
 
 def main() -> None:
+    from ablate.launch.environment import SETTINGS
+
+    os.environ.update(SETTINGS)
     from ablate.launch.workers import import_libraries
 
     import_libraries()
