@@ -18,40 +18,49 @@ _SHORTEST_SOUGHT = 8  # a shorter value would be found in any text
 _ENDING = r"API_?KEY|(?:ACCESS|SECRET|PRIVATE)_KEY|TOKEN|SECRET|PASSWORD"
 _VARIABLE = re.compile(rf"(^|_)({_ENDING})$")
 _NAME = (
-    r"api[-_]?key|(?:secret|access|private)[-_]key|password|(?:client|api|app)[-_]secret"
+    r"api[-_]?keys?|(?:secret|access|private)[-_]key|passw(?:or)?d|(?:client|api|app)[-_]secret"
     r"|(?:hub|hf|auth|access|api|bearer)[-_]token"
 )
 _SURE_NAME = re.compile(rf"(?i)(?:{_NAME})$")
 # A task may well have an `answer_token` or a `secret`, so there the value must look like a key too.
-_LIKELY_NAME = re.compile(r"(?i)(?:^|[-_.])(?:token|secret|key)$")
+_LIKELY_NAME = re.compile(r"(?i)(?:^|[-_.])(?:token|secret|key|auth|authorization|credentials?)$")
 _RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+=-]{24,}", re.ASCII)
+# Sixteen or more characters, with a letter and a digit among them.
+_RANDOM_AHEAD = r"(?=[\w+=./-]{16})(?=[\w+=./-]{0,64}\d)(?=[\w+=./-]{0,64}[A-Za-z])"
+_PREFIXED = r"(?:hf_|gsk_|xai-)[A-Za-z0-9]{30,}|(?:gh[pous]|github_pat)_\w{30,}|AIza[\w-]{35}"
 _BEFORE_KEY = "|".join(
     [
         rf"(?<![A-Za-z0-9])(?:{_ENDING})=(?=\S{{{_SHORTEST_SOUGHT}}})",
         rf"(?i:--(?:{_NAME}|token)[= ](?!-)|authorization: bearer )",
         # A short word may be code in a prompt: password=given
         rf"(?i:{_NAME})=(?=['\"]?(?:[\w.-]*\d|[A-Za-z]{{20}}))",
+        # In a printed dict, YAML or header; after an HTTP scheme; in a URL's query; in a connection string
+        rf"(?i:{_NAME}|subscription-key)['\"]? ?[:=] ?['\"]?{_RANDOM_AHEAD}",
+        rf"(?:\bBearer|(?i:authorization)['\"]?: ['\"]?(?i:bearer|basic|token)) {_RANDOM_AHEAD}",
+        rf"(?:[?&](?i:key|token|sig|signature|auth)|AccountKey|(?:OPENAI|ANTHROPIC|AZURE)_KEY)={_RANDOM_AHEAD}",
+        rf"\b(?:wandb login |hooks\.slack\.com/services/){_RANDOM_AHEAD}",
     ]
 )
 _KEY_IN_TEXT = re.compile(
     "|".join(
         [
-            r"\b(?:hf_[A-Za-z0-9]{30,}|gh[pous]_\w{30,})",
+            rf"\b(?:{_PREFIXED})",
             r"(?<![\w/])(?<!\w-)sk-[\w-]{30,}",  # but not within a name such as org/sk-learn-…
             rf"(?P<before>(?:{_BEFORE_KEY})['\"]?)(?P<value>[\w+=./-]+)",
-            r"(?<=://)[^\s/@:]+:(?!\$)[^\s/@]+(?=@)",
+            r"(?<=://)(?:[^\s/@:]*:(?!\$)[^\s/@]+|(?=[A-Za-z]*\d)\w{20,})(?=@)",
         ]
     ),
     re.ASCII,
 )
 _SURE_VARIABLE = re.compile(
-    r"(^|_)(API_?(KEY|TOKEN)|(ACCESS|SECRET|PRIVATE|AUTH|BEARER|SUBSCRIPTION)_(KEY|TOKEN)|SECRET|PASSWORD|PASSWD"
+    r"(^|_)(API_?(KEY|TOKEN)|(ACCESS|SECRET|PRIVATE|AUTH|BEARER|SUBSCRIPTION)_(KEY|TOKEN)|SECRET"
+    r"|(PG)?PASSWORD|PASSWD|(DB|MYSQL)_PWD"
     r"|(AZURE|OPENAI|ANTHROPIC|GEMINI|GOOGLE|AWS|HF|HUB|HUGGINGFACE|WANDB|GH|GITHUB|OPENROUTER)_(KEY|TOKEN))S?(_\d+)?$"
 )
 _LIKELY_VARIABLE = re.compile(r"(^|_)(KEY|TOKEN|SECRET|PASS|PASSPHRASE|CREDENTIALS?|CREDS|AUTH|PAT)(_|\d*$)")
 # Ten or more letters and digits in a row, with a digit among them. Words and file names have no such part.
 _KEY_LIKE = re.compile(r"[\w+=:.~-]*?(?=[A-Za-z]*\d)[A-Za-z\d]{10}\S*", re.ASCII)
-_ISSUED = re.compile(r"hf_[A-Za-z0-9]{30,}|gh[pous]_\w{30,}|sk-[\w-]{20,}", re.ASCII)
+_ISSUED = re.compile(rf"{_PREFIXED}|sk-[\w-]{{20,}}", re.ASCII)
 # What a key looks like under any name: one word, with a long run of letters and digits.
 _OPAQUE = re.compile(r"(?=.{20})(?=.*[A-Za-z])(?=.*\d)(?=.*[A-Za-z\d]{16})[\w+=][\w+=/.~-]*", re.ASCII)
 _URL_PASSWORD = re.compile(r"://[^\s/@:]*:([^\s/@]+)@")
@@ -104,7 +113,8 @@ def parts_to_hide(name: str, value: str) -> list[str]:
     if named or (_OPAQUE.fullmatch(value) and not os.access(value, os.F_OK)):
         parts = [value, *value.splitlines(), *value.split(",")]
     else:
-        parts = _URL_PASSWORD.findall(value)
+        within = (match["value"] for match in _KEY_IN_TEXT.finditer(value))  # as in `Bearer …` or `?key=…`
+        parts = [*_URL_PASSWORD.findall(value), *filter(None, within)]
     long = (part for part in dict.fromkeys(parts) if len(part) >= _SHORTEST_SOUGHT)
     return [part for part in long if not _PLACEHOLDER.fullmatch(part)]
 

@@ -63,6 +63,7 @@ def test_what_only_sounds_like_a_key_passes(monkeypatch):
             "command": "serve --max-tokens 12345678 --tokenizer models/mine-2 --eos-token END",
             "local": ["export OPENAI_API_KEY=not-needed", "serve --api-key EMPTY"],
             "prompt": "Call login(password=user_password) with api_key=YOUR_API_KEY.",
+            "example": "Send {'api_key': 'your_key_goes_here'} as a Bearer authentication to /v1?key=name.",
             "model": "org/sk-learn-qwen2-5-7b-instruct-finetuned-v2",
         }
     )
@@ -86,6 +87,44 @@ def test_what_only_sounds_like_a_key_passes(monkeypatch):
 def test_a_key_need_not_look_random(settings):
     with pytest.raises(UserError, match="holds a key or a password"):
         require_no_keys(settings)
+
+
+RANDOM = "Zx81kQp04LmN7vB2cD9eF3gH"
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "{'api_key': '%s'}",
+        '{"Authorization": "Bearer %s"}',
+        "Authorization: Basic %s",
+        "curl -H 'x-api-key: %s'",
+        "api_key = '%s'",
+        "403 for https://judge.example/v1?alt=json&key=%s",
+        "https://%s@git.example/x",
+        "redis://:%s@cache.example",
+        "wandb login %s",
+        "gsk_%s0123456789",
+    ],
+)
+def test_a_key_in_a_header_or_url_is_masked_and_refused(form):
+    text, mask = (form % RANDOM).encode(), Mask([])
+    written = b"".join(mask.feed(text[at : at + 5]) for at in range(0, len(text), 5)) + mask.close()
+    assert (RANDOM[:4].encode() in written, len(written)) == (False, len(text))
+    with pytest.raises(UserError, match="holds a key or a password"):
+        require_no_keys({"note": form % RANDOM})
+
+
+@pytest.mark.parametrize("name", ["auth", "credentials", "api_keys", "passwd"])
+def test_a_key_is_refused_under_other_common_names(name):
+    with pytest.raises(UserError, match="holds a key or a password"):
+        require_no_keys({"args": {name: RANDOM}})
+
+
+def test_a_key_within_a_variable_is_hidden_when_it_stands_alone(monkeypatch):
+    monkeypatch.setenv("JUDGE_URL", f"https://judge.example/v1?key={RANDOM}")
+    monkeypatch.setenv("PGPASSWORD", "correcthorse")
+    assert Anonymizer([])(f"bad {RANDOM} or correcthorse") == "bad (hidden) or (hidden)"
 
 
 def test_an_export_hides_what_a_config_may_not_hold_and_nothing_else(monkeypatch):
