@@ -6,8 +6,10 @@ from pathlib import Path
 
 from ablate.spec.errors import UserError
 from ablate.spec.plan import Plan, Run
-from ablate.store.files import remove, scratch_beside
+from ablate.store.files import remove, scratch_beside, try_json, write_json
 from ablate.store.study import META, Study, read_plan
+
+WRITTEN = ".written.json"  # the list of the files that the last import or export wrote
 
 
 def check_destination(out: Path, source: Path) -> None:
@@ -32,6 +34,8 @@ def writing(out: Path, plan: Plan) -> Iterator[Study]:
             yield study
             study.save()
             written = [path.relative_to(scratch) for path in scratch.rglob("*") if path.is_file()]
+            write_json(scratch / WRITTEN, sorted(name.as_posix() for name in written))
+            written.append(Path(WRITTEN))
             for name in written:
                 _require_free(out, name, earlier)
             for path in earlier - {out / META}:
@@ -54,6 +58,9 @@ def _earlier_files(out: Path, plan: Plan) -> set[Path]:
         raise UserError(f"--out {out} holds something else; choose a new folder")
     study = Study(out, earlier)
     files = {path for run in earlier.runs for path in _files_of(study, run)}
+    if isinstance(names := try_json(out / WRITTEN), list):  # it only narrows, since it may be a stranger's
+        files = files & {out / str(name) for name in names}
+    files.add(out / WRITTEN)
     # What lies behind a link is not in this folder.
     return {out / META, *(path for path in files if path.is_file() and path.resolve() == path)}
 

@@ -32,6 +32,7 @@ def mine(folder):
 
 def test_importing_again_keeps_the_users_files_at_any_depth(command, source, tmp_path):
     out, notes = tmp_path / "study", [*NOTES, "a/seed42/config.json", "a/seed42/step_100/test/scores.json"]
+    notes.append("a/seed42/metrics.jsonl")  # where an import of a log would have written
     command("import", source({"t.csv": TWO_ARMS}), "--out", out)
     put(out, notes)
     command("import", source({"t.csv": TWO_ARMS.replace("b,42", "c,42")}), "--out", out)
