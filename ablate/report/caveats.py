@@ -3,6 +3,7 @@
 import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from statistics import median_high
 from typing import Any
 
 from ablate.report.comparability import mixed_scales
@@ -186,11 +187,30 @@ def _selection(table: Table) -> Warnings:
         longest = max(reached.values(), default=0)
         if short := [f"{label} ({step})" for label, step in reached.items() if step < longest]:
             yield "unequal_budget", f"Some runs are taken up to step {longest}, but not {listed(short)}."
+    yield from _early_horizon(table)
     if view.select == "best" and selection.reached and view.select_on in (None, *table.metric.datasets):
         advice = "Pick on another benchmark with --select_on."
         yield (
             "selected_on_test",
             f"Checkpoints are picked on the data they are scored on, which flatters. {advice}",
+        )
+
+
+def _early_horizon(table: Table) -> Warnings:
+    """One run that stopped early pulls the whole table back to its step."""
+    horizon = table.selection.horizon
+    curves = {r.run.label: table.metric.curve(r.checkpoints) for r in table.selection.reached}
+    ends = {label: max(curve) for label, curve in curves.items()}
+    if horizon is None or table.view.horizon is not None or not ends:
+        return
+    usual = median_high(ends.values())
+    if 2 * horizon <= usual:
+        short = [label for label, end in ends.items() if 2 * end <= usual]
+        cause = f"there is no later score of {listed(short)}" if short else "no later step has a score of all"
+        yield (
+            "early_horizon",
+            f"The table is at step {horizon}, since {cause}. Most runs reach step {usual}, where the order "
+            f"may differ; see --horizon {usual}.",
         )
 
 

@@ -100,6 +100,8 @@ class Comparability:
 
 def mixed_scales(runs: Sequence[RunResults], metric: Metric) -> tuple[float, float] | None:
     """A score that looks like a fraction and one that looks like a percentage, if the runs have both."""
+    if "%" in metric.base:  # the header says that all are percentages
+        return None
     # A run's largest score tells its scale, so one that collapsed from 40 to 0.4 is no fraction.
     tops = [
         max(scores)

@@ -16,14 +16,26 @@ def _set(text: str) -> frozenset[str]:
 _HIGHER = _set("""
     acc accuracy em match f1 precision recall bleu sacrebleu rouge rougel rougelsum meteor chrf bertscore
     pass maj success solved solve resolved correct correctness win winrate hr hit hits ndcg mrr map auc auroc
-    auprc mcc spearman pearson iou dice elo helpfulness
+    auprc mcc spearman pearson iou dice elo helpfulness accuracies
 """)
 _BENCHMARKS = _set("""
     gsm8k math math500 aime amc mmlu gpqa humaneval mbpp hellaswag arc bbh ifeval truthfulqa winogrande
     nq triviaqa popqa hotpotqa musique bamboogle squad
 """)
-_HIGHER |= _BENCHMARKS
-_LOWER = _set("loss error errors perplexity ppl wer cer mae mse rmse nll")
+# With these a benchmark's name still stands for its score. With others it may not, as in `mmlu_ece`.
+_EDITIONS = _set("""
+    pro redux plus hard easy challenge diamond main extended strict loose flexible extract prompt inst level
+    cot mc gen minerva hendrycks olympiad platinum open shot fewshot zero greedy score reward verify v
+""")
+_SHARES = _set("acc accuracy em f1 pass success")
+_LOWER = _set("loss error errors err perplexity ppl wer cer mae mse rmse nll")
+# Words that make a score that of something other than the trained model.
+_OF_OTHERS = _set("""
+    baseline base initial init start before pre untrained ref reference teacher oracle random chance target
+    rm critic discriminator
+""")
+# Scores that usually stand beside the main one.
+_SIDE_SCORES = _set("min max best worst format token precision recall")
 # What is spent. Less of it may be a saving or a collapse, so only the user knows the better way.
 _COSTS = _set("""
     cost costs usd price latency time seconds secs ms duration memory length len tokens words chars turns
@@ -36,6 +48,7 @@ _DOUBTS = _set("""
     incorrect invalid mistakes miss missed false timeout timeouts truncated attack jailbreak hack hacking
     leak leakage drop gap diff delta decrease degradation forgetting distance divergence kl entropy brier
 """)
+_MACHINERY = _set("cache gpu cpu")  # as in `cache_hit_rate` and `gpu_hr`
 _NEGATIONS = _set("no non not neg negative without free anti inv inverse")
 _REWARDS = _set("reward rewards bonus")
 # Words that leave the sense of a name as it is.
@@ -50,7 +63,7 @@ _SPLITS: dict[Split, frozenset[str]] = {
 # Each kind is matched against a name's words, joined by `_`.
 _BOOKKEEPING = {
     "a spread": r"(.*_)?(std|stdev|stddev|stderr|sd|se|sem|var|variance|ci|ci9\d|std_err(or)?|standard_error"
-    r"|p_?value)(_.*)?|.*_(err|(lower|upper)_bound)",
+    r"|p_?value)(_.*)?|.*_(lower|upper)_bound|(?!((test|val|valid|dev|eval|train|top_?\d)_)+err$).*_err",
     "a step": r"(.*_)?(step|epochs?|iter|iters|iterations?|checkpoint|ckpt)"
     r"|((max|global|total|train|training|warmup|eval|save|logging)_)?steps",
     "a count": r"(n|num|number|nb|count)(_.*)?|(.*_)?(count|counts|total|n|num|number|size|samples|examples"
@@ -82,23 +95,49 @@ def bookkeeping(name: str) -> str | None:
 
 def direction_of(name: str) -> Direction | None:
     """The better direction of a score with a well-known name, such as `accuracy` or `perplexity`."""
+    if marked := marked_direction(name):
+        return marked
     parts = _telling_words(name)
     found = {*parts, *(word.rstrip("0123456789") for word in parts)}
-    if found & (_COSTS | _DOUBTS | _NEGATIONS):
+    if found & (_COSTS | _DOUBTS | _NEGATIONS | _MACHINERY) or {"self", "bleu"} <= found:
         return None
     if found & _LOWER:  # `gsm8k_error` is an error, and `error_recovery` is not
-        is_error_bar = found & (_HIGHER - _BENCHMARKS)  # as `acc_error` may be
+        is_error_bar = found & _HIGHER  # as `acc_error` may be
         return (
             "lower" if not is_error_bar and (parts[-1] in _LOWER or found <= _LOWER | _BENCHMARKS) else None
         )
-    return "higher" if found & _HIGHER or parts == ["score"] else None
+    return "higher" if found & _HIGHER or parts == ["score"] or is_benchmark(name) else None
+
+
+def marked_direction(name: str) -> Direction | None:
+    """The direction that a header states, as `FID ↓` and `score (lower is better)` do."""
+    text = "_".join(words(name))
+    lower, higher = ("↓" in name or "lower_is_better" in text), ("↑" in name or "higher_is_better" in text)
+    return None if lower == higher else "lower" if lower else "higher"
+
+
+def is_benchmark(name: str) -> bool:
+    """Whether it is the name of a well-known benchmark and no more, as `gpqa_diamond` and `aime24` are."""
+    parts = {word if word in _BENCHMARKS else word.strip("0123456789") for word in _telling_words(name)}
+    return bool(parts & _BENCHMARKS) and parts <= _BENCHMARKS | _EDITIONS
+
+
+def is_of_another(name: str) -> bool:
+    """Whether it seems to measure something other than the trained model, as `baseline_acc` does."""
+    found = words(name)
+    return bool(_OF_OTHERS.intersection(found)) or "reward_model" in "_".join(found)
+
+
+def is_share(name: str) -> bool:
+    """Whether it is a share of right answers, which cannot be negative."""
+    parts = set(_telling_words(name))
+    return bool(parts & _SHARES) and parts <= _SHARES | _BENCHMARKS  # unlike `gain_acc`
 
 
 def is_plain_score(name: str) -> bool:
     """Whether it ends in the name of a score, as `nq_acc` does, and is no variant such as `acc_hard`."""
     parts = _telling_words(name)
-    is_extreme = {"min", "max", "best", "worst", "format"}.intersection(parts)
-    return bool(parts) and direction_of(parts[-1]) is not None and not is_extreme
+    return bool(parts) and direction_of(parts[-1]) is not None and not _SIDE_SCORES.intersection(parts)
 
 
 def _telling_words(name: str) -> list[str]:

@@ -68,6 +68,24 @@ def test_bookkeeping_is_left_out_and_the_held_out_score_ranks(imported, source):
             "{arm}_s{seed},finished,900,{seed},1e-6,100,{other},{score}",
             "accuracy",
         ),
+        ("arm,seed,baseline_acc,acc_before,acc", "{arm},{seed},{other},{other},{score}", "acc"),
+        ("arm,seed,reward_model_acc,win_rate", "{arm},{seed},{other},{score}", "win_rate"),
+        ("arm,seed,token_accuracy,precision,f1", "{arm},{seed},{other},{other},{score}", "f1"),
+        (
+            "arm,seed,gpu_hr,cache_hit_rate,math_frac,aime24",
+            "{arm},{seed},1.5,{other},{other},{score}",
+            "aime24",
+        ),
+        ("arm,seed,easy_acc,overall_acc", "{arm},{seed},{other},{score}", "overall_acc"),
+        ("arm,seed,gsm8k,math,average", "{arm},{seed},{other},{other},{score}", "average"),
+        ("arm,seed,pass@16,pass@1", "{arm},{seed},{other},{score}", "pass@1"),
+        ("arm,seed,success,acc", "{arm},{seed},1,{score}", "acc"),
+        ("arm,random_seed,phase,acc", "{arm},s{seed},train,{other}\n{arm},s{seed},test,{score}", "test_acc"),
+        ("arm,seed,dataset,split,em", "{arm},{seed},nq,val,{other}\n{arm},{seed},nq,test,{score}", "nq_em"),
+        ("arm,seed,task,em", "{arm},{seed},nq,{score}\n{arm},{seed},Macro avg.,{other}", "em"),
+        ("arm,seed,task,metric,value", "{arm},{seed},nq,em,{score}\n{arm},{seed},code,pass@1,0.5", "nq_em"),
+        ("arm,seed,step,acc", "{arm},,0,0.1\n{arm},{seed},checkpoint-5,{score}", "acc"),
+        ("arm,seed,FID ↑", "{arm},{seed},{score}", "fid_↑"),
         ("run,seed,_step,val_acc,test/acc", "{arm},{seed},10,{other},{score}", "test/acc"),
     ],
 )
@@ -108,7 +126,20 @@ def test_a_trainers_diagnostics_are_no_held_out_score(imported, source):
     assert outcome(imported(source(files))) == ("tidy", SCORES, "worse")
 
 
-@pytest.mark.parametrize("name", ["failure_rate", "toxicity", "cost", "latency", "error_recovery", "wibble"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "failure_rate",
+        "toxicity",
+        "cost",
+        "latency",
+        "error_recovery",
+        "wibble",
+        "mmlu_ece",
+        "self_bleu",
+        "policy_loss",
+    ],
+)
 def test_a_direction_is_never_guessed(command, imported, source, tmp_path, name):
     folder = source(table(f"arm,seed,{name}", "{arm},{seed},{score}"))
     assert f"--lower_is_better {name}" in command("import", folder, "--out", tmp_path / "study")
@@ -133,6 +164,9 @@ def test_a_training_score_gets_no_verdict(imported, source):
         (table("Name,State,_step,eval/acc", "{arm},finished,9,{score}"), "name the runs like ARM_s1"),
         (table("seed,_step,eval/acc", "{seed},9,{score}"), "arm, seed and step of an earlier row"),
         (table("method,_step,eval/acc", "{arm},{count},{score}"), "the column method differs between rows"),
+        (table("arm,seed,step,acc", "{arm},{seed},final,{score}"), "the step is final; write its number"),
+        (table("arm,seed,step,acc", "{arm},{seed},5,{other}\n{arm},{seed},,{score}"), "names no step"),
+        (table("arm,seed,acc", "{arm},{seed},{score} ± 0.01"), "'0.61 ± 0.01' is not a number"),
         ({"a.json": '{"version": 2, "results": {"scores": [0.6]}}'}, "nested under results is not read"),
         ({"a.csv": "Wall time,Step,Value\n1.5,50,0.2\n"}, "has a value column but no metric column"),
     ],
@@ -209,3 +243,112 @@ def test_the_folders_above_a_timestamped_one_keep_runs_apart(imported, source, t
         }
     assert outcome(imported(source(files))) == ("em", SCORES, "worse")
     assert set(ablate.load(tmp_path / "study").scores["dataset"]) == {"nq"}
+
+
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ("arm,seed,test_err", "{arm},{seed},{score}"),
+        ("arm,seed,Score (↓)", "{arm},{seed},{score}"),
+        ("arm,seed,metric,value,higher_is_better", "{arm},{seed},score,{score},False"),
+    ],
+)
+def test_lower_is_better_where_the_file_says_so(imported, source, header, row):
+    assert outcome(imported(source(table(header, row))))[1:] == (SCORES, "better")
+
+
+def test_a_trainers_loss_ranks_no_arm(imported, source):
+    summary = imported(source(table("arm,seed,step,loss,reward", "{arm},{seed},5,{score},{score}")))
+    assert outcome(summary) == ("reward", SCORES, None)
+
+
+def test_scores_that_would_do_as_well_are_named(command, source, tmp_path):
+    folder = source(table("arm,seed,gsm8k,math500", "{arm},{seed},{score},{other}"))
+    assert "For math500, give --metric." in command("import", folder, "--out", tmp_path / "study")
+
+
+@pytest.mark.parametrize(
+    ("held_out", "other"),
+    [
+        ("{arm}_s{seed}/test.csv", "{arm}_s{seed}/train_log.csv"),
+        ("test/seed{seed}_{arm}.csv", "dev/seed{seed}_{arm}.csv"),
+    ],
+)
+def test_a_file_named_for_a_split_is_no_arm(imported, source, held_out, other):
+    files = {}
+    for arm, seed, score in RUNS:
+        files[held_out.format(arm=arm, seed=seed)] = f"step,acc\n5,{score:.2f}\n"
+        files[other.format(arm=arm, seed=seed)] = f"step,acc\n5,{1 - score:.2f}\n"
+    assert outcome(imported(source(files)))[1:] == (SCORES, "worse")
+
+
+@pytest.mark.parametrize(
+    ("second", "arms", "benchmarks"),
+    [("gsm8k", ["f1"], ["gsm8k", "math"]), ("code", ["code/f1", "math/f1"], ["eval"])],
+)
+def test_folders_are_benchmarks_only_if_all_are_named_so(imported, source, second, arms, benchmarks):
+    summary = imported(source({f"{name}/f1_s1.csv": "step,acc\n5,0.5\n" for name in ("math", second)}))
+    assert ([arm["name"] for arm in summary["arms"]], summary["benchmarks"]) == (arms, benchmarks)
+
+
+@pytest.mark.parametrize("form", ['{"loss": %s, "acc": "%s"}', '{"loss": %s, "test": {"acc": %s}}'])
+def test_a_json_score_is_not_passed_over_for_a_loss(imported, source, form):
+    files = {f"{arm}/{seed}.json": form % (score, round(score, 2)) for arm, seed, score in RUNS}
+    summary = imported(source(files), importing=["--pattern", "{arm}/{seed}.json"])
+    assert outcome(summary)[1:] == (SCORES, "worse")
+
+
+@pytest.mark.parametrize(
+    ("row", "code", "named"),
+    [
+        ("plain,,9,done,0.62", "unreadable", "names no seed"),
+        (",4,9,done,0.62", "unreadable", "names no arm"),
+        ("plain,4,9,done,-1", "unreadable", "acc cannot be -1"),
+        ("plain,4,9,OOM,0", "lost_runs", "plain/seed4 (failed)"),
+        ("plain,4,0,done,0.1", "unfinished_runs", "plain/seed4"),
+    ],
+)
+def test_a_row_that_is_no_finished_run_does_not_count_and_is_named(imported, source, row, code, named):
+    files = table("arm,seed,step,status,acc", "{arm},{seed},9,done,{score}")
+    summary = imported(source({"scores.csv": f"{files['scores.csv']}{row}\n"}))
+    assert outcome(summary) == ("acc", SCORES, "worse")
+    assert named in warnings_of(summary)[code]
+
+
+def test_a_log_that_ends_before_its_last_step_does_not_pull_the_table_back(imported, source):
+    files = {}
+    for arm, seed, score in [*RUNS, ("shaped", 4, 0.3)]:
+        log = [{"step": 10, "eval_acc": 1 - score}, {"step": 100, "eval_acc": round(score, 2)}]
+        for count in (1,) if seed == 4 else (1, 2):
+            step = log[count - 1]["step"]
+            state = {"max_steps": 100, "global_step": step, "log_history": log[:count]}
+            files[f"{arm}_s{seed}/checkpoint-{step}/trainer_state.json"] = json.dumps(state)
+    summary = imported(source(files))
+    assert outcome(summary) == ("acc", SCORES, "worse")
+    assert "shaped/seed4" in warnings_of(summary)["unfinished_runs"]
+
+
+def test_one_short_run_that_sets_the_horizon_is_pointed_out(imported, source):
+    rows = table("arm,seed,step,acc", "{arm},{seed},10,{other}\n{arm},{seed},100,{score}")["scores.csv"]
+    warning = warnings_of(imported(source({"scores.csv": f"{rows}shaped,4,10,0.66\n"})))["early_horizon"]
+    assert "no later score of shaped/seed4" in warning
+    assert "--horizon 100" in warning
+
+
+def test_arms_that_were_scored_on_other_sizes_are_pointed_out(imported, source):
+    summary = imported(source({"t.csv": "arm,n_samples,acc\na,50,0.6\nb,500,0.3\n"}))
+    assert "n_samples: 50 (a) against 500 (b)" in warnings_of(summary)["different_evaluation"]
+
+
+def test_a_header_in_percent_has_no_fractions(imported, source):
+    assert imported(source({"t.csv": "arm,acc (%)\na,0.8\nb,15\n"}))["warnings"] == []
+
+
+def test_a_negative_gain_is_a_score(imported, source):
+    summary = imported(source({"t.csv": "arm,gain_acc\na,-1\nb,-3\n"}))
+    assert "unreadable" not in warnings_of(summary)
+
+
+def test_a_limit_that_is_a_share_is_not_rounded(imported, source):
+    summary = imported(source({"t.csv": "arm,limit,acc\na,0.1,0.6\nb,0.2,0.3\n"}))
+    assert "limit: 0.1 (a) against 0.2 (b)" in warnings_of(summary)["different_evaluation"]

@@ -25,6 +25,7 @@ from ablate.store.cells import CellFolder, CellSummary, QuestionScores
 from ablate.store.files import write_text
 from ablate.store.study import META, Study
 
+_MOST_FAULTS = 20
 _TOLD_AT_ONCE = ("non_finite", "similar_names", "grouped_runs")
 
 
@@ -62,6 +63,7 @@ def import_results(source: Path, out: Path, choices: Choices) -> tuple[Study, li
     _require_room(found, source)
     non_finite = list(_non_finite(found))
     _tidy(list(found.runs.values()))
+    _mark_unfinished(found)
     plan = _plan(found, source, out, choices)
     plan.warnings += [Notice(code="non_finite", message=message) for message in non_finite]
     if found.means:
@@ -81,6 +83,9 @@ def _require_results(found: Found, source: Path) -> None:
     cells = [cell for run in found.runs.values() for cell in run.cells.values()]
     if any(run.training for run in found.runs.values()) or any(cell.metrics for cell in cells):
         return
+    unread = found.damage + [line for line in found.skipped if line.endswith("is not a number")]
+    if cells and unread and (found.damage or not found.not_scores):
+        raise UserError(f"found no score with a value in {source}: {unread[0]}; write each as one number")
     if found.not_scores and not found.damage:
         kinds = listed(f"{name} is {kind}" for name, kind in found.not_scores.items())
         raise UserError(
@@ -135,6 +140,25 @@ def _tidy(runs: list[FoundRun]) -> None:
             run.cells |= {(step, name, None): FoundCell(damaged=True) for step, name in known if step == lost}
 
 
+def _mark_unfinished(found: Found) -> None:
+    """A run that stopped early would pull the table back to its last step, or stand in it untrained."""
+    some_ended = any(run.reached_end for run in found.runs.values())
+    last_steps = {
+        key: max((step for (step, _, _), cell in run.cells.items() if cell.metrics), default=None)
+        for key, run in found.runs.items()
+    }
+    trained_arms = {arm for (arm, _), step in last_steps.items() if step}
+    for (arm, seed), run in found.runs.items():
+        if run.state != "done":
+            continue
+        if some_ended and run.reached_end is False:
+            run.state = "running"
+            found.notes.append(f"{arm}/seed{seed} does not count: its log ends before its max_steps.")
+        elif last_steps[arm, seed] == 0 and arm in trained_arms:
+            run.state = "running"
+            found.notes.append(f"{arm}/seed{seed} does not count: it has no score after step 0.")
+
+
 def _plan(found: Found, source: Path, out: Path, choices: Choices) -> Plan:
     arms = list(dict.fromkeys(arm for arm, _ in found.runs))
     if choices.baseline and choices.baseline not in arms:
@@ -179,6 +203,11 @@ def _run(arm: str, seed: int, found: FoundRun, datasets: list[str]) -> Run:
 
 
 def _warnings(runs: list[Run], damage: list[str]) -> list[Notice]:
+    if len(damage) > _MOST_FAULTS + 1:
+        damage = [
+            *damage[:_MOST_FAULTS],
+            f"{len(damage) - _MOST_FAULTS:,} more faults, which the import lists",
+        ]
     warnings = [Notice(code="unreadable", message=f"Not imported in full: {fault}.") for fault in damage]
     if arms := dict.fromkeys(run.arm for run in runs if any(cell.repeat is not None for cell in run.cells)):
         message = (

@@ -110,7 +110,11 @@ def _read_folder(found: Found, folder: Path, cut: bool) -> FoundCell:
         found.skipped.append(f"{folder}: has no {SCORES}")
         return FoundCell()
     try:
-        metrics = {name: v for name, v in _read_scores(folder / SCORES).items() if found.is_score(name)}
+        metrics = {
+            name: value
+            for name, value in _read_scores(folder / SCORES).items()
+            if found.is_score(name) and found.is_possible(name, value, str(folder / SCORES))
+        }
         if cut:
             raise UserError(f"{folder / SCORES}: {ADVICE}")
     except UserError as error:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ablate.report.importers.names import Place
-from ablate.report.vocabulary import bookkeeping
+from ablate.report.vocabulary import bookkeeping, is_share
 from ablate.spec.plan import Direction, State
 from ablate.spec.reader.cells import plain_name
 from ablate.spec.reader.numbers import Ambiguous
@@ -35,6 +35,7 @@ class FoundRun:
     training: dict[int, dict[str, float]] = field(default_factory=dict)  # by step
     cut_short: bool = False  # its file could not be read to the end
     state: State = "done"
+    reached_end: bool | None = None  # of its schedule, if its log tells
 
 
 @dataclass
@@ -56,6 +57,13 @@ class Found:
             return True
         self.not_scores[name] = kind
         return False
+
+    def is_possible(self, metric: str, value: float, origin: str) -> bool:
+        """Scripts write an accuracy of -1 where they have none. Such a value is noted as damage."""
+        if value <= -1 and value.is_integer() and is_share(metric):
+            self.add_damage(Place(), f"{origin}: {metric} cannot be {value:g}, so it counts as missing")
+            return False
+        return True
 
     def run(self, place: Place) -> FoundRun:
         assert place.arm is not None, "every file has a name to call its arm by"
@@ -85,7 +93,7 @@ class Found:
     def add_score(self, place: Place, metric: str, value: float | None, origin: str) -> None:
         """Two values for one score mean that two results are not told apart."""
         cell = self.cell(place)
-        if value is None:
+        if value is None or not self.is_possible(metric, value, origin):
             return
         if cell.metrics.setdefault(metric, value) != value:
             raise Ambiguous(

@@ -1,15 +1,17 @@
 """One evaluation's scores as JSON: an object of numbers, or the `results` of lm-eval and lighteval."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ablate.report.importers.found import Found
 from ablate.report.importers.names import Place
-from ablate.report.importers.tables import NotScores, read_table
+from ablate.report.importers.tables import NotScores, conditions, read_table, with_split
 from ablate.report.units import listed
-from ablate.report.vocabulary import bookkeeping
+from ablate.report.vocabulary import bookkeeping, direction_of, split_of, words
+from ablate.spec.errors import UserError
 from ablate.spec.reader import read_json
 from ablate.spec.reader.numbers import number
 
@@ -23,7 +25,10 @@ def read_scores_json(found: Found, path: Path, place: Place) -> None:
     by_task = _section(content, "results")
     if by_task and all(isinstance(scores, dict) for scores in by_task.values()):
         return _read_tasks(found, path, place, content)
-    content = _section(content, "metrics") or content
+    split = content.get("split")
+    if isinstance(split, str):
+        place = replace(place, dataset=with_split(place.dataset, split))
+    content = _flat(_section(content, "metrics") or content)
     nested = [key for key, value in content.items() if isinstance(value, dict | list)]
     unread = f"what is nested under {listed(nested)} is not read"
     numbers = _numbers(content)
@@ -36,7 +41,23 @@ def read_scores_json(found: Found, path: Path, place: Place) -> None:
         found.skipped.append(f"{path}: {unread}")
     for name, value in scores.items():
         found.add_score(place, name, number(value, str(path)), str(path))
+    found.cell(place).settings |= conditions(content)
     return None
+
+
+def _flat(content: dict[str, Any]) -> dict[str, Any]:
+    """With `{"test": {"acc": 1}}` as `test_acc`, and with scores that are written as text as numbers."""
+    flat: dict[str, Any] = {}
+    for key, value in content.items():
+        if isinstance(value, dict) and len(words(key)) == 1 and split_of(key):
+            flat |= {f"{key}_{name}": inner for name, inner in value.items()}
+        else:
+            flat[key] = value
+    for key, value in flat.items():
+        if isinstance(value, str) and direction_of(key):
+            with suppress(UserError):  # such as the precision `bf16`
+                flat[key] = number(value, key)
+    return flat
 
 
 def _read_tasks(found: Found, path: Path, place: Place, content: dict[str, Any]) -> None:

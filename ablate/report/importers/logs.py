@@ -36,6 +36,7 @@ _ONLY_IN_LOGS = re.compile(
     re.IGNORECASE,
 )
 _COMPONENT = re.compile(r"(eval[/_]|val/)rewards/(?P<metric>[^/]+)(/mean)?")
+_DPO_REWARDS = ("chosen", "rejected", "margins")  # named like components, and on each run's own scale
 _HELD_OUT = [
     re.compile(r"val/(?P<metric>test_score)/(?P<dataset>.+)"),
     re.compile(r"val-core/(?P<dataset>.+)/(?P<metric>[^/]+/(mean@\d+|\w+@\d+/mean))"),
@@ -49,17 +50,35 @@ _NO_SCORE = re.compile(
 
 
 def is_log(columns: Iterable[str]) -> bool:
+    columns = list(columns)
+    may_be_chart = not column_called(("name", "run_name", "seed"), columns)
     return any(
-        _ONLY_IN_LOGS.fullmatch(plain_name(name.rpartition(" - ")[2])) or " - " in name for name in columns
+        _ONLY_IN_LOGS.fullmatch(plain_name(name.rpartition(" - ")[2])) or (may_be_chart and " - " in name)
+        for name in columns
     )
 
 
 def read_trainer_state(found: Found, path: Path, place: Place) -> None:
     match read_json(path):
-        case {"log_history": [*entries]} if all(isinstance(entry, dict) for entry in entries):
+        case {"log_history": [*entries]} as state if all(isinstance(entry, dict) for entry in entries):
             _add_rows(found, ((f"{path}: entry {i}", entry) for i, entry in enumerate(entries, 1)), place)
+            if entries and (ended := _reached_end(state)) is not None:
+                run = found.run(place)
+                run.reached_end = run.reached_end or ended  # each checkpoint has a state of its own
         case _:
             raise UserError(f"{path}: has no log_history")
+
+
+def _reached_end(state: Any) -> bool | None:
+    """Whether training ran to its end, or was stopped on purpose. None if the state does not tell."""
+    match state:
+        case {"stateful_callbacks": {"TrainerControl": {"args": {"should_training_stop": True}}}}:
+            return True
+        case {"log_history": [*_, {"train_runtime": _}]}:
+            return True
+        case {"global_step": int(step), "max_steps": int(planned)} if planned > 0:
+            return step >= planned
+    return None
 
 
 def read_history(found: Found, path: Path, rows: Iterable[tuple[str, dict[str, Any]]], place: Place) -> None:
@@ -106,7 +125,8 @@ def _add_rows(found: Found, rows: Iterable[tuple[str, dict[str, Any]]], place: P
             except UserError as error:
                 unread.setdefault(name, str(error))
                 continue
-            run, _, key = name.rpartition(" - ")  # a chart's export has `RUN - KEY` for each run
+            # A chart's export has `RUN - KEY` for each run.
+            run, _, key = ("", "", name) if run_column or seed_column else name.rpartition(" - ")
             if value is not None or is_non_finite(cell):
                 owner = named_place(run.removeprefix("Group: ")) if run else own
                 if owner.arm and row.get(f"{name}__MIN") != row.get(f"{name}__MAX"):
@@ -128,7 +148,8 @@ def _add(found: Found, place: Place, step: int, key: str, value: float) -> bool:
         key = plain_name(key)
     if match := next(filter(None, (pattern.fullmatch(key) for pattern in _HELD_OUT)), None):
         if not _NO_SCORE.fullmatch(match["metric"]) and found.is_score(match["metric"]):
-            if match.re is _COMPONENT and not may_be_unwanted(match["metric"]):
+            is_component = match.re is _COMPONENT and match["metric"] not in _DPO_REWARDS
+            if is_component and not may_be_unwanted(match["metric"]):
                 found.directions[match["metric"]] = "higher"
             dataset = match.groupdict().get("dataset") or place.dataset
             metrics = found.cell(replace(place, step=step, dataset=dataset)).metrics

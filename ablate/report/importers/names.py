@@ -8,6 +8,7 @@ from ablate.spec.errors import UserError, suggest
 STEP_FOLDER = re.compile(r"(?:global_)?(?:step|checkpoint|ckpt)[_-]?(\d+)", re.IGNORECASE)
 _SEED_FOLDER = re.compile(r"(?:seed[_=-]?|s)(\d+)", re.IGNORECASE)
 _RUN = re.compile(r"(.+)[_-](?:seed[_=-]?|s)(\d+)", re.IGNORECASE)
+_INNER_SEED = re.compile(r"(?:^|[_,-])seed[_=-]?(\d+)(?=[_,-]|$)", re.IGNORECASE)
 _FIELDS = {"arm": r"[^/]+?", "seed": r"\d+", "step": r"\d+", "dataset": r"[^/]+?"}
 
 
@@ -37,6 +38,9 @@ def run_place(parts: list[str], default_arm: str) -> Place:
         elif match := _RUN.fullmatch(part):
             arm.append(match[1])
             seed = int(match[2])
+        elif match := _INNER_SEED.search(part):  # `seed1_f1`, or Hydra's `reward=f1,seed=1`
+            arm.append((part[: match.start()] + part[match.end() :]).strip("_,-"))
+            seed = int(match[1])
         else:
             arm.append(part)
     if arm:

@@ -1,12 +1,16 @@
 """Which of the imported metrics the arms are ranked on, and which way is better for each."""
 
+import re
 from collections.abc import Iterable
 
 from ablate.report.importers.found import Found
 from ablate.report.metrics import stated_directions
+from ablate.report.units import listed
 from ablate.report.vocabulary import (
     direction_of,
     held_out,
+    is_benchmark,
+    is_of_another,
     is_plain_score,
     is_training_score,
     split_of,
@@ -18,7 +22,22 @@ from ablate.spec.plan import Direction
 Directions = dict[str, Direction | None]
 
 _PREFERRED_SPLITS = ("test", "eval", "dev", None)
-_COUNTABLE = {"correct", "solved", "resolved", "success", "pass", "match", "hits", "win", "errors"}
+_COUNTABLE = {
+    "correct",
+    "solved",
+    "resolved",
+    "success",
+    "pass",
+    "match",
+    "hits",
+    "win",
+    "errors",
+    "precision",
+}
+# The words of an RL trainer's log. Beside them, a bare `loss` is its objective.
+_OF_TRAINERS = {"reward", "rewards", "kl", "entropy", "lr", "learning", "grad"}
+_OVERALL = {"avg", "average", "mean", "overall"}
+_OBJECTIVES = {"policy", "pg", "actor", "critic", "value", "vf", "ppo", "grpo", "surrogate"}
 
 
 def directions_of(
@@ -28,19 +47,39 @@ def directions_of(
     higher, lower = ([_as_spelled(name, metrics) for name in names] for names in (higher, lower))
     stated = stated_directions(higher, lower, metrics, "--")
     known = {name: found.directions.get(name) or direction_of(name) for name in metrics}
+    averages = [name for name in metrics if words(name) and _OVERALL.issuperset(words(name))]
+    if all(is_benchmark(name) for name in metrics if name not in averages) and len(metrics) > len(averages):
+        known |= dict.fromkeys(averages, "higher")  # the last column of a paper's table
     counts = {name for name in _whole_numbers(found) if _COUNTABLE.issuperset(words(name))}
-    unranked = {name: None for name in metrics if name in counts or is_training_score(name)}
-    return known | unranked | stated
+    unranked = counts | _objectives(found, metrics) | set(filter(is_training_score, metrics))
+    return known | dict.fromkeys(name for name in metrics if name in unranked) | stated
+
+
+def _objectives(found: Found, metrics: list[str]) -> set[str]:
+    """The losses that training minimised. A lower one is no better model."""
+    in_log = any(_OF_TRAINERS.intersection(words(name)) for name in (*metrics, *found.not_scores))
+    losses = (name for name in metrics if "loss" in words(name))
+    return {n for n in losses if _OBJECTIVES.intersection(words(n)) or (in_log and words(n) == ["loss"])}
 
 
 def main_metric(found: Found, directions: Directions, datasets: list[str], wanted: str | None) -> str:
     """The table's name for `wanted`, or else for the held-out score that is most surely one."""
-    average = ""
+    average, ranked_on = "", held_out(datasets, None)
     if len(datasets) > 1:
-        ranked_on = held_out(datasets, None)
         average = f"{ranked_on[0]}_" if len(ranked_on) == 1 else "avg_"
     if wanted is None:
-        return average + _default(found, directions) if directions else ""
+        if not directions:
+            return ""
+        scored_on = _benchmarks_of(found, ranked_on)
+        name = _default(found, directions, scored_on)
+        if 0 < len(scored_on.get(name, ())) < len(ranked_on):
+            first, lacking = scored_on[name][0], [d for d in ranked_on if d not in scored_on[name]]
+            found.notes.append(
+                f"There is no {name} for {listed(lacking)}, so the table is on {first} alone. "
+                "Choose another benchmark with --metric."
+            )
+            return f"{first}_{name}"
+        return average + name
     prefixes = ["avg_", *(f"{dataset}_" for dataset in datasets)] if average else [""]
     names = [prefix + name for prefix in prefixes for name in directions]
     wanted = _as_spelled(wanted, [*directions, *names])
@@ -49,28 +88,53 @@ def main_metric(found: Found, directions: Directions, datasets: list[str], wante
     return wanted if wanted in names else average + wanted
 
 
-def _default(found: Found, directions: Directions) -> str:
-    whole = _whole_numbers(found)
+def _benchmarks_of(found: Found, datasets: list[str]) -> dict[str, list[str]]:
+    """For each metric, those of `datasets` on which some run has it, or which have no score at all."""
+    cells = [(key[1], cell) for run in found.runs.values() for key, cell in run.cells.items()]
+    pairs = {(dataset, name) for dataset, cell in cells for name in cell.metrics}
+    # A benchmark without any score is a gap, and must show as one.
+    gaps = set(datasets) - {dataset for dataset, _ in pairs}
+    names = {name for dataset, name in pairs if dataset in datasets}
+    return {name: [d for d in datasets if (d, name) in pairs] + sorted(gaps) for name in names}
+
+
+def _default(found: Found, directions: Directions, scored_on: dict[str, list[str]]) -> str:
+    whole = _whole_numbers(found) | _flags(found)
 
     def doubt(name: str) -> tuple[bool | int, ...]:
         """Of metrics that are equal in this, the first counts."""
-        if is_training_score(name):
+        if is_training_score(name) or name not in scored_on:
             return (True,)
         split = split_of(name)
-        is_known = direction_of(name) is not None or name in found.wanted
+        is_average = _OVERALL.issuperset(words(name)) and directions[name] is not None
+        is_known = direction_of(name) is not None or name in found.wanted or is_average
         is_loss = "loss" in words(name)
         place = _PREFERRED_SPLITS.index(split if split in _PREFERRED_SPLITS else None)
         return (
             False,
+            is_of_another(name) and name not in found.wanted,
             directions[name] is None,
             is_loss,
             name in whole,
             place,
             not is_known,
-            not is_plain_score(name),
+            not (is_plain_score(name) or is_average),
+            -len(scored_on[name]),
+            not (is_average or "overall" in words(name)),
+            bool(re.search(r"(pass|best)[\W_]*(at[\W_]*)?(?!1\b)\d", name.lower())),  # of several tries
         )
 
-    return min(directions, key=doubt)
+    chosen = min(directions, key=doubt)
+    rivals = [name for name in directions if name != chosen and doubt(name) == doubt(chosen)]
+    if rivals and directions[chosen]:
+        found.notes.append(f"{chosen} is the first of several scores. For {listed(rivals)}, give --metric.")
+    return chosen
+
+
+def _flags(found: Found) -> set[str]:
+    """The metrics that are 1 wherever they appear, as `success` is where it says that a job ran."""
+    scores = [item for run in found.runs.values() for c in run.cells.values() for item in c.metrics.items()]
+    return {name for name, _ in scores} - {name for name, value in scores if value != 1}
 
 
 def _whole_numbers(found: Found) -> set[str]:

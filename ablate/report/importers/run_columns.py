@@ -9,6 +9,7 @@ from ablate.spec.plan import State
 from ablate.spec.reader.cells import plain_name
 from ablate.spec.reader.numbers import Ambiguous
 
+STATE_COLUMNS = ("state", "status", "run_state", "run_status", "job_state", "job_status")
 _NAMES = ("run_name", "name", "display_name", "run")
 _LIKE_ARMS = (
     "method",
@@ -22,9 +23,10 @@ _LIKE_ARMS = (
     *_NAMES,
 )
 _STATES: dict[str, State] = {
-    **dict.fromkeys(("crashed", "failed", "error"), "failed"),
-    **dict.fromkeys(("killed", "cancelled", "canceled", "preempted"), "cancelled"),
-    **dict.fromkeys(("running", "pending", "queued"), "running"),
+    **dict.fromkeys(("crashed", "crash", "failed", "fail", "failure", "error", "errored"), "failed"),
+    **dict.fromkeys(("oom", "out_of_memory", "timeout", "timed_out", "node_fail"), "failed"),
+    **dict.fromkeys(("killed", "cancelled", "canceled", "preempted", "aborted", "interrupted"), "cancelled"),
+    **dict.fromkeys(("running", "pending", "queued", "in_progress", "incomplete", "unfinished"), "running"),
     "diverged": "diverged",
 }
 
@@ -70,5 +72,7 @@ def named_place(name: Any) -> Place:
 
 def unfinished(row: Mapping[str, Any]) -> State | None:
     """The state of the row's run, if it says that the run did not finish."""
-    column = column_called(("state", "status"), row)
-    return _STATES.get(str(row[column]).lower()) if column else None
+    column = column_called(STATE_COLUMNS, row)
+    said = str(row[column]).lower() if column else ""
+    # A cause may follow, as in `failed (OOM)` and SLURM's `CANCELLED by 1000`.
+    return _STATES.get(plain_name(said)) or _STATES.get(re.split(r"[ :(]", said)[0])

@@ -13,6 +13,7 @@ from ablate.report.importers.json_scores import read_scores_json
 from ablate.report.importers.logs import read_trainer_state
 from ablate.report.importers.names import Pattern, Place, run_place
 from ablate.report.importers.tables import NotScores, read_table
+from ablate.report.vocabulary import is_benchmark, split_of, words
 from ablate.spec.errors import UserError
 from ablate.spec.reader import ROW_SUFFIXES, read_text
 
@@ -28,6 +29,10 @@ def scan(source: Path, pattern: Pattern | None, wanted: Collection[str] = ()) ->
     root = source if source.is_dir() else source.parent
     paths = list(_files(found, source)) if source.is_dir() else [source]
     cut = seems_cut(path for path in paths if path.suffix.lower() in _TABLES)
+    # Beside a folder `code`, the folder `math` is an arm.
+    tables = (path.relative_to(root).with_suffix("") for path in paths if path.suffix.lower() in _TABLES)
+    named = [any(map(is_benchmark, table.parts)) for table in tables if len(table.parts) > 1]
+    by_benchmark = bool(named) and all(named)
     folders: dict[Path, Place] = {}
     for path in paths:
         relative = path.relative_to(root)
@@ -40,7 +45,7 @@ def scan(source: Path, pattern: Pattern | None, wanted: Collection[str] = ()) ->
                 guess = replace(guess, dataset=None, repeat=None)  # the folder's name means something else
             folders.setdefault(path.parent, given.over(guess))
         else:
-            place = given.over(_file_place(relative, root))
+            place = given.over(_file_place(relative, root, by_benchmark))
             try:
                 _read_file(found, path, place, named=bool(pattern) or path == source, cut=path in cut)
             except NotScores as error:
@@ -90,11 +95,26 @@ def _has_log_history(path: Path) -> bool:
     return '"log_history"' in read_text(path)
 
 
-def _file_place(relative: Path, root: Path) -> Place:
+def _file_place(relative: Path, root: Path, by_benchmark: bool) -> Place:
+    """With `by_benchmark`, a file or folder that has a well-known benchmark's name is that benchmark."""
     parts = [part for part in relative.parts[:-1] if part not in _MERE_FOLDERS]
-    if relative.name != TRAINER_STATE and relative.stem.lower() not in _MERE_FILES:
+    if relative.name == TRAINER_STATE:
+        return run_place(parts, root.resolve().name)
+    if not _MERE_FILES.issuperset(words(relative.stem) or [""]):
         parts.append(relative.stem)
+    # As arms, `f1/train` and `f1/test` would be compared with each other.
+    for index, part in reversed(list(enumerate(parts))):
+        dataset = part if by_benchmark and is_benchmark(part) else _split_in(part)
+        others = run_place(parts[:index] + parts[index + 1 :], "")
+        if dataset and others.arm:
+            return Place(dataset=dataset).over(others)
     return run_place(parts, root.resolve().name)
+
+
+def _split_in(name: str) -> str | None:
+    """The split that a file or folder is named for, as `test_results` is."""
+    rest = [word for word in words(name) if word not in _MERE_FILES]
+    return rest[0] if len(rest) == 1 and split_of(rest[0]) else None
 
 
 def _natural(name: str) -> list[str]:

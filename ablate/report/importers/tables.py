@@ -2,7 +2,9 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -12,21 +14,38 @@ from ablate.report.importers.endings import ADVICE
 from ablate.report.importers.found import Found
 from ablate.report.importers.logs import STEP_COLUMNS, is_log, read_history
 from ablate.report.importers.names import Place
-from ablate.report.importers.run_columns import OneArm, column_called, name_column, named_place, unfinished
-from ablate.report.vocabulary import direction_of, is_training_score
+from ablate.report.importers.run_columns import (
+    STATE_COLUMNS,
+    OneArm,
+    column_called,
+    name_column,
+    named_place,
+    unfinished,
+)
+from ablate.report.vocabulary import direction_of, is_training_score, split_of, words
 from ablate.spec.errors import UserError
 from ablate.spec.reader import read_rows
 from ablate.spec.reader.cells import plain_name
-from ablate.spec.reader.numbers import is_non_finite, number, whole
+from ablate.spec.reader.numbers import Ambiguous, is_non_finite, number, whole
 
 Rows = Iterable[tuple[str, dict[str, Any]]]
+Placed = tuple[str, dict[str, Any], Place]
 
 _ROLES = {
     **{role: role for role in ("arm", "seed", "step", "dataset", "metric", "value")},
     "benchmark": "dataset",
     "global_step": "step",
 }
-_AVERAGES = {"avg", "average", "mean"}
+_LIKE_DATASETS = ("task", "task_name", "dataset_name", "data_source", "eval_set", "test_set")
+_LIKE_SEEDS = ("random_seed", "train_seed", "training_seed")
+_LIKE_SPLITS = ("phase", "stage", "subset", "set", "partition")
+_SUMMARIES = {"avg", "average", "mean", "overall", "total", "macro", "micro", "median", "std", "sd"}
+_LAST_STEPS = {"final", "last", "latest", "end", "best", "-1"}
+_LABELLED = re.compile(r"(?:seed|s|(?:global_)?step|checkpoint|ckpt)[ _=-]?(\d+)", re.IGNORECASE)
+_CONDITION = re.compile(
+    r"(n|num|eval|test)_(samples|examples|questions|problems)|(n_|num_)?(shots?|fewshot)|limit"
+)
+_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _DERIVED = {"n_complete"}
 _STATISTICS = {"min", "max", "mean", "median", "best", "last", "final", "total"}
 
@@ -44,6 +63,8 @@ def read_table(found: Found, path: Path, place: Place, cut: bool = False) -> Non
     columns = list(first[1])
     roles = {_ROLES[plain_name(name)]: name for name in columns if plain_name(name) in _ROLES}
     step = column_called(STEP_COLUMNS, columns)
+    if is_training_score(place.dataset or "") and any(map(split_of, columns)):
+        place = replace(place, dataset=None)  # a `train.csv` whose columns name their own splits
     if step and is_log(columns) and "arm" not in roles:
         return read_history(found, path, chain([first], rows), place)
     if not roles.keys() & {"arm", "seed", "step", "metric"}:
@@ -51,12 +72,20 @@ def read_table(found: Found, path: Path, place: Place, cut: bool = False) -> Non
     if ("metric" in roles) != ("value" in roles):
         has, lacks = ("metric", "value") if "metric" in roles else ("value", "metric")
         raise NotScores(f"{path}: has a {has} column but no {lacks} column, and a tidy table needs both")
-    further = {"step": step, "split": column_called(["split"], columns)}
+    further = {
+        "step": step,
+        "seed": column_called(_LIKE_SEEDS, columns),
+        "split": column_called(["split"], columns) or _split_column(first[1]),
+    }
     if not ("arm" in roles or step):  # a row is a run
         further |= {"run": name_column(first[1])}
+    if "arm" in roles or further.get("run") or "seed" not in roles:  # or else the tasks may be the arms
+        further["dataset"] = _text_column(_LIKE_DATASETS, first[1], lambda text: any(map(str.isalpha, text)))
     styled = not any(name.islower() for name in roles.values())
     roles = {role: name for role, name in further.items() if name} | roles
-    others = [name for name in columns if name not in roles.values()]
+    others = [
+        name for name in columns if name not in (*roles.values(), column_called(STATE_COLUMNS, columns))
+    ]
     rows = chain([first], rows)
     if cut and columns[-1].lower() not in _DERIVED:
         rows = _without_last_cell(found, rows, columns[-1])
@@ -66,13 +95,17 @@ def read_table(found: Found, path: Path, place: Place, cut: bool = False) -> Non
         scores = [name for name in names if found.is_score(name)]
         meanings = _score_columns(scores, split=not roles.keys() & {"dataset", "split"})
         return _read_wide(found, placed, {names[name]: meaning for name, meaning in meanings.items()})
-    found.skipped += [f"{path}: the column {name}" for name in others]
+    stated = column_called(("higher_is_better", "lower_is_better"), others)
+    found.skipped += [f"{path}: the column {name}" for name in others if name != stated]
     for where, row, at in placed:
         metric = _label(row.get(roles["metric"]))
         if not metric:
             found.skipped.append(f"{where}: names no metric")
         elif found.is_score(metric):
             found.add_score(at, metric, _score(found, row.get(roles["value"]), where), where)
+            if stated and (holds := _BOOLEANS.get(_label(row.get(stated)).lower())) is not None:
+                is_higher = holds == plain_name(stated).startswith("higher")
+                found.directions[metric] = "higher" if is_higher else "lower"
     return None
 
 
@@ -90,49 +123,132 @@ def _without_last_cell(found: Found, rows: Rows, column: str) -> Iterator[tuple[
         yield last[0], last[1] | {column: None}
 
 
-def _placed(
-    found: Found, rows: Rows, roles: dict[str, str], place: Place
-) -> Iterator[tuple[str, dict[str, Any], Place]]:
+def _placed(found: Found, rows: Rows, roles: dict[str, str], place: Place) -> Iterator[Placed]:
+    """The rows of finished runs, each with its place. A fault is raised after the rows before it."""
+    placed, fault = [], None
     one_arm = OneArm()
-    for where, row in rows:
-        cells = {role: row.get(name) for role, name in roles.items()}
-        if all(_label(value).lower() == name.lower() for name, value in row.items()):
-            continue  # the header again, where tables were joined
-        if blank := next(
-            (role for role in ("arm", "dataset") if role in cells and not _label(cells[role])), None
-        ):
-            found.skipped.append(f"{where}: names no {blank}")
-            continue
-        if _label(cells.get("dataset")).lower() in _AVERAGES:
-            found.skipped.append(f"{where}: an average, which is computed again")
-            continue
-        try:
-            seed, step = (whole(cells.get(role), f"{where}, column {role}") for role in ("seed", "step"))
-        except UserError as error:
-            found.skipped.append(str(error))
-            continue
-        if step is None and "step" in roles and "arm" not in roles:
-            found.skipped.append(f"{where}: names no step")
-            continue
-        arm, dataset = (_label(cells.get(role)) or None for role in ("arm", "dataset"))
-        split = _label(cells.get("split"))
-        if split and (dataset is None or is_training_score(split)):
-            dataset = "_".join(filter(None, [dataset or place.dataset, split]))
-        at = Place(arm, seed, step, dataset).over(named_place(cells.get("run"))).over(place)
-        if not roles.keys() & {"arm", "run"}:
-            one_arm.check(row, at, where)
+    try:
+        for where, row in rows:
+            if at := _place_of(found, where, row, roles, place):
+                if not roles.keys() & {"arm", "run"}:
+                    one_arm.check(row, at, where)
+                placed.append((where, row, at))
+    except UserError as error:
+        fault = error
+    for where, row, at in _without_blanks(found, placed):
         if state := unfinished(row):
             found.add_unfinished(at, state, where)
+        else:
+            if kept := conditions(row, with_epoch=at.step is None):
+                found.cell(at).settings |= kept
+            yield where, row, at
+    if fault:
+        raise fault
+
+
+def _place_of(
+    found: Found, where: str, row: dict[str, Any], roles: dict[str, str], place: Place
+) -> Place | None:
+    """Whose scores a row holds. A row without a place is listed, and in every report if scores are lost."""
+    cells = {role: row.get(name) for role, name in roles.items()}
+    if all(_label(value).lower() == name.lower() for name, value in row.items()):
+        return None  # the header again, where tables were joined
+    if any(_is_summary(cells.get(role)) for role in ("dataset", "seed", "step")):
+        found.skipped.append(f"{where}: an average, which is computed again")
+        return None
+    if blank := next(
+        (role for role in ("arm", "dataset") if role in cells and not _label(cells[role])), None
+    ):
+        found.add_damage(Place(), f"{where}: names no {blank}")
+        return None
+    if _label(cells.get("step")).lower() in _LAST_STEPS:
+        raise Ambiguous(f"{where}: the step is {cells['step']}; write its number, or remove the column")
+    try:
+        seed = whole(_unlabelled(cells.get("seed")), f"{where}, column seed")
+        step = whole(_unlabelled(cells.get("step")), f"{where}, column step")
+    except UserError as error:
+        found.add_damage(Place(), str(error))
+        return None
+    if step is None and "step" in roles and "arm" not in roles:
+        found.skipped.append(f"{where}: names no step")
+        return None
+    arm, dataset = (_label(cells.get(role)) or None for role in ("arm", "dataset"))
+    split = _label(cells.get("split"))
+    if split and dataset is None:
+        dataset = split if place.dataset in (None, split) else f"{place.dataset}_{split}"
+    elif split:
+        dataset = with_split(dataset, split)
+    return Place(arm, seed, step, dataset).over(named_place(cells.get("run"))).over(place)
+
+
+def _without_blanks(found: Found, placed: list[Placed]) -> Iterator[Placed]:
+    """A blank is seed 0 or step 0 only where no other row of its arm or run has a number there."""
+    seeds: dict[str | None, dict[int, None]] = defaultdict(dict)
+    for _, _, at in placed:
+        if at.seed is not None:
+            seeds[at.arm][at.seed] = None
+    trained = {(at.arm, at.seed) for _, _, at in placed if at.step}
+    for where, row, at in placed:
+        if at.seed is None and seeds[at.arm] and at.step == 0:  # the start policy of all its seeds
+            yield from ((where, row, replace(at, seed=seed)) for seed in seeds[at.arm])
+        elif at.seed is None and seeds[at.arm]:
+            found.add_damage(Place(), f"{where}: names no seed, though other rows of {at.arm} do")
+        elif at.step is None and (at.arm, at.seed) in trained:
+            raise Ambiguous(f"{where}: names no step, though other rows of its run do; write its number")
         else:
             yield where, row, at
 
 
+def with_split(dataset: str | None, split: str) -> str | None:
+    """The benchmark's name, marked if `split` is for training or choosing."""
+    if split_of(split) not in ("train", "dev") or split_of(dataset or "") == split_of(split):
+        return dataset
+    return f"{dataset}_{split}" if dataset else split
+
+
+def conditions(row: dict[str, Any], with_epoch: bool = True) -> dict[str, Any]:
+    """What a row says of how its scores were measured. The report warns where arms differ in it."""
+    found = {}
+    for name, value in row.items():
+        plain = plain_name(name)
+        if _CONDITION.fullmatch(plain) or (with_epoch and plain == "epoch"):
+            with suppress(UserError, Ambiguous):
+                if (figure := number(value, name)) is not None:
+                    is_whole = figure.is_integer() or plain == "epoch"  # trainers log 2.99 for 3
+                    found[plain] = round(figure) if is_whole else figure
+    return found
+
+
+def _is_summary(value: Any) -> bool:
+    """Whether a cell marks its row as made from the others, as `Avg.` and `macro avg` do."""
+    found = words(_label(value))
+    return bool(found) and _SUMMARIES.issuperset(found) and not {"macro", "micro"}.issuperset(found)
+
+
+def _unlabelled(value: Any) -> Any:
+    """`1` for `seed1`, and `50` for `checkpoint-50`."""
+    match = _LABELLED.fullmatch(value) if isinstance(value, str) else None
+    return match[1] if match else value
+
+
+def _split_column(row: dict[str, Any]) -> str | None:
+    """A column such as `phase` that holds `train` or `test`, unless the scores' names tell their splits."""
+    if any(split_of(name) and direction_of(name) for name in row):
+        return None
+    return _text_column(_LIKE_SPLITS, row, lambda text: len(words(text)) == 1 and split_of(text))
+
+
+def _text_column(names: Iterable[str], row: dict[str, Any], fits: Callable[[str], Any]) -> str | None:
+    return column_called(names, (name for name, value in row.items() if fits(_label(value))))
+
+
 def _read_wide(
     found: Found,
-    rows: Iterable[tuple[str, dict[str, Any], Place]],
+    rows: Iterable[Placed],
     columns: dict[str, tuple[str | None, str]],
 ) -> None:
     unread: dict[str, list[str]] = {name: [] for name in columns}
+    garbled: dict[str, str] = {}  # scores such as `0.6 ± 0.1`, whose loss every report must name
     count = 0
     try:
         for where, row, place in rows:
@@ -142,9 +258,12 @@ def _read_wide(
                     value = _finite(row.get(name), f"{where}, column {name}")
                 except UserError as error:
                     unread[name].append(str(error))
+                    if direction_of(name) and re.match(r"\W*\d", _label(row.get(name))):
+                        garbled.setdefault(name, str(error))
                     value = None
                 found.add_score(replace(place, dataset=dataset or place.dataset), metric, value, where)
     finally:
+        found.damage += garbled.values()
         for errors in unread.values():  # a column of text is named once
             found.skipped += errors[:1] if len(errors) == count else errors
 
