@@ -81,6 +81,8 @@ class Comparability:
 
 def mixed_scales(runs: Sequence[RunResults], base: str, datasets: Sequence[str]) -> str | None:
     """Return a phrase that says so, if some runs' scores look like fractions and others like percentages."""
+    if "%" in base:  # the header says that all are percentages
+        return None
     # A run's largest score tells its scale, so one that collapsed from 40 to 0.4 is no fraction.
     tops = [
         max((checkpoint.scores.get(dataset, {}).get(base, 0) for checkpoint in results.history), default=0)

@@ -3,6 +3,7 @@
 import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from statistics import median_high
 from typing import Any
 
 from ablate.report.comparability import ONE_SCALE, mixed_scales
@@ -160,9 +161,24 @@ def _selection(table: Table) -> Warnings:
         short = [f"{label} ({step})" for label, step in steps.items() if step < longest]
         if short:
             yield "unequal_budget", f"Some runs are taken up to step {longest}, but not {listed(short)}."
+    yield from _early_horizon(table)
     if view.select == "best" and reached and view.select_on in (None, *table.metric.datasets):
         cause = "Checkpoints are picked on the data they are scored on, which flatters."
         yield "selected_on_test", f"{cause} Pick on another benchmark with --select_on."
+
+
+def _early_horizon(table: Table) -> Warnings:
+    """Name the runs that stopped early, and so pull the whole table back to their step."""
+    horizon = table.selection.horizon
+    ends = {r.run.label: max(table.metric.curve(r.checkpoints)) for r in table.selection.reached}
+    if horizon is None or table.view.horizon is not None or not ends:
+        return
+    usual = median_high(ends.values())
+    if 2 * horizon <= usual:
+        short = [label for label, end in ends.items() if 2 * end <= usual]
+        cause = f"there is no later score of {listed(short)}" if short else "no later step has a score of all"
+        advice = f"Most runs reach step {usual}, where the order may differ; see --horizon {usual}."
+        yield "early_horizon", f"The table is at step {horizon}, since {cause}. {advice}"
 
 
 def _question_sets(table: Table) -> Warnings:

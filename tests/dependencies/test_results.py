@@ -10,7 +10,7 @@ from ablate.launch.gc import find_garbage, free
 from ablate.planning.fork import plan_fork
 from ablate.planning.planner import save
 from ablate.scheduling.graph import graph_of
-from ablate.scheduling.scheduler import Scheduler
+from ablate.scheduling.scheduler import Scheduler, states, take_snapshot
 from ablate.spec.errors import UserError
 from ablate.store.study import Study
 from tests.jobs import execute
@@ -109,6 +109,18 @@ def test_a_fork_is_made_again_from_its_new_parent(project):
     assert training_states(study) == ["ready", "ready", "waiting"]
     of_parent, _, of_fork = execute(study)
     assert of_fork.provenance()["continues"] == parent.id and weights(of_fork) != weights(of_parent)
+
+
+@pytest.mark.parametrize("state", ["diverged", "failed", "pending"])
+def test_a_fork_does_not_wait_for_a_parent_that_has_saved_its_checkpoint(project, state):
+    study = project.study()
+    study = save(plan_fork(study, study.plan.runs[:1], 2, ["train.learning_rate=0.01"], "late", False))
+    parent = study.run_folder(study.plan.runs[0])
+    shutil.rmtree(parent.final)
+    parent.update(state=state)
+    graph = graph_of(study)
+    (fork,) = (job for job in graph.values() if job.stage == "train" and job.run.fork)
+    assert states(graph, take_snapshot(graph))[fork] == "ready"
 
 
 def test_two_forks_at_once_are_both_kept(project):
