@@ -59,7 +59,8 @@ def _earlier_files(out: Path, plan: Plan) -> set[Path]:
         raise UserError(f"--out {out} holds something else; choose a new folder")
     study = Study(out, earlier)
     files = {path for run in earlier.runs for path in _files_of(study, run)}
-    if isinstance(names := try_json(out / WRITTEN), list):  # it only narrows, since it may be a stranger's
+    names = try_json(out / WRITTEN)
+    if isinstance(names, list):  # it only narrows, since it may be a stranger's
         files = files & {out / str(name) for name in names}
     files.add(out / WRITTEN)
     # What lies behind a link is not in this folder.

@@ -79,12 +79,12 @@ _BOOKKEEPING = {
 
 
 def words(name: str) -> list[str]:
-    """`["pass", "at", "1"]` for `pass_at_1`, `passAt 1` and the like."""
+    """Return `["pass", "at", "1"]` for `pass_at_1`, `passAt 1` and the like."""
     return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", "_", name).lower())
 
 
 def bookkeeping(name: str) -> str | None:
-    """What a column holds if that is no measure of a model, such as "a count"; otherwise None."""
+    """Return what a column holds if that is no measure of a model, such as "a count"; otherwise None."""
     text = "_".join(words(name))
     kind = next((kind for kind, form in _BOOKKEEPING.items() if re.fullmatch(form, text)), None)
     # `pass@k`, `acc_best_of_n` and `acc_5_shot` are scores.
@@ -94,26 +94,20 @@ def bookkeeping(name: str) -> str | None:
 
 
 def direction_of(name: str) -> Direction | None:
-    """The better direction of a score with a well-known name, such as `accuracy` or `perplexity`."""
-    if marked := marked_direction(name):
-        return marked
+    """Return the better direction of a score with a well-known name, such as `accuracy` or `perplexity`."""
+    text = "_".join(words(name))
+    lower, higher = ("↓" in name or "lower_is_better" in text), ("↑" in name or "higher_is_better" in text)
+    if lower != higher:  # as in `FID ↓`
+        return "lower" if lower else "higher"
     parts = _telling_words(name)
     found = {*parts, *(word.rstrip("0123456789") for word in parts)}
     if found & (_COSTS | _DOUBTS | _NEGATIONS | _MACHINERY) or {"self", "bleu"} <= found:
         return None
     if found & _LOWER:  # `gsm8k_error` is an error, and `error_recovery` is not
         is_error_bar = found & _HIGHER  # as `acc_error` may be
-        return (
-            "lower" if not is_error_bar and (parts[-1] in _LOWER or found <= _LOWER | _BENCHMARKS) else None
-        )
+        is_main = parts[-1] in _LOWER or found <= _LOWER | _BENCHMARKS
+        return "lower" if is_main and not is_error_bar else None
     return "higher" if found & _HIGHER or parts == ["score"] or is_benchmark(name) else None
-
-
-def marked_direction(name: str) -> Direction | None:
-    """The direction that a header states, as `FID ↓` and `score (lower is better)` do."""
-    text = "_".join(words(name))
-    lower, higher = ("↓" in name or "lower_is_better" in text), ("↑" in name or "higher_is_better" in text)
-    return None if lower == higher else "lower" if lower else "higher"
 
 
 def is_benchmark(name: str) -> bool:
@@ -156,19 +150,19 @@ def may_be_unwanted(name: str) -> bool:
 
 
 def split_of(name: str) -> Split | None:
-    """The part of the data that a benchmark or a score is named for, as `train_acc` is."""
+    """Return the part of the data that a benchmark or a score is named for, as `train_acc` is."""
     found = words(name)
     return next((split for split, marks in _SPLITS.items() if marks.intersection(found)), None)
 
 
 def is_training_score(name: str) -> bool:
-    """`train_acc` is one. `post_training_acc` is not."""
+    """Whether it was measured on training data, as `train_acc` was and `post_training_acc` was not."""
     found = words(name)
     return split_of(name) == "train" and not {"pre", "post", "before", "after", "test"}.intersection(found)
 
 
 def held_out(datasets: Sequence[str], used_for_choosing: Sequence[str] | None) -> list[str]:
-    """The benchmarks that a verdict rests on. An empty `used_for_choosing` says that all are held out."""
+    """Return the benchmarks that a verdict rests on: all of them, if `used_for_choosing` is empty."""
     if used_for_choosing is not None and not used_for_choosing:
         return list(datasets)
     untrained = [name for name in datasets if not is_training_score(name)]

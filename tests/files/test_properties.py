@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import ablate
 from ablate.planning.hydra.overrides import parse, quoted
 from ablate.planning.identity.ids import run_identity
-from ablate.report.importers.assemble import Choices, import_results
+from ablate.report.importers.core.assemble import Choices, import_results
 from ablate.spec.config import Config
 from ablate.spec.errors import UserError
 from ablate.spec.ids import digest

@@ -39,7 +39,7 @@ def main(words: list[str]) -> int:
     arguments = build_parser().parse(words)
 
     from ablate.report.findings import coverage_findings
-    from ablate.report.importers.assemble import Choices, import_results
+    from ablate.report.importers.core.assemble import Choices, import_results
     from ablate.report.publish import publish
     from ablate.report.render.grid import printable
     from ablate.report.units import counted, listed

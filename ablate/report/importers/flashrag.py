@@ -2,14 +2,19 @@
 
 import json
 import re
-from collections import defaultdict
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ablate.report.importers.endings import ADVICE, seems_cut
-from ablate.report.importers.found import Found, FoundCell
-from ablate.report.importers.names import STEP_FOLDER, Place, run_place
+from ablate.report.importers import CUT_ADVICE, File, Found, FoundCell, Place
+from ablate.report.importers.core.names import (
+    STEP_FOLDER,
+    run_place,
+)
+from ablate.report.importers.core.scan import seems_cut
+from ablate.report.results import grouped
 from ablate.spec.errors import UserError
 from ablate.spec.reader import read_json, read_text, read_yaml
 from ablate.spec.reader.numbers import Ambiguous, number
@@ -26,15 +31,38 @@ _SETTINGS = (
 )  # fmt: skip
 
 
-def is_result_folder(folder: Path) -> bool:
-    """An evaluation writes its config when it starts, so a folder may be one and have no score."""
+def claims(file: File) -> bool:
+    """Whether it is a file of a result folder. One that has only begun has a config, and no score."""
+    folder = file.path.parent
+    if file.path.name not in FILES:
+        return False
     if (folder / SCORES).exists():
         return True
     named = _STAMPED.fullmatch(folder.name) or STEP_FOLDER.fullmatch(folder.parent.name)
     return (folder / CONFIG).exists() and bool(named or "dataset_name" in _config(folder))
 
 
-def folder_place(folder: Path, source: Path) -> Place:
+def read_together(found: Found, files: list[File]) -> None:
+    """Read each folder once. Of the retries of one evaluation, the latest with a score counts."""
+    places: dict[Path, Place] = {}
+    for file in files:
+        guess = _folder_place(file.path.parent, file.root)
+        if file.folder_in_pattern:  # its name means something else
+            guess = replace(guess, dataset=None, repeat=None)
+        places.setdefault(file.path.parent, file.given.over(guess))
+    cut = seems_cut(folder / SCORES for folder in places)
+    cells = {folder: _read_folder(found, folder, cut=folder / SCORES in cut) for folder in places}
+    for place, folders in grouped((place, folder) for folder, place in places.items()).items():
+        folders.sort(key=_time)
+        scored = [folder for folder in folders if cells[folder].metrics]
+        if len(scored) > 1 and not all(map(_time, scored)):
+            raise Ambiguous(f"{scored[0]} and {scored[1]} are the same cell; tell them apart with --pattern")
+        kept = (scored or folders)[-1]
+        found.put(place, cells[kept])
+        found.skipped += [f"{folder}: a retry; {kept.name} counts" for folder in folders if folder != kept]
+
+
+def _folder_place(folder: Path, source: Path) -> Place:
     parts = list(folder.relative_to(source).parts)
     if stamped := _STAMPED.fullmatch(folder.name):
         note = stamped["note"] or ""
@@ -59,41 +87,24 @@ def folder_place(folder: Path, source: Path) -> Place:
     return Place(dataset=folder.name).over(run_place(parts[:-1], source.name))
 
 
-def read_folders(found: Found, places: dict[Path, Place]) -> None:
-    tries = defaultdict(list)
-    for folder, place in places.items():
-        tries[place].append(folder)
-    cut = seems_cut(folder / SCORES for folder in places)
-    cells = {folder: _read_folder(found, folder, cut=folder / SCORES in cut) for folder in places}
-    for place, folders in tries.items():
-        folders.sort(key=_time)
-        scored = [folder for folder in folders if cells[folder].metrics]
-        if len(scored) > 1 and not all(map(_time, scored)):
-            raise Ambiguous(f"{scored[0]} and {scored[1]} are the same cell; tell them apart with --pattern")
-        kept = (scored or folders)[-1]
-        found.put(place, cells[kept])
-        found.skipped += [f"{folder}: a retry; {kept.name} counts" for folder in folders if folder != kept]
-
-
-def read_predictions(path: Path) -> list[dict[str, Any]]:
-    """`intermediate_data.json` as traces."""
+def _read_traces(path: Path) -> list[dict[str, Any]]:
+    """Read `intermediate_data.json` as traces, if it is there."""
     traces = []
-    content = read_json(path)
+    content = read_json(path) if path.exists() else []
     for item in content if isinstance(content, list) else [content]:
         match item:
             case {"id": question_id, "output": {"metric_score": dict(scores)} as output}:
                 text = str(output.get("final_response") or output.get("pred") or "")
-                traces.append(
-                    {
-                        "id": str(question_id),
-                        "sample": 0,
-                        "prompt": str(item.get("question", "")),
-                        "turns": [{"text": text, "observation": None}],
-                        "metrics": {name: number(value, str(path)) for name, value in scores.items()},
-                        "pred": str(output.get("pred") or ""),
-                        "golden_answers": _plain(item.get("golden_answers")),
-                    }
-                )
+                trace = {
+                    "id": str(question_id),
+                    "sample": 0,
+                    "prompt": str(item.get("question", "")),
+                    "turns": [{"text": text, "observation": None}],
+                    "metrics": {name: number(value, str(path)) for name, value in scores.items()},
+                    "pred": str(output.get("pred") or ""),
+                    "golden_answers": _plain(item.get("golden_answers")),
+                }
+                traces.append(trace)
             case _:
                 raise UserError(f"{path}: expected a list of items with an id and output.metric_score")
     if len({trace["id"] for trace in traces}) < len(traces):
@@ -106,17 +117,15 @@ def _time(folder: Path) -> str:
 
 
 def _read_folder(found: Found, folder: Path, cut: bool) -> FoundCell:
-    if not (folder / SCORES).exists():
+    path = folder / SCORES
+    if not path.exists():
         found.skipped.append(f"{folder}: has no {SCORES}")
         return FoundCell()
     try:
-        metrics = {
-            name: value
-            for name, value in _read_scores(folder / SCORES).items()
-            if found.is_score(name) and found.is_possible(name, value, str(folder / SCORES))
-        }
+        scores = _read_scores(path).items()
+        metrics = {k: v for k, v in scores if found.is_score(k) and found.is_possible(k, v, str(path))}
         if cut:
-            raise UserError(f"{folder / SCORES}: {ADVICE}")
+            raise UserError(f"{path}: {CUT_ADVICE}")
     except UserError as error:
         found.skipped.append(str(error))
         return FoundCell(damaged=True)
@@ -125,7 +134,7 @@ def _read_folder(found: Found, folder: Path, cut: bool) -> FoundCell:
         metrics=metrics,
         settings=_plain({key: config[key] for key in _SETTINGS if key in config}),
         environment=_plain({"backend": config["framework"]}) if "framework" in config else {},
-        predictions=folder / PREDICTIONS if (folder / PREDICTIONS).exists() else None,
+        read_traces=partial(_read_traces, folder / PREDICTIONS),
     )
 
 
@@ -137,9 +146,8 @@ def _read_scores(path: Path) -> dict[str, float]:
         name, _, text = (part.strip() for part in line.rpartition(":"))
         if not name or not text or text.endswith("."):
             raise UserError(f"{path}:{count}: expected `name: number`; the file may be cut short")
-        if (value := number(text, f"{path}:{count}")) is not None and metrics.setdefault(
-            name, value
-        ) != value:
+        value = number(text, f"{path}:{count}")
+        if value is not None and metrics.setdefault(name, value) != value:
             raise UserError(f"{path}:{count}: {name} appears twice, with different values")
     if not metrics:
         raise UserError(f"{path}: holds no score")
@@ -147,7 +155,7 @@ def _read_scores(path: Path) -> dict[str, float]:
 
 
 def _config(folder: Path) -> dict[str, Any]:
-    """The config only adds warnings, so a score does not depend on its being readable."""
+    """Return a folder's config, or nothing if it is unreadable: it only adds warnings."""
     with suppress(UserError):
         return read_yaml(folder / CONFIG, foreign=True)
     return {}

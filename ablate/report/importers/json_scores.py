@@ -6,28 +6,33 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ablate.report.importers.found import Found
-from ablate.report.importers.names import Place
-from ablate.report.importers.tables import NotScores, conditions, read_table, with_split
+from ablate.report.importers import File, Found, NotScores, Place, tables
 from ablate.report.units import listed
 from ablate.report.vocabulary import bookkeeping, direction_of, split_of, words
 from ablate.spec.errors import UserError
 from ablate.spec.reader import read_json
 from ablate.spec.reader.numbers import number
 
+FALLBACK = True
 _LIGHTEVAL_TASK = re.compile(r"(?:[^|]+\|)?(?P<name>[^|]+)\|(?P<shots>\d+)")  # suite|task|few-shot examples
 
 
-def read_scores_json(found: Found, path: Path, place: Place) -> None:
+def claims(file: File) -> bool:
+    """Whether it is JSON that the user picked. Any other JSON may hold numbers too."""
+    return file.named and file.path.suffix.lower() == ".json"
+
+
+def read(found: Found, file: File) -> None:
+    path, place = file.path, file.place
     content = read_json(path)
     if not isinstance(content, dict):
-        return read_table(found, path, place)
+        return tables.read(found, file)
     by_task = _section(content, "results")
     if by_task and all(isinstance(scores, dict) for scores in by_task.values()):
         return _read_tasks(found, path, place, content)
     split = content.get("split")
     if isinstance(split, str):
-        place = replace(place, dataset=with_split(place.dataset, split))
+        place = replace(place, dataset=tables.with_split(place.dataset, split))
     content = _flat(_section(content, "metrics") or content)
     nested = [key for key, value in content.items() if isinstance(value, dict | list)]
     unread = f"what is nested under {listed(nested)} is not read"
@@ -41,12 +46,12 @@ def read_scores_json(found: Found, path: Path, place: Place) -> None:
         found.skipped.append(f"{path}: {unread}")
     for name, value in scores.items():
         found.add_score(place, name, number(value, str(path)), str(path))
-    found.cell(place).settings |= conditions(content)
+    found.cell(place).settings |= tables.conditions(content)
     return None
 
 
 def _flat(content: dict[str, Any]) -> dict[str, Any]:
-    """With `{"test": {"acc": 1}}` as `test_acc`, and with scores that are written as text as numbers."""
+    """Turn `{"test": {"acc": 1}}` into `test_acc`, and scores that are written as text into numbers."""
     flat: dict[str, Any] = {}
     for key, value in content.items():
         if isinstance(value, dict) and len(words(key)) == 1 and split_of(key):
@@ -61,22 +66,16 @@ def _flat(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read_tasks(found: Found, path: Path, place: Place, content: dict[str, Any]) -> None:
-    """Each task is a benchmark. A group with a score of its own, such as `mmlu`, stands for its tasks."""
+    """Read each task as a benchmark. A group with its own score, such as `mmlu`, stands for its tasks."""
     results = {task: _numbers(scores) for task, scores in content["results"].items()}
-    groups = _section(content, "group_subtasks")
-    members = {
-        str(task)
-        for group, tasks in groups.items()
-        if results.get(group) and isinstance(tasks, list)
-        for task in tasks
-    }
-    read = False
+    groups = [tasks for group, tasks in _section(content, "group_subtasks").items() if results.get(group)]
+    members = {str(task) for tasks in groups if isinstance(tasks, list) for task in tasks}
+    has_score = False
     for task, scores in results.items():
         is_average = len(results) > 1 and (task == "all" or ":_average" in task)
         if is_average or task in members:
-            found.skipped.append(
-                f"{path}: {task} is {'an average' if is_average else 'counted in its group'}"
-            )
+            why = "an average" if is_average else "counted in its group"
+            found.skipped.append(f"{path}: {task} is {why}")
             continue
         lighteval = _LIGHTEVAL_TASK.fullmatch(task)
         dataset = lighteval["name"] if lighteval else task
@@ -86,7 +85,7 @@ def _read_tasks(found: Found, path: Path, place: Place, content: dict[str, Any])
             name = metric if chosen in ("", "none") else f"{metric} ({chosen})"
             if not found.is_score(metric):
                 continue
-            read = True
+            has_score = True
             found.add_score(at, name, number(value, str(path)), str(path))
             higher = _section(content, "higher_is_better", task).get(metric)
             if isinstance(higher, bool):
@@ -95,12 +94,12 @@ def _read_tasks(found: Found, path: Path, place: Place, content: dict[str, Any])
             size = _section(content, "n-samples", task).get("effective")
             found.cell(at).settings = {} if shots is None else {"num_fewshot": shots}
             found.cell(at).questions = size if type(size) is int else None
-    if not read:
+    if not has_score:
         raise NotScores(f"{path}: its results hold no score of the form results.TASK.METRIC")
 
 
 def _section(content: Any, *keys: str) -> dict[str, Any]:
-    """The object below `keys`, or an empty one."""
+    """Return the object below `keys`, or an empty one."""
     for key in keys:
         content = content.get(key) if isinstance(content, dict) else None
     return content if isinstance(content, dict) else {}

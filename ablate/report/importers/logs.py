@@ -7,12 +7,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ablate.report.importers.found import Found
-from ablate.report.importers.names import Place
-from ablate.report.importers.run_columns import OneArm, column_called, name_column, named_place, unfinished
+from ablate.report.importers import File, Found, Place
+from ablate.report.importers.core.names import (
+    TRAINER_STATE,
+    OneArm,
+    column_called,
+    name_column,
+    named_place,
+    unfinished,
+)
 from ablate.report.vocabulary import may_be_unwanted
 from ablate.spec.errors import UserError
-from ablate.spec.reader import read_json
+from ablate.spec.reader import read_json, read_text
 from ablate.spec.reader.cells import plain_name
 from ablate.spec.reader.numbers import Ambiguous, is_non_finite, number, whole
 
@@ -49,20 +55,18 @@ _NO_SCORE = re.compile(
 )
 
 
-def is_log(columns: Iterable[str]) -> bool:
-    columns = list(columns)
-    may_be_chart = not column_called(("name", "run_name", "seed"), columns)
-    return any(
-        _ONLY_IN_LOGS.fullmatch(plain_name(name.rpartition(" - ")[2])) or (may_be_chart and " - " in name)
-        for name in columns
-    )
+def claims(file: File) -> bool:
+    is_json = file.named and file.path.suffix.lower() == ".json"
+    return file.path.name == TRAINER_STATE or (is_json and '"log_history"' in read_text(file.path))
 
 
-def read_trainer_state(found: Found, path: Path, place: Place) -> None:
+def read(found: Found, file: File) -> None:
+    path, place = file.path, file.place
     match read_json(path):
         case {"log_history": [*entries]} as state if all(isinstance(entry, dict) for entry in entries):
             _add_rows(found, ((f"{path}: entry {i}", entry) for i, entry in enumerate(entries, 1)), place)
-            if entries and (ended := _reached_end(state)) is not None:
+            ended = _reached_end(state)
+            if entries and ended is not None:
                 run = found.run(place)
                 run.reached_end = run.reached_end or ended  # each checkpoint has a state of its own
         case _:
@@ -81,13 +85,23 @@ def _reached_end(state: Any) -> bool | None:
     return None
 
 
+def is_log(columns: list[str]) -> bool:
+    """Whether a table's columns are those of a training log. `tables.py` hands it over if so."""
+    may_be_chart = not column_called(("name", "run_name", "seed"), columns)
+    return any(
+        _ONLY_IN_LOGS.fullmatch(plain_name(name.rpartition(" - ")[2])) or (may_be_chart and " - " in name)
+        for name in columns
+    )
+
+
 def read_history(found: Found, path: Path, rows: Iterable[tuple[str, dict[str, Any]]], place: Place) -> None:
-    if repeated := _add_rows(found, rows, place):
+    repeated = _add_rows(found, rows, place)
+    if repeated:
         found.notes.append(f"{path}: {repeated:,} rows repeat a step; the last of each counts.")
 
 
 def _add_rows(found: Found, rows: Iterable[tuple[str, dict[str, Any]]], place: Place) -> int:
-    """Returns how many rows overwrote an earlier one, as those after a resume do."""
+    """Add a log's rows. Return how many overwrote an earlier one, as those after a resume do."""
     repeated = 0
     unread: dict[str, str] = {}
     one_arm = OneArm()
@@ -113,12 +127,8 @@ def _add_rows(found: Found, rows: Iterable[tuple[str, dict[str, Any]]], place: P
             one_arm.check(row, replace(own, step=step), where)
         overwrote = False
         for name, cell in row.items():
-            if (
-                plain_name(name) in STEP_COLUMNS
-                or name in labels
-                or name.startswith("_")
-                or name.upper().endswith(("__MIN", "__MAX"))
-            ):
+            is_of_wandb = name.startswith("_") or name.upper().endswith(("__MIN", "__MAX"))
+            if plain_name(name) in STEP_COLUMNS or name in labels or is_of_wandb:
                 continue
             try:
                 value = number(cell, f"{where}, column {name}")
@@ -144,26 +154,23 @@ def _add_rows(found: Found, rows: Iterable[tuple[str, dict[str, Any]]], place: P
 
 
 def _add(found: Found, place: Place, step: int, key: str, value: float) -> bool:
+    """Add a logged number as a held-out score or to the training log. Return whether it replaced one."""
     if not key[:1].islower():  # a header in capitals, or in title case
         key = plain_name(key)
-    if match := next(filter(None, (pattern.fullmatch(key) for pattern in _HELD_OUT)), None):
-        if not _NO_SCORE.fullmatch(match["metric"]) and found.is_score(match["metric"]):
-            is_component = match.re is _COMPONENT and match["metric"] not in _DPO_REWARDS
-            if is_component and not may_be_unwanted(match["metric"]):
-                found.directions[match["metric"]] = "higher"
-            dataset = match.groupdict().get("dataset") or place.dataset
-            metrics = found.cell(replace(place, step=step, dataset=dataset)).metrics
-            overwrote = match["metric"] in metrics
-            metrics[match["metric"]] = value
-            return overwrote
-        return False
-    key = key.removeprefix("train/")
-    key = (
-        f"{key}/mean"
-        if re.fullmatch(r"rewards/[^/]+", key)
-        else _OUR_NAMES.get(key.lower().replace(" ", "_"), key)
-    )
-    record = found.run(place).training.setdefault(step, {})
+    match = next(filter(None, (pattern.fullmatch(key) for pattern in _HELD_OUT)), None)
+    if match:
+        key = match["metric"]
+        if _NO_SCORE.fullmatch(key) or not found.is_score(key):
+            return False
+        if match.re is _COMPONENT and key not in _DPO_REWARDS and not may_be_unwanted(key):
+            found.directions[key] = "higher"
+        dataset = match.groupdict().get("dataset") or place.dataset
+        record = found.cell(replace(place, step=step, dataset=dataset)).metrics
+    else:
+        key = key.removeprefix("train/")
+        is_component = re.fullmatch(r"rewards/[^/]+", key)
+        key = f"{key}/mean" if is_component else _OUR_NAMES.get(key.lower().replace(" ", "_"), key)
+        record = found.run(place).training.setdefault(step, {})
     overwrote = key in record
     record[key] = value
     return overwrote

@@ -2,35 +2,35 @@
 
 import re
 import unicodedata
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
-from ablate.report.importers.endings import ADVICE
-from ablate.report.importers.found import Found
-from ablate.report.importers.logs import STEP_COLUMNS, is_log, read_history
-from ablate.report.importers.names import Place
-from ablate.report.importers.run_columns import (
+from ablate.report.importers import CUT_ADVICE, File, Found, NotScores, Place
+from ablate.report.importers.core.names import (
     STATE_COLUMNS,
+    TABLES,
     OneArm,
     column_called,
     name_column,
     named_place,
     unfinished,
 )
+from ablate.report.importers.logs import STEP_COLUMNS, is_log, read_history
+from ablate.report.results import grouped
 from ablate.report.vocabulary import direction_of, is_training_score, split_of, words
 from ablate.spec.errors import UserError
-from ablate.spec.reader import read_rows
+from ablate.spec.reader import ROW_SUFFIXES, read_rows
 from ablate.spec.reader.cells import plain_name
 from ablate.spec.reader.numbers import Ambiguous, is_non_finite, number, whole
 
-Rows = Iterable[tuple[str, dict[str, Any]]]
-Placed = tuple[str, dict[str, Any], Place]
+Row = dict[str, Any]
+Rows = Iterable[tuple[str, Row]]  # each with its file and line
+Placed = tuple[str, Row, Place]
 
+FALLBACK = True
 _ROLES = {
     **{role: role for role in ("arm", "seed", "step", "dataset", "metric", "value")},
     "benchmark": "dataset",
@@ -50,66 +50,67 @@ _DERIVED = {"n_complete"}
 _STATISTICS = {"min", "max", "mean", "median", "best", "last", "final", "total"}
 
 
-class NotScores(UserError):
-    """The file is whole, but of another kind."""
+def claims(file: File) -> bool:
+    """Whether it is a CSV or TSV file, or a file of rows in another format that the user picked."""
+    return file.path.suffix.lower() in (ROW_SUFFIXES if file.named else TABLES)
 
 
-def read_table(found: Found, path: Path, place: Place, cut: bool = False) -> None:
-    """If the file seems `cut`, its last cell is not trusted."""
+def read(found: Found, file: File) -> None:
+    path, place = file.path, file.place
     rows = iter(read_rows(path, {*_ROLES, *STEP_COLUMNS}, found.skipped))
     first = next(rows, None)
     if first is None:
         raise UserError(f"{path}: has no rows")
     columns = list(first[1])
     roles = {_ROLES[plain_name(name)]: name for name in columns if plain_name(name) in _ROLES}
-    step = column_called(STEP_COLUMNS, columns)
     if is_training_score(place.dataset or "") and any(map(split_of, columns)):
         place = replace(place, dataset=None)  # a `train.csv` whose columns name their own splits
-    if step and is_log(columns) and "arm" not in roles:
+    if column_called(STEP_COLUMNS, columns) and is_log(columns) and "arm" not in roles:
         return read_history(found, path, chain([first], rows), place)
     if not roles.keys() & {"arm", "seed", "step", "metric"}:
         raise NotScores(f"{path}: not a table of scores; it needs an arm, seed, step or metric column")
     if ("metric" in roles) != ("value" in roles):
         has, lacks = ("metric", "value") if "metric" in roles else ("value", "metric")
         raise NotScores(f"{path}: has a {has} column but no {lacks} column, and a tidy table needs both")
-    further = {
-        "step": step,
-        "seed": column_called(_LIKE_SEEDS, columns),
-        "split": column_called(["split"], columns) or _split_column(first[1]),
-    }
-    if not ("arm" in roles or step):  # a row is a run
-        further |= {"run": name_column(first[1])}
-    if "arm" in roles or further.get("run") or "seed" not in roles:  # or else the tasks may be the arms
-        further["dataset"] = _text_column(_LIKE_DATASETS, first[1], lambda text: any(map(str.isalpha, text)))
     styled = not any(name.islower() for name in roles.values())
-    roles = {role: name for role, name in further.items() if name} | roles
-    others = [
-        name for name in columns if name not in (*roles.values(), column_called(STATE_COLUMNS, columns))
-    ]
+    roles = _further_roles(roles, first[1]) | roles
+    taken = [*roles.values(), column_called(STATE_COLUMNS, columns)]
+    others = [name for name in columns if name not in taken]
     rows = chain([first], rows)
-    if cut and columns[-1].lower() not in _DERIVED:
+    if file.cut and columns[-1].lower() not in _DERIVED:
         rows = _without_last_cell(found, rows, columns[-1])
     placed = _placed(found, rows, roles, place)
-    if "metric" not in roles:
-        names = _spellings([name for name in others if name.lower() not in _DERIVED], styled)
-        scores = [name for name in names if found.is_score(name)]
-        meanings = _score_columns(scores, split=not roles.keys() & {"dataset", "split"})
-        return _read_wide(found, placed, {names[name]: meaning for name, meaning in meanings.items()})
-    stated = column_called(("higher_is_better", "lower_is_better"), others)
-    found.skipped += [f"{path}: the column {name}" for name in others if name != stated]
-    for where, row, at in placed:
-        metric = _label(row.get(roles["metric"]))
-        if not metric:
-            found.skipped.append(f"{where}: names no metric")
-        elif found.is_score(metric):
-            found.add_score(at, metric, _score(found, row.get(roles["value"]), where), where)
-            if stated and (holds := _BOOLEANS.get(_label(row.get(stated)).lower())) is not None:
-                is_higher = holds == plain_name(stated).startswith("higher")
-                found.directions[metric] = "higher" if is_higher else "lower"
-    return None
+    if "metric" in roles:
+        stated = column_called(("higher_is_better", "lower_is_better"), others)
+        found.skipped += [f"{path}: the column {name}" for name in others if name != stated]
+        return _read_tidy(found, placed, roles, stated)
+    names = _spellings([name for name in others if name.lower() not in _DERIVED], styled)
+    scores = [name for name in names if found.is_score(name)]
+    meanings = _score_columns(scores, split=not roles.keys() & {"dataset", "split"})
+    return _read_wide(found, placed, {names[name]: meaning for name, meaning in meanings.items()})
 
 
-def _without_last_cell(found: Found, rows: Rows, column: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def _further_roles(roles: dict[str, str], row: Row) -> dict[str, str]:
+    """Return the columns that have a role under another name, as `task` and `random_seed` do."""
+    further = {
+        "step": column_called(STEP_COLUMNS, row),
+        "seed": column_called(_LIKE_SEEDS, row),
+        "split": column_called(["split"], row),
+    }
+    # A column such as `phase` tells the split, unless the scores' names do.
+    if not further["split"] and not any(split_of(name) and direction_of(name) for name in row):
+        splits = (name for name, value in row.items() if len(words(_label(value))) == 1)
+        further["split"] = column_called(_LIKE_SPLITS, (n for n in splits if split_of(_label(row[n]))))
+    if not ("arm" in roles or further["step"]):  # a row is a run
+        further["run"] = name_column(row)
+    if "arm" in roles or further.get("run") or "seed" not in roles:  # or else the tasks may be the arms
+        texts = (name for name, value in row.items() if any(map(str.isalpha, _label(value))))
+        further["dataset"] = column_called(_LIKE_DATASETS, texts)
+    return {role: name for role, name in further.items() if name}
+
+
+def _without_last_cell(found: Found, rows: Rows, column: str) -> Iterator[tuple[str, Row]]:
+    """Yield the rows of a file that seems cut, without the cell that the cut may have changed."""
     last = None
     try:
         for row in rows:
@@ -119,48 +120,47 @@ def _without_last_cell(found: Found, rows: Rows, column: str) -> Iterator[tuple[
         yield from [last] if last else []
         raise
     if last:
-        found.add_damage(Place(), f"{last[0]}: {ADVICE}")
+        found.add_damage(Place(), f"{last[0]}: {CUT_ADVICE}")
         yield last[0], last[1] | {column: None}
 
 
 def _placed(found: Found, rows: Rows, roles: dict[str, str], place: Place) -> Iterator[Placed]:
-    """The rows of finished runs, each with its place. A fault is raised after the rows before it."""
+    """Yield the rows of finished runs with their places. A fault is raised after the rows before it."""
     placed, fault = [], None
     one_arm = OneArm()
     try:
         for where, row in rows:
-            if at := _place_of(found, where, row, roles, place):
+            at = _place_of(found, where, row, roles, place)
+            if at:
                 if not roles.keys() & {"arm", "run"}:
                     one_arm.check(row, at, where)
                 placed.append((where, row, at))
     except UserError as error:
         fault = error
     for where, row, at in _without_blanks(found, placed):
-        if state := unfinished(row):
+        state, kept = unfinished(row), conditions(row, with_epoch=at.step is None)
+        if state:
             found.add_unfinished(at, state, where)
         else:
-            if kept := conditions(row, with_epoch=at.step is None):
+            if kept:
                 found.cell(at).settings |= kept
             yield where, row, at
     if fault:
         raise fault
 
 
-def _place_of(
-    found: Found, where: str, row: dict[str, Any], roles: dict[str, str], place: Place
-) -> Place | None:
-    """Whose scores a row holds. A row without a place is listed, and in every report if scores are lost."""
+def _place_of(found: Found, where: str, row: Row, roles: dict[str, str], place: Place) -> Place | None:
+    """Return whose scores a row holds. A row without a place is noted, as damage if scores are lost."""
     cells = {role: row.get(name) for role, name in roles.items()}
     if all(_label(value).lower() == name.lower() for name, value in row.items()):
         return None  # the header again, where tables were joined
     if any(_is_summary(cells.get(role)) for role in ("dataset", "seed", "step")):
         found.skipped.append(f"{where}: an average, which is computed again")
         return None
-    if blank := next(
-        (role for role in ("arm", "dataset") if role in cells and not _label(cells[role])), None
-    ):
-        found.add_damage(Place(), f"{where}: names no {blank}")
-        return None
+    for role in ("arm", "dataset"):
+        if role in cells and not _label(cells[role]):
+            found.add_damage(Place(), f"{where}: names no {role}")
+            return None
     if _label(cells.get("step")).lower() in _LAST_STEPS:
         raise Ambiguous(f"{where}: the step is {cells['step']}; write its number, or remove the column")
     try:
@@ -182,16 +182,13 @@ def _place_of(
 
 
 def _without_blanks(found: Found, placed: list[Placed]) -> Iterator[Placed]:
-    """A blank is seed 0 or step 0 only where no other row of its arm or run has a number there."""
-    seeds: dict[str | None, dict[int, None]] = defaultdict(dict)
-    for _, _, at in placed:
-        if at.seed is not None:
-            seeds[at.arm][at.seed] = None
+    """Settle blank seeds and steps. A blank is 0 only where no row of its arm or run has a number there."""
+    seeds = grouped(dict.fromkeys((at.arm, at.seed) for _, _, at in placed if at.seed is not None))
     trained = {(at.arm, at.seed) for _, _, at in placed if at.step}
     for where, row, at in placed:
-        if at.seed is None and seeds[at.arm] and at.step == 0:  # the start policy of all its seeds
+        if at.seed is None and at.arm in seeds and at.step == 0:  # the start policy of all its seeds
             yield from ((where, row, replace(at, seed=seed)) for seed in seeds[at.arm])
-        elif at.seed is None and seeds[at.arm]:
+        elif at.seed is None and at.arm in seeds:
             found.add_damage(Place(), f"{where}: names no seed, though other rows of {at.arm} do")
         elif at.step is None and (at.arm, at.seed) in trained:
             raise Ambiguous(f"{where}: names no step, though other rows of its run do; write its number")
@@ -200,20 +197,21 @@ def _without_blanks(found: Found, placed: list[Placed]) -> Iterator[Placed]:
 
 
 def with_split(dataset: str | None, split: str) -> str | None:
-    """The benchmark's name, marked if `split` is for training or choosing."""
+    """Return the benchmark's name, marked if `split` is for training or choosing."""
     if split_of(split) not in ("train", "dev") or split_of(dataset or "") == split_of(split):
         return dataset
     return f"{dataset}_{split}" if dataset else split
 
 
-def conditions(row: dict[str, Any], with_epoch: bool = True) -> dict[str, Any]:
-    """What a row says of how its scores were measured. The report warns where arms differ in it."""
+def conditions(row: Row, with_epoch: bool = True) -> dict[str, Any]:
+    """Return what a row says of how its scores were measured. The report warns where arms differ."""
     found = {}
     for name, value in row.items():
         plain = plain_name(name)
         if _CONDITION.fullmatch(plain) or (with_epoch and plain == "epoch"):
             with suppress(UserError, Ambiguous):
-                if (figure := number(value, name)) is not None:
+                figure = number(value, name)
+                if figure is not None:
                     is_whole = figure.is_integer() or plain == "epoch"  # trainers log 2.99 for 3
                     found[plain] = round(figure) if is_whole else figure
     return found
@@ -226,27 +224,30 @@ def _is_summary(value: Any) -> bool:
 
 
 def _unlabelled(value: Any) -> Any:
-    """`1` for `seed1`, and `50` for `checkpoint-50`."""
+    """Return `1` for `seed1`, and `50` for `checkpoint-50`."""
     match = _LABELLED.fullmatch(value) if isinstance(value, str) else None
     return match[1] if match else value
 
 
-def _split_column(row: dict[str, Any]) -> str | None:
-    """A column such as `phase` that holds `train` or `test`, unless the scores' names tell their splits."""
-    if any(split_of(name) and direction_of(name) for name in row):
-        return None
-    return _text_column(_LIKE_SPLITS, row, lambda text: len(words(text)) == 1 and split_of(text))
+def _read_tidy(found: Found, rows: Iterable[Placed], roles: dict[str, str], stated: str | None) -> None:
+    """Read a score from each row. The column `stated` tells whether higher, or lower, is better."""
+    for where, row, place in rows:
+        metric, value = _label(row.get(roles["metric"])), None
+        if not metric:
+            found.skipped.append(f"{where}: names no metric")
+        elif found.is_score(metric):
+            try:
+                value = _finite(row.get(roles["value"]), where)
+            except UserError as error:
+                found.skipped.append(str(error))
+            found.add_score(place, metric, value, where)
+            holds = _BOOLEANS.get(_label(row.get(stated)).lower()) if stated else None
+            if stated and holds is not None:
+                is_higher = holds == plain_name(stated).startswith("higher")
+                found.directions[metric] = "higher" if is_higher else "lower"
 
 
-def _text_column(names: Iterable[str], row: dict[str, Any], fits: Callable[[str], Any]) -> str | None:
-    return column_called(names, (name for name, value in row.items() if fits(_label(value))))
-
-
-def _read_wide(
-    found: Found,
-    rows: Iterable[Placed],
-    columns: dict[str, tuple[str | None, str]],
-) -> None:
+def _read_wide(found: Found, rows: Iterable[Placed], columns: dict[str, tuple[str | None, str]]) -> None:
     unread: dict[str, list[str]] = {name: [] for name in columns}
     garbled: dict[str, str] = {}  # scores such as `0.6 ± 0.1`, whose loss every report must name
     count = 0
@@ -269,14 +270,14 @@ def _read_wide(
 
 
 def _spellings(columns: list[str], styled: bool) -> dict[str, str]:
-    """Columns by name. Capitals are dropped where they are the header's style, as in `Seed` or `Nq Em`."""
+    """Return the columns by name, without capitals that are only the header's style, as in `Nq Em`."""
     kept = {_label(name).replace(" ", "_"): name for name in columns}
     lowered = {label.lower() if styled or " " in name else label: name for label, name in kept.items()}
     return lowered if len(lowered) == len(kept) else kept
 
 
 def _score_columns(names: list[str], split: bool) -> dict[str, tuple[str | None, str]]:
-    """Each column's benchmark and metric. Names are split only where all are `<dataset>_<metric>`."""
+    """Return each column's benchmark and metric. Names are split only if all are `<dataset>_<metric>`."""
     averaged = sorted((name[4:] for name in names if name.lower().startswith("avg_")), key=len, reverse=True)
     scores = [name for name in names if not name.lower().startswith("avg_")]
     suffix = re.compile(rf"(.+?)_({'|'.join([*map(re.escape, averaged), '(?!)'])})", re.IGNORECASE)
@@ -293,21 +294,13 @@ def _score_columns(names: list[str], split: bool) -> dict[str, tuple[str | None,
     return {name: (None, name) for name in names}
 
 
-def _score(found: Found, value: Any, where: str) -> float | None:
-    try:
-        return _finite(value, where)
-    except UserError as error:
-        found.skipped.append(str(error))
-        return None
-
-
 def _finite(value: Any, where: str) -> float | None:
-    """NaN is how pandas spells a gap, but infinity was computed."""
+    """Read a score. NaN is how pandas spells a gap, but infinity was computed, and is refused."""
     if is_non_finite(value) and "inf" in str(value).lower():
         raise UserError(f"{where}: {value} is no score, and counts as missing")
     return number(value, where)
 
 
 def _label(value: Any) -> str:
-    """Names that look the same are the same."""
+    """Return a cell as a name, so that names that look the same are the same."""
     return "" if value is None else " ".join(unicodedata.normalize("NFC", str(value)).split())

@@ -1,20 +1,22 @@
-"""Writes what was found as a study."""
+"""`ablate import`: from a source to a study. `import_results` has the steps."""
 
 import math
 import unicodedata
-from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
 from ablate.report.destination import check_destination, new_study
-from ablate.report.importers.flashrag import read_predictions
-from ablate.report.importers.found import Found, FoundCell, FoundRun
-from ablate.report.importers.names import Pattern
-from ablate.report.importers.ranking import directions_of, main_metric
-from ablate.report.importers.scan import scan
+from ablate.report.importers import Found, FoundCell, FoundRun
+from ablate.report.importers.core.names import (
+    Pattern,
+)
+from ablate.report.importers.core.ranking import directions_of, main_metric
+from ablate.report.importers.core.scan import scan
+from ablate.report.results import grouped
 from ablate.report.units import counted, listed
+from ablate.report.warnings import Warnings
 from ablate.spec import limits
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.ids import digest
@@ -39,7 +41,7 @@ class Choices:
 
 
 def import_results(source: Path, out: Path, choices: Choices) -> tuple[Study, list[str], list[str]]:
-    """The new study, what was skipped, and notes on what was read."""
+    """Write the results in `source` as a study. Return it, what was skipped, and notes on what was read."""
     if not source.exists():
         raise UserError(f"{source}: no such file or folder; check the path")
     if (source / META).exists():
@@ -65,13 +67,7 @@ def import_results(source: Path, out: Path, choices: Choices) -> tuple[Study, li
     _tidy(list(found.runs.values()))
     _mark_unfinished(found)
     plan = _plan(found, source, out, choices)
-    plan.warnings += [Notice(code="non_finite", message=message) for message in non_finite]
-    if found.means:
-        message = (
-            f"The scores of {listed(sorted(found.means))} are each the mean of a group, not one seed. "
-            "For an interval, export the runs without grouping."
-        )
-        plan.warnings.append(Notice(code="grouped_runs", message=message))
+    plan.warnings = [Notice(code=code, message=text) for code, text in _warnings(plan, found, non_finite)]
     with new_study(out, plan) as study:
         for run in plan.runs:
             _write_run(study, run, found)
@@ -97,14 +93,11 @@ def _require_results(found: Found, source: Path) -> None:
 
 
 def _require_room(found: Found, source: Path) -> None:
-    """Before the grid of checkpoints and benchmarks is laid out, which may be far larger than the source."""
+    """Refuse a study that is too large, before its grid of checkpoints and benchmarks is laid out."""
     datasets = {dataset for run in found.runs.values() for _, dataset, _ in run.cells}
     checkpoints = sum(len({(step, repeat) for step, _, repeat in run.cells}) for run in found.runs.values())
-    sizes = (
-        ("runs", len(found.runs), limits.MAX_RUNS),
-        ("cells", checkpoints * len(datasets), limits.MAX_CELLS),
-    )
-    for noun, size, most in sizes:
+    runs, cells = len(found.runs), checkpoints * len(datasets)
+    for noun, size, most in ("runs", runs, limits.MAX_RUNS), ("cells", cells, limits.MAX_CELLS):
         if size > most:
             raise UserError(
                 f"{source} makes {size:,} {noun}, and a study holds at most {most:,}; "
@@ -115,13 +108,12 @@ def _require_room(found: Found, source: Path) -> None:
 def _non_finite(found: Found) -> Iterator[str]:
     """Tell of each run's NaN and infinity, and take them out of its scores. Its log keeps them as null."""
     for (arm, seed), run in found.runs.items():
-        logged = [
-            (step, key, value) for step, record in run.training.items() for key, value in record.items()
-        ]
+        logged = [(step, *item) for step, record in run.training.items() for item in record.items()]
         for (step, _, _), cell in run.cells.items():
             logged += [(step, key, value) for key, value in cell.metrics.items()]
             cell.metrics = {key: value for key, value in cell.metrics.items() if not math.isnan(value)}
-        if bad := sorted((step, key) for step, key, value in logged if math.isnan(value)):
+        bad = sorted((step, key) for step, key, value in logged if math.isnan(value))
+        if bad:
             keys, steps = dict.fromkeys(key for _, key in bad), len({step for step, _ in bad})
             yield (
                 f"{arm}/seed{seed} has NaN or infinity for {listed(keys)} at {counted(steps, 'step')}, "
@@ -141,7 +133,7 @@ def _tidy(runs: list[FoundRun]) -> None:
 
 
 def _mark_unfinished(found: Found) -> None:
-    """A run that stopped early would pull the table back to its last step, or stand in it untrained."""
+    """Mark the runs that stopped early. They would pull the table back, or stand in it untrained."""
     some_ended = any(run.reached_end for run in found.runs.values())
     last_steps = {
         key: max((step for (step, _, _), cell in run.cells.items() if cell.metrics), default=None)
@@ -186,51 +178,43 @@ def _plan(found: Found, source: Path, out: Path, choices: Choices) -> Plan:
         blocks=[block],
         arms=[Arm(name=arm) for arm in arms],
         runs=runs,
-        warnings=_warnings(runs, found.damage) + _look_alikes(arms, datasets, metrics),
     )
 
 
 def _run(arm: str, seed: int, found: FoundRun, datasets: list[str]) -> Run:
-    """Every checkpoint is expected on every benchmark, so that the source's gaps show."""
+    """Plan a run with every checkpoint on every benchmark, so that the source's gaps show."""
     begun = sorted({(step, repeat) for step, _, repeat in found.cells}, key=lambda key: (key[0], key[1] or 0))
     keys = [(step, dataset, repeat) for step, repeat in begun for dataset in datasets]
     cells = [Cell(id=digest([arm, seed, *key]), step=key[0], dataset=key[1], repeat=key[2]) for key in keys]
     start = [cell for cell in cells if cell.step == 0 < cells[-1].step]
-    path = run_path("", arm, seed)
-    return Run(
-        arm=arm, seed=seed, id=digest([arm, seed]), path=path, cells=cells[len(start) :], start_cells=start
-    )
+    own, path = cells[len(start) :], run_path("", arm, seed)
+    return Run(arm=arm, seed=seed, id=digest([arm, seed]), path=path, cells=own, start_cells=start)
 
 
-def _warnings(runs: list[Run], damage: list[str]) -> list[Notice]:
+def _warnings(plan: Plan, found: Found, non_finite: list[str]) -> Warnings:
+    damage = found.damage
     if len(damage) > _MOST_FAULTS + 1:
-        damage = [
-            *damage[:_MOST_FAULTS],
-            f"{len(damage) - _MOST_FAULTS:,} more faults, which the import lists",
-        ]
-    warnings = [Notice(code="unreadable", message=f"Not imported in full: {fault}.") for fault in damage]
-    if arms := dict.fromkeys(run.arm for run in runs if any(cell.repeat is not None for cell in run.cells)):
-        message = (
-            f"The seed labels in the folders of {listed(arms)} mark evaluations of one model, "
-            "not training runs. Their scores are averaged, and they do not add to n."
-        )
-        warnings.append(Notice(code="repeated_evaluations", message=message))
-    return warnings
+        rest = f"{len(damage) - _MOST_FAULTS:,} more faults, which the import lists"
+        damage = [*damage[:_MOST_FAULTS], rest]
+    yield from (("unreadable", f"Not imported in full: {fault}.") for fault in damage)
+    repeated = dict.fromkeys(run.arm for run in plan.runs if any(c.repeat is not None for c in run.cells))
+    if repeated:
+        cause = f"The seed labels in the folders of {listed(repeated)} mark evaluations of one model"
+        effect = "Their scores are averaged, and they do not add to n."
+        yield "repeated_evaluations", f"{cause}, not training runs. {effect}"
+    yield from _look_alikes([arm.name for arm in plan.arms], plan.blocks[0].datasets, plan.blocks[0].columns)
+    yield from (("non_finite", message) for message in non_finite)
+    if found.means:
+        cause = f"The scores of {listed(sorted(found.means))} are each the mean of a group, not one seed."
+        yield "grouped_runs", f"{cause} For an interval, export the runs without grouping."
 
 
-def _look_alikes(*kinds: list[str]) -> list[Notice]:
-    spellings = defaultdict(list)
-    for kind, names in enumerate(kinds):
-        for name in names:
-            spellings[kind, unicodedata.normalize("NFKC", name).casefold().rstrip(".")].append(name)
-    return [
-        Notice(
-            code="similar_names",
-            message=f"{listed(names)} are kept apart; if they are one, spell them alike.",
-        )
-        for names in spellings.values()
-        if len(names) > 1
-    ]
+def _look_alikes(*kinds: list[str]) -> Warnings:
+    for names in kinds:
+        spellings = grouped((unicodedata.normalize("NFKC", n).casefold().rstrip("."), n) for n in names)
+        for alike in spellings.values():
+            if len(alike) > 1:
+                yield "similar_names", f"{listed(alike)} are kept apart; if they are one, spell them alike."
 
 
 def _write_run(study: Study, run: Run, found: Found) -> None:
@@ -250,13 +234,11 @@ def _write_cell(folder: CellFolder, cell: FoundCell, skipped: list[str]) -> None
         return
     traces, scores = [], None
     try:
-        traces = read_predictions(cell.predictions) if cell.predictions else []
+        traces = cell.read_traces()
     except (UserError, Ambiguous) as error:
         skipped.append(str(error))
     if traces:
-        by_question = {
-            name: [trace["metrics"].get(name) for trace in traces] for name in traces[0]["metrics"]
-        }
+        by_question = {name: [t["metrics"].get(name) for t in traces] for name in traces[0]["metrics"]}
         scores = QuestionScores(ids=[trace["id"] for trace in traces], metrics=by_question)
         folder.resume(multiple_of=1)
         folder.append(traces)

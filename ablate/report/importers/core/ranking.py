@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from ablate.report.importers.found import Found
+from ablate.report.importers import Found
 from ablate.report.metrics import stated_directions
 from ablate.report.units import listed
 from ablate.report.vocabulary import (
@@ -56,14 +56,14 @@ def directions_of(
 
 
 def _objectives(found: Found, metrics: list[str]) -> set[str]:
-    """The losses that training minimised. A lower one is no better model."""
+    """Return the losses that training minimised. A lower one is no better model."""
     in_log = any(_OF_TRAINERS.intersection(words(name)) for name in (*metrics, *found.not_scores))
     losses = (name for name in metrics if "loss" in words(name))
     return {n for n in losses if _OBJECTIVES.intersection(words(n)) or (in_log and words(n) == ["loss"])}
 
 
 def main_metric(found: Found, directions: Directions, datasets: list[str], wanted: str | None) -> str:
-    """The table's name for `wanted`, or else for the held-out score that is most surely one."""
+    """Return the table's name for `wanted`, or else for the held-out score that is most surely one."""
     average, ranked_on = "", held_out(datasets, None)
     if len(datasets) > 1:
         average = f"{ranked_on[0]}_" if len(ranked_on) == 1 else "avg_"
@@ -89,9 +89,8 @@ def main_metric(found: Found, directions: Directions, datasets: list[str], wante
 
 
 def _benchmarks_of(found: Found, datasets: list[str]) -> dict[str, list[str]]:
-    """For each metric, those of `datasets` on which some run has it, or which have no score at all."""
-    cells = [(key[1], cell) for run in found.runs.values() for key, cell in run.cells.items()]
-    pairs = {(dataset, name) for dataset, cell in cells for name in cell.metrics}
+    """Return for each metric those of `datasets` on which some run has it, or which have no score at all."""
+    pairs = {(dataset, name) for dataset, name, _ in found.scores()}
     # A benchmark without any score is a gap, and must show as one.
     gaps = set(datasets) - {dataset for dataset, _ in pairs}
     names = {name for dataset, name in pairs if dataset in datasets}
@@ -99,10 +98,13 @@ def _benchmarks_of(found: Found, datasets: list[str]) -> dict[str, list[str]]:
 
 
 def _default(found: Found, directions: Directions, scored_on: dict[str, list[str]]) -> str:
-    whole = _whole_numbers(found) | _flags(found)
+    # A metric that is always 1 is a flag, as `success` is where it says that a job ran.
+    scores = found.scores()
+    flags = {name for _, name, _ in scores} - {name for _, name, value in scores if value != 1}
+    whole = _whole_numbers(found) | flags
 
     def doubt(name: str) -> tuple[bool | int, ...]:
-        """Of metrics that are equal in this, the first counts."""
+        """Return the doubts about a metric, gravest first. Of metrics that tie, the first counts."""
         if is_training_score(name) or name not in scored_on:
             return (True,)
         split = split_of(name)
@@ -131,18 +133,12 @@ def _default(found: Found, directions: Directions, scored_on: dict[str, list[str
     return chosen
 
 
-def _flags(found: Found) -> set[str]:
-    """The metrics that are 1 wherever they appear, as `success` is where it says that a job ran."""
-    scores = [item for run in found.runs.values() for c in run.cells.values() for item in c.metrics.items()]
-    return {name for name, _ in scores} - {name for name, value in scores if value != 1}
-
-
 def _whole_numbers(found: Found) -> set[str]:
-    """The metrics whose values look like counts: all are whole, and some are above 1."""
-    scores = [item for run in found.runs.values() for c in run.cells.values() for item in c.metrics.items()]
-    return {name for name, v in scores if v > 1} - {name for name, v in scores if not v.is_integer()}
+    """Return the metrics whose values look like counts: all are whole, and some are above 1."""
+    scores = found.scores()
+    return {name for _, name, v in scores if v > 1} - {name for _, name, v in scores if not v.is_integer()}
 
 
 def _as_spelled(name: str, known: list[str]) -> str:
-    """A header's capitals may not have been kept."""
+    """Return a name as the import has it, since a header's capitals may not have been kept."""
     return name.lower() if name not in known and name.lower() in known else name

@@ -1,0 +1,1 @@
+"""What all importers share: it walks a source, names its runs, picks a metric and writes the study."""
