@@ -7,7 +7,7 @@ import pyarrow.parquet
 import pytest
 
 from ablate.spec.errors import UserError
-from ablate.spec.reader import read_json, read_rows
+from ablate.spec.reader import read_json, read_rows, read_text
 from ablate.spec.reader.cells import as_id, unpacked
 from ablate.spec.reader.numbers import number
 
@@ -59,6 +59,18 @@ def rows_of(path, *arguments):
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_gives_the_same_rows(tmp_path, name, known):
     assert rows_of(written(tmp_path, name, FORMS[name]), known) == ROWS
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le"])
+@pytest.mark.parametrize("text", ["a", "q,a\na\0b,c\n", "q\n你好😀\n", "# coding: latin-1\né\n"])
+def test_a_short_file_is_not_misread(tmp_path, text, encoding):
+    assert read_text(written(tmp_path, "d.txt", text.encode(encoding))) == text
+
+
+@pytest.mark.parametrize(("text", "encoding"), [("café,ab", "cp1252"), ("你好", "gbk"), ("да,нет", "cp1251")])
+def test_another_encoding_is_refused_and_never_guessed(tmp_path, text, encoding):
+    with pytest.raises(UserError, match=r"d\.txt:2: not UTF-8 text"):
+        read_text(written(tmp_path, "d.txt", f"q,a\n{text}\n".encode(encoding)))
 
 
 def test_parquet(tmp_path):

@@ -1,24 +1,23 @@
-"""Bytes become lines of text, whichever system saved them."""
+"""Reads a file as text, whichever system saved it.
 
-import codecs
+`json.detect_encoding` tells UTF-8, UTF-16 and UTF-32 apart by the first four bytes. A statistical detector
+would accept more encodings, but it misreads short files without an error.
+"""
+
 import gzip
 import io
+import json
 import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import TextIO
 
 from ablate.spec import limits
 from ablate.spec.errors import UserError
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # first, since it begins like UTF-16's
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _OTHER_KINDS = {
     b"PK\x03\x04": "a workbook or a zip archive; save it as CSV UTF-8, or unpack it",
     b"\xd0\xcf\x11\xe0": "a workbook; save it as CSV UTF-8",
@@ -27,11 +26,12 @@ _OTHER_KINDS = {
     b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull`",
 }
 _GZIP = b"\x1f\x8b"
+_CHUNK = 1 << 20
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 def read_lines(path: Path) -> Iterator[str]:
-    """The file's lines, one at a time, with any kind of line end turned into `\\n`."""
+    """Yield the file's lines, with every kind of line end turned into `\\n`."""
     with _opened(path) as text:
         longest = limits.MAX_ROW_CHARACTERS
         for number, line in enumerate(iter(lambda: text.readline(longest + 1), ""), 1):
@@ -42,17 +42,15 @@ def read_lines(path: Path) -> Iterator[str]:
 
 def read_text(path: Path, most: int | None = None) -> str:
     most = most or limits.MAX_JSON_CHARACTERS
-    chunks, size = [], 0
-    with _opened(path) as text:
-        while chunk := text.read(1 << 20):  # asking for `most` at once would reserve as much
-            chunks.append(chunk)
-            if (size := size + len(chunk)) > most:
-                raise UserError(f"{path} has over {most:,} characters, the limit for its kind; split it")
-    return _checked("".join(chunks), path, 1)
+    with _opened(path) as file:  # asking for `most` at once would reserve as much memory
+        text = "".join(islice(iter(lambda: file.read(_CHUNK), ""), most // _CHUNK + 1))
+    if len(text) > most:
+        raise UserError(f"{path} has over {most:,} characters, the limit for its kind; split it")
+    return _checked(text, path, 1)
 
 
 def first_character(path: Path) -> str:
-    """The first that is not white space, or none."""
+    """Return the file's first character that is not white space, or "" if there is none."""
     with _opened(path) as text:
         return text.read(1 << 16).lstrip("\ufeff \t\n")[:1]
 
@@ -69,7 +67,11 @@ def _opened(path: Path) -> Iterator[TextIO]:
     try:
         with path.open("rb") as raw:
             content = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP) else raw
-            encoding = _encoding(content.peek(64)[:64], path)
+            head = content.peek(64)
+            for start, kind in _OTHER_KINDS.items():
+                if head.startswith(start):
+                    raise UserError(f"{path} is {kind}")
+            encoding = json.detect_encoding(head).removesuffix("-sig")  # `_checked` drops the mark
             # Bytes that are not UTF-8 are let through at first, so that their line can be named.
             errors = "surrogateescape" if encoding == "utf-8" else "strict"
             yield io.TextIOWrapper(content, encoding, errors)
@@ -81,15 +83,6 @@ def _opened(path: Path) -> Iterator[TextIO]:
         raise UserError(f"{path}: the compressed file is damaged or cut short; fetch it again") from None
     except OSError as error:
         raise UserError(f"{path}: {error.strerror}") from None
-
-
-def _encoding(head: bytes, path: Path) -> str:
-    if kind := next((kind for start, kind in _OTHER_KINDS.items() if head.startswith(start)), None):
-        raise UserError(f"{path} is {kind}")
-    if marked := next((name for mark, name in _MARKS.items() if head.startswith(mark)), None):
-        return marked
-    unmarked = {b"x\0x\0": "utf-16-le", b"\0x\0x": "utf-16-be"}  # known by its zeros, in plain letters
-    return unmarked.get(re.sub(rb"[^\0]", b"x", head[:4]), "utf-8")
 
 
 def _checked(text: str, path: Path, first_line: int) -> str:
