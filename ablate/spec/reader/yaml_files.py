@@ -1,7 +1,7 @@
-"""YAML as plain data. PyYAML parses it, and the values are built here, so that no tag is ever followed.
+"""Reads YAML as plain data. PyYAML parses it, and the rules for settings are applied to its events.
 
-PyYAML's own values are those of YAML 1.1, in which `1e-5` is text, `010` is 8, `1:30:00` is 5400 and `no`
-is false even as a name.
+No library's own values fit. PyYAML reads `1e-5` as text and the name `no` as false. YAML 1.2, as in
+ruamel.yaml, reads the account `0123` and the arm `0.10` as numbers.
 """
 
 import re
@@ -34,7 +34,7 @@ _PASTED = {
 
 
 def read_yaml(path: Path, expects: Expects = lambda _: None, foreign: bool = False) -> dict[str, Any]:
-    """A YAML mapping. A bare `yes`, `no`, `on` or `off` is read as `expects` says, and is otherwise refused.
+    """Return a file's mapping. A bare `yes`, `no`, `on` or `off` is read as `expects` says, or refused.
 
     In a `foreign` file, which another tool wrote for itself, such words are text and tags are passed over.
     """
@@ -63,8 +63,8 @@ def parse_yaml(text: str, path: Path, expects: Expects, foreign: bool = False) -
 class _Builder:
     def __init__(self, events: Iterator[Any], path: Path, expects: Expects, foreign: bool) -> None:
         self._events, self._path, self._expects, self._foreign = events, path, expects, foreign
-        self._anchors: dict[str, tuple[Any, int, int]] = {}  # each with its number of values, and its depth
-        self._count = self._deepest = 0
+        self._anchors: dict[str, Any] = {}
+        self._count = 0
 
     def document(self) -> Any:
         content = None
@@ -80,14 +80,12 @@ class _Builder:
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
                 raise self._fault(event, f"*{event.anchor} names no anchor above it; quote it if it is text")
-            value, count, levels = self._anchors[event.anchor]
-            self._grow(event, count, depth + levels)
-            return value
+            self._count_in(event, depth, self._anchors[event.anchor])
+            return self._anchors[event.anchor]
         if event.tag not in _HARMLESS_TAGS and not self._foreign:
             tag = event.tag.replace(_STANDARD, "!!")
             raise self._fault(event, f"the tag {tag} is not read, since settings are plain data; delete it")
-        count, deepest, self._deepest = self._count, self._deepest, depth
-        self._grow(event, 1, depth)
+        self._count_in(event, depth)
         if isinstance(event, yaml.ScalarEvent):
             value = self._scalar(event, keys)
         elif isinstance(event, yaml.SequenceStartEvent):
@@ -95,8 +93,7 @@ class _Builder:
         else:
             value = self._mapping(keys, depth + 1)
         if event.anchor:
-            self._anchors[event.anchor] = value, self._count - count, self._deepest - depth
-        self._deepest = max(self._deepest, deepest)
+            self._anchors[event.anchor] = value
         return value
 
     def _mapping(self, keys: Keys, depth: int) -> dict[str, Any]:
@@ -148,13 +145,17 @@ class _Builder:
         while not isinstance(event := next(self._events), end):
             yield event
 
-    def _grow(self, event: Any, count: int, depth: int) -> None:
-        self._count, self._deepest = self._count + count, max(self._deepest, depth)
+    def _count_in(self, event: Any, depth: int, aliased: Any = None) -> None:
+        """Count one value against the limits, and for an alias all that it stands for."""
+        self._count += 1
         if depth > limits.MAX_DEPTH:
             raise too_deep(f"{self._path}:{event.start_mark.line + 1}")
         if self._count > limits.MAX_YAML_VALUES:
             most = f"{limits.MAX_YAML_VALUES:,}"
             raise self._fault(event, f"over {most} values with its aliases written out, the limit; use fewer")
+        if isinstance(aliased, list | dict):
+            for item in aliased.values() if isinstance(aliased, dict) else aliased:
+                self._count_in(event, depth + 1, item)
 
     def _fault(self, event: Any, cause: str) -> UserError:
         return UserError(f"{self._path}:{event.start_mark.line + 1}: {cause}")
