@@ -13,7 +13,7 @@ SERVICE = "service:"
 
 
 def service_variable(name: str) -> str:
-    """The environment variable in which a job, and all that it starts, finds a service's URL."""
+    """Return the environment variable in which a job and its children find a service's URL."""
     return f"ABLATE_{name.upper()}_URL"
 
 

@@ -14,23 +14,23 @@ INPUT_ROLES = frozenset({Role.DATA, Role.FILE, Role.CODE, Role.MODEL, Role.COMMA
 
 
 def digest(value: Any) -> str:
-    """Twelve hex digits for any JSON value, whatever its keys' order; 1 and 1.0 are the same."""
+    """Return twelve hex digits for a JSON value. The order of keys does not count, and 1 equals 1.0."""
     text = json.dumps(_canonical(value), sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
 def derive_seed(*parts: Any) -> int:
-    """A 32-bit seed that is a pure function of `parts`."""
+    """Return a 32-bit seed that depends only on `parts`."""
     return int(digest(parts)[:8], 16)
 
 
 def input_key(role: Role, reference: str) -> str:
-    """The key of one input in a run's fingerprints."""
+    """Return the key of one input in a run's fingerprints."""
     return f"{role.value}:{reference}"
 
 
 def identity(section: BaseModel, inputs: Mapping[str, str], without: Collection[Role] = ()) -> dict[str, Any]:
-    """The part of `section` that decides results, with each path replaced by its fingerprint.
+    """Return the part of `section` that decides results, with each path replaced by its fingerprint.
 
     Fields at their default are left out, so that a later release can add one and keep every id.
     """
@@ -57,7 +57,7 @@ def _identity_of(value: Any, role: Role | None, inputs: Mapping[str, str]) -> An
 def map_inputs(
     section: ModelT, change: Callable[[Role, str, str], str], without: Collection[Role] = (), prefix: str = ""
 ) -> ModelT:
-    """`section` with each file, model or code reference replaced by `change(role, reference, key)`."""
+    """Return `section` with each file, model or code reference set to `change(role, reference, key)`."""
 
     def mapped(value: Any, role: Role | None, key: str) -> Any:
         if isinstance(value, BaseModel):

@@ -140,7 +140,7 @@ class Plan(BaseModel):
         return setup
 
     def settings_of(self, run: Run) -> dict[str, Any]:
-        """The run's resolved config as plain data: its `config.json`."""
+        """Return the run's resolved config as plain data, which is its `config.json`."""
         return {**self.setup_of(run).config, "seed": run.seed}
 
     def config_of(self, run: Run) -> Config:
@@ -148,7 +148,7 @@ class Plan(BaseModel):
 
 
 def escape(name: str) -> str:
-    """`name` as one safe part of a path. Distinct names stay distinct."""
+    """Return `name` as one safe part of a path. Distinct names stay distinct."""
     text = "".join(c if c.isalnum() or c in "=,+-_." else quote(c, safe="") for c in name)
     text = "%2E" + text[1:] if text.startswith(".") else text
     return text if len(text.encode()) <= 200 else f"{text[:45]}-{digest(name)}"

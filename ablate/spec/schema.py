@@ -50,7 +50,7 @@ class Section(BaseModel):
     )
 
     def ignores(self, name: str) -> bool:
-        """Whether other settings make this field idle. Then it is in no id, and its file is not needed."""
+        """Return whether other settings make this field unused. Then it is in no id, and needs no file."""
         return False
 
 
@@ -97,7 +97,7 @@ def _sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
 
 
 def expected_type(schema: type[BaseModel], keys: Sequence[str]) -> type | None:
-    """The one type that the setting under `keys` takes, or its items if it is a list; None if it is open."""
+    """Return the type of the setting under `keys`, or of its items. None if it takes several types."""
     kinds: set[Any] = {schema}
     for key in keys:
         below = [get_args(kind)[1] for kind in kinds if get_origin(kind) is dict]
@@ -119,7 +119,7 @@ def _alternatives(annotation: Any) -> Iterator[Any]:
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings under dotted keys, as they are spelled in overrides."""
+    """Return nested settings under dotted keys, as overrides spell them."""
     flat: dict[str, Any] = {}
     for key, value in values.items():
         if isinstance(value, Mapping):

@@ -13,7 +13,7 @@ DECLARED_FILES = "ABLATE_FILES"  # a module's list of files that count although 
 
 
 def source_files(reference: str, project: Path) -> list[Path]:
-    """The user's files behind a reference: its source, its local imports, and the files they declare.
+    """Return the user's files behind a reference: its source, local imports and declared files.
 
     Installed libraries are not followed; their versions are recorded instead.
     """
@@ -82,7 +82,7 @@ def _module_files(dotted: str, folders: list[Path]) -> list[Path]:
 
 
 def _files_below(folder: Path, dotted: str) -> list[Path]:
-    """What importing `dotted` from `folder` would execute. Its last parts may be attributes."""
+    """Return the files that importing `dotted` from `folder` would run. It may end in attributes."""
     files = []
     for part in dotted.split("."):
         folder = folder / part

@@ -15,7 +15,6 @@ from types import ModuleType
 from typing import Any
 
 from ablate.spec import userfiles
-from ablate.spec import userfiles as scripts
 from ablate.spec.errors import UserError, one_line, suggest
 
 _NOT_THE_USERS = (
@@ -27,7 +26,7 @@ _searched: list[Path] = []  # the folders that files were imported from, the lat
 
 
 def split_file(reference: str) -> tuple[Path | None, str]:
-    """The file that a reference names, if it names one, and the name within it."""
+    """Return the file that a reference names, or None, and the name within it."""
     if reference.endswith(".py"):
         return Path(reference), ""
     file, found, name = reference.rpartition(".py:")
@@ -38,11 +37,11 @@ def load(reference: str) -> Any:
     """Return the module or object that `reference` names."""
     file, name = split_file(reference)
     try:
-        with scripts.without_training(), scripts.without_arguments(reference):
+        with userfiles.without_training(), userfiles.without_arguments(reference):
             found, attributes = (_import_file(file), name) if file else _import_dotted(name)
     except UserError:
         raise
-    except (Exception, SystemExit, scripts.TrainingStarted) as error:
+    except (Exception, SystemExit, userfiles.TrainingStarted) as error:
         raise UserError(_import_failure(reference, error)) from error
     for attribute in filter(None, attributes.split(".")):
         if not hasattr(found, attribute):
@@ -63,10 +62,15 @@ def is_the_users(filename: str) -> bool:
     return not filename.startswith(_NOT_THE_USERS)
 
 
-def place_of(error: BaseException) -> str | None:
-    """Return the innermost line of the user's own on the way to an error, as `file:line`."""
-    own = [frame for frame in traceback.extract_tb(error.__traceback__) if is_the_users(frame.filename)]
-    return f"{_shown(Path(own[-1].filename))}:{own[-1].lineno}" if own else None
+def place_of(error: BaseException, top_level: bool = False) -> str | None:
+    """Return the user's innermost line on the way to an error, as `file:line`.
+
+    With `top_level`, lines within functions do not count.
+    """
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if is_the_users(frame.filename) and (frame.name == "<module>" or not top_level):
+            return f"{_shown(Path(frame.filename))}:{frame.lineno}"
+    return None
 
 
 def import_from(project: Path) -> None:
@@ -77,26 +81,19 @@ def import_from(project: Path) -> None:
 
 
 def _import_failure(reference: str, error: BaseException) -> str:
-    if isinstance(error, scripts.TrainingStarted):
-        return _trains_on_import(_outermost_place(error) or reference)
+    if isinstance(error, userfiles.TrainingStarted):
+        return _trains_on_import(place_of(error, top_level=True) or reference)
     place = place_of(error)
     if isinstance(error, SystemExit):
         return (
             f"{place or reference} ends the program when it is imported, as a parser does that lacks an "
-            f"argument; {scripts.GUARD_ADVICE}"
+            f"argument; {userfiles.GUARD_ADVICE}"
         )
     return f"{reference} cannot be imported: {one_line(error)}" + (f" ({place})" if place else "")
 
 
 def _trains_on_import(place: str) -> str:
-    return f"{place} starts training when it is imported; {scripts.GUARD_ADVICE}"
-
-
-def _outermost_place(error: BaseException) -> str | None:
-    """Return the top-level line that led to an error, in the module that was imported last."""
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if is_the_users(frame.filename) and frame.name == "<module>"]
-    return f"{_shown(Path(own[-1].filename))}:{own[-1].lineno}" if own else None
+    return f"{place} starts training when it is imported; {userfiles.GUARD_ADVICE}"
 
 
 def _shown(file: Path) -> str:
@@ -127,7 +124,7 @@ def _import_file(file: Path) -> ModuleType:
     if loaded := sys.modules.get(userfiles.module_name(file)):
         return loaded
     tree = syntax_of(file)
-    if line := scripts.training_line(tree):
+    if line := userfiles.training_line(tree):
         raise UserError(_trains_on_import(f"{_shown(file)}:{line}"))
     depth = max((node.level for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)), default=0)
     root = file.parents[depth]

@@ -20,7 +20,7 @@ _STARTS = ("train", "fit")
 
 
 class TrainingStarted(BaseException):
-    """Not an `Exception`, so that the script's own handlers let it through."""
+    """Stops a script that trains on import. The script's own `except Exception` cannot catch it."""
 
 
 def training_line(tree: ast.AST) -> int | None:

@@ -19,7 +19,7 @@ def require_known_format(path: Path, content: Any) -> None:
 
 
 def library_versions() -> dict[str, str]:
-    """Read from the packages' metadata, so that none of them is imported."""
+    """Return the versions of ablate and the training libraries, without importing them."""
     from importlib.metadata import version
 
     return {"ablate": __version__} | {name: version(name) for name in _LIBRARIES}

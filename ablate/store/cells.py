@@ -55,8 +55,11 @@ class QuestionScores(BaseModel):
 
 
 class CellFolder:
-    """A trace has `id`, `sample`, `prompt` (text or messages), `turns` (each a `text` and an
-    `observation`), `ending`, `components`, `metrics`, and whatever its task adds."""
+    """An evaluation's summary, scores and traces.
+
+    A trace has `id`, `sample`, `prompt` (text or messages), `turns` (each a `text` and an `observation`),
+    `ending`, `components`, `metrics`, and whatever its task adds.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -67,7 +70,7 @@ class CellFolder:
         self._partial = path / ".traces.partial"
 
     def summary(self) -> CellSummary | None:
-        """None if the evaluation is unfinished or the file is damaged."""
+        """Return the summary, or None if the evaluation is unfinished or the file is damaged."""
         content = try_json(self.summary_file)
         require_known_format(self.summary_file, content)
         try:

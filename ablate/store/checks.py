@@ -24,7 +24,7 @@ class CheckFolder(JobFolder):
         return self.path / f"pace-{key}.json"
 
     def episodes(self) -> Any:
-        """None unless they are whole, and this user wrote them here: loading a pickle can run code."""
+        """Return the stored episodes, or None unless this user wrote them here: a pickle can run code."""
         with suppress(Exception), self._episodes.open("rb") as content:
             stat = os.fstat(content.fileno())
             if stat.st_uid == os.getuid() and try_json(self._receipt) == _birthmark(stat):
@@ -37,7 +37,7 @@ class CheckFolder(JobFolder):
             remove(outdated)
 
     def keep_episodes(self, episodes: Any) -> None:
-        """As a pickle, since scoring reads a task's own state. One that holds a connection is not kept."""
+        """Pickle the episodes, with the task's own state. If they cannot be pickled, they are not kept."""
         self.forget(episodes=False)
         try:
             content = pickle.dumps(episodes)
@@ -49,5 +49,5 @@ class CheckFolder(JobFolder):
 
 
 def _birthmark(stat: os.stat_result) -> list[int]:
-    """An unpacked file belongs to whoever unpacked it, but no archive or copy can set these."""
+    """Return a file's inode and time of change, which no archive or copy can set."""
     return [stat.st_ino, stat.st_ctime_ns]

@@ -64,7 +64,7 @@ class Claim:
         write_json(self.path, self.holder.model_dump())
 
     def renew(self) -> bool:
-        """Give a sign of life. False means that the claim was taken over, and work must stop."""
+        """Renew the claim. Return False if it was taken over, in which case work must stop."""
         os.utime(self.path)
         return not self.path.with_name(str(int(self.path.name) + 1)).exists()
 

@@ -72,7 +72,7 @@ def json_line(value: Any) -> bytes:
 
 
 def try_json(path: Path) -> Any:
-    """The content of one of our JSON files, or None if it is missing or damaged."""
+    """Return the content of one of ablate's JSON files, or None if it is missing or damaged."""
     try:
         return json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError):
@@ -80,7 +80,7 @@ def try_json(path: Path) -> Any:
 
 
 def validated(schema: type[ModelT], content: Any, path: Path) -> ModelT:
-    """The content of one of our files, which someone may have edited."""
+    """Return a file's `content` as `schema`, or name the key that someone has edited wrongly."""
     try:
         return schema.model_validate(content)
     except ValidationError as invalid:
@@ -89,7 +89,7 @@ def validated(schema: type[ModelT], content: Any, path: Path) -> ModelT:
 
 
 def try_model(schema: type[ModelT], path: Path) -> ModelT | None:
-    """None if the file is missing or half written."""
+    """Return a JSON file as `schema`, or None if it is missing or half written."""
     content = try_json(path)
     return validated(schema, content, path) if content else None
 
@@ -116,7 +116,7 @@ def _holds_all_tensors(path: Path) -> bool:
 
 
 def whole_lines(path: Path) -> Iterator[bytes]:
-    """The lines of a file that may be missing, or end in a line that is still being written."""
+    """Yield a file's lines, without a last one that is still being written. It may be missing."""
     try:
         with path.open("rb") as lines:
             yield from (line for line in lines if line.endswith(b"\n"))
@@ -125,7 +125,7 @@ def whole_lines(path: Path) -> Iterator[bytes]:
 
 
 def read_records(path: Path) -> Iterator[dict[str, Any]]:
-    """The lines of one of our JSONL files, which may be compressed. Damage raises a `ValueError`."""
+    """Yield the records of one of ablate's JSONL files, which may be gzipped. Damage is a `ValueError`."""
     with gzip.open(path, "rb") if path.suffix == ".gz" else path.open("rb") as lines:
         # A longer line is cut, and so fails to parse, before it has filled the memory.
         for line in iter(lambda: lines.readline(limits.MAX_ROW_CHARACTERS), b""):
@@ -136,7 +136,7 @@ def read_records(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def require_within(path: Path, folder: Path) -> None:
-    """A study may be a stranger's, and a link in it may point at any file of the user's own."""
+    """Refuse a link that leads out of `folder`: a stranger's study could point at the user's files."""
     if not path.resolve().is_relative_to(folder):
         raise UserError(f"{path} leads out of {folder} through a link; put the real file or folder there")
 

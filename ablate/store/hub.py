@@ -17,7 +17,7 @@ class Hub:
         self._store = store
 
     def pin(self, name: str, revision: str | None = None) -> str:
-        """The commit that `name` stands for under this root: the one that it stood for when first used."""
+        """Return the commit that `name` stood for when it was first used under this root."""
         key = digest([name, revision])
         if not (pinned := self._store.recall("revisions", key)):
             pinned = {"name": name, "commit": _download(name, revision, _SMALL_FILES).name}
@@ -25,7 +25,7 @@ class Hub:
         return str(pinned["commit"])
 
     def model(self, name: str, commit: str, weights: bool = False) -> Path:
-        """The cached folder of a commit. What it lacks is fetched, the weights only if asked for."""
+        """Return the cached folder of a commit, and fetch what it lacks. Weights only if `weights`."""
         from huggingface_hub import constants
 
         folder = Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}" / "snapshots" / commit
@@ -41,7 +41,7 @@ class Hub:
         return folder
 
     def dataset(self, reference: str) -> Path:
-        """`NAME[:CONFIG]:SPLIT` as a parquet file. It is fetched once, which pins it."""
+        """Return `NAME[:CONFIG]:SPLIT` as a parquet file. It is fetched once, which pins it."""
         path = self._store.datasets / f"{digest(reference)}.parquet"
         if not path.exists():
             import datasets

@@ -13,12 +13,12 @@ INDEX_FORMAT = 1  # raise it when what an index holds changes
 
 
 def index_id(content: Any) -> str:
-    """`content` is a corpus file's fingerprint, or the passages themselves."""
+    """Return the id of a corpus's indexes, from its file's fingerprint or from its passages."""
     return digest([INDEX_FORMAT, content])
 
 
 class IndexFolder:
-    """Each part is built once, under its own `claims/`, and appears as `whole/`."""
+    """The retrieval indexes of one corpus. Each is built under its `claims/`, and appears as `whole/`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -28,19 +28,19 @@ class IndexFolder:
         self._requested = path / "requested.json"
 
     def dense(self, fingerprint: str, encoder: str) -> Path:
-        """A plan knows a hub model by its commit, which is the name of its folder, so that is noted."""
+        """Return the folder of a dense index. It notes a hub encoder's commit, by which plans know it."""
         part = self.path / f"dense-{fingerprint}"
         write_json(part / "encoder.json", {"known_as": [fingerprint, Path(encoder).name]})
         return part
 
     def dense_parts_of_none(self, models: Collection[str]) -> list[Path]:
-        """Those whose encoder is none of `models`, given by fingerprint or commit."""
+        """Return the dense indexes whose encoder is not among `models`, given by fingerprint or commit."""
         noted = {part: try_json(part / "encoder.json") for part in sorted(self.path.glob("dense-*"))}
         return [part for part, note in noted.items() if note and not set(note["known_as"]) & set(models)]
 
     @property
     def requested(self) -> bool:
-        """Whether `ablate retriever` has used it, which no study need tell of."""
+        """Whether `ablate retriever` has used it, which no study records."""
         return self._requested.exists()
 
     def serve(self) -> Claim:
@@ -50,6 +50,6 @@ class IndexFolder:
         return claim
 
     def in_use(self) -> bool:
-        """Whether it is being built or served."""
+        """Return whether an index is being built or served."""
         folders = (*self.path.glob("*/claims"), *self._servers.glob("*"))
         return any(Claims(folder).holder() for folder in folders)

@@ -27,7 +27,7 @@ _HUB_DATASET = re.compile(r"\w[\w.-]*/[\w.-]+(:[^:/]+){0,2}")
 
 
 class Inputs:
-    """A frozen config holds absolute paths, so any other reference to data or a model is a hub name."""
+    """Finds and fingerprints inputs. Once frozen, a path is absolute and a hub name is not."""
 
     def __init__(self, store: Store, project: Path) -> None:
         self.hub = Hub(store)
@@ -36,30 +36,29 @@ class Inputs:
         self._known: dict[tuple[Role, str, str | None], str] = {}
 
     def anchor(self, role: Role, reference: str, key: str) -> str:
-        """`reference` as it is frozen: an absolute path that exists, a hub name or an import path."""
+        """Return `reference` as it is frozen: an absolute path that exists, a hub name or an import path."""
         if role is Role.COMMAND:
             return reference
         reference = unseal_text(reference)  # the name of data or of a model is part of the experiment
         if role is Role.CODE:
             file, name = usercode.split_file(reference)
-            return f"{self._existing(str(file), key)}{':' * bool(name)}{name}" if file else reference
+            if file is None:
+                return reference
+            path = self._existing(str(file), key)
+            return f"{path}:{name}" if name else str(path)
         path = self._project / Path(reference).expanduser()
         # A name whose first part is a folder here is a mistyped path, and not worth a trip to the hub.
         if not path.exists() and not (self._project / reference.partition("/")[0]).is_dir():
             if role is Role.MODEL and _HUB_MODEL.fullmatch(reference):
                 return reference
             if role is Role.DATA and _HUB_DATASET.fullmatch(reference) and not is_table(path):
-                return (
-                    reference
-                    if ":" in reference
-                    else f"{reference}:{'train' if key.startswith('task.data') else 'test'}"
-                )
+                split = "train" if key.startswith("task.data") else "test"
+                return reference if ":" in reference else f"{reference}:{split}"
         path = self._existing(reference, key)
         if role is Role.DATA and path.is_dir():
             path = saved_split(path, key)
-        if role is Role.MODEL and not any(
-            (path / f"{kind}config.json").exists() for kind in ("", "adapter_")
-        ):
+        configs = (path / "config.json", path / "adapter_config.json")
+        if role is Role.MODEL and not any(map(Path.exists, configs)):
             raise UserError(
                 f"{key}={reference} has no config.json; give the folder that save_pretrained wrote"
             )
@@ -71,7 +70,7 @@ class Inputs:
         return self._known[role, reference, revision]
 
     def verify(self, planned: Mapping[str, str]) -> None:
-        """Refuse to work on anything but what was planned."""
+        """Raise `UserError` if an input has changed since it was planned."""
         for key, expected in planned.items():
             role, _, reference = key.partition(":")
             if Role(role) is Role.MODEL and not Path(reference).is_absolute():
@@ -88,7 +87,7 @@ class Inputs:
                 )
 
     def localize(self, section: ModelT, planned: Mapping[str, str], weights: bool = False) -> ModelT:
-        """`section` with each planned hub name replaced by its place on disk, and with its seals opened."""
+        """Return `section` with each hub name replaced by its place on disk, and its seals opened."""
 
         def place(role: Role, reference: str, _: str) -> str:
             fingerprint = planned.get(input_key(role, reference))

@@ -60,7 +60,7 @@ class JobFolder:
             print(hidden(line), file=log)
 
     def unfinished_state(self) -> State:
-        """The state of a job whose results are not all there."""
+        """Return the state of a job whose results are not all there."""
         running = self.claims.holder()  # first, so that a job that ends in between is never seen as pending
         recorded = self.record().state
         if recorded in ("failed", "diverged"):
@@ -70,7 +70,7 @@ class JobFolder:
         return "cancelled" if self.cancel_request.exists() else "pending"
 
     def ended(self) -> bool:
-        """Whether it is not to be attempted again, short of a new command."""
+        """Return whether the job failed, diverged or was cancelled, and so waits for a new command."""
         return self.record().state in ("failed", "diverged") or self.cancel_request.exists()
 
     def cancel(self) -> None:
@@ -104,7 +104,7 @@ class JobFolder:
         self._progress.touch()
 
     def progress_stamp(self) -> float:
-        """Changes whenever the job gets further."""
+        """Return a time that changes whenever the job makes progress."""
         return modified(self._progress)
 
 

@@ -30,7 +30,7 @@ class MaskedLog:
     """
 
     def __init__(self, target: int) -> None:
-        """`target` is the descriptor that the masked text goes to."""
+        """Start a masker that writes to the descriptor `target`."""
         source, self.pipe = os.pipe()
         self._orders, theirs = socket.socketpair()
         self._orders.settimeout(FLUSH_SECONDS)

@@ -46,7 +46,7 @@ class ReportFolder:
                 )
 
     def _looks_own(self, path: Path, stamp: str | None) -> bool:
-        """For a file that the record of an earlier report does not list."""
+        """Return whether an earlier report wrote a file that its record does not list."""
         if path.parent == self._plots:
             return not stamp  # that report was interrupted, or copied without its record
         if path.parent != self._curves and path != self.trajectories:
@@ -56,12 +56,12 @@ class ReportFolder:
         return {b"step", b"n_complete"} <= header or {b"arm", b"seed", b"ending"} <= header
 
     def stamp(self) -> str | None:
-        """What the last report was made from, if all of its files are still there."""
+        """Return a digest of what the last report was made from, or None if it lacks a file."""
         stamp, files = self._recorded()
         return stamp if self.page.exists() and files <= self._present() else None
 
     def unsettle(self, plots: Iterable[Path]) -> None:
-        """Call before writing `plots`, so that files half replaced are never taken for the last report's."""
+        """Mark the report as unfinished before `plots` are written, so that a half one is never shown."""
         names = {path.relative_to(self.path).as_posix() for path in plots}
         write_json(self._record, {"stamp": "", "files": sorted(self._recorded()[1] | names)})
 

@@ -46,7 +46,7 @@ class Store:
         return RunFolder(self.starts / start_id)
 
     def evaluation(self, policy_id: str, step: int) -> JobFolder:
-        """The job that loads one checkpoint, for all of its cells."""
+        """Return the folder of the job that evaluates one checkpoint on all of its benchmarks."""
         return JobFolder(self._step(policy_id, step), "eval.log")
 
     def _cell(self, policy_id: str, step: int, cell_id: str) -> CellFolder:
@@ -62,11 +62,11 @@ class Store:
         return CheckFolder(self.checks / samples_id)
 
     def verdicts(self, cache_id: str) -> Path:
-        """The folder of a cached component's values."""
+        """Return the folder of a cached component's values."""
         return self.path / "memo" / "verdicts" / cache_id
 
     def recall(self, topic: str, key: str) -> Any:
-        """A remembered value, such as a pinned revision or the result of a check; None if there is none."""
+        """Return a remembered value, such as a pinned revision, or None if there is none."""
         return try_json(self.path / "memo" / topic / f"{key}.json")
 
     def recall_all(self, topic: str) -> dict[str, Any]:

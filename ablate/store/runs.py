@@ -66,7 +66,7 @@ class Checkpoint:
         return bool((try_json(self.path / MANIFEST) or {}).get("resumable"))
 
     def damage(self, weights_only: bool = False) -> str | None:
-        """The first file that is not as it was saved, if any."""
+        """Return the name of the first file that is not as it was saved, or None."""
         manifest = try_json(self.path / MANIFEST)
         if not manifest:
             return MANIFEST
@@ -104,7 +104,7 @@ _NAME = re.compile(r"step_(\d+)\.jsonl\.gz")
 
 
 class Trajectories:
-    """A file is whole or absent, and is never changed in place, so runs with one past can share it."""
+    """A run's rollouts, in one file for each step. A file never changes, so forks can share it."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -124,7 +124,7 @@ class Trajectories:
             sync(scratch)  # a checkpoint must never be ahead of it
 
     def drop_after(self, step: int) -> None:
-        """Also what an interrupted write left."""
+        """Delete the steps after `step`, and whatever an interrupted write left."""
         kept = {self.file(earlier) for earlier in self.steps() if earlier <= step}
         for path in set(self.path.glob("*")) - kept:
             remove(path)
@@ -158,7 +158,7 @@ class RunFolder(JobFolder):
         return Checkpoint(self.path / "checkpoints" / f"step_{step}", step)
 
     def checkpoints(self) -> list[Checkpoint]:
-        """Oldest first."""
+        """Return the checkpoints, oldest first."""
         steps = (int(path.name.removeprefix("step_")) for path in self.path.glob("checkpoints/step_*"))
         return [self.checkpoint(step) for step in sorted(steps)]
 
@@ -174,7 +174,7 @@ class RunFolder(JobFolder):
         return max((int(m[1]) for path in saved if (m := re.search(r"[_-](\d+)$", path.name))), default=0)
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        """One record a step. A damaged line is left out."""
+        """Return one record for each step. A damaged line is left out."""
         records = []
         for line in whole_lines(self.metrics):
             with suppress(ValueError, RecursionError):
@@ -189,7 +189,7 @@ class RunFolder(JobFolder):
         write_text(self.metrics, b"".join(map(_metrics_line, records)).decode())
 
     def provenance(self) -> dict[str, Any]:
-        """How the run was made: `start` (its start policy's id), `numerics` and `numerics_changed`.
+        """Return how the run was made: `start` (its start policy's id), `numerics`, `numerics_changed`.
 
         `numerics` holds `hardware`, `versions`, `backend`, `precision`, `threads`, `processes` and
         `micro_batch`. `numerics_changed` lists `{"step", "keys"}` for each resume that could not keep them.
@@ -202,7 +202,7 @@ class RunFolder(JobFolder):
 
 
 def _metrics_line(record: dict[str, Any]) -> bytes:
-    """JSON has no NaN, so what is not a number is null."""
+    """Return a record as a line, with null for NaN and infinity, which JSON lacks."""
     return json_line(
         {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
     )

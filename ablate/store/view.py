@@ -9,7 +9,7 @@ from ablate.store.study import START, Study
 
 
 def write_configs(study: Study) -> None:
-    """An arm's config is laid out once, since its runs differ in one line."""
+    """Write each run's `config.json`. An arm's text is made once, since its runs differ in one line."""
     texts: dict[int, str] = {}
     for run in study.plan.runs:
         if (key := id(study.plan.setup_of(run))) not in texts:
@@ -58,7 +58,7 @@ def unlink_replaced(study: Study, before: Plan) -> None:
 
 
 def _link_final_evaluation(study: Study, run: Run) -> None:
-    """`eval/` is the last checkpoint's cell. Over several benchmarks it is those cells put together."""
+    """Link `eval/` to the last checkpoint's cell, or combine its cells if there are several benchmarks."""
     view, last = study.path / run.path / "eval", max(cell.step for cell in run.cells)
     cells = {cell.dataset: study.cell_folder(run, cell) for cell in run.cells if cell.step == last}
     summaries = {name: summary for name, folder in cells.items() if (summary := folder.summary())}

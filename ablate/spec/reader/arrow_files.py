@@ -13,25 +13,21 @@ _BATCH = 1024
 _STATE, _SPLITS = "state.json", "dataset_dict.json"
 
 
-def parquet_rows(path: Path, reading: Reading) -> Iterator[tuple[str, Any]]:
-    import pyarrow
+def arrow_rows(path: Path, reading: Reading) -> Iterator[tuple[str, Any]]:
+    """Yield the place and the content of each row of a parquet file, or of a saved data set's folder."""
+    import pyarrow.ipc
     import pyarrow.parquet
 
     try:
-        yield from _rows(path, pyarrow.parquet.ParquetFile(path).iter_batches(_BATCH), reading)
+        if path.is_dir():
+            batches = (batch for file in saved_files(path) for batch in pyarrow.ipc.open_stream(str(file)))
+        else:
+            batches = pyarrow.parquet.ParquetFile(path).iter_batches(_BATCH)
+        yield from _batch_rows(path, batches, reading)
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+        if path.is_dir():
+            raise UserError(f"{path}: not a readable data set ({error}); save it again") from None
         raise UserError(f"{path}: not a readable parquet file: {error}") from None
-
-
-def saved_rows(folder: Path, reading: Reading) -> Iterator[tuple[str, Any]]:
-    import pyarrow
-    import pyarrow.ipc
-
-    batches = (batch for file in saved_files(folder) for batch in pyarrow.ipc.open_stream(str(file)))
-    try:
-        yield from _rows(folder, batches, reading)
-    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-        raise UserError(f"{folder}: not a readable data set ({error}); save it again") from None
 
 
 def saved_files(folder: Path) -> list[Path]:
@@ -70,7 +66,7 @@ def _splits(folder: Path) -> list[str]:
         raise UserError(f"{folder / _SPLITS} lists no splits; save the data set again") from None
 
 
-def _rows(path: Path, batches: Iterable[Any], reading: Reading) -> Iterator[tuple[str, Any]]:
+def _batch_rows(path: Path, batches: Iterable[Any], reading: Reading) -> Iterator[tuple[str, Any]]:
     number = 0
     for batch in batches:
         decode = _json_decoder(batch.schema)

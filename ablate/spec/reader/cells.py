@@ -21,22 +21,22 @@ _ITEM_END = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|})(\s+(?=['"{]
 
 @lru_cache(maxsize=1024)
 def plain_name(name: str) -> str:
-    """`golden_answers` for `Golden Answers`."""
+    """Return a column's name in lower case with underscores: `golden_answers` for `Golden Answers`."""
     return re.sub(r"[\s-]+", "_", name.strip().casefold())
 
 
 def with_plain_names(row: dict[str, Any]) -> dict[str, Any]:
-    """The row, with its columns also under their plain names."""
+    """Return the row with each column also under its plain name."""
     return row | {plain: value for name, value in row.items() if (plain := plain_name(name)) not in row}
 
 
 def is_missing(value: Any) -> bool:
-    """pandas writes NaN for a value that is not there."""
+    """Return whether a value is None or NaN, which pandas writes for a missing one."""
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def as_text(value: Any, column: str) -> str:
-    """Text, or a number that stands for it: `12` and `12.0` are both "12"."""
+    """Return text as it is, and a number as text: `12` and `12.0` are both "12". Refuse all else."""
     if isinstance(value, str):
         return value
     if (isinstance(value, int) and not isinstance(value, bool)) or (
@@ -47,12 +47,12 @@ def as_text(value: Any, column: str) -> str:
 
 
 def plain_text(text: str) -> str:
-    """Without what copying from a page leaves, and no reader of it sees."""
+    """Return `text` trimmed, without the no-break spaces and NULs that copying from a page leaves."""
     return text.replace("\xa0", " ").replace("\0", "").strip()
 
 
 def as_id(value: Any) -> str:
-    """An id, which pandas or a spreadsheet may have taken for a number and saved as `12.0`."""
+    """Return an id as text. `12.0` becomes "12", since a spreadsheet may have taken it for a number."""
     text = str(value).strip()
     if _RESPELLED.fullmatch(text) and (figure := Decimal(text)) == int(figure):
         return str(int(figure))
@@ -60,7 +60,7 @@ def as_id(value: Any) -> str:
 
 
 def as_count(value: Any) -> Any:
-    """For a schema's field of whole numbers: text is read as one, and a blank as none."""
+    """Return text as a whole number, and a blank as None. It is a validator for a schema's field."""
     try:
         return whole(value, "") if isinstance(value, str) else value
     except (UserError, Ambiguous):
@@ -68,12 +68,12 @@ def as_count(value: Any) -> Any:
 
 
 def unpacked(cell: Any) -> Any:
-    """The list or mapping in a cell, as JSON, Python or NumPy print it; otherwise the cell as it is."""
+    """Return the list or mapping in a cell, as JSON, Python or NumPy print it, or else the cell."""
     if not (isinstance(cell, str) and (text := cell.strip()).startswith(("[", "{"))):
         return cell
     with suppress(ValueError, RecursionError):
         return tidied(json.loads(text), "a cell")
-    separated = _ITEM_END.sub(lambda item: item[1] + ", " * bool(item[2]), text)
+    separated = _ITEM_END.sub(lambda item: f"{item[1]}, " if item[2] else item[1], text)
     faults = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
     with suppress(*faults), warnings.catch_warnings(action="ignore"):
         # By way of JSON, which refuses sets, bytes and whatever else a literal can be.

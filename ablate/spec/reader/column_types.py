@@ -41,7 +41,7 @@ def _text(value: Any) -> str:
 
 
 def _number(value: Any) -> int | float | None:
-    """Whole numbers stay exact, however long they are."""
+    """Return a cell's number. A whole number stays exact, however long it is."""
     text = str(value).strip()
     if _INTEGER.fullmatch(text):
         return int(text)
@@ -66,7 +66,7 @@ def _boolean(value: Any) -> bool:
 
 
 def _json(value: Any) -> Any:
-    """pandas saves a list or a mapping in Python's notation, so that is read too."""
+    """Return the value that a cell spells in JSON, or in Python's notation, which pandas writes."""
     found = unpacked(value)
     return json.loads(found) if isinstance(found, str) else found
 

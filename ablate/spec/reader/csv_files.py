@@ -1,4 +1,4 @@
-"""CSV as spreadsheets save it and people type it: any delimiter, with titles above and totals below."""
+"""Finds the table in a CSV file: its delimiter, and its header between titles and totals."""
 
 import csv
 import re
@@ -112,7 +112,7 @@ class _Layout:
 
 
 def _may_be_header(records: list[_Record], index: int) -> bool:
-    """Whether a line with an expected name is neither `Dataset,NQ` above the table nor a row within it."""
+    """Return False for a line such as `Dataset,NQ` above the table, and for a row within it."""
     own = records[index]
     better = (i for i in range(index, len(records)) if records[i].known >= own.known)
     if own.filled <= 2 and any(records[i].filled > own.filled and _gap(records, index, i) for i in better):
@@ -124,7 +124,7 @@ def _may_be_header(records: list[_Record], index: int) -> bool:
 
 
 def _is_title(records: list[_Record], index: int) -> bool:
-    """By its shape alone: a lone cell, or a pair that a blank line sets off, above wider lines."""
+    """Return whether a line is a comment, or a lone cell or a separate pair above wider lines."""
     own = records[index]
     if _heads_figures(records, index):  # such as `# of items,price`
         return False
@@ -150,7 +150,7 @@ def _gap(records: list[_Record], first: int, last: int) -> bool:
 
 
 def _records(path: Path, lines: Iterable[str], layout: _Layout) -> Iterator[tuple[str, list[str], list[str]]]:
-    """Yield each that is not blank: its place, its trimmed cells, and the cells with quoted ones whole."""
+    """Yield the place of each record, its trimmed cells, and its cells with quoted ones untrimmed."""
     begins, size = layout.above + 1, 0
     written: list[str] = []  # the lines of the record that is being read
 
@@ -178,7 +178,7 @@ def _records(path: Path, lines: Iterable[str], layout: _Layout) -> Iterator[tupl
 
 
 def _trimmed(cell: str) -> str:
-    """In a cell of several lines, such as code, all spaces are meant."""
+    """Trim a cell, unless it has several lines: in code, all spaces are meant."""
     return cell if "\n" in cell else plain_text(cell)
 
 

@@ -1,4 +1,4 @@
-"""JSON, with faults named by line and cause."""
+"""Reads JSON, and names the line and the cause of a mistake."""
 
 import json
 import re
@@ -26,7 +26,7 @@ class _RepeatedKey(ValueError):
 
 
 def read_json(path: Path) -> Any:
-    """The file's content, with its text exactly as it is written."""
+    """Return the file's content, with its text exactly as it is written."""
     return parse_json(read_text(path), path, first_line=1)
 
 

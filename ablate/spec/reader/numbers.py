@@ -13,11 +13,11 @@ _GROUPED = re.compile(rf"{_THOUSANDS.pattern}((?!(?P=mark))[.,]\d+|(?<=[ ']\d{{3
 
 
 class Ambiguous(Exception):
-    """Only the user knows what is meant. It stops the import, where what is unreadable is skipped."""
+    """A value has two readings. This stops an import, which only skips an unreadable value."""
 
 
 def number(value: Any, where: str) -> float | None:
-    """A finite number, or None where the cell says that there is none."""
+    """Return a cell's finite number, or None if it says that there is none. `39 %` is 0.39."""
     if value is None:
         return None
     if isinstance(value, int | float):
@@ -44,12 +44,12 @@ def number(value: Any, where: str) -> float | None:
 
 
 def is_non_finite(value: Any) -> bool:
-    """Whether a cell without a number says that it was computed, and came out as NaN or infinite."""
+    """Return whether a cell holds NaN or infinity."""
     return _tidy(value).lstrip("+-") in ("nan", "inf", "infinity")
 
 
 def whole(value: Any, where: str) -> int | None:
-    """A step or a seed. A mark before three digits can only be for thousands, unless they are `.000`."""
+    """Return a step or a seed. `1.200` and `1,200` are 1200, and `1.000` is ambiguous."""
     text = _tidy(value)
     if isinstance(value, str) and (grouped := _THOUSANDS.fullmatch(text)):
         if re.fullmatch(r"\d+\.000", text):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Reading:
-    """The reader fills it in as it goes, so it is complete once the last row has been read."""
+    """What the reader found in a file besides its rows. It is complete after the last row."""
 
     exact: bool = True  # whether a quoted CSV cell keeps its spaces
     columns: set[str] = field(default_factory=set)  # by their plain names

@@ -1,4 +1,4 @@
-"""Rows, from a file of any format that holds them."""
+"""Reads rows from a file of any supported format."""
 
 import json
 from collections.abc import Collection, Iterator, Mapping
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ablate.spec.errors import UserError
-from ablate.spec.reader.arrow_files import parquet_rows, saved_rows
+from ablate.spec.reader.arrow_files import arrow_rows
 from ablate.spec.reader.cells import plain_name
 from ablate.spec.reader.column_types import is_plain_number, typed
 from ablate.spec.reader.csv_files import csv_rows
@@ -21,7 +21,7 @@ _CSV_SUFFIXES = (".csv", ".tsv")
 
 
 def is_table(path: Path) -> bool:
-    """Whether its name is that of a file of rows."""
+    """Return whether the file's suffix is that of a file of rows."""
     return _suffix(path) in ROW_SUFFIXES
 
 
@@ -64,12 +64,12 @@ def _rows(
     path: Path, header_has: Collection[str], skipped: list[str] | None, reading: Reading
 ) -> Iterator[tuple[str, Row]]:
     suffix = _suffix(path)
-    if path.is_dir():
-        rows: Iterator[tuple[str, Any]] = saved_rows(path, reading)
+    if path.is_dir() or suffix == ".parquet":
+        rows = arrow_rows(path, reading)
     elif suffix in _CSV_SUFFIXES:
         rows = csv_rows(path, header_has, skipped, reading)
     elif suffix in ROW_SUFFIXES:
-        rows = parquet_rows(path, reading) if suffix == ".parquet" else _json_rows(path)
+        rows = _json_rows(path)
     else:
         raise UserError(f"{path}: cannot tell the format; save it as {', '.join(ROW_SUFFIXES)}")
     for place, row in rows:
@@ -84,7 +84,7 @@ def _suffix(path: Path) -> str:
 
 
 def _json_rows(path: Path) -> Iterator[tuple[str, Any]]:
-    """One list, or a row a line: tools write either under either suffix."""
+    """Yield the rows of one JSON list, or one row for each line. Tools use either suffix for both."""
     if first_character(path) == "[":
         for number, row in enumerate(read_json(path), 1):
             yield f"{path}: row {number}", row
