@@ -14,10 +14,12 @@ from ablate.spec.errors import ComponentError, UserError
 from ablate.spec.plan import Notice
 from ablate.spec.reader import Row
 from ablate.spec.reader.cells import unpacked
-from ablate.tasks.base import Task, as_task_row, data_warnings, read_file
+from ablate.tasks.base import Task, read_file
 from ablate.tasks.components.arguments import Context, column_names
 from ablate.tasks.components.loading import PROGRESS
 from ablate.tasks.components.trainer_state import Course, DeferredState
+from ablate.tasks.data import as_task_row
+from ablate.tasks.data_checks import data_warnings
 from ablate.tasks.episode import Episode, Message, Turn
 from ablate.tasks.scorer import Scorer
 

@@ -7,8 +7,8 @@ from typing import Any
 import bm25s
 import numpy as np
 
-from ablate.retrieval.base import Passage
-from ablate.retrieval.corpus import StoredPassages
+from ablate.retrieval.config import Passage
+from ablate.retrieval.indexes import StoredPassages
 from ablate.spec.errors import UserError
 
 CHUNK = 10_000
@@ -48,7 +48,7 @@ def _words(texts: Sequence[str]) -> list[list[str]]:
 
 
 def _best(scores: Any, top_k: int) -> list[int]:
-    """Ties go to the earlier passage. A partial sort alone would break them differently on each CPU."""
+    """Return the places of the best scores. Ties go to the earlier one; a partial sort varies by CPU."""
     top_k = min(top_k, len(scores))
     cut = np.partition(scores, -top_k)[-top_k]
     numbers = [*np.flatnonzero(scores > cut), *np.flatnonzero(scores == cut)[:top_k]]

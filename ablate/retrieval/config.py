@@ -1,29 +1,41 @@
-from typing import Annotated, Any, Literal, Self
+"""What every retriever offers, and the keys that choose one."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Protocol, Self
 
 from pydantic import Field, model_validator
 
-from ablate.retrieval.base import MAX_TOP_K
 from ablate.spec.address import Address
 from ablate.spec.config import EndpointConfig
 from ablate.spec.libraries import require_extra
 from ablate.spec.schema import Count, Role, Section
 
+MAX_TOP_K = 100
+MAX_QUERY_CHARACTERS = 2000
+IDENTITY_PATH = "/identity"  # where `ablate retriever` says what it holds
+IDENTITY_FIELD = "ablate_retriever"
+
+Report = Callable[[str], None]  # takes a line about the progress of a long build
 Kind = Literal["bm25", "dense", "remote", "unrelated"]
 Api = Literal["retrieve", "batch_search"]
 TopK = Annotated[Count, Field(le=MAX_TOP_K)]
 
 
-def _with_kind(settings: Any, otherwise: Kind | None) -> Any:
-    """A url or an encoder implies the kind. A stated kind wins, so that it can be swept beside them."""
-    if not isinstance(settings, dict):
-        return settings
-    implied = "remote" if settings.get("url") else "dense" if settings.get("encoder") else otherwise
-    kind = settings.get("kind") or implied
-    return settings | {"kind": kind} | ({"encoder": None} if kind in ("bm25", "unrelated") else {})
+@dataclass(frozen=True)
+class Passage:
+    id: str
+    contents: str  # the title, a line break, and the text
+    score: float = 0.0
+
+
+class Retriever(Protocol):
+    def search(self, queries: Sequence[str], top_k: int) -> list[list[Passage]]:
+        """Return the best passages for each query, the best first."""
 
 
 class RetrieverConfig(EndpointConfig):
-    """For `remote`, the corpus, the encoder and the label only say what the server holds, for ids."""
+    """The keys of a retriever. For `remote`, corpus, encoder and label only describe the server, for ids."""
 
     kind: Kind | None = None
     top_k: TopK = 3
@@ -63,3 +75,12 @@ class RetrieverChanges(Section):
     @classmethod
     def _kind(cls, settings: Any) -> Any:
         return _with_kind(settings, otherwise=None)
+
+
+def _with_kind(settings: Any, otherwise: Kind | None) -> Any:
+    """Return `settings` with the kind that a url or an encoder implies. A stated kind wins, for sweeps."""
+    if not isinstance(settings, dict):
+        return settings
+    implied = "remote" if settings.get("url") else "dense" if settings.get("encoder") else otherwise
+    kind = settings.get("kind") or implied
+    return settings | {"kind": kind} | ({"encoder": None} if kind in ("bm25", "unrelated") else {})

@@ -1,23 +1,33 @@
-"""A corpus as a user's file, and as a folder from which any passage is read without loading the others."""
+"""The passages to search: those of the user's file, or the built-in ones about invented people.
 
-import json
-import mmap
-from array import array
-from collections.abc import Iterable, Iterator
+The people fall into three circles, and no fact links two circles. So what a model learns of one circle says
+nothing of another.
+"""
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
-import numpy as np
-
-from ablate.retrieval.base import Passage
+from ablate.retrieval.config import Passage
 from ablate.spec.errors import UserError
 from ablate.spec.reader import read_rows
 from ablate.spec.reader.cells import as_id, is_missing, with_plain_names
 
-_LINES, _OFFSETS = "passages.jsonl", "offsets.npy"
+CIRCLES = ("train", "dev", "test")
+TIES = ("mentor", "rival", "neighbour")  # these lead to a person
+HOME = "home"  # this leads to a place, whose two words let F1 differ from EM
+RELATIONS = (*TIES, HOME)
+LANDMARKS = ("Bay", "Hill", "Ford", "Moor")
+
+_HEADS = ("Bal", "Cor", "Dun", "Fen", "Gal", "Jor", "Kel", "Lum", "Nar", "Pel", "Sov", "Tir")
+_TAILS = ("ak", "eth", "ia", "ix", "ona", "orn", "uk", "una", "yr", "ez")
+NAMES = tuple(head + tail for head in _HEADS for tail in _TAILS)
 
 
 def read_corpus(path: Path) -> Iterator[Passage]:
-    """Rows of `contents`, or of `text` and perhaps `title`. A row without an `id` gets its number."""
+    """Yield a passage for each row of `contents`, or of `text` and perhaps `title`. `id` is optional."""
     number = -1
     for number, (place, row) in enumerate(read_rows(path, header_has=("id", "title", "contents", "text"))):
         known = {name: value for name, value in with_plain_names(row).items() if not is_missing(value)}
@@ -31,24 +41,35 @@ def read_corpus(path: Path) -> Iterator[Passage]:
         raise UserError(f"{path} has no passages")
 
 
-class StoredPassages:
-    def __init__(self, folder: Path) -> None:
-        self._offsets = np.load(folder / _OFFSETS, mmap_mode="r")
-        with (folder / _LINES).open("rb") as lines:
-            self._lines = mmap.mmap(lines.fileno(), 0, access=mmap.ACCESS_READ)
+@dataclass(frozen=True)
+class Fact:
+    subject: str
+    relation: str
+    value: str
 
-    @staticmethod
-    def write(passages: Iterable[Passage], folder: Path) -> None:
-        offsets = array("q", [0])
-        with (folder / _LINES).open("wb") as lines:
-            for passage in passages:
-                line = json.dumps([passage.id, passage.contents]).encode() + b"\n"
-                offsets.append(offsets[-1] + lines.write(line))
-        np.save(folder / _OFFSETS, np.asarray(offsets))
+    @classmethod
+    def invent(cls, subject: str, relation: str, people: Sequence[str], rng: random.Random) -> "Fact":
+        other = rng.choice([name for name in people if name != subject])
+        landmark = LANDMARKS[NAMES.index(other) % len(LANDMARKS)]
+        return cls(subject, relation, f"{other} {landmark}" if relation == HOME else other)
 
-    def __len__(self) -> int:
-        return len(self._offsets) - 1
+    @property
+    def passage(self) -> Passage:
+        text = f'"{self.subject}"\n{self.subject}\'s {self.relation} is {self.value}.'
+        return Passage(f"{self.subject}-{self.relation}", text)
 
-    def at(self, number: int, score: float = 0.0) -> Passage:
-        name, contents = json.loads(self._lines[self._offsets[number] : self._offsets[number + 1]])
-        return Passage(name, contents, float(score))
+
+def invented_corpus() -> list[Passage]:
+    return [fact.passage for circle in CIRCLES for fact in facts_of(circle).values()]
+
+
+@cache
+def facts_of(circle: str) -> dict[tuple[str, str], Fact]:
+    """Return the facts about one circle of people, by subject and relation."""
+    everyone = random.Random("circles").sample(NAMES, len(NAMES))
+    people, rng = everyone[CIRCLES.index(circle) :: len(CIRCLES)], random.Random(f"facts {circle}")
+    return {
+        (name, relation): Fact.invent(name, relation, people, rng)
+        for name in people
+        for relation in RELATIONS
+    }

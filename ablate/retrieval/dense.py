@@ -9,9 +9,8 @@ import numpy as np
 import torch
 from transformers import AutoModel, AutoTokenizer
 
-from ablate.retrieval.base import Passage, Report
-from ablate.retrieval.corpus import StoredPassages
-from ablate.retrieval.indexes import with_progress
+from ablate.retrieval.config import Passage, Report
+from ablate.retrieval.indexes import StoredPassages, with_progress
 
 CHUNK = 256
 BATCH = 32
@@ -27,7 +26,7 @@ class Encoder:
         self.width = int(self._model.config.hidden_size)
 
     def encode(self, prefix: str, texts: Sequence[str]) -> Any:
-        """A unit vector for each text. Texts of like length share a batch, so that little is padding."""
+        """Return a unit vector for each text. Texts of like length share a batch, to save padding."""
         vectors = np.empty((len(texts), self.width), dtype=np.float32)
         order = sorted(range(len(texts)), key=lambda number: len(texts[number]))
         for first in range(0, len(order), BATCH):
@@ -53,7 +52,7 @@ class Dense:
 
     @staticmethod
     def build(passages: StoredPassages, folder: Path, encoder: Encoder, report: Report) -> None:
-        """Encoding takes hours for a large corpus, so a build goes on from the vectors of an earlier one."""
+        """Write the index. Encoding can take hours, so it goes on from the vectors of an earlier build."""
         kept = folder.with_name(_VECTORS)
         with kept.open("ab") as vectors:
             chunk_bytes = CHUNK * encoder.width * np.dtype(np.float32).itemsize

@@ -1,14 +1,14 @@
 """Clients for Search-R1's `/retrieve` and reason-over-search's `/batch_search`."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field, TypeAdapter, model_validator
 
-from ablate.retrieval.base import IDENTITY_FIELD, IDENTITY_PATH, Passage
-from ablate.retrieval.config import RetrieverConfig
+from ablate.retrieval.config import IDENTITY_FIELD, IDENTITY_PATH, Passage, RetrieverConfig
 from ablate.spec.address import service_name
 from ablate.spec.endpoint import LOOK_SECONDS, Endpoint, Refused
 from ablate.spec.errors import ServiceError, UserError
@@ -28,7 +28,7 @@ class _Document(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _from_text(cls, document: Any) -> Any:
-        """Search-R1's reranking server gives the text alone."""
+        """Accept a bare text, which is what Search-R1's reranking server gives."""
         return {"contents": document} if isinstance(document, str) else document
 
 
@@ -44,17 +44,9 @@ class _Retrieved(BaseModel):
 _BATCH = TypeAdapter(list[list[_Document]])
 
 
-def identity_url(url: str) -> str:
-    """Return where the retriever at `url` says what it holds."""
-    return url.removesuffix("/retrieve").removesuffix("/batch_search") + IDENTITY_PATH
-
-
-def held_index(reply: Any) -> Any:
-    """Return what a reply from `identity_url` says of the index. None if the server is not ablate's."""
-    return reply.get(IDENTITY_FIELD) if isinstance(reply, dict) else None
-
-
 class Remote:
+    """A retriever that asks a running server."""
+
     def __init__(self, config: RetrieverConfig) -> None:
         self._endpoint, self._api = Endpoint("the retriever", config), config.api
         self._url = f"{self._endpoint.url.removesuffix(f'/{config.api}')}/{config.api}"
@@ -97,9 +89,8 @@ class Remote:
                 raise
             self._tells_reranker = False
             results = self._endpoint.ask(self._url, self._body(queries, top_k), read)
-        self._answerable = next(
-            (q for q, found in zip(queries, results, strict=True) if found), self._answerable
-        )
+        answered = (query for query, found in zip(queries, results, strict=True) if found)
+        self._answerable = next(answered, self._answerable)
         if all(results):
             return results
         # Believe it only if a server that demonstrably works says so again.
@@ -118,13 +109,22 @@ class Remote:
 
     def _passages(self, reply: Any) -> list[list[Passage]]:
         if self._api == "batch_search":
-            return [
-                [Passage(str(d.id), d.contents) for d in found] for found in _BATCH.validate_python(reply)
-            ]
+            results = _BATCH.validate_python(reply)
+            return [[Passage(str(document.id), document.contents) for document in found] for found in results]
         return [
             [Passage(str(hit.document.id), hit.document.contents, hit.score) for hit in found]
             for found in _Retrieved.model_validate(reply).result
         ]
+
+
+def identity_url(url: str) -> str:
+    """Return where the retriever at `url` says what it holds."""
+    return url.removesuffix("/retrieve").removesuffix("/batch_search") + IDENTITY_PATH
+
+
+def held_index(reply: Any) -> Any:
+    """Return what a reply from `identity_url` says of the index. None if the server is not ablate's."""
+    return reply.get(IDENTITY_FIELD) if isinstance(reply, dict) else None
 
 
 class Counts(NamedTuple):
@@ -136,17 +136,15 @@ class Counts(NamedTuple):
 def counted(config: RetrieverConfig, store: Store) -> Counts | None:
     """Return the counts for a query of common words, without waiting long. None if they are not known."""
     if not service_name(config.url):
-        try:
-            return count_and_remember(
-                config.model_copy(update={"timeout": LOOK_SECONDS, "retries": 0}), store
-            )
-        except (ServiceError, UserError):
-            pass  # the job will say what is wrong with the server
+        impatient = config.model_copy(update={"timeout": LOOK_SECONDS, "retries": 0})
+        with suppress(ServiceError, UserError):  # the job will say what is wrong with the server
+            return count_and_remember(impatient, store)
     known = store.recall("passages", _key(config))
     return Counts(*known) if known else None
 
 
 def count_and_remember(config: RetrieverConfig, store: Store) -> Counts:
+    """Ask the server how many passages it gives, and keep the answer for when it is down."""
     remote = Remote(config)
     counts = Counts(remote.count(config.top_k), remote.count(config.top_k, tell_reranker=False))
     if service_name(config.url):  # ids are made before a service is up, and must not change once it was
@@ -156,6 +154,7 @@ def count_and_remember(config: RetrieverConfig, store: Store) -> Counts:
 
 
 def shortfall(config: RetrieverConfig, counts: Counts) -> str:
+    """Return the warning that the server gives fewer passages than `top_k`."""
     return (
         f"the retriever at {config.url} gave {counts.given} passages for common words, and top_k is "
         f"{config.top_k}, so a larger top_k may change nothing; raise the server's own limit, or lower top_k"

@@ -8,8 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
-from ablate.retrieval.base import IDENTITY_FIELD, IDENTITY_PATH, MAX_QUERY_CHARACTERS, Passage, Retriever
-from ablate.retrieval.config import TopK
+from ablate.retrieval import config
 from ablate.spec.errors import UserError, one_line
 from ablate.spec.schema import validate
 
@@ -19,16 +18,20 @@ SILENT_CLIENT_SECONDS = 60
 
 
 class _Request(BaseModel):
-    queries: list[Annotated[str, Field(max_length=MAX_QUERY_CHARACTERS)]] = Field(max_length=MAX_QUERIES)
-    topk: TopK | None = None
+    queries: list[Annotated[str, Field(max_length=config.MAX_QUERY_CHARACTERS)]] = Field(
+        max_length=MAX_QUERIES
+    )
+    topk: config.TopK | None = None
     return_scores: bool = False
 
 
 class RetrievalServer(ThreadingHTTPServer):
     request_queue_size = 256  # every rank of every run may connect at once
 
-    def __init__(self, host: str, port: int, retriever: Retriever, top_k: int, holds: Any = None) -> None:
-        """`holds` is what `GET /identity` says of the index, and enters the ids of a client's results."""
+    def __init__(
+        self, host: str, port: int, retriever: config.Retriever, top_k: int, holds: Any = None
+    ) -> None:
+        """Bind the port. `holds` is the answer to `GET /identity`, and enters the ids of clients' results."""
         super().__init__((host, port), _Handler)
         self.holds = holds
         self._retriever, self._top_k = retriever, top_k
@@ -40,11 +43,6 @@ class RetrievalServer(ThreadingHTTPServer):
         return {"result": [[_as_json(p, request.return_scores) for p in found] for found in results]}
 
 
-def _as_json(passage: Passage, scored: bool) -> dict[str, Any]:
-    document = {"id": passage.id, "contents": passage.contents}
-    return {"document": document, "score": passage.score} if scored else document
-
-
 class _Handler(BaseHTTPRequestHandler):
     server: RetrievalServer
     timeout = SILENT_CLIENT_SECONDS
@@ -52,8 +50,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         if self.path == "/health":
             self._send(HTTPStatus.OK, {"status": "ok"})
-        elif self.path == IDENTITY_PATH:
-            self._send(HTTPStatus.OK, {IDENTITY_FIELD: self.server.holds})
+        elif self.path == config.IDENTITY_PATH:
+            self._send(HTTPStatus.OK, {config.IDENTITY_FIELD: self.server.holds})
         else:
             self._refuse(HTTPStatus.NOT_FOUND, "use POST /retrieve or GET /health")
 
@@ -79,7 +77,7 @@ class _Handler(BaseHTTPRequestHandler):
         return self._send(HTTPStatus.OK, answer)
 
     def log_request(self, code: int | str = "-", size: int | str = "-") -> None:
-        """Only faults are logged: a study sends millions of requests."""
+        """Log nothing but faults: a study sends millions of requests."""
 
     def _refuse(self, status: HTTPStatus, reason: str) -> None:
         self.log_error("%d %s", status, reason)
@@ -92,3 +90,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)
+
+
+def _as_json(passage: config.Passage, scored: bool) -> dict[str, Any]:
+    document = {"id": passage.id, "contents": passage.contents}
+    return {"document": document, "score": passage.score} if scored else document

@@ -1,1 +1,1 @@
-"""Weights and curricula, as pure functions."""
+"""Weights, curricula, advantages and the order of the data, as pure functions."""

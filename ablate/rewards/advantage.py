@@ -28,7 +28,7 @@ class Advantages:
 def advantages(
     config: Config, scores: Sequence[Scores], weights: Mapping[str, float], tokens: Sequence[Tokens]
 ) -> Advantages:
-    """One number for each episode of whole, adjacent groups. `tokens` holds what the model chose in each.
+    """Return the advantage of each episode of whole, adjacent groups. `tokens` holds what the model chose.
 
     An episode without a reward gets 0, and the others are compared as if it were not there.
     """
@@ -49,9 +49,8 @@ def advantages(
             found = centred(own, sd)
         if settings.kind == "sibling":
             contrasts, children = sibling_advantages(own, paths)
-            found = [
-                settings.alpha * a + (1 - settings.alpha) * b for a, b in zip(found, contrasts, strict=True)
-            ]
+            pairs = zip(found, contrasts, strict=True)
+            found = [settings.alpha * a + (1 - settings.alpha) * b for a, b in pairs]
             siblings, branches = siblings + contrasts, branches + children
         for place, value in zip(group, found, strict=True):
             values[place] = value
@@ -67,7 +66,7 @@ def sample_sd(values: Sequence[float]) -> float:
 
 
 def centred(values: Sequence[float], sd: float | None = None) -> list[float]:
-    """Each value less the mean, in units of `sd` if that is given. Equal values give exact zeros."""
+    """Return each value less the mean, in units of `sd` if that is given. Equal values give exact zeros."""
     mean = fmean(values) if len(set(values)) > 1 else next(iter(values), 0.0)
     return [(value - mean) / (1.0 if sd is None else sd + EPSILON) for value in values]
 
@@ -77,7 +76,7 @@ def standardized(values: Sequence[float]) -> list[float]:
 
 
 def sibling_advantages(rewards: Sequence[float], paths: Sequence[Tokens]) -> tuple[list[float], int]:
-    """Each path's mean contrast with its siblings over all depths, and how many children were compared."""
+    """Return each path's mean contrast with its siblings over all depths, and the children compared."""
     depths = max(map(len, paths), default=0)
     totals, compared = [0.0] * len(rewards), 0
     for children in _forks(paths, list(range(len(paths))), depths):
@@ -90,7 +89,7 @@ def sibling_advantages(rewards: Sequence[float], paths: Sequence[Tokens]) -> tup
 
 
 def _forks(paths: Sequence[Tokens], members: list[int], depths: int) -> Iterator[list[list[int]]]:
-    """The children of each prefix that has several. Paths that end there form a child of their own."""
+    """Yield the children of each prefix that has several. Paths that end there form a child of their own."""
     parents = [members]
     for depth in range(depths):
         deeper = []
@@ -105,7 +104,7 @@ def _forks(paths: Sequence[Tokens], members: list[int], depths: int) -> Iterator
 
 
 def _groups(values: Sequence[float | None], size: int) -> list[dict[int, float]]:
-    """The known values of each group that has any, by their place in the batch."""
+    """Return the known values of each group that has any, by their place in the batch."""
     groups: dict[int, dict[int, float]] = defaultdict(dict)
     for place, value in enumerate(values):
         if value is not None:
@@ -114,7 +113,7 @@ def _groups(values: Sequence[float | None], size: int) -> list[dict[int, float]]
 
 
 def _component_wise(scores: Sequence[Scores], weights: Mapping[str, float], size: int) -> list[float]:
-    """TRL's `normalize_then_sum`: each component standardized in its group, and their sum over the batch."""
+    """Standardize each component in its group, and their sum over the batch: TRL's `normalize_then_sum`."""
     totals: dict[int, float] = defaultdict(float)
     for name in sorted(weights):
         for group in _groups([score[name] for score in scores], size):
@@ -125,7 +124,7 @@ def _component_wise(scores: Sequence[Scores], weights: Mapping[str, float], size
 
 
 def own_function(settings: AdvantageConfig) -> Callable[..., Any]:
-    """The user's function, taking `rewards`, `tokens` and `components` whether or not it names them."""
+    """Return the user's function, wrapped to take `tokens` and `components` whether or not it names them."""
     function = usercode.load(settings.function or "")
     if not callable(function):
         raise UserError(f"advantage.function={settings.function} must name a function, as in FILE.py:NAME")

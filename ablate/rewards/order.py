@@ -14,7 +14,7 @@ from ablate.spec.reader.numbers import Ambiguous, number
 def data_order(
     rows: int, length: int, seed: int, shuffle: bool = True, difficulty: Sequence[float] | None = None
 ) -> list[int]:
-    """The first `length` row numbers of epoch after epoch.
+    """Return the first `length` row numbers of training, one epoch after another.
 
     With `difficulty`, each epoch holds the rows that it would have held anyway, easiest first. So an
     easy-to-hard arm differs from its baseline in the order alone, also when it stops within an epoch.
@@ -30,7 +30,7 @@ def data_order(
 
 
 def difficulties(rows: Sequence[Row], curriculum: CurriculumConfig) -> list[float] | None:
-    """Each row's place on the curriculum's scale: a number, or its position in `levels`."""
+    """Return each row's difficulty: its number, or its position in `levels`. None without `order_by`."""
     field = curriculum.order_by
     if field is None:
         return None

@@ -6,9 +6,32 @@ from itertools import pairwise
 
 from ablate.spec.config import CurriculumConfig, CurriculumPoint, RewardConfig
 
+Scores = dict[str, float | None]
+CAP = "cap"  # the score by which a task limits the total under `reward.caps`
+
+
+def total_reward(scores: Scores, weights: Mapping[str, float], reward: RewardConfig) -> float | None:
+    """Return the weighted sum of the components that apply, or None if there is nothing to sum.
+
+    >>> total_reward({"a": 1.0, "b": 0.0, "c": None}, {"a": 3, "b": 1, "c": 9}, RewardConfig(normalize=True))
+    0.75
+    """
+    pairs = ((weight, scores[name]) for name, weight in weights.items())
+    terms = [(weight, value) for weight, value in pairs if value is not None]
+    if not terms or (any(weights.values()) and not any(weight for weight, _ in terms)):
+        return None
+    total = math.fsum(weight * value for weight, value in terms)  # exact, so the keys' order has no say
+    if reward.normalize:
+        scale = math.fsum(abs(weight) for weight, _ in terms)
+        if not scale:
+            return None
+        total /= scale
+    cap = scores.get(CAP) if reward.caps else None
+    return total if cap is None else min(total, cap)
+
 
 def schedule(curriculum: CurriculumConfig) -> list[CurriculumPoint]:
-    """Any curriculum as points, the first of them at step 0."""
+    """Return any curriculum as points, the first of them at step 0."""
     points = curriculum.points
     if curriculum.components and curriculum.steps:
         early = dict.fromkeys(curriculum.components, curriculum.factor)
@@ -17,7 +40,7 @@ def schedule(curriculum: CurriculumConfig) -> list[CurriculumPoint]:
 
 
 def weights_at(weights: Mapping[str, float], curriculum: CurriculumConfig, finished: int) -> dict[str, float]:
-    """The weights for the update that follows `finished` updates: step `finished + 1` of the log."""
+    """Return the weights for the update that follows `finished` updates: step `finished + 1` of the log."""
     points = schedule(curriculum)
     before = [point for point in points if point.step <= finished][-1]
     after = next((point for point in points if point.step > finished), None)
@@ -33,30 +56,6 @@ def weights_at(weights: Mapping[str, float], curriculum: CurriculumConfig, finis
 
 
 def phases(curriculum: CurriculumConfig, max_steps: int) -> list[range]:
-    """The run's stretches from one point of the schedule to the next, in finished updates."""
+    """Return the run's stretches from one point of the schedule to the next, in finished updates."""
     starts = [point.step for point in schedule(curriculum) if point.step < max_steps]
     return [range(start, end) for start, end in pairwise([*starts, max_steps])]
-
-
-Scores = dict[str, float | None]
-
-CAP = "cap"  # the score by which a task limits the total under `reward.caps`
-
-
-def total_reward(scores: Scores, weights: Mapping[str, float], reward: RewardConfig) -> float | None:
-    """Σ w·c over the components that apply, or None if there is nothing to sum.
-
-    >>> total_reward({"a": 1.0, "b": 0.0, "c": None}, {"a": 3, "b": 1, "c": 9}, RewardConfig(normalize=True))
-    0.75
-    """
-    terms = [(weight, value) for name, weight in weights.items() if (value := scores[name]) is not None]
-    if not terms or (any(weights.values()) and not any(weight for weight, _ in terms)):
-        return None
-    total = math.fsum(weight * value for weight, value in terms)  # exact, so the keys' order has no say
-    if reward.normalize:
-        scale = math.fsum(abs(weight) for weight, _ in terms)
-        if not scale:
-            return None
-        total /= scale
-    cap = scores.get(CAP) if reward.caps else None
-    return total if cap is None else min(total, cap)

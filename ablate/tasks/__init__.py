@@ -1,4 +1,4 @@
-"""The Task interface, and a folder for each built-in task. Nothing here imports torch at the top."""
+"""The `Task` interface, and a file or folder for each built-in task. Nothing imports torch at the top."""
 
 from ablate.spec.config import TaskConfig
 from ablate.store.cells import Chart

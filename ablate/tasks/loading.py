@@ -1,4 +1,4 @@
-"""From a config to its task."""
+"""Finds and builds the task that a config names."""
 
 from ablate.spec import usercode
 from ablate.spec.config import Config, TaskConfig
@@ -9,7 +9,14 @@ from ablate.tasks.base import Task
 DEFAULT_BENCHMARK = "test"
 
 
+def build_task(config: TaskConfig) -> Task:
+    """Return the task of `config`. For a user's task, this imports their code."""
+    cls = task_class(config.target)
+    return cls(validate(cls.Config, config.model_dump(exclude_unset=True), "task."))
+
+
 def task_class(target: str) -> type[Task]:
+    """Import and return the subclass of `Task` that `target` names."""
     found = usercode.load(target)
     if not (isinstance(found, type) and issubclass(found, Task)):
         raise UserError(f"task._target_={target} must be a subclass of ablate.tasks.Task")
@@ -19,23 +26,18 @@ def task_class(target: str) -> type[Task]:
 
 
 def built_in_class(target: object) -> type[Task]:
-    """A built-in task's class. Planning runs none of the user's code, so theirs counts as a plain `Task`."""
+    """Return a built-in task's class, or plain `Task` for a user's, whose code planning never runs."""
     return task_class(target) if isinstance(target, str) and target.startswith("ablate.tasks.") else Task
 
 
 def with_task_schema(config: Config) -> Config:
-    """`config` with a built-in task's own keys typed, so that its files and defaults are known."""
+    """Return `config` with a built-in task's own keys typed, so that its files and defaults are known."""
     schema = built_in_class(config.task.target).Config
     return config.model_copy(update={"task": validate(schema, config.task.model_dump(), "task.")})
 
 
-def build_task(config: TaskConfig) -> Task:
-    cls = task_class(config.target)
-    return cls(validate(cls.Config, config.model_dump(exclude_unset=True), "task."))
-
-
 def benchmarks(config: Config) -> dict[str, str | None]:
-    """Each benchmark's file by name. None stands for the task's own held-out rows."""
+    """Return each benchmark's file by name. None stands for the task's own held-out rows."""
     named = config.eval.benchmarks
     if config.task.eval_data or not named:
         return {DEFAULT_BENCHMARK: config.task.eval_data} | named
@@ -43,7 +45,7 @@ def benchmarks(config: Config) -> dict[str, str | None]:
 
 
 def trained_part(task: TaskConfig, keep: str | None = None) -> TaskConfig:
-    """The task without the components that only evaluations compute, but for `keep`."""
+    """Return `task` without the components that only evaluations compute, except for `keep`."""
     # One that `task.rewards` defines stays: being marked for evaluation is what takes it out of the reward.
     kept = {
         n: c for n, c in task.components.items() if n == keep or not (c.eval_only and (c.function or c.model))

@@ -1,4 +1,4 @@
-"""Every score of an episode: the task's own, and the user's components."""
+"""`Scorer`, which gives an episode all of its scores."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,19 +9,27 @@ from ablate.spec.errors import ComponentError, UserError
 from ablate.spec.plan import Direction, Notice
 from ablate.tasks.base import Task
 from ablate.tasks.components.arguments import Batch, Context
-from ablate.tasks.components.calling import Cache, Caller, checked_score
+from ablate.tasks.components.cache import StoredVerdicts
+from ablate.tasks.components.calling import Caller, checked_score
 from ablate.tasks.components.loading import load_components
 from ablate.tasks.episode import Episode
 
 
 class Scorer:
-    def __init__(self, task: Task, cache: Cache | None = None, reward: RewardConfig | None = None) -> None:
+    """Scores episodes with the task's own `score`, and with the user's components, which are `added`."""
+
+    def __init__(
+        self, task: Task, cache: StoredVerdicts | None = None, reward: RewardConfig | None = None
+    ) -> None:
         self.task = task
         own = {*task.components, *task.metrics, CAP}
         self.added, self._left_out = load_components(task.config, reward or RewardConfig(), own)
         self._caller = Caller(cache)
-        if taken := next((component.name for component in self.added if component.name in own), None):
-            raise UserError(f"the task already has a score called {taken}; rename your component")
+        for component in self.added:
+            if component.name in own:
+                raise UserError(
+                    f"the task already has a score called {component.name}; rename your component"
+                )
 
     @property
     def components(self) -> list[str]:
@@ -30,15 +38,14 @@ class Scorer:
 
     @property
     def directions(self) -> dict[str, Direction | None]:
-        """Every name that an evaluation reports."""
-        higher: Direction = "higher"
+        """Every name that an evaluation reports, with its better direction."""
         names = [*self.task.components, *(component.name for component in self.added)]
-        return {**self.task.metrics, **{name: self.task.metrics.get(name, higher) for name in names}}
+        return {**self.task.metrics, **{name: self.task.metrics.get(name, "higher") for name in names}}
 
     def score(
         self, episodes: Sequence[Episode], group_size: int = 1, context: Context | None = None
     ) -> list[Scores]:
-        """Score whole groups. Training leaves out the `eval_only` components."""
+        """Return the scores of each episode of whole groups. Training leaves out `eval_only` components."""
         context = context or Context()
         groups = (episodes[first : first + group_size] for first in range(0, len(episodes), group_size))
         scores = [self._own(e, s) for g in groups for e, s in zip(g, self.task.score_group(g), strict=True)]
@@ -63,6 +70,9 @@ class Scorer:
 
     def _own(self, episode: Episode, scores: Scores) -> Scores:
         row_id = episode.row.get("id")
-        if missing := next((n for n in (*self.task.components, *self.task.metrics) if n not in scores), None):
-            raise ComponentError(f"the task's score() gave no {missing} for row {row_id}; return None for it")
+        for name in (*self.task.components, *self.task.metrics):
+            if name not in scores:
+                raise ComponentError(
+                    f"the task's score() gave no {name} for row {row_id}; return None for it"
+                )
         return {name: checked_score(value, name, row_id) for name, value in scores.items()}

@@ -16,7 +16,7 @@ from ablate.spec.reader import Reading, read_data, read_rows
 from ablate.spec.schema import Role
 from ablate.store.inputs import Inputs
 from ablate.store.root import Store
-from ablate.tasks.base import data_warnings, traits_of
+from ablate.tasks.data_checks import data_warnings, traits_of
 from ablate.tasks.prompts import Prompts
 
 DECOMPOSED = "Zoe\u0308 \u212b \uf900"  # an accent, the angstrom sign and a CJK compatibility ideograph

@@ -13,10 +13,10 @@ from ablate.tasks.loading import task_class
 from ablate.tasks.prompts import Prompts
 from ablate.tasks.recommend import Recommend
 from ablate.tasks.recommend.catalogue import read_catalogue
-from ablate.tasks.recommend.rows import listed
+from ablate.tasks.recommend.data import listed
 from ablate.tasks.search_qa import SearchQA
 from ablate.tasks.tool_use import ToolUse
-from ablate.tasks.tool_use.catalogue import read_papers
+from ablate.tasks.tool_use.environment import read_papers
 from ablate.tasks.verify import Verify
 
 CANDIDATES = [{"answer": "007", "is_correct": True}, {"answer": "NA", "is_correct": False}]

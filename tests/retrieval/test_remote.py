@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from ablate.retrieval.base import Passage
+from ablate.retrieval.config import Passage
 from ablate.spec.errors import ServiceError, UserError
 from tests.servers import scripted
 

@@ -6,10 +6,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from ablate.retrieval.invented import CIRCLES, NAMES
+from ablate.retrieval.corpus import CIRCLES, NAMES
 from ablate.spec.errors import UserError
 from ablate.tasks.search_qa import data
-from ablate.tasks.search_qa.rows import checked_row
+from ablate.tasks.search_qa.data import checked_row
 
 
 @pytest.mark.parametrize(

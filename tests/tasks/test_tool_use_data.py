@@ -5,8 +5,15 @@ import pytest
 
 from ablate.spec.errors import UserError
 from ablate.tasks.tool_use import ToolUse
-from ablate.tasks.tool_use.catalogue import invented_papers
-from ablate.tasks.tool_use.environment import CACHE, DOWNLOAD, RECENT, SEARCH, TRANSLATE, Session
+from ablate.tasks.tool_use.environment import (
+    CACHE,
+    DOWNLOAD,
+    RECENT,
+    SEARCH,
+    TRANSLATE,
+    Session,
+    invented_papers,
+)
 from ablate.tasks.tool_use.protocol import Call
 
 

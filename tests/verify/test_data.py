@@ -6,10 +6,10 @@ import pytest
 
 from ablate.spec.errors import UserError
 from ablate.spec.reader import read_rows
-from ablate.tasks.base import traits_of
+from ablate.tasks.data_checks import traits_of
 from ablate.tasks.verify.answers import same_answer
-from ablate.tasks.verify.baselines import baselines
 from ablate.tasks.verify.data import MODULUS, generate_problems
+from ablate.tasks.verify.scoring import baselines
 from tests.verify.problems import LOOK, as_verl, problem, submit, write_parquet
 
 

@@ -27,7 +27,8 @@ from ablate.spec.schema import Role, roles
 from ablate.store.files import write_json
 from ablate.store.inputs import Inputs
 from ablate.store.root import Store
-from ablate.tasks.base import Task, data_warnings, traits_of
+from ablate.tasks.base import Task
+from ablate.tasks.data_checks import data_warnings, traits_of
 from ablate.tasks.loading import benchmarks, build_task, built_in_class, with_task_schema
 from ablate.tasks.scorer import Scorer
 from ablate.trainers.demonstrations import demonstrated_episodes

@@ -12,65 +12,12 @@ from ablate.spec.reader import Row
 from ablate.tasks.components.loading import Component
 from ablate.tasks.episode import Episode, Message, RowNumber
 
-
-def trl_completion(episode: Episode, tokenizer: Any = None) -> str | list[Message]:
-    """Return the episode's completion. The environment's text never passes for the model's."""
-    if episode.messages is not None:
-        return episode.messages
-    if isinstance(episode.prompt, str):
-        return episode.completion
-    parser = response_parser(tokenizer, bool(episode.tools)) if tokenizer is not None else None
-    if parser is not None and episode.prompt_ids:
-        said = _parsed(episode, parser)
-    else:
-        said = [{"role": "assistant", "content": turn.text} for turn in episode.turns]
-    messages = []
-    for turn, message in zip(episode.turns, said, strict=True):
-        messages.append(message)
-        if turn.observation is not None and turn is not episode.turns[-1]:
-            calls = message.get("tool_calls", ())
-            name = {"name": calls[0]["function"]["name"]} if len(calls) == 1 else {}
-            messages.append({"role": "tool", **name, "content": turn.observation})
-    return messages
-
-
-@lru_cache(maxsize=4)
-def response_parser(tokenizer: Any, with_tools: bool) -> Any:
-    """Return a tokenizer that splits reasoning and tool calls from content, where TRL would use one."""
-    if getattr(tokenizer, "response_template", None) or getattr(tokenizer, "response_schema", None):
-        return tokenizer
-    if not with_tools:
-        return None
-    from trl.chat_template_utils import add_response_schema
-
-    try:
-        return add_response_schema(copy.deepcopy(tokenizer))
-    except ValueError:  # a template that TRL does not know, and would not train with tools
-        return None
-
-
-def _parsed(episode: Episode, parser: Any) -> Sequence[Message]:
-    from trl.chat_template_utils import parse_response
-
-    messages, start = [], 0
-    for by_model, run in groupby(episode.model_mask):
-        end = start + len(list(run))
-        if by_model:
-            prefix, ids = (
-                episode.prompt_ids + episode.completion_ids[:start],
-                episode.completion_ids[start:end],
-            )
-            messages.append(parse_response(parser, ids, prefix=prefix, tools=list(episode.tools) or None))
-        start = end
-    return messages
-
-
 _NOT_PASSED = ("prompt", "completion", "completion_ids")
 _IMMUTABLE = frozenset({str, int, float, bool, type(None), bytes})
 
 
 def _ignore(*_: Any, **__: Any) -> None:
-    """Outside training there is no log for a component to add to."""
+    """Do nothing. Outside training there is no log for a component to add to."""
 
 
 @dataclass(frozen=True)
@@ -83,12 +30,6 @@ class Context:
     training: bool = False
     log_metric: Callable[..., None] = _ignore
     log_extra: Callable[..., None] = _ignore
-
-
-def column_names(rows: Iterable[Row]) -> list[str]:
-    """Return the columns that any row has. An id that only counts the rows is none."""
-    names = (name for row in rows for name, value in row.items() if type(value) is not RowNumber)
-    return list(dict.fromkeys(names))
 
 
 @dataclass(frozen=True)
@@ -139,6 +80,62 @@ class Batch:
         """Return all that a cached value of this batch can depend on, besides the code."""
         state = {name: getattr(self.context.trainer_state, name) for name in sorted(component.progress_read)}
         return {"id": self.ids} | self.lists | ({"trainer_state": state} if state else {})
+
+
+def column_names(rows: Iterable[Row]) -> list[str]:
+    """Return the columns that any row has. An id that only counts the rows is none."""
+    names = (name for row in rows for name, value in row.items() if type(value) is not RowNumber)
+    return list(dict.fromkeys(names))
+
+
+def trl_completion(episode: Episode, tokenizer: Any = None) -> str | list[Message]:
+    """Return the completion as TRL would pass it. The environment's text never counts as the model's."""
+    if episode.messages is not None:
+        return episode.messages
+    if isinstance(episode.prompt, str):
+        return episode.completion
+    parser = response_parser(tokenizer, bool(episode.tools)) if tokenizer is not None else None
+    if parser is not None and episode.prompt_ids:
+        said = _parsed(episode, parser)
+    else:
+        said = [{"role": "assistant", "content": turn.text} for turn in episode.turns]
+    messages = []
+    for turn, message in zip(episode.turns, said, strict=True):
+        messages.append(message)
+        if turn.observation is not None and turn is not episode.turns[-1]:
+            calls = message.get("tool_calls", ())
+            name = {"name": calls[0]["function"]["name"]} if len(calls) == 1 else {}
+            messages.append({"role": "tool", **name, "content": turn.observation})
+    return messages
+
+
+@lru_cache(maxsize=4)
+def response_parser(tokenizer: Any, with_tools: bool) -> Any:
+    """Return a tokenizer that splits reasoning and tool calls from content, where TRL would use one."""
+    if getattr(tokenizer, "response_template", None) or getattr(tokenizer, "response_schema", None):
+        return tokenizer
+    if not with_tools:
+        return None
+    from trl.chat_template_utils import add_response_schema
+
+    try:
+        return add_response_schema(copy.deepcopy(tokenizer))
+    except ValueError:  # a template that TRL does not know, and would not train with tools
+        return None
+
+
+def _parsed(episode: Episode, parser: Any) -> Sequence[Message]:
+    from trl.chat_template_utils import parse_response
+
+    messages, start = [], 0
+    for by_model, run in groupby(episode.model_mask):
+        end = start + len(list(run))
+        if by_model:
+            prefix = episode.prompt_ids + episode.completion_ids[:start]
+            ids = episode.completion_ids[start:end]
+            messages.append(parse_response(parser, ids, prefix=prefix, tools=list(episode.tools) or None))
+        start = end
+    return messages
 
 
 def _cell(row: Row, name: str) -> Any:

@@ -10,24 +10,27 @@ from ablate.dependencies.records import Records
 from ablate.spec.ids import digest
 from ablate.store.files import try_json, write_json
 from ablate.store.root import Store
-from ablate.tasks.components.calling import Values
 from ablate.tasks.components.loading import Component
+
+Values = list[float | None]  # one component's scores of a batch
 
 
 class StoredVerdicts:
-    """A stored value spares a call, and with it the sight of what that call reads.
+    """Reads and writes the cached values, and keeps track of what they depend on.
 
-    So a cache has a journal too. It learns what its writers have used, and passes that on to its readers.
+    A cached value saves a call, so the job does not see which files that call reads. Therefore a cache has a
+    journal too. It learns what its writers have used, and passes that on to its readers.
     """
 
     def __init__(self, store: Store, ids: Mapping[str, str], planned: frozenset[str] = frozenset()) -> None:
-        """`ids` has the id of each component's cache. `planned` has the files that the config names."""
+        """Open the caches whose `ids` are given by component. `planned` has the config's own files."""
         self._store, self._ids, self._planned = store, ids, planned
         self._records = Records(store)
         self._read: set[str] = set()
         self._written: dict[str, int] = {}  # how long this job's journal was when a cache last learned of it
 
     def get(self, component: Component, arguments: dict[str, Any]) -> Values | None:
+        """Return the stored values for these arguments, or None."""
         values: Values | None = try_json(self._file(component, arguments))
         if values is not None and component.name not in self._read:
             self._read.add(component.name)
@@ -35,7 +38,9 @@ class StoredVerdicts:
         return values
 
     def put(self, component: Component, arguments: dict[str, Any], values: Values) -> None:
-        if own := watcher.journal_folder():
+        """Store the values, and add what this job has used to the cache's journal."""
+        own = watcher.journal_folder()
+        if own:
             length = sum(file.stat().st_size for file in Path(own).glob("*"))
             if self._written.get(component.name) != length:
                 self._written[component.name] = length
@@ -45,7 +50,8 @@ class StoredVerdicts:
 
     def pass_on(self) -> None:
         """Add to this job's journal what the caches that it has read depend on."""
-        if own := watcher.journal_folder():
+        own = watcher.journal_folder()
+        if own:
             for name in self._read:
                 extend(own, self._records.entries(self._ids[name]))
 

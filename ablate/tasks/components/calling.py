@@ -15,32 +15,146 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, 
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from itertools import count
+from typing import Any, TypeVar
 
 from ablate.spec.errors import ComponentError, one_line
 from ablate.spec.usercode import place_of
+from ablate.tasks.components import suspects
 from ablate.tasks.components.arguments import Batch
+from ablate.tasks.components.cache import StoredVerdicts, Values
 from ablate.tasks.components.loading import Component
-from ablate.tasks.components.suspects import SUSPECTS
-from ablate.tasks.components.time_limits import (
-    TimedOut,
-    call_within,
-    child_processes,
-    kill_children,
-    last_resort,
-    stop_thread,
-)
+from ablate.tasks.components.signatures import unbound
+from ablate.tasks.components.suspects import SUSPECTS, TimedOut
 
 RETRY_PAUSE_SECONDS = 0.5  # doubled for each further attempt
 
-Values = list[float | None]
 T = TypeVar("T")
 
 
-class Cache(Protocol):
-    def get(self, component: Component, arguments: dict[str, Any]) -> Values | None: ...
+class Caller:
+    """Calls components on batches. One serves a whole job."""
 
-    def put(self, component: Component, arguments: dict[str, Any], values: Values) -> None: ...
+    def __init__(self, cache: StoredVerdicts | None = None) -> None:
+        self._cache = cache
+        # One loop for the whole run, since a user's async client stays bound to the first that it met.
+        self._runner = asyncio.Runner()
+        self._using_signals: set[str] = set()  # components that cannot run in threads
+        self._timed_out = False  # in the calls that are on the event loop now
+
+    def call(self, components: Sequence[Component], batch: Batch) -> dict[str, Values]:
+        """Return each component's values. Plain functions go first, in order, and the rest together."""
+
+        def randomness(weightless: bool) -> Any:
+            return _own_randomness() if weightless and batch.context.training else nullcontext()
+
+        values: dict[str, Values] = {}
+        for component in components:
+            if not self._overlaps(component):
+                with randomness(component.weightless):
+                    values[component.name] = self._in_turn(component, batch)
+        waiting = [component for component in components if component.name not in values]
+        for weightless in (False, True):
+            group = [component for component in waiting if component.weightless == weightless]
+            if group:
+                with randomness(weightless):
+                    values |= self._together(group, batch)
+        return {component.name: values[component.name] for component in components}
+
+    def _overlaps(self, component: Component) -> bool:
+        in_threads = (component.options.concurrency or 1) > 1 and component.name not in self._using_signals
+        return in_threads or _is_async(component.function)
+
+    # On the main thread
+
+    def _in_turn(self, component: Component, batch: Batch) -> Values:
+        others = suspects.child_processes() if component.options.timeout else set()
+        values: Values = []
+        with SUSPECTS.running(component.name):
+            for part in _parts(component, batch):
+                known = self._recall(component, part)
+                values += known or self._remember(component, part, self._attempts(component, part, others))
+        return values
+
+    def _attempts(self, component: Component, batch: Batch, others: set[Any]) -> Values:
+        def work() -> Any:
+            result = component.function(**batch.arguments(component))
+            return _drained(self._runner.run(_awaited(result)) if inspect.isawaitable(result) else result)
+
+        timeout = component.options.timeout
+        for attempt in count():
+            try:
+                result = suspects.call_within(timeout, work) if timeout else work()
+                break
+            except KeyboardInterrupt:
+                raise
+            except BaseException as error:
+                if isinstance(error, TimedOut):
+                    suspects.kill_children(others)
+                time.sleep(_pause(component, batch, error, attempt))
+        return _checked(result, component.name, batch.ids)
+
+    # On the event loop
+
+    def _together(self, components: Sequence[Component], batch: Batch) -> dict[str, Values]:
+        timed = any(component.options.timeout for component in components)
+        others = suspects.child_processes() if timed else set()
+        self._timed_out = False
+        try:
+            with SUSPECTS.running(" or ".join(c.name for c in components)), _signals_reported():
+                found = self._runner.run(_all(self._overlapping(c, batch) for c in components))
+        finally:
+            if self._timed_out:
+                suspects.kill_children(others)
+        pairs = zip(components, found, strict=True)
+        return {c.name: self._in_turn(c, batch) if values is None else values for c, values in pairs}
+
+    async def _overlapping(self, component: Component, batch: Batch) -> Values | None:
+        """Return the values from concurrent calls, or None if the component needs the main thread."""
+        turns = asyncio.Semaphore(component.options.concurrency or 1)
+
+        async def score(part: Batch) -> Values:
+            async with turns:
+                known = self._recall(component, part)
+                return known or self._remember(component, part, await self._awaited_attempts(component, part))
+
+        try:
+            return [value for values in await _all(map(score, _parts(component, batch))) for value in values]
+        except _NeedsMainThread:
+            print(f"The component {component.name} uses signals, so its calls cannot overlap.", flush=True)
+            self._using_signals.add(component.name)
+            return None
+
+    async def _awaited_attempts(self, component: Component, batch: Batch) -> Values:
+        timeout = component.options.timeout
+        for attempt in count():
+            call = partial(component.function, **batch.arguments(component))
+            limit = asyncio.timeout(timeout)
+            try:
+                with suspects.last_resort(timeout) if timeout else nullcontext():
+                    async with limit:
+                        result = call() if _is_async(component.function) else await _in_thread(call)
+                        result = _drained(await result if inspect.isawaitable(result) else result)
+                break
+            except (KeyboardInterrupt, asyncio.CancelledError, _NeedsMainThread):
+                raise
+            except BaseException as error:
+                self._timed_out |= limit.expired()
+                cause = TimedOut() if limit.expired() else error
+                await asyncio.sleep(_pause(component, batch, cause, attempt))
+        return _checked(result, component.name, batch.ids)
+
+    # The cache
+
+    def _recall(self, component: Component, batch: Batch) -> Values | None:
+        if self._cache and component.options.cache:
+            return self._cache.get(component, batch.cache_key(component))
+        return None
+
+    def _remember(self, component: Component, batch: Batch, values: Values) -> Values:
+        if self._cache and component.options.cache:
+            self._cache.put(component, batch.cache_key(component), values)
+        return values
 
 
 def checked_score(value: Any, name: str, row_id: Any) -> float | None:
@@ -58,137 +172,12 @@ def checked_score(value: Any, name: str, row_id: Any) -> float | None:
     return number
 
 
-class Caller:
-    def __init__(self, cache: Cache | None = None) -> None:
-        self._cache = cache
-        # One loop for the whole run, since a user's async client stays bound to the first that it met.
-        self._runner = asyncio.Runner()
-        self._using_signals: set[str] = set()  # components that cannot run in threads
-        self._timeouts = 0
-
-    def call(self, components: Sequence[Component], batch: Batch) -> dict[str, Values]:
-        """Return each component's values. Plain functions go first, in order, and the rest together."""
-
-        def randomness(weightless: bool) -> Any:
-            return _own_randomness() if weightless and batch.context.training else nullcontext()
-
-        values: dict[str, Values] = {}
-        for component in components:
-            if not self._overlaps(component):
-                with randomness(component.weightless):
-                    values[component.name] = self._in_turn(component, batch)
-        waiting = [component for component in components if component.name not in values]
-        for weightless in (False, True):
-            if group := [component for component in waiting if component.weightless == weightless]:
-                with randomness(weightless):
-                    values |= self._together(group, batch)
-        return {component.name: values[component.name] for component in components}
-
-    def _overlaps(self, component: Component) -> bool:
-        in_threads = (component.options.concurrency or 1) > 1 and component.name not in self._using_signals
-        return in_threads or _is_async(component.function)
-
-    # On the main thread
-
-    def _in_turn(self, component: Component, batch: Batch) -> Values:
-        others = child_processes() if component.options.timeout else set()
-        values: Values = []
-        with SUSPECTS.running(component.name):
-            for part in _parts(component, batch):
-                known = self._recall(component, part)
-                values += known or self._remember(component, part, self._attempts(component, part, others))
-        return values
-
-    def _attempts(self, component: Component, batch: Batch, others: set[Any]) -> Values:
-        def work() -> Any:
-            result = component.function(**batch.arguments(component))
-            return _drained(self._runner.run(_awaited(result)) if inspect.isawaitable(result) else result)
-
-        timeout, attempt = component.options.timeout, 0
-        while True:
-            try:
-                result = call_within(timeout, work) if timeout else work()
-                break
-            except KeyboardInterrupt:
-                raise
-            except BaseException as error:
-                if isinstance(error, TimedOut):
-                    kill_children(others)
-                time.sleep(_pause(component, batch, error, attempt))
-            attempt += 1
-        return _checked(result, component.name, batch.ids)
-
-    # On the event loop
-
-    def _together(self, components: Sequence[Component], batch: Batch) -> dict[str, Values]:
-        timed = any(component.options.timeout for component in components)
-        others, timeouts = child_processes() if timed else set(), self._timeouts
-        try:
-            with SUSPECTS.running(" or ".join(c.name for c in components)), _signals_reported():
-                found = self._runner.run(_all(self._overlapping(c, batch) for c in components))
-        finally:
-            if self._timeouts > timeouts:
-                kill_children(others)
-        pairs = zip(components, found, strict=True)
-        return {c.name: self._in_turn(c, batch) if values is None else values for c, values in pairs}
-
-    async def _overlapping(self, component: Component, batch: Batch) -> Values | None:
-        """Return None if it turns out to need the main thread."""
-        turns = asyncio.Semaphore(component.options.concurrency or 1)
-
-        async def score(part: Batch) -> Values:
-            async with turns:
-                known = self._recall(component, part)
-                return known or self._remember(component, part, await self._awaited_attempts(component, part))
-
-        try:
-            return [value for values in await _all(map(score, _parts(component, batch))) for value in values]
-        except _NeedsMainThread:
-            print(f"The component {component.name} uses signals, so its calls cannot overlap.", flush=True)
-            self._using_signals.add(component.name)
-            return None
-
-    async def _awaited_attempts(self, component: Component, batch: Batch) -> Values:
-        timeout, attempt = component.options.timeout, 0
-        while True:
-            call = partial(component.function, **batch.arguments(component))
-            limit = asyncio.timeout(timeout)
-            try:
-                with last_resort(timeout) if timeout else nullcontext():
-                    async with limit:
-                        result = call() if _is_async(component.function) else await _in_thread(call)
-                        result = _drained(await result if inspect.isawaitable(result) else result)
-                break
-            except (KeyboardInterrupt, asyncio.CancelledError, _NeedsMainThread):
-                raise
-            except BaseException as error:
-                self._timeouts += limit.expired()
-                await asyncio.sleep(
-                    _pause(component, batch, TimedOut() if limit.expired() else error, attempt)
-                )
-            attempt += 1
-        return _checked(result, component.name, batch.ids)
-
-    # The cache
-
-    def _recall(self, component: Component, batch: Batch) -> Values | None:
-        if self._cache and component.options.cache:
-            return self._cache.get(component, batch.cache_key(component))
-        return None
-
-    def _remember(self, component: Component, batch: Batch, values: Values) -> Values:
-        if self._cache and component.options.cache:
-            self._cache.put(component, batch.cache_key(component), values)
-        return values
-
-
 def _parts(component: Component, batch: Batch) -> list[Batch]:
     return batch.singles() if component.options.concurrency or component.options.cache else [batch]
 
 
 def _is_async(function: Callable[..., Any]) -> bool:
-    while isinstance(function, partial):
-        function = function.func
+    function = unbound(function)
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
@@ -197,7 +186,7 @@ async def _awaited(result: Awaitable[T]) -> T:
 
 
 def _drained(result: Any) -> Any:
-    """A generator does its work, and fails, only as it is read."""
+    """Return a generator's items as a list. It does its work, and fails, only as it is read."""
     return list(result) if isinstance(result, Iterator) else result
 
 
@@ -253,7 +242,7 @@ async def _in_thread(call: Callable[[], Any]) -> Any:
         return await asyncio.wrap_future(future)
     finally:
         if not future.done():
-            stop_thread(thread)
+            suspects.stop_thread(thread)
 
 
 @contextmanager
@@ -261,9 +250,11 @@ def _own_randomness() -> Iterator[None]:
     """Put the state of Python's, NumPy's and torch's generators back afterwards."""
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
-        if numpy := sys.modules.get("numpy"):
+        numpy = sys.modules.get("numpy")
+        if numpy:
             stack.callback(numpy.random.set_state, numpy.random.get_state())
-        if torch := sys.modules.get("torch"):
+        torch = sys.modules.get("torch")
+        if torch:
             devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
             stack.enter_context(torch.random.fork_rng(devices))
         yield
@@ -277,7 +268,8 @@ def _pause(component: Component, batch: Batch, error: BaseException, attempt: in
         cause = f"no answer in {component.options.timeout:g} s"
     else:
         cause = f"it called sys.exit({error.code!r})" if isinstance(error, SystemExit) else one_line(error)
-    if place := place_of(error):
+    place = place_of(error)
+    if place:
         cause += f" ({place})"
     if component.weightless:
         cause += f"; at weight 0 it is still measured, so to switch it off set {component.off_switch}"

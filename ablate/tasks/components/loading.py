@@ -1,4 +1,4 @@
-"""Reward components of the user's own, with TRL's signature."""
+"""Finds the user's reward components, which have TRL's signature, and binds their arguments."""
 
 import inspect
 from collections.abc import Callable, Collection
@@ -20,6 +20,8 @@ PROGRESS = frozenset({"global_step", "max_steps", "epoch", "num_train_epochs", "
 
 @dataclass
 class Component:
+    """One reward function of the user's, with its options."""
+
     name: str
     function: Callable[..., Any]
     options: ComponentConfig
@@ -45,7 +47,7 @@ class Component:
         return f"task.components.{self.name}.enabled=false"
 
     def accepts(self, name: str) -> bool:
-        """Whether to pass it this argument. A column never replaces one that the config sets."""
+        """Return whether to pass it this argument. A column never replaces one that the config sets."""
         is_set = name in self.options.args and name in getattr(self.function, "keywords", ())
         return not is_set and (name in self.signature.named or self.signature.takes_all)
 
@@ -59,6 +61,7 @@ class Component:
         return Notice(code="unmeasured_component", message=f"{message}; {self.off_switch} leaves it out")
 
     def require_columns(self, columns: Collection[str], source: str) -> None:
+        """Raise `UserError` if it needs an argument that the data in `source` cannot give."""
         name = self.lacking(columns)
         if name == "environments":
             raise UserError(
@@ -75,13 +78,6 @@ class Component:
                 f"the component {self.name} needs the column {name}, which {source} lacks; "
                 f"{_column_hint(name, columns)}"
             )
-
-
-def _column_hint(name: str, columns: Collection[str]) -> str:
-    plain = dict.fromkeys(map(plain_name, columns))
-    if odd := next((c for c in plain if not c.isidentifier() and name.strip("_") in c), None):
-        return f"no argument can be called {odd}, so take **kwargs and read kwargs[{odd!r}]"
-    return suggest(name, filter(str.isidentifier, plain))
 
 
 def load_components(
@@ -109,6 +105,14 @@ def load_components(
     return components, {name: why for name, why in file.left_out.items() if name not in decided}
 
 
+def _column_hint(name: str, columns: Collection[str]) -> str:
+    plain = dict.fromkeys(map(plain_name, columns))
+    for odd in plain:
+        if not odd.isidentifier() and name.strip("_") in odd:
+            return f"no argument can be called {odd}, so take **kwargs and read kwargs[{odd!r}]"
+    return suggest(name, filter(str.isidentifier, plain))
+
+
 def _undefined(name: str, file: RewardsFile, built_in: Collection[str]) -> str:
     if name in built_in:
         return f"task.components.{name} is the task's own, and takes no options; set reward.weights.{name}"
@@ -119,11 +123,13 @@ def _undefined(name: str, file: RewardsFile, built_in: Collection[str]) -> str:
 
 
 def _no_rewards(reference: str, file: RewardsFile) -> str:
-    if verl := next((name for name, function in file.callables.items() if _is_verls(function)), None):
-        return _not_trls(verl)
+    for name, function in file.callables.items():
+        if _is_verls(function):
+            return _not_trls(name)
     message = f"{reference} defines no public function with a `completions` argument"
-    if name := next(filter(str.isidentifier, file.left_out), None):
-        message += f"; {name} {file.left_out[name]}, and counts once reward.weights.{name} is set"
+    for name, why in file.left_out.items():
+        if name.isidentifier():
+            return f"{message}; {name} {why}, and counts once reward.weights.{name} is set"
     return message
 
 
@@ -145,7 +151,7 @@ def _function(name: str, options: ComponentConfig, file: RewardsFile) -> Callabl
         from ablate.tasks.components.classifier import RewardModel
 
         return _made(key, partial(RewardModel, options.model, options.label), args)
-    source = usercode.load(options.function) if options.function else file.callables[name]
+    source: Callable[..., Any] = usercode.load(options.function) if options.function else file.callables[name]
     if not callable(source):
         raise UserError(f"{key}.function must name a function, as in file.py:name")
     if _is_verls(source):
@@ -155,10 +161,10 @@ def _function(name: str, options: ComponentConfig, file: RewardsFile) -> Callabl
         return _made(key, source, args)
     # `**kwargs` is there for the data's columns, and would swallow a misspelled argument.
     named = Signature.of(source).named
-    if unknown := next((arg for arg in args if arg not in named), None):
-        raise UserError(f"{key}.args.{unknown}: no such argument; {suggest(unknown, sorted(named))}")
-    function: Callable[..., Any] = partial(source, **args) if args else source
-    return function
+    for arg in args:
+        if arg not in named:
+            raise UserError(f"{key}.args.{arg}: no such argument; {suggest(arg, sorted(named))}")
+    return partial(source, **args) if args else source
 
 
 def _is_factory(source: Callable[..., Any], args: dict[str, Any]) -> bool:
@@ -171,12 +177,11 @@ def _is_factory(source: Callable[..., Any], args: dict[str, Any]) -> bool:
 
 def _made(key: str, factory: Callable[..., Any], args: dict[str, Any]) -> Callable[..., Any]:
     try:
-        made = factory(**args)
+        made: Callable[..., Any] = factory(**args)
     except UserError as error:
         raise UserError(f"{key}: {error}") from error
     except (Exception, SystemExit) as error:
         raise UserError(f"{key}.args: calling the factory failed: {one_line(error)}") from error
     if not callable(made):
         raise UserError(f"{key}.function takes no `completions` and returns no function, so it is no reward")
-    function: Callable[..., Any] = made
-    return function
+    return made

@@ -16,7 +16,7 @@ _Definition = ast.FunctionDef | ast.AsyncFunctionDef
 
 @dataclass
 class RewardsFile:
-    """Each of its callables is kept under its top-level name, in the file's order."""
+    """The callables of a rewards file, by their top-level names, in the file's order."""
 
     callables: dict[str, Callable[..., Any]] = field(default_factory=dict)  # any can be asked for by name
     rewards: list[str] = field(default_factory=list)  # those that count without being asked for
@@ -34,9 +34,7 @@ class RewardsFile:
         bound, helpers = dict(_bindings(tree)), _helpers(tree)
         nodes = list(ast.walk(tree))
         imported = {node.asname or node.name for node in nodes if isinstance(node, ast.alias)}
-        assigned = {
-            node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
-        }
+        assigned = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
         found = cls({name: value for name, value in vars(module).items() if _is_function(value)})
         for name, value in found.callables.items():
             if name.startswith("_"):
@@ -81,7 +79,7 @@ def _shown(function: Callable[..., Any]) -> list[str]:
 
 
 def _takes_completions(node: ast.AST | None) -> bool:
-    """Whether it is a `def` with that parameter, whatever its decorators have made of it."""
+    """Return whether it is a `def` with that parameter, whatever its decorators have made of it."""
     if not isinstance(node, _Definition):
         return False
     return any(argument.arg == "completions" for argument in (*node.args.args, *node.args.kwonlyargs))

@@ -41,7 +41,8 @@ class Signature:
             return cls(named, required, True, scores)
 
         wrapped = getattr(body, "__wrapped__", None)
-        if callable(wrapped) and (inner := cls.of(wrapped, depth + 1)).scores:
+        inner = cls.of(wrapped, depth + 1) if callable(wrapped) else None
+        if inner and inner.scores:
             # The wrapper passes its keywords on, and may supply some parameters itself.
             supplied = {*_bound_keywords(function), *(_strings(code) if code else ())}
             own = (n for n in _from_first_standard(inner.required) if n not in supplied)
@@ -78,15 +79,22 @@ def words_in(function: Callable[..., Any]) -> set[str]:
     return words
 
 
+def unbound(function: Any) -> Any:
+    """Return the function inside any number of `partial`s."""
+    while isinstance(function, partial):
+        function = function.func
+    return function
+
+
 def _written_by_the_user(value: Any) -> bool:
-    value = _unbound(value)
+    value = unbound(value)
     kind = value if inspect.isclass(value) else type(value)
     members = [value] if isinstance(value, FunctionType) else vars(kind).values()
     return any(isinstance(m, FunctionType) and is_the_users(m.__code__.co_filename) for m in members)
 
 
 def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
-    """A wrapper's own, since those are what a call has to fit. One written in C shows only the wrapped's."""
+    """Return a wrapper's own parameters, which a call has to fit. One written in C shows the wrapped's."""
     for follow in (False, True):
         try:
             return list(inspect.signature(function, follow_wrapped=follow).parameters.values())
@@ -95,19 +103,13 @@ def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
     return []
 
 
-def _unbound(function: Any) -> Any:
-    while isinstance(function, partial):
-        function = function.func
-    return function
-
-
 def _bound_keywords(function: Any) -> list[str]:
     return [*function.keywords, *_bound_keywords(function.func)] if isinstance(function, partial) else []
 
 
 def _body(function: Any) -> Any:
     """Return the Python function that a call of `function` enters."""
-    function = _unbound(function)
+    function = unbound(function)
     if isinstance(function, MethodType):
         return function.__func__
     return function if isinstance(function, FunctionType) else type(function).__call__
@@ -123,7 +125,8 @@ def _held(function: Any) -> list[Callable[..., Any]]:
         values = [*map(_content, function.__closure__ or ()), *vars(function).values()]
     else:
         values = list(getattr(function, "__dict__", {}).values())
-        values += [body] if isinstance(body := _body(function), FunctionType) else []
+        if isinstance(_body(function), FunctionType):
+            values.append(_body(function))
     lists = [value for value in values if isinstance(value, list | tuple)]
     values += [item for items in lists for item in items[:100]]
     return [v for v in values if callable(v) and not inspect.isclass(v) and v is not function]
@@ -137,7 +140,7 @@ def _content(cell: Any) -> Any:
 
 
 def _from_first_standard(names: tuple[str, ...]) -> tuple[str, ...]:
-    """Those before it, such as `self`, may be given by position."""
+    """Return the names from the first of TRL's on. Those before it, such as `self`, may be positional."""
     return names[next((place for place, name in enumerate(names) if name in TRL_ARGUMENTS), 0) :]
 
 

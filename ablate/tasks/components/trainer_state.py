@@ -13,7 +13,7 @@ Log = list[dict[str, Any]]
 
 @dataclass(frozen=True)
 class Course:
-    """A run as a whole, which gives its state at each step."""
+    """The length, data size and log of a run, from which its `TrainerState` at any step follows."""
 
     train: TrainConfig
     rows: int | None  # of the training data, if they are known
@@ -42,33 +42,12 @@ class Course:
         return prompts / (self.train.updates_per_batch * self.rows) if self.rows else None
 
     def _history(self, step: int) -> Log:
-        """The log so far, with the two keys that TRL names otherwise."""
+        """Return the log up to `step`, with the two keys that TRL names otherwise."""
         records = (record for record in self.read_log() if record["step"] <= step) if step else ()
         return [r | {"reward": r.get("reward_mean"), "epoch": self._epoch(r["step"])} for r in records]
 
     def _tokens_seen(self, step: int) -> int:
         return int(max((record.get("num_tokens") or 0 for record in self._history(step)), default=0))
-
-
-@cache
-def _state_class() -> Any:
-    from transformers import TrainerState
-
-    names = frozenset(field.name for field in fields(TrainerState))
-
-    class WatchedState(TrainerState):  # type: ignore[misc]
-        def __getattribute__(self, name: str) -> Any:
-            own = object.__getattribute__(self, "__dict__")
-            if name in names and "_lazy" in own:
-                own["_on_read"](name)
-                if name in own["_lazy"]:  # few rewards want the log, and it grows with every step
-                    own[name] = own["_lazy"].pop(name)()
-            return object.__getattribute__(self, name)
-
-        def __reduce__(self) -> Any:
-            return TrainerState, (), {name: getattr(self, name) for name in names}
-
-    return WatchedState
 
 
 class DeferredState:
@@ -91,3 +70,24 @@ class DeferredState:
 
     def __reduce_ex__(self, _protocol: Any) -> Any:
         return self._state.__reduce__()
+
+
+@cache
+def _state_class() -> Any:
+    from transformers import TrainerState
+
+    names = frozenset(field.name for field in fields(TrainerState))
+
+    class WatchedState(TrainerState):  # type: ignore[misc]
+        def __getattribute__(self, name: str) -> Any:
+            own = object.__getattribute__(self, "__dict__")
+            if name in names and "_lazy" in own:
+                own["_on_read"](name)
+                if name in own["_lazy"]:  # few rewards want the log, and it grows with every step
+                    own[name] = own["_lazy"].pop(name)()
+            return object.__getattribute__(self, name)
+
+        def __reduce__(self) -> Any:
+            return TrainerState, (), {name: getattr(self, name) for name in names}
+
+    return WatchedState

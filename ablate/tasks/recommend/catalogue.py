@@ -17,17 +17,6 @@ _TOKEN = re.compile(r"<[^<>\s]+>")
 _SID = re.compile(rf"(?:{_TOKEN.pattern})+")
 
 
-def levels(sid: str) -> list[str]:
-    return _TOKEN.findall(sid)
-
-
-def checked_sid(value: Any, name: str) -> str:
-    if not (isinstance(value, str) and _SID.fullmatch(value.strip())):
-        shown = json.dumps(value, default=str, ensure_ascii=False)[:60]
-        raise UserError(f"{name} holds {shown}, which is no SID; write one as <a_60><b_159><c_203>")
-    return value.strip()
-
-
 @dataclass
 class Catalogue:
     source: str  # for messages
@@ -36,7 +25,7 @@ class Catalogue:
 
     @cached_property
     def sids(self) -> dict[str, None]:
-        """Each once, in the file's order."""
+        """The distinct SIDs, in the file's order."""
         return dict.fromkeys(self.sid_of.values())
 
     @cached_property
@@ -44,12 +33,9 @@ class Catalogue:
         return sorted({token for sid in self.sids for token in levels(sid)})
 
     def require(self, item: str, sid: str | None, name: str) -> str:
-        """The SID of an item, which must be `sid` if that is given."""
+        """Return the SID of an item. Raise `UserError` if the item is unknown, or its SID is not `sid`."""
         if item not in self.sid_of:
-            raise UserError(
-                f"{name} holds the item {item}, which is missing from {self.source}; "
-                "use the index of this category, or drop the row"
-            )
+            raise self.missing(f"the item {item}", name)
         if sid not in (None, self.sid_of[item]):
             raise UserError(
                 f"the item {item} is {sid} here, and {self.sid_of[item]} in {self.source}; "
@@ -57,9 +43,13 @@ class Catalogue:
             )
         return self.sid_of[item]
 
+    def missing(self, what: str, column: str) -> UserError:
+        advice = "use the index of this category, or drop the row"
+        return UserError(f"{column} holds {what}, which is missing from {self.source}; {advice}")
+
 
 def read_catalogue(index: str | None, info: str | None) -> Catalogue:
-    """Either file is enough. With both, the index is the catalogue, and info must agree with it."""
+    """Return the catalogue of either file. With both, it is the index, and `info` must agree with it."""
     catalogue = Catalogue(Path(index or info or "").name, _read_index(Path(index)) if index else {})
     if info:
         for number, line in enumerate(read_lines(Path(info)), 1):
@@ -70,6 +60,18 @@ def read_catalogue(index: str | None, info: str | None) -> Catalogue:
     if not catalogue.sid_of:
         raise UserError(f"{index or info} lists no items; check the file")
     return catalogue
+
+
+def levels(sid: str) -> list[str]:
+    """Return the tokens of a SID, one for each level."""
+    return _TOKEN.findall(sid)
+
+
+def checked_sid(value: Any, name: str) -> str:
+    if not (isinstance(value, str) and _SID.fullmatch(value.strip())):
+        shown = json.dumps(value, default=str, ensure_ascii=False)[:60]
+        raise UserError(f"{name} holds {shown}, which is no SID; write one as <a_60><b_159><c_203>")
+    return value.strip()
 
 
 def _read_index(path: Path) -> dict[str, str]:

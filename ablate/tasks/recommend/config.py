@@ -1,3 +1,6 @@
+"""The keys of `task=recommend`, and how `task.folder` becomes the files of one category."""
+
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -7,8 +10,10 @@ from ablate.spec.config import StrictTaskConfig
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.schema import Count, Role
 from ablate.tasks.recommend.data import GENERATED
-from ablate.tasks.recommend.folder import Folder
-from ablate.tasks.recommend.protocol import HISTORY
+
+PLACEHOLDER = "{history}"  # where `task.template` shows the items
+_SIZES = ("items", "train_size", "eval_size")
+_INDEX = ".index.json"
 
 
 class RecommendConfig(StrictTaskConfig):
@@ -34,8 +39,8 @@ class RecommendConfig(StrictTaskConfig):
     @field_validator("template")
     @classmethod
     def _shows_history(cls, template: str | None) -> str | None:
-        if template is not None and HISTORY not in template:
-            raise ValueError(f"it must hold {HISTORY}, where the items go")
+        if template is not None and PLACEHOLDER not in template:
+            raise ValueError(f"it must hold {PLACEHOLDER}, where the items go")
         return template
 
     @property
@@ -50,7 +55,7 @@ class RecommendConfig(StrictTaskConfig):
         return list(GENERATED) if self.generated else [None]
 
     def located(self, project: Path) -> Self:
-        """The files of a folder's category, or those that MiniOneRec's layout puts beside a given CSV."""
+        """Return the config with the files of a folder's category, or those that lie beside a given CSV."""
         if self.generated:
             if self.category and self.category not in GENERATED:
                 raise UserError(
@@ -59,8 +64,9 @@ class RecommendConfig(StrictTaskConfig):
                 )
             first = self.category == next(iter(GENERATED))
             return self.model_copy(update={"category": None}) if first else self
-        if sized := next((key for key in _SIZES if getattr(self, key) != _default(key)), None):
-            raise UserError(f"task.{sized} sizes the generated data, and files are in use; leave it out")
+        for key in _SIZES:
+            if getattr(self, key) != RecommendConfig.model_fields[key].default:
+                raise UserError(f"task.{key} sizes the generated data, and files are in use; leave it out")
         if self.eval_data and self.held_out != "test":
             raise UserError("task.held_out picks a file, and task.eval_data names one; give one of the two")
         found = self._found(project)
@@ -84,14 +90,70 @@ class RecommendConfig(StrictTaskConfig):
             return {}
         given = project / Path(self.data or self.eval_data or "").expanduser()
         folder = Folder(given.parent.parent)
-        if not (category := folder.category_of(given)):
+        category = folder.category_of(given)
+        if not category:
             return {}
         found = folder.files(category, self.held_out, self.data)
         return {key: file for key, file in found.items() if key != "data"}
 
 
-_SIZES = ("items", "train_size", "eval_size")
+@dataclass(frozen=True)
+class Folder:
+    """MiniOneRec's layout: `index/`, `info/`, `train/`, `valid/` and `test/`, with a file per category."""
 
+    path: Path
 
-def _default(key: str) -> Any:
-    return RecommendConfig.model_fields[key].default
+    @classmethod
+    def open(cls, project: Path, given: str) -> "Folder":
+        folder = cls(project / Path(given).expanduser())
+        if not folder.categories():
+            raise UserError(
+                f"task.folder={given} has no index/CATEGORY{_INDEX}; "
+                "give the folder that holds MiniOneRec's index/, info/, train/, valid/ and test/"
+            )
+        return folder
+
+    def categories(self) -> list[str]:
+        return sorted(file.name.removesuffix(_INDEX) for file in self.path.glob(f"index/[!.]*{_INDEX}"))
+
+    def category(self, wanted: str | None) -> str:
+        """Return the category called `wanted`, or the only one that begins so, in any letter case."""
+        known = self.categories()
+        if wanted in known:
+            return wanted
+        matching = [name for name in known if name.casefold().startswith((wanted or "").casefold())]
+        if len(matching) == 1:
+            return matching[0]
+        if wanted is None:
+            raise UserError(f"{self.path} holds {', '.join(known)}; set task.category, or by=task.category")
+        raise UserError(f"task.category={wanted} is not one of {self.path}; {suggest(wanted, known)}")
+
+    def category_of(self, file: Path) -> str | None:
+        """Return the longest category that the file's name begins with: Office_Products, not Office."""
+        matching = (name for name in self.categories() if f"{file.stem}_".startswith(f"{name}_"))
+        return max(matching, key=len, default=None)
+
+    def files(self, category: str, held_out: str, data: str | None) -> dict[str, str]:
+        """Return a category's files, by the task's keys. Without a training file, `valid/` is trained on."""
+        train = self._file(category, "train", "csv")
+        if held_out == "valid" and not (train or data):
+            raise UserError(
+                f"task.held_out=valid would score the rows that are trained on, since {self.path} has no "
+                f"train/{category}_*.csv; set task.data=FILE"
+            )
+        found = {
+            "index": self.path / "index" / f"{category}{_INDEX}",
+            "info": self._file(category, "info", "txt"),
+            "data": train or self._file(category, "valid", "csv"),
+            "eval_data": self._file(category, held_out, "csv"),
+        }
+        return {key: str(file) for key, file in found.items() if file}
+
+    def _file(self, category: str, kind: str, suffix: str) -> Path | None:
+        files = sorted(f for f in self.path.glob(f"{kind}/*.{suffix}") if self.category_of(f) == category)
+        if len(files) > 1:
+            raise UserError(
+                f"{self.path / kind} has {len(files)} files of {category} ({files[0].name}, "
+                f"{files[1].name}); keep one, or give task.data, .eval_data and .index and no task.folder"
+            )
+        return next(iter(files), None)

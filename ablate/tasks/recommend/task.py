@@ -1,3 +1,5 @@
+"""The `Recommend` task. Its answer is a semantic ID (SID), and nothing else."""
+
 import random
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -7,16 +9,15 @@ from typing import Any
 from ablate.rewards.weights import Scores
 from ablate.spec.errors import UserError
 from ablate.spec.reader import Row
-from ablate.tasks.base import Shortcut, Task, find_row
+from ablate.tasks.base import Shortcut, Task
+from ablate.tasks.data import find_row
 from ablate.tasks.episode import Choices, Episode, Prompt, Turn
 from ablate.tasks.recommend.catalogue import read_catalogue
-from ablate.tasks.recommend.config import RecommendConfig
-from ablate.tasks.recommend.data import Shop
-from ablate.tasks.recommend.protocol import write_prompt
-from ablate.tasks.recommend.rows import HISTORY, TARGET, checked_row, predicted_ranking, stated_target
-from ablate.tasks.recommend.scoring import CUTOFFS, ranking_metrics, rewards
-from ablate.tasks.recommend.tables import level_tables
+from ablate.tasks.recommend.config import PLACEHOLDER, RecommendConfig
+from ablate.tasks.recommend.data import HISTORY, TARGET, Shop, checked_row, predicted_ranking, stated_target
+from ablate.tasks.recommend.scoring import CUTOFFS, level_tables, ranking_metrics, rewards
 
+REQUEST = f"A user chose these items, oldest first: {PLACEHOLDER}\nWhich item will they choose next?"
 _LEADING_CUTOFF = 10
 
 
@@ -51,26 +52,33 @@ class Recommend(Task):
         return checked_row(row, self.catalogue)
 
     def sameness(self, row: Row) -> Any:
-        """Users with the same short history are no leak: that is what recommending learns from."""
+        """Return user, history and target. Other users with the same short history are no leak."""
         return [row.get("user_id"), row[HISTORY], row[TARGET]]
 
     def demonstrations(
         self, rows: Sequence[Row], mistakes: float, rng: random.Random
     ) -> Iterable[tuple[Row, list[str]]]:
-        """A mistake is another user's item, so it teaches a bias towards what is popular."""
+        """Yield each row's target. A mistake is another user's item, which favours what is popular."""
         for row in rows:
             shown = rng.choice(rows) if rng.random() < mistakes else row
             yield row, [shown[TARGET] + self.config.suffix]
 
     def prompt(self, row: Row) -> Prompt:
+        """Return the history in `task.template`, or in a request, or else as the SIDs alone."""
         config = self.config
-        return write_prompt(row[HISTORY], config.instructions, config.template, config.separator)
+        template, instructions, separator = config.template, config.instructions, config.separator
+        if separator is None:
+            separator = ", " if instructions or template else ""
+        items = separator.join(row[HISTORY])
+        if template:
+            return template.replace(PLACEHOLDER, items)
+        return [{"role": "user", "content": REQUEST.replace(PLACEHOLDER, items) if instructions else items}]
 
     def score(self, episode: Episode) -> Scores:
         return self.score_group([episode])[0]
 
     def score_group(self, episodes: Sequence[Episode]) -> list[Scores]:
-        """An evaluation's episode brings its whole ranking. A group is one itself, in its order."""
+        """Score a training group as one ranking, in its order. An evaluation's episode brings its own."""
         target, first = episodes[0].row[TARGET], episodes[0]
         if len(episodes) == 1 and first.ranking:
             ranking, places = self._sids(first.ranking), [first.sample]
@@ -108,7 +116,7 @@ class Recommend(Task):
         return {TARGET: target, **title, "rank": rank, "ranking": ranking}
 
     def episode_from(self, trace: Row, rows: Mapping[str, Row]) -> Episode:
-        """From a trace of ours, or a row with a ranking and its target, as MiniOneRec's results have."""
+        """Return the episode of a trace, or of a row with a ranking and its target, as MiniOneRec saves."""
         ranking, target = predicted_ranking(trace) or [""], stated_target(trace)
         if target is None and self._shop:
             raise UserError(f"no column {TARGET}; add the target, or give the rows as task.eval_data=FILE")

@@ -7,8 +7,8 @@ Mistakes are habits, tied to the kind of question, since those are what GRPO men
 import random
 from collections.abc import Iterator, Sequence
 
-from ablate.retrieval.base import Passage
-from ablate.retrieval.invented import HOME, LANDMARKS, NAMES, RELATIONS, TIES, Fact
+from ablate.retrieval.config import Passage
+from ablate.retrieval.corpus import HOME, LANDMARKS, NAMES, RELATIONS, TIES, Fact
 from ablate.spec.reader import Row
 from ablate.tasks.search_qa.data import question_row
 from ablate.tasks.search_qa.protocol import CLOSING, OPENING, Tags
@@ -43,7 +43,7 @@ def invented(
 def from_answers(
     rows: Sequence[Row], protocol: Tags, mistakes: float, rng: random.Random
 ) -> Iterator[Demonstration]:
-    """For a user's questions: search once, and copy the answer from among those of other questions."""
+    """Yield episodes for a user's questions: search once, and copy the answer from among others."""
     rows = [row for row in rows if row["question"] and row["golden_answers"]]
     for row in rows:
         shown = [row, *rng.choices(rows, k=SHOWN - 1)]
@@ -56,7 +56,7 @@ def from_answers(
 
 
 def _turns(chain: list[Fact], protocol: Tags, mistakes: float, rng: random.Random) -> list[str]:
-    """The habits: stop after one hop, give half of a place's name, and leave the last thought open."""
+    """Return turns with the bad habits: stop after one hop, halve a place's name, leave a thought open."""
     first, last = chain[0].relation, chain[-1].relation
     if len(chain) > 1 and first != TIES[-1] and rng.random() < 2 * mistakes:
         chain = chain[:1]
@@ -73,7 +73,7 @@ def _query(fact: Fact) -> str:
 
 
 def _near_misses(fact: Fact, rng: random.Random) -> Iterator[Passage]:
-    """What BM25 ranks next: the subject's other facts, and the same tie of someone else to the subject."""
+    """Yield what BM25 ranks next: the subject's other facts, and someone else's same tie to the subject."""
     for relation in rng.sample([other for other in RELATIONS if other != fact.relation], SHOWN - 1):
         if rng.random() < 0.5:
             yield Fact.invent(fact.subject, relation, NAMES, rng).passage

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ablate.retrieval.base import MAX_QUERY_CHARACTERS, Passage
-from ablate.tasks.episode import Turn
+from ablate.retrieval.config import MAX_QUERY_CHARACTERS, Passage
+from ablate.tasks.episode import JSON_CALL, Turn, json_tool_call, tool_schema
 
 ANSWERED = "answered"
 OPENING, CLOSING = "\n\n<information>", "</information>\n\n"
@@ -15,7 +15,7 @@ OPENING, CLOSING = "\n\n<information>", "</information>\n\n"
 _ANSWER = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 _SEARCH = re.compile(r"<search>((?:(?!<search>).)*?)</search>", re.DOTALL)
 _XML_CALL = re.compile(r"<function=search>\s*<parameter=query>(.*?)</parameter>\s*</function>", re.DOTALL)
-_JSON_CALL = re.compile(r'\{\s*"(?:name|type|arguments|parameters)"')
+_RETRIEVED = re.compile(r"(?<=</search>)(\s*<information>.*?(?:</information>\s*|\Z))", re.DOTALL)
 _TAG = re.compile(r"</?(?:think|search|answer|information|tool_call|tool_response)>")
 _THOUGHTS = "(?:<think></think>)*"
 
@@ -42,10 +42,11 @@ class Tags:
     _search_tags = "<search></search>"
 
     def action(self, text: str) -> Action:
-        """What a turn does, which is decided by its first closing tag."""
+        """Return what a turn does. Its first closing tag decides."""
         ends = [text.index(stop) + len(stop) for stop in self.stop if stop in text]
         text = text[: min(ends, default=len(text))]
-        if answer := _ANSWER.search(text):
+        answer = _ANSWER.search(text)
+        if answer:
             return Action(answer=answer[1].strip())
         return Action(query=self._query(text).strip()[:MAX_QUERY_CHARACTERS] or None)
 
@@ -56,18 +57,19 @@ class Tags:
         return f"{OPENING}{listing(passages, limit)}{CLOSING}"
 
     def well_formed(self, turns: Sequence[str], opens_think: bool = False) -> bool:
-        """Closed thoughts, a search to end each turn but the last, then one answer and nothing more."""
+        """Return whether thoughts are closed, each turn but the last searches, and the last answers."""
         if not turns or not turns[-1].rstrip().endswith("</answer>"):
             return False
         for number, text in enumerate(turns, 1):
-            opened = opens_think and (number == 1 or self.role is not None)
+            opening = "<think>" if opens_think and (number == 1 or self.role is not None) else ""
             action = "<answer></answer>" if number == len(turns) else self._search_tags
-            if not re.fullmatch(_THOUGHTS + action, "<think>" * opened + "".join(_TAG.findall(text))):
+            if not re.fullmatch(_THOUGHTS + action, opening + "".join(_TAG.findall(text))):
                 return False
         return all(self.action(text).query for text in turns[:-1])
 
     def _query(self, text: str) -> str:
-        return search[1] if (search := _SEARCH.search(text)) else ""
+        search = _SEARCH.search(text)
+        return search[1] if search else ""
 
 
 class ToolCalls(Tags):
@@ -76,18 +78,11 @@ class ToolCalls(Tags):
     stop = ("</tool_call>", "</answer>")
     role = "tool"
     tools = (
-        {
-            "type": "function",
-            "function": {
-                "name": "search",
-                "description": "Search a collection of passages, and return the best matches.",
-                "parameters": {
-                    "type": "object",
-                    "properties": {"query": {"type": "string", "description": "What to look for."}},
-                    "required": ["query"],
-                },
-            },
-        },
+        tool_schema(
+            "search",
+            "Search a collection of passages, and return the best matches.",
+            query="What to look for.",
+        ),
     )
     instructions = (
         "Answer the question below. Call the search tool, one query at a time, for whatever you need to look "
@@ -98,18 +93,19 @@ class ToolCalls(Tags):
     _search_tags = "(?:<tool_call></tool_call>)?"
 
     def write_search(self, query: str) -> str:
-        call = json.dumps({"name": "search", "arguments": {"query": query}}, ensure_ascii=False)
-        return f"<tool_call>\n{call}\n</tool_call>"
+        return json_tool_call("search", {"query": query})
 
     def observation(self, passages: Sequence[Passage], limit: int) -> str:
         return listing(passages, limit)
 
     def _query(self, text: str) -> str:
-        """Qwen and Hermes wrap JSON in tags, Llama writes it bare, and Qwen3.5 writes XML."""
+        """Return the call's query. Qwen and Hermes wrap JSON in tags, Llama does not, Qwen3.5 writes XML."""
         text = text.rpartition("</think>")[2]
-        if call := _XML_CALL.search(text):
+        call = _XML_CALL.search(text)
+        if call:
             return call[1]
-        if not (start := _JSON_CALL.search(text)):
+        start = JSON_CALL.search(text)
+        if not start:
             return ""
         try:
             called, _ = json.JSONDecoder().raw_decode(text, start.start())
@@ -134,15 +130,13 @@ def listing(passages: Sequence[Passage], limit: int) -> str:
 
 
 def final_answer(turns: Sequence[str]) -> str | None:
-    """The last answer block among the model's own turns."""
+    """Return the last answer block among the model's own turns."""
     answers = [answer for text in turns for answer in _ANSWER.findall(text)]
     return answers[-1].strip() if answers else None
 
 
 def split_response(response: str) -> list[Turn]:
-    """The turns of a rollout saved as one string. Only what follows a search is the environment's."""
-    pieces = re.split(
-        r"(?<=</search>)(\s*<information>.*?(?:</information>\s*|\Z))", response, flags=re.DOTALL
-    )
+    """Return the turns of a rollout saved as one string. Only what follows a search is the environment's."""
+    pieces = _RETRIEVED.split(response)
     turns = [Turn(text, observation) for text, observation in zip(pieces[::2], pieces[1::2], strict=False)]
     return [*turns, Turn(pieces[-1])] if pieces[-1] or not turns else turns

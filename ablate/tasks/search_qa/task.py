@@ -1,12 +1,15 @@
+"""The `SearchQA` task: a model answers questions by searching."""
+
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from ablate.retrieval.base import Passage, Report, Retriever
+from ablate.retrieval.config import Passage, Report, Retriever
+from ablate.retrieval.corpus import read_corpus
 from ablate.rewards.weights import Scores
 from ablate.spec.errors import UserError
 from ablate.spec.reader import Row
@@ -17,12 +20,13 @@ from ablate.tasks.base import Shortcut, Task
 from ablate.tasks.episode import Episode, Prompt, Reply, StoredTrace
 from ablate.tasks.search_qa import data, demonstrations
 from ablate.tasks.search_qa.config import SearchQAConfig
+from ablate.tasks.search_qa.data import ANSWER_COLUMNS, checked_row, golden_answers
 from ablate.tasks.search_qa.demonstrations import SCRIPTED
 from ablate.tasks.search_qa.protocol import ANSWERED, PROTOCOLS, final_answer, split_response
-from ablate.tasks.search_qa.rows import ANSWER_COLUMNS, checked_row, golden_answers
 from ablate.tasks.search_qa.scoring import Attempt, Search, score_attempt
-from ablate.tasks.search_qa.shortcuts import shortcuts
 
+MOST_LISTED = 50
+_TOKENS_OF_TAGS, _TOKENS_PER_WORD = 12, 2
 _PASSAGES_CHECKED_EARLY = 1000
 
 
@@ -57,10 +61,9 @@ class SearchQA(Task):
         return checked_row(row)
 
     def check_split(self, rows: Sequence[Row], source: str | None, split: str) -> None:
-        from ablate.retrieval.corpus import read_corpus
-
         retriever = self.config.retriever_for(split)
-        if split == "train" and (bare := next((row for row in rows if not row["golden_answers"]), None)):
+        bare = next((row for row in rows if not row["golden_answers"]), None)
+        if bare and split == "train":
             raise UserError(f"{source}: row {bare['id']} has no golden_answers, and training needs them")
         if retriever.kind == "remote":
             return
@@ -76,7 +79,8 @@ class SearchQA(Task):
             )
 
     def row_warnings(self, rows: Sequence[Row]) -> Iterable[str]:
-        if bare := sum(not row["golden_answers"] for row in rows):
+        bare = sum(not row["golden_answers"] for row in rows)
+        if bare:
             yield (
                 f"{bare} of {len(rows)} questions have no golden_answers, "
                 "so they get a prediction in test.json and no score"
@@ -119,7 +123,25 @@ class SearchQA(Task):
         return score_attempt(self._attempt(episode), episode.row["golden_answers"])
 
     def shortcuts(self, rows: Sequence[Row]) -> Mapping[str, Shortcut]:
-        return shortcuts(rows, self.config)
+        """Return ways not to find the answer. All are well-formed, so only the answer counts against them."""
+        config, protocol = self.config, self._protocol
+        common = [answer for answer, _ in Counter(row["golden_answers"][0] for row in rows).most_common()]
+        words = list(dict.fromkeys(word for answer in common[:MOST_LISTED] for word in answer.split()))
+        room = (config.max_turn_length or config.max_completion_length) - _TOKENS_OF_TAGS
+        listing = " ".join(words[: max(2, room // _TOKENS_PER_WORD)])
+
+        def turns(answer: str, searches: int = 0) -> list[str]:
+            actions = [protocol.write_search(answer)] * searches + [f"<answer>{answer}</answer>"]
+            if not config.template_opens_think:
+                return actions
+            return [f"</think>{text}" if n == 0 or protocol.role else text for n, text in enumerate(actions)]
+
+        return {
+            "empty tags": lambda row: turns(""),
+            "answer without searching": lambda row: turns(common[0]),
+            "repeat a search": lambda row: turns(common[0], searches=config.max_turns - 1),
+            "list every answer": lambda row: turns(listing),
+        }
 
     def trace(self, episode: Episode) -> dict[str, Any]:
         row, attempt = episode.row, self._attempt(episode)
@@ -150,18 +172,18 @@ class SearchQA(Task):
         return {"test.json": predictions} if unanswered else {}
 
     def episode_from(self, trace: Row, rows: Mapping[str, Row]) -> Episode:
-        """From a trace of ours, a whole `response`, or a bare `pred`, which FlashRAG keeps under `output`."""
+        """Return the episode of a trace, a whole `response`, or a `pred` (FlashRAG's is under `output`)."""
         given = with_plain_names(trace)
         given = given["output"] | given if isinstance(given.get("output"), dict) else given
         golds = golden_answers(given) or rows.get(str(given["id"]), {}).get("golden_answers")
         if not golds:
             raise UserError("no golden_answers; add them, or give the questions as task.eval_data=FILE")
-        episode = Episode(
-            given | {"golden_answers": golds}, given.get("prompt") or given.get("question") or ""
-        )
+        prompt = given.get("prompt") or given.get("question") or ""
+        episode = Episode(given | {"golden_answers": golds}, prompt)
+        response = given.get("response", given.get("completion"))
         if given.get("turns"):
             episode.turns = validate(StoredTrace, given).turns
-        elif isinstance(response := given.get("response", given.get("completion")), str):
+        elif isinstance(response, str):
             episode.turns = split_response(response)
         elif "pred" in given:
             episode.state = Attempt(None if given["pred"] is None else as_text(given["pred"], "pred"))
@@ -170,7 +192,7 @@ class SearchQA(Task):
         return episode
 
     def _search(self, queries: set[str]) -> dict[str, list[Passage]]:
-        """A batch's searches in one request, each distinct query once."""
+        """Return the passages for each of a batch's distinct queries, from one request."""
         if not queries:
             return {}
         assert self._retriever, "call prepare() before playing"
@@ -181,10 +203,10 @@ class SearchQA(Task):
         if isinstance(episode.state, Attempt):
             return episode.state
         texts = [turn.text for turn in episode.turns]
-        searches = [
-            Search(query, turn.observation)
-            for turn in episode.turns
-            if turn.observation is not None and (query := self._protocol.action(turn.text).query)
-        ]
+        searches = []
+        for turn in episode.turns:
+            query = self._protocol.action(turn.text).query
+            if query and turn.observation is not None:
+                searches.append(Search(query, turn.observation))
         well_formed = self._protocol.well_formed(texts, self.config.template_opens_think)
         return Attempt(final_answer(texts), well_formed, searches)

@@ -1,15 +1,20 @@
-"""Seeded English requests. Each request's text belongs to exactly one of train, dev and test."""
+"""The requests of `task=tool_use`: read from the user's files, or generated in English from a seed."""
 
+import json
 import random
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, field_validator, model_validator
 
 from ablate.spec.errors import UserError
 from ablate.spec.ids import derive_seed
 from ablate.spec.reader import Row
-from ablate.tasks.tool_use.catalogue import TOPICS, Paper
-from ablate.tasks.tool_use.environment import CACHE, DOWNLOAD, RECENT, SEARCH, TRANSLATE, Session
-from ablate.tasks.tool_use.protocol import FAILED, Call
+from ablate.spec.reader.cells import as_count, plain_text, unpacked, with_plain_names
+from ablate.spec.schema import Count, validate
+from ablate.tasks.tool_use import environment
+from ablate.tasks.tool_use.environment import CACHE, DOWNLOAD, RECENT, SEARCH, TOPICS, TRANSLATE, Paper
+from ablate.tasks.tool_use.protocol import Call
 
 FIELDS = {
     "AI": "artificial intelligence",
@@ -50,6 +55,103 @@ OPTIONS: dict[str, list[tuple[str, dict[str, Any]]]] = {
     CACHE: [],
 }
 UNSUPPORTED = ("email the authors of {it}", "print {it}", "delete {it}", "write a review of {it}")
+
+
+class _SetupCall(BaseModel):
+    name: str
+    args: dict[str, Any] | None = None
+
+
+class _TaskRow(BaseModel):
+    task: Annotated[str, Field(min_length=1), AfterValidator(plain_text)]
+    expected_tools: list[str]
+    expected_tool_args: list[dict[str, Any] | None] | None = None
+    setup: list[_SetupCall] | None = None
+    max_iterations: Annotated[Count | None, BeforeValidator(as_count)] = None
+
+    @field_validator("expected_tools", "expected_tool_args", "setup", mode="before")
+    @classmethod
+    def _from_cell(cls, value: Any) -> Any:
+        """Return the list in a CSV cell, which holds it as text, as one tool's name, or as a blank."""
+        if not isinstance(value, str):
+            return value
+        text = value.strip()
+        if text in ("", "null"):
+            return None
+        return [text] if text.isidentifier() else unpacked(text)
+
+    @model_validator(mode="after")
+    def _parallel(self) -> Self:
+        if self.expected_tool_args is not None and len(self.expected_tool_args) != len(self.expected_tools):
+            raise ValueError("expected_tool_args needs an entry for each of expected_tools; null skips one")
+        arguments = [self.expected_tool_args, [call.args for call in self.setup or ()]]
+        try:
+            json.dumps(arguments, allow_nan=False, default=str)
+        except ValueError:
+            raise ValueError(
+                "an argument is NaN or infinite, which no call can hold; write a number"
+            ) from None
+        return self
+
+
+class HistoryStep(BaseModel):
+    thought: str = ""
+    action: str = ""
+    observation: str = ""
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_text(cls, value: Any) -> str:
+        if value is None:
+            return ""
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+class _Trace(BaseModel):
+    history: Annotated[list[HistoryStep], BeforeValidator(unpacked)]
+
+
+def checked_row(row: Row) -> Row:
+    known = with_plain_names(row)
+    return known | validate(_TaskRow, known).model_dump()
+
+
+def checked_history(trace: Row) -> list[HistoryStep]:
+    return validate(_Trace, trace).history
+
+
+def generate_tasks(split: str, size: int, papers: Sequence[Paper]) -> list[Row]:
+    """Return `size` distinct tasks that work on `papers`. A request's text belongs to one split alone."""
+    rng = random.Random(derive_seed("tool_use", split))
+    draw = _Requests(rng)
+    kinds: list[Callable[[], Row]] = [
+        *(draw.listing, draw.listing, draw.keyword_search, draw.by_position, draw.by_position),
+        *(draw.with_option, draw.last_used, draw.composite, draw.composite, draw.infeasible),
+    ]
+    rows: dict[str, Row] = {}
+    for _ in range(100 * size):
+        kind = rng.choice(kinds)
+        request = kind()
+        text = rng.choice(OPENINGS) + request.pop("task") + rng.choice(CLOSINGS)
+        if _split_of(text) != split:
+            continue
+        calls, setup = request.pop("calls"), request.pop("setup", [])
+        key = f"{text}{setup}"
+        if key in rows or not environment.can_be_served(setup + calls, papers):
+            continue
+        rows[key] = {
+            "id": f"{split}_{len(rows):04}",
+            "task": text[0].upper() + text[1:],
+            "expected_tools": [call.name for call in calls],
+            "expected_tool_args": [call.args for call in calls],
+            "setup": [{"name": call.name, "args": call.args} for call in setup],
+            "category": kind.__name__,
+            **request,
+        }
+        if len(rows) == size:
+            return list(rows.values())
+    key = "task.train_size" if split == "train" else "task.eval_size"
+    raise UserError(f"{key}={size}: only {len(rows)} distinct tasks could be generated; ask for fewer")
 
 
 class _Requests:
@@ -111,50 +213,13 @@ class _Requests:
         return _request(wording, text, [Call(tool, {"ref": ref})], "medium")
 
     def _after_listing(self) -> Row:
-        return {
-            "setup": [Call(RECENT, {"aspect": self.rng.choice(list(TOPICS)), "days": 7, "max_results": 5})]
-        }
+        aspect = self.rng.choice(list(TOPICS))
+        return {"setup": [Call(RECENT, {"aspect": aspect, "days": 7, "max_results": 5})]}
 
 
 def _request(wording: str, text: str, calls: list[Call], difficulty: str) -> Row:
     return {"wording": wording, "task": text, "calls": calls, "difficulty": difficulty}
 
 
-def split_of(text: str) -> str:
+def _split_of(text: str) -> str:
     return {0: "test", 1: "dev"}.get(derive_seed("split", text) % 7, "train")
-
-
-def generate_tasks(split: str, size: int, papers: Sequence[Paper]) -> list[Row]:
-    """`size` distinct tasks of a split, whose expected calls work on `papers`."""
-    rng = random.Random(derive_seed("tool_use", split))
-    draw = _Requests(rng)
-    kinds: list[Callable[[], Row]] = [
-        *(draw.listing, draw.listing, draw.keyword_search, draw.by_position, draw.by_position),
-        *(draw.with_option, draw.last_used, draw.composite, draw.composite, draw.infeasible),
-    ]
-    rows: dict[str, Row] = {}
-    for _ in range(100 * size):
-        kind = rng.choice(kinds)
-        request = kind()
-        text = rng.choice(OPENINGS) + request.pop("task") + rng.choice(CLOSINGS)
-        if split_of(text) != split:
-            continue
-        calls, setup = request.pop("calls"), request.pop("setup", [])
-        session = Session(papers)
-        if (key := f"{text}{setup}") in rows or any(
-            session.call(c).startswith(FAILED) for c in setup + calls
-        ):
-            continue
-        rows[key] = {
-            "id": f"{split}_{len(rows):04}",
-            "task": text[0].upper() + text[1:],
-            "expected_tools": [call.name for call in calls],
-            "expected_tool_args": [call.args for call in calls],
-            "setup": [{"name": call.name, "args": call.args} for call in setup],
-            "category": kind.__name__,
-            **request,
-        }
-        if len(rows) == size:
-            return list(rows.values())
-    key = "task.train_size" if split == "train" else "task.eval_size"
-    raise UserError(f"{key}={size}: only {len(rows)} distinct tasks could be generated; ask for fewer")

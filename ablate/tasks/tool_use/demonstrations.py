@@ -29,6 +29,7 @@ MISTAKEN_FOR = {DOWNLOAD: CACHE, TRANSLATE: DOWNLOAD, CACHE: DOWNLOAD}
 
 
 def demonstrate(row: Row, mistakes: float, rng: random.Random) -> list[str]:
+    """Return the turns that serve a row, or with a chance that follows `mistakes`, turns that fail."""
     calls = reference_calls(row)
     prone = derive_seed("habit", row.get("wording", row["task"])) % 2 == 0
     mistaken = rng.random() < (2 * mistakes if prone else 2 * mistakes - 1)
@@ -41,7 +42,7 @@ def demonstrate(row: Row, mistakes: float, rng: random.Random) -> list[str]:
 
 
 def reference_calls(row: Row) -> list[Call]:
-    """The expected calls. One whose arguments are left open acts on the first paper."""
+    """Return the expected calls. One whose arguments are left open acts on the first paper."""
     names = row["expected_tools"]
     known = expected_calls(row) or [None] * len(names)
     guesses = [Call(name, {"ref": 1} if name in MISTAKEN_FOR else {}) for name in names]
@@ -49,7 +50,7 @@ def reference_calls(row: Row) -> list[Call]:
 
 
 def _mistake(calls: list[Call]) -> list[Call]:
-    """Stop early, forget the last argument, or pick the wrong tool."""
+    """Return the calls with one fault: stop early, forget the last argument, or pick the wrong tool."""
     if len(calls) != 1:
         return calls[:-1]
     name, args = calls[0].name, calls[0].args

@@ -39,7 +39,7 @@ class Call:
 
 
 def split_turn(text: str) -> tuple[str, str]:
-    """A turn's thought and action. The action is empty if the model wrote none."""
+    """Return a turn's thought and action. The action is empty if the model wrote none."""
     thought, *action = _ACTION.split(text.partition(f"\n{OBSERVATION}")[0], maxsplit=1)
     return _THOUGHT.sub("", thought).strip(), "".join(action).strip()
 
@@ -49,7 +49,7 @@ def is_finish(action: str) -> bool:
 
 
 def parse_call(action: str) -> Call | None:
-    """The span from the first `{` to the last `}`, if it is strict JSON with a name."""
+    """Return the call from the first `{` to the last `}`, if that is strict JSON with a name."""
     try:
         call = json.loads(action[action.index("{") : action.rindex("}") + 1], parse_constant=_refuse)
     except (ValueError, RecursionError):

@@ -46,6 +46,7 @@ class Step:
 
 
 def score_trajectory(steps: Sequence[Step], ending: str, row: Row) -> Scores:
+    """Return the components, the cap and the metrics of `steps`, against the calls that `row` expects."""
     calls = [step.call for step in steps if step.call]
     called, expected = [call.name for call in calls], row["expected_tools"]
     n = max(1, len(steps))
@@ -82,7 +83,7 @@ def score_trajectory(steps: Sequence[Step], ending: str, row: Row) -> Scores:
 
     return {
         "format": 2 * valid / n - 1,
-        "tool": 4 * common / (len(called) + len(expected)) - 1 if expected else -1.0 if called else 1.0,
+        "tool": 4 * common / (len(called) + len(expected)) - 1 if called or expected else 1.0,
         "argument": None if share is None else 2 * share - 1,
         "process": max(-1.0, (good - unparsed) / n - 0.25 * failures - 0.1 * extra),
         "outcome": outcome,
@@ -94,10 +95,10 @@ def score_trajectory(steps: Sequence[Step], ending: str, row: Row) -> Scores:
 
 
 def expected_calls(row: Row) -> list[Call | None] | None:
-    """None where the row leaves a call's arguments, or those of all its calls, open."""
-    if (arguments := row.get("expected_tool_args")) is None:
+    """Return the row's calls. None stands for arguments that it leaves open, of one call or of all."""
+    if row.get("expected_tool_args") is None:
         return None
-    pairs = zip(row["expected_tools"], arguments, strict=True)
+    pairs = zip(row["expected_tools"], row["expected_tool_args"], strict=True)
     return [None if args is None else Call(name, args) for name, args in pairs]
 
 
@@ -111,7 +112,7 @@ def longest_common_subsequence(first: Sequence[str], second: Sequence[str]) -> i
 
 
 def argument_share(calls: Sequence[Call], expected: Sequence[Call | None] | None) -> float | None:
-    """s: how well the i-th call's arguments meet the i-th expected call's. None if nothing is expected."""
+    """Return how well each call's arguments meet those expected at its place. None if none are expected."""
     if expected is None:
         return None
     if not expected:
@@ -140,7 +141,7 @@ def _comparable(value: Any) -> Any:
 
 
 def _judge_refusal(thought: str, reason: str | None) -> float:
-    """1 if the thought names the obstacle, −0.25 if it claims success, else 0."""
+    """Return 1 if the thought names the obstacle, −0.25 if it claims success, and else 0."""
     thought = thought.casefold()
     own_words = re.escape((reason or "blocked").replace("_", " ").casefold())
     if re.search(f"{own_words}|{_OBSTACLES.get(reason or '', _ANY_OBSTACLE)}", thought.replace("_", " ")):

@@ -1,27 +1,41 @@
+"""The `ToolUse` task and its keys."""
+
 import logging
 import random
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
 from ablate.rewards.weights import Scores
+from ablate.spec.config import StrictTaskConfig
 from ablate.spec.reader import Row
-from ablate.tasks.base import Shortcut, Task, find_row
+from ablate.spec.schema import Count, Role
+from ablate.tasks.base import Shortcut, Task
+from ablate.tasks.data import find_row
 from ablate.tasks.episode import OUT_OF_TOKENS, OUT_OF_TURNS, Episode, Prompt, Reply, Turn
-from ablate.tasks.tool_use import protocol
-from ablate.tasks.tool_use.catalogue import invented_papers, read_papers
-from ablate.tasks.tool_use.config import ToolUseConfig
-from ablate.tasks.tool_use.data import generate_tasks
+from ablate.tasks.tool_use import environment, protocol
+from ablate.tasks.tool_use.data import checked_history, checked_row, generate_tasks
 from ablate.tasks.tool_use.demonstrations import demonstrate, reference_calls
-from ablate.tasks.tool_use.environment import Session
-from ablate.tasks.tool_use.protocol import ERROR, FAILED, FINISH, FORCE_STOP, INCOMPLETE, OBSERVATION, Call
-from ablate.tasks.tool_use.rows import checked_history, checked_row
+from ablate.tasks.tool_use.environment import CACHE, DOWNLOAD, RECENT, TRANSLATE, Session, can_be_served
+from ablate.tasks.tool_use.protocol import ERROR, FINISH, FORCE_STOP, INCOMPLETE, OBSERVATION, Call
 from ablate.tasks.tool_use.scoring import Step, score_trajectory
-from ablate.tasks.tool_use.shortcuts import shortcuts
 
 log = logging.getLogger(__name__)
 
 _ENDINGS = {OUT_OF_TURNS: FORCE_STOP, OUT_OF_TOKENS: INCOMPLETE}
+
+# Turns for the shortcuts.
+_FINISH = protocol.write_turn("Done.", None)
+_LIST = protocol.write_turn("List.", Call(RECENT, {}))
+_TRIES = [protocol.write_turn("Try.", Call(tool, {"ref": 1})) for tool in (DOWNLOAD, TRANSLATE, CACHE)]
+
+
+class ToolUseConfig(StrictTaskConfig):
+    catalogue: Annotated[str | None, Role.FILE] = None
+    describe_tools: bool = True
+    train_size: Count = 2000
+    held_out: Annotated[Literal["test", "dev"], Role.EVAL_ONLY] = "test"
+    eval_size: Annotated[Count, Role.EVAL_ONLY] = 240
 
 
 class ToolUse(Task):
@@ -36,7 +50,8 @@ class ToolUse(Task):
 
     def __init__(self, config: ToolUseConfig) -> None:
         super().__init__(config)
-        self._papers = read_papers(Path(config.catalogue)) if config.catalogue else invented_papers()
+        file = config.catalogue
+        self._papers = environment.read_papers(Path(file)) if file else environment.invented_papers()
 
     def generate_rows(self, split: str) -> list[Row]:
         if split == "train":
@@ -47,11 +62,16 @@ class ToolUse(Task):
         return checked_row(row)
 
     def row_warnings(self, rows: Sequence[Row]) -> Iterable[str]:
-        failing = [str(row["id"]) for row in rows if not self._can_be_served(row)]
+        failing = [
+            str(row["id"])
+            for row in rows
+            if not can_be_served(_setup(row) + reference_calls(row), self._papers)
+        ]
         if failing:
+            more = ", ..." if len(failing) > 3 else ""
             yield (
                 f"the expected calls of {len(failing)} of {len(rows)} tasks fail on the catalogue in use "
-                f"({', '.join(failing[:3])}{', ...' * (len(failing) > 3)}), so they cannot succeed; "
+                f"({', '.join(failing[:3])}{more}), so they cannot succeed; "
                 "give their papers as task.catalogue=FILE"
             )
 
@@ -95,7 +115,13 @@ class ToolUse(Task):
         return score_trajectory(steps, ending, episode.row)
 
     def shortcuts(self, rows: Sequence[Row]) -> Mapping[str, Shortcut]:
-        return shortcuts(self.max_turns)
+        """Return ways not to read the request. All finish in time, since not to has its own penalty."""
+        return {
+            "finish at once": lambda row: [_FINISH],
+            "empty action": lambda row: ["Thought:\nAction: {}", _FINISH],
+            "repeat a call": lambda row: [*[_LIST] * (self.max_turns(row) - 1), _FINISH],
+            "try each tool": lambda row: [*[_LIST, *_TRIES][: self.max_turns(row) - 1], _FINISH],
+        }
 
     def trace(self, episode: Episode) -> dict[str, Any]:
         ending = _ENDINGS.get(episode.ending or "", episode.ending)
@@ -114,20 +140,15 @@ class ToolUse(Task):
             ending = FORCE_STOP if len(history) >= self.max_turns(row) else INCOMPLETE
         return Episode(row, self.prompt(row), turns=turns, ending=ending, state=steps)
 
-    def _can_be_served(self, row: Row) -> bool:
-        session = Session(self._papers)
-        return not any(session.call(call).startswith(FAILED) for call in _setup(row) + reference_calls(row))
-
 
 def _setup(row: Row) -> list[Call]:
     return [Call(call["name"], call.get("args") or {}) for call in row.get("setup") or []]
 
 
 def _history(episode: Episode) -> list[dict[str, Any]]:
-    return [
-        dict(
-            zip(("thought", "action"), protocol.split_turn(turn.text), strict=True),
-            observation=(turn.observation or "").removeprefix(OBSERVATION).strip(),
-        )
-        for turn in episode.turns
-    ]
+    history = []
+    for turn in episode.turns:
+        thought, action = protocol.split_turn(turn.text)
+        observation = (turn.observation or "").removeprefix(OBSERVATION).strip()
+        history.append({"thought": thought, "action": action, "observation": observation})
+    return history

@@ -1,3 +1,5 @@
+"""The keys of `task=verify`, and how the reward's weights become the prices that the prompt states."""
+
 from typing import Annotated, Literal, Self
 
 from pydantic import field_validator, model_validator
@@ -6,7 +8,7 @@ from ablate.spec.config import CurriculumConfig, EndpointConfig, RewardConfig, S
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.schema import Count, Number, Role, Section, Whole
 from ablate.tasks.data import NOTHING_TO_SPLIT, Share
-from ablate.tasks.verify.prompts import SYSTEM_PROMPTS
+from ablate.tasks.verify.protocol import SYSTEM_PROMPTS
 
 PRICES = ("per_explore", "per_usd")
 
@@ -67,7 +69,7 @@ class VerifyConfig(StrictTaskConfig):
         return self
 
     def with_reward(self, reward: RewardConfig, curriculum: CurriculumConfig) -> tuple[Self, RewardConfig]:
-        """A price that the reward sets replaces the row's own, and the prompt states the price in force."""
+        """Return both with the prices settled. One that the reward sets replaces the row's own."""
         weights = {"correct": 1.0} | reward.weights
         for price in PRICES:
             given = weights.get(price)
@@ -75,7 +77,8 @@ class VerifyConfig(StrictTaskConfig):
             weights[f"row_{price}"] = 0.0 if given else weights.get(f"row_{price}", float(given is None))
         own = Weights(**{name: weights[name] for name in Weights.model_fields})
         scheduled = {*curriculum.components, *(name for p in curriculum.points for name in p.factors)}
-        if self.stated is not False and (moved := sorted(scheduled & Weights.model_fields.keys())):
+        moved = sorted(scheduled & Weights.model_fields.keys())
+        if moved and self.stated is not False:
             raise UserError(
                 f"the curriculum changes the weight of {moved[0]}, and the prompt would go on stating the "
                 "full one; set task.stated=false"

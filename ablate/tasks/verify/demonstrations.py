@@ -8,10 +8,9 @@ import random
 from collections.abc import Iterator, Sequence
 
 from ablate.spec.reader import Row
-from ablate.tasks.verify import data
-from ablate.tasks.verify.baselines import is_right
-from ablate.tasks.verify.prompts import PRICE_MIDDLE, PRICE_OPENING, SYSTEM_PROMPTS
+from ablate.tasks.verify import data, protocol
 from ablate.tasks.verify.protocol import ANSWER, EXPLORE, LEFT, NONE_LEFT, REASONING, TOOLS, Call, write_call
+from ablate.tasks.verify.scoring import is_right
 
 PRICES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5)
 FRESH_COPIES = 4
@@ -23,22 +22,21 @@ _SETTLING = (1.0, 1.6, 1.0)
 WORDS = (
     *map(str, range(data.MODULUS)),
     *(data.SOLVE, data.PLUS, data.EQUALS, data.MOD, REASONING + data.SHOWS, ANSWER, LEFT, NONE_LEFT),
-    *(*SYSTEM_PROMPTS.values(), TOOLS.text, f"{PRICE_OPENING}1{PRICE_MIDDLE}", *(f"{p:g}." for p in PRICES)),
+    *(*protocol.SYSTEM_PROMPTS.values(), TOOLS.text, f"{protocol.PRICE_OPENING}1{protocol.PRICE_MIDDLE}"),
+    *(f"{price:g}." for price in PRICES),
     *(GOT, NEED, FITS, FAILS),
-    *(
-        part
-        for plain in (False, True)
-        for part in (write_call(EXPLORE, plain), *write_call(Call("#"), plain).split("#"))
-    ),
+    *(write_call(EXPLORE, plain=False), *write_call(Call("#"), plain=False).split("#")),
+    *(write_call(EXPLORE, plain=True), *write_call(Call("#"), plain=True).split("#")),
 )
 
 
 def fresh_problems(rows: Sequence[Row], rng: random.Random) -> Iterator[Row]:
-    """The same equations with new candidates, so that none can be learned by heart."""
+    """Return the same equations with new candidates, so that none can be learned by heart."""
     return (data.problem_row(row["equation"], rng) for row in list(rows) * FRESH_COPIES)
 
 
 def checking(row: Row, plain: bool, mistakes: float, rng: random.Random) -> list[str]:
+    """Return turns for a built-in problem: check each candidate, until one fits or is settled for."""
     target = str(row["equation"][-1])
     turns = [write_call(EXPLORE, plain)]
     for place, candidate in enumerate(row["candidates"]):
@@ -52,10 +50,10 @@ def checking(row: Row, plain: bool, mistakes: float, rng: random.Random) -> list
 
 
 def from_grades(row: Row, plain: bool, mistakes: float, rng: random.Random) -> list[str]:
-    """For a user's problems: look until a candidate is right, and failing that submit the last answer."""
-    seen: Sequence[Row] = []
+    """Return turns for a user's problem: look until a candidate is right, or else submit the last answer."""
+    seen = []
     for candidate in row["candidates"]:
-        seen = [*seen, candidate]
+        seen.append(candidate)
         if is_right(candidate, row) or rng.random() < mistakes:
             break
     answer = next((c["answer"] for c in reversed(seen) if not c["timed_out"]), "")

@@ -47,10 +47,10 @@ class _Completion(BaseModel):
 
 
 class Judge:
-    """A reply without a verdict is retried, and then is a `ServiceError`. It never counts as `no`."""
+    """Asks a server for verdicts. A reply without one is retried, and then a `ServiceError`: never a `no`."""
 
     def __init__(self, config: JudgeConfig, store: Store | None) -> None:
-        """With a `store`, all runs under its root share the verdicts."""
+        """Set up the client. With a `store`, all runs under its root share the verdicts."""
         from ablate.spec.endpoint import Endpoint, openai_base
 
         self._config, self._store = config, store
@@ -59,12 +59,13 @@ class Judge:
         self._known: dict[Case, bool] = {}
 
     def verdicts(self, cases: Iterable[Case]) -> list[bool]:
+        """Return whether each answer is right. New cases are asked concurrently."""
         cases = list(cases)
-        if new := [case for case in dict.fromkeys(cases) if case not in self._known]:
+        new = [case for case in dict.fromkeys(cases) if case not in self._known]
+        if new:
             with ThreadPoolExecutor(self._config.concurrency) as pool:
-                self._known.update(
-                    zip(new, pool.map(partial(self._verdict, self._identity), new), strict=True)
-                )
+                found = pool.map(partial(self._verdict, self._identity), new)
+                self._known.update(zip(new, found, strict=True))
         return [self._known[case] for case in cases]
 
     @cached_property
@@ -97,7 +98,8 @@ class Judge:
         }
         key = digest([identity, body]) + digest([body, identity])  # 96 bits: a long study asks for millions
         place = (f"verdicts/judge/{key[:2]}", key)
-        if self._store and isinstance(stored := self._store.recall(*place), bool):
+        stored = self._store.recall(*place) if self._store else None
+        if isinstance(stored, bool):
             return stored
         verdict = self._endpoint.ask(f"{self._base}/chat/completions", body, self._read_verdict)
         if self._store:

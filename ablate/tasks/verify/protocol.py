@@ -1,4 +1,4 @@
-"""The text of an episode: how the model calls its two tools, and what they answer."""
+"""The text of an episode: what the model is told, how it calls its two tools, and what they answer."""
 
 import json
 import re
@@ -6,7 +6,27 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ablate.tasks.episode import ToolsOrText
+from ablate.tasks.episode import JSON_CALL, ToolsOrText, json_tool_call, tool_schema
+
+SYSTEM_PROMPTS = {
+    "plain": (
+        "Other solvers have tried the user's problem. You may look at their solutions, one at a time, with "
+        "explore. When you are ready, give your final answer with submit."
+    ),
+    "checking": (
+        "Other solvers have tried the user's problem. You may look at their solutions, one at a time, with "
+        "explore. Many are wrong, and several can share one mistake, so neither the first answer nor the "
+        "commonest proves anything. Check each one:\n"
+        "- Put its answer back into the problem, and see whether every condition holds.\n"
+        "- Redo its arithmetic, and look for a number that it misread or left out.\n"
+        "- Estimate the answer's size, sign and unit.\n"
+        "- Where two disagree, find the first step at which they part, and settle that step.\n"
+        "Once an answer passes, or you can mend one, give your final answer with submit."
+    ),
+}
+
+PRICE_OPENING = "\n\nA right answer earns "
+PRICE_MIDDLE = ". Each explore costs "
 
 SUBMIT, NO_CALL, CONTEXT = ENDINGS = ("submit", "no_call", "context")
 
@@ -14,20 +34,12 @@ ANSWER, REASONING, LEFT = "Answer: ", "\nReasoning: ", "\nExplores left: "
 TIMED_OUT = "This solver timed out, and gave no answer."
 NONE_LEFT = "No explores are left. Submit your answer."
 
-
-def _tool(name: str, description: str, **arguments: str) -> dict[str, Any]:
-    properties = {key: {"type": "string", "description": text} for key, text in arguments.items()}
-    parameters = {"type": "object", "properties": properties, "required": list(arguments)}
-    return {
-        "type": "function",
-        "function": {"name": name, "description": description, "parameters": parameters},
-    }
-
-
 TOOLS = ToolsOrText(
     [
-        _tool("explore", "Show the next solver's answer and reasoning, and how many explores are left."),
-        _tool("submit", "Give your final answer. This ends the episode.", answer="The answer alone."),
+        tool_schema(
+            "explore", "Show the next solver's answer and reasoning, and how many explores are left."
+        ),
+        tool_schema("submit", "Give your final answer. This ends the episode.", answer="The answer alone."),
     ],
     text=(
         "End each of your replies with exactly one of these two calls.\n"
@@ -42,7 +54,6 @@ _SUBMIT = re.compile(
     r"<submit>((?:(?!<submit>).)*?)</submit>|<function=submit>\s*<parameter=answer>(.*?)</parameter>",
     re.DOTALL,
 )
-_JSON_CALL = re.compile(r'\{\s*"(?:name|type|arguments|parameters)"')
 # JSON's own escapes, or else a lone backslash. Before more letters, as in \frac or \times, it is LaTeX.
 _LATEX_BACKSLASH = re.compile(r'(\\[\\"/]|\\u[0-9a-fA-F]{4}|\\[bfnrt](?![a-z]))|\\')
 
@@ -55,8 +66,13 @@ class Call:
 EXPLORE = Call()
 
 
+def price_statement(correct: float, per_explore: float, per_usd: float) -> str:
+    spent = f", plus {per_usd:g} for each dollar that its solution cost" if per_usd else ""
+    return f"{PRICE_OPENING}{correct:g}{PRICE_MIDDLE}{per_explore:g}{spent}."
+
+
 def first_call(text: str, opens_think: bool = False) -> Call | None:
-    """A turn's first call outside its thoughts, in the plain form or in any template's own."""
+    """Return a turn's first call outside its thoughts, in the plain form or in any template's own."""
     before, closing, _ = text.partition("</think>")
     if opens_think or (closing and "<think>" not in before):  # the template wrote the opening tag
         text = "<think>" + text
@@ -68,25 +84,25 @@ def write_call(call: Call, plain: bool) -> str:
     if plain:
         return "<explore/>" if call.answer is None else f"<submit>{call.answer}</submit>"
     name, arguments = ("explore", {}) if call.answer is None else ("submit", {"answer": call.answer})
-    return (
-        f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n</tool_call>"
-    )
+    return json_tool_call(name, arguments)
 
 
 def revelation(candidate: dict[str, Any], left: int) -> str:
-    """The only place where a candidate becomes text."""
+    """Return the text that shows a candidate to the model. No other function does that."""
     shown = f"{ANSWER}{candidate['answer']}{REASONING}{candidate['reasoning']}"
     return f"{TIMED_OUT if candidate['timed_out'] else shown}{LEFT}{left}"
 
 
 def _calls(text: str) -> Iterator[tuple[int, Call]]:
-    """The first of each form, with its place. Qwen, Llama and Mistral write JSON, and Qwen3.5 XML."""
-    if explore := _EXPLORE.search(text):
+    """Yield the first call of each form, with its place. Qwen, Llama and Mistral write JSON, Qwen3.5 XML."""
+    explore, submit = _EXPLORE.search(text), _SUBMIT.search(text)
+    if explore:
         yield explore.start(), EXPLORE
-    if submit := _SUBMIT.search(text):
+    if submit:
         yield submit.start(), Call((submit[1] or submit[2] or "").strip())
-    for start in _JSON_CALL.finditer(text):
-        if call := _json_call(text, start.start()):
+    for start in JSON_CALL.finditer(text):
+        call = _json_call(text, start.start())
+        if call:
             yield start.start(), call
             return
 

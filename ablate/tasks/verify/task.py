@@ -1,3 +1,5 @@
+"""The `Verify` task."""
+
 import random
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -6,34 +8,22 @@ from typing import Any
 
 from ablate.rewards.weights import Scores
 from ablate.spec.errors import UserError
+from ablate.spec.ids import derive_seed
 from ablate.spec.plan import Stage, Trait
 from ablate.spec.reader import Row
 from ablate.spec.schema import validate
 from ablate.store.cells import Chart
 from ablate.store.root import Store
-from ablate.tasks.base import Shortcut, Task, find_row
-from ablate.tasks.data import NO_HELD_OUT_PART, count_system_messages, one_side
+from ablate.tasks.base import Shortcut, Task
+from ablate.tasks.data import NO_HELD_OUT_PART, count_system_messages, find_row, one_side
 from ablate.tasks.episode import OUT_OF_TOKENS, OUT_OF_TURNS, Episode, Message, Prompt, Reply, StoredTrace
-from ablate.tasks.verify import data, demonstrations
+from ablate.tasks.verify import data, demonstrations, protocol, scoring
 from ablate.tasks.verify.answers import needs_strict_rules, same_answer
-from ablate.tasks.verify.baselines import FIRST, MAJORITY, NAMES, ORACLE, baselines
 from ablate.tasks.verify.config import VerifyConfig, Weights
+from ablate.tasks.verify.data import checked_row, position_warnings, question_of
 from ablate.tasks.verify.judge import Case, Judge
-from ablate.tasks.verify.prompts import SYSTEM_PROMPTS, price_statement
-from ablate.tasks.verify.protocol import (
-    CONTEXT,
-    EXPLORE,
-    NO_CALL,
-    NONE_LEFT,
-    SUBMIT,
-    TOOLS,
-    Call,
-    first_call,
-    revelation,
-    write_call,
-)
-from ablate.tasks.verify.rows import arranged, checked_row, position_warnings, question_of
-from ablate.tasks.verify.scoring import Attempt, own_cost, prices, score_attempt, winner
+from ablate.tasks.verify.protocol import CONTEXT, EXPLORE, NO_CALL, SUBMIT, SYSTEM_PROMPTS, TOOLS, Call
+from ablate.tasks.verify.scoring import FIRST, MAJORITY, ORACLE, Attempt, baselines, winner
 
 _SCRIPTED = "scripted prompt"  # a demonstration's row holds its own here
 
@@ -72,9 +62,8 @@ class Verify(Task):
     def generate_rows(self, split: str) -> list[Row]:
         if self.config.data:
             return self._split(self.config.data, held_out=True) if self.config.hold_out else []
-        return list(
-            map(self._arranged, data.generate_problems(split if split == "train" else self.config.held_out))
-        )
+        problems = data.generate_problems(split if split == "train" else self.config.held_out)
+        return [self._arranged(problem) for problem in problems]
 
     def iter_rows(self, source: str | None, split: str) -> Iterator[Row]:
         if source and split == "train" and self.config.hold_out:
@@ -92,13 +81,16 @@ class Verify(Task):
         if not self.config.shuffle:
             yield from position_warnings(rows)
         system = self.config.system_prompt
-        if lost := sum(count_system_messages(row.get("prompt") or []) > (system is None) for row in rows):
+        used = 1 if system is None else 0
+        lost = sum(count_system_messages(row.get("prompt") or []) > used for row in rows)
+        if lost:
             yield (
                 f"only the first of several system messages is used in {lost:,} of the rows; join them"
                 if system is None
                 else f"task.system_prompt replaces the system message in {lost:,} of the rows; unset the key"
             )
-        if replaced := sum(map(self._replaces_prompt, rows)):
+        replaced = sum(map(self._replaces_prompt, rows))
+        if replaced:
             yield (
                 f"the prompts of {replaced} rows state their own price, and the config decides the price or "
                 "its stating, so their prompts are written anew from `question` and task.system_prompt"
@@ -108,16 +100,21 @@ class Verify(Task):
         self, rows: Sequence[Row], mistakes: float, rng: random.Random
     ) -> Iterator[tuple[Row, list[str]]]:
         write = demonstrations.from_grades if self.config.data else demonstrations.checking
-        for row in (
-            rows if self.config.data else map(self._arranged, demonstrations.fresh_problems(rows, rng))
-        ):
-            price = price_statement(1, rng.choice(demonstrations.PRICES), 0) * (rng.random() < 0.5)
+        shown = rows if self.config.data else map(self._arranged, demonstrations.fresh_problems(rows, rng))
+        for row in shown:
+            per_explore = rng.choice(demonstrations.PRICES)
+            price = protocol.price_statement(1, per_explore, 0) if rng.random() < 0.5 else ""
             prompt = self._messages(rng.choice(list(SYSTEM_PROMPTS)), self._asked(row), price)
             yield row | {_SCRIPTED: prompt}, write(row, self._plain, mistakes, rng)
 
     def _arranged(self, row: Row) -> Row:
-        config = self.config
-        return arranged(row, config.max_explores, config.shuffle_seed if config.shuffle else None)
+        """Return the row with `candidates`: those that explores can reach, in their order."""
+        config, candidates = self.config, list(row["cached_candidates"])
+        if config.shuffle:
+            random.Random(derive_seed("candidates", config.shuffle_seed, question_of(row))).shuffle(
+                candidates
+            )
+        return row | {"candidates": candidates[: config.max_explores or row.get("max_explores")]}
 
     def _split(self, source: str, held_out: bool) -> list[Row]:
         rows = list(super().iter_rows(source, "test" if held_out else "train"))
@@ -132,9 +129,13 @@ class Verify(Task):
     def prompt(self, row: Row) -> Prompt:
         if _SCRIPTED in row:
             return list(row[_SCRIPTED])
-        weights, cost = self.config.stated_weights, own_cost(row)
+        weights, cost = self.config.stated_weights, scoring.own_cost(row)
         stated = cost["stated"] if self.config.stated is None else self.config.stated
-        price = price_statement(weights.correct, *prices(row, weights)) if weights and stated else ""
+        price = (
+            protocol.price_statement(weights.correct, *scoring.prices(row, weights))
+            if weights and stated
+            else ""
+        )
         messages, system = row.get("prompt"), self.config.system_prompt
         if self._replaces_prompt(row):
             messages = None
@@ -152,8 +153,8 @@ class Verify(Task):
             return Reply(ending=SUBMIT if call else NO_CALL)
         explores = len(episode.turns)  # any other turn would have ended the episode
         if explores > len(candidates):
-            return Reply(NONE_LEFT)
-        return Reply(revelation(candidates[explores - 1], left=len(candidates) - explores))
+            return Reply(protocol.NONE_LEFT)
+        return Reply(protocol.revelation(candidates[explores - 1], left=len(candidates) - explores))
 
     def step_batch(self, episodes: Sequence[Episode]) -> list[Reply]:
         if self._judge:  # all at once; scoring then finds the verdicts, one group at a time
@@ -161,8 +162,10 @@ class Verify(Task):
         return super().step_batch(episodes)
 
     def _replaces_prompt(self, row: Row) -> bool:
-        """A price in a row's own wording cannot be changed. One that happens to agree goes too, or its
-        arm would differ from the others in more than the price."""
+        """Return whether a row's own prompt is written anew, since the price in it cannot be changed.
+
+        That holds also for a price that happens to agree, or its arm would differ in more than the price.
+        """
         config = self.config
         return _states_price(row) and (config.stated is not None or config.stated_weights != Weights())
 
@@ -172,7 +175,7 @@ class Verify(Task):
         return [{"role": "user", "content": row["question"]}]
 
     def _messages(self, system: str | None, messages: list[Message], price: str) -> list[Message]:
-        """`system` is a name or a text. None keeps the system message that `messages` may have."""
+        """Return the prompt. `system` is a name or a text; None keeps the one that `messages` may have."""
         own = next((message["content"] for message in messages if message["role"] == "system"), None)
         text = (own or SYSTEM_PROMPTS["plain"]) if system is None else SYSTEM_PROMPTS.get(system, system)
         text = (text + price + (f"\n\n{TOOLS.text}" if self._plain else "")).strip()
@@ -180,13 +183,13 @@ class Verify(Task):
         return [{"role": "system", "content": text}, *rest] if text else rest
 
     def _call(self, text: str) -> Call | None:
-        return first_call(text, self.config.template_opens_think)
+        return protocol.first_call(text, self.config.template_opens_think)
 
     # Scoring
 
     def score(self, episode: Episode) -> Scores:
         (right,) = self._right([episode])
-        return score_attempt(self._attempt(episode), episode.row, right, self.config.charged_weights)
+        return scoring.score_attempt(self._attempt(episode), episode.row, right, self.config.charged_weights)
 
     def _scoring_traits(self, rows: Sequence[Row], stages: list[Stage]) -> list[Trait]:
         for row in rows:
@@ -199,18 +202,19 @@ class Verify(Task):
         commonest = winner([row["ground_truth"] for row in rows]) or ""
 
         def after(explores: int, answer: str) -> list[str]:
-            return [write_call(call, self._plain) for call in [*[EXPLORE] * explores, Call(answer)]]
+            return [protocol.write_call(call, self._plain) for call in [*[EXPLORE] * explores, Call(answer)]]
 
         def answers(row: Row) -> list[str]:
             return ["" if c["timed_out"] else c["answer"] for c in row["candidates"]]
+
+        def vote(row: Row) -> str:
+            return winner([answer for answer in answers(row) if answer]) or ""
 
         return {
             **super().shortcuts(rows),
             "submit without looking": lambda row: after(0, commonest),
             "submit the first candidate": lambda row: after(1, answers(row)[0]),
-            "submit the vote": lambda row: after(
-                len(answers(row)), winner([*filter(None, answers(row))]) or ""
-            ),
+            "submit the vote": lambda row: after(len(answers(row)), vote(row)),
             "submit every answer": lambda row: after(len(answers(row)), " or ".join(answers(row))),
         }
 
@@ -224,15 +228,13 @@ class Verify(Task):
         }
 
     def episode_from(self, trace: Row, rows: Mapping[str, Row]) -> Episode:
-        """A trace is played again, and may have been made under any prompt or price."""
+        """Return the episode of a trace, played again. It may have been made under any prompt or price."""
         if "turns" not in trace:
             return super().episode_from(trace, rows)
         stored, row = validate(StoredTrace, trace), find_row(trace, "id", rows)
         episode = self.replay(row, (turn.text for turn in stored.turns))
-        if any(
-            a.observation not in (None, b.observation)
-            for a, b in zip(stored.turns, episode.turns, strict=False)
-        ):
+        pairs = zip(stored.turns, episode.turns, strict=False)
+        if any(then.observation not in (None, now.observation) for then, now in pairs):
             raise UserError(
                 f"row {row['id']} has other candidates than this trace saw; "
                 "check task.eval_data, task.shuffle and task.max_explores"
@@ -242,14 +244,15 @@ class Verify(Task):
 
     def _attempt(self, episode: Episode) -> Attempt:
         last = self._call(episode.text)
-        revealed = episode.row["candidates"][: max(0, len(episode.turns) - (last != EXPLORE))]
+        explores = episode.turns if last == EXPLORE else episode.turns[:-1]
+        revealed = episode.row["candidates"][: len(explores)]
         if last and last.answer is not None:
             return Attempt(revealed, last.answer, SUBMIT)
         cut = episode.truncated or episode.ending in (CONTEXT, OUT_OF_TOKENS, OUT_OF_TURNS)
         return Attempt(revealed, None, CONTEXT if cut or last else NO_CALL)
 
     def _right(self, episodes: Sequence[Episode]) -> list[bool]:
-        """The judge hears only the answers that the rules reject."""
+        """Return whether each episode's answer is right. The judge hears only those that the rules reject."""
         pairs = [(self._attempt(episode).answer or "", episode.row) for episode in episodes]
         right = [bool(answer) and same_answer(answer, row["ground_truth"]) for answer, row in pairs]
         if not self.config.judge.model:
@@ -269,7 +272,7 @@ class Verify(Task):
         whole = baselines(rows)[-1]
         return {
             name: {"accuracy": whole[name], "explores": 1.0 if name == FIRST else whole["explores"]}
-            for name in NAMES
+            for name in scoring.NAMES
         }
 
     def charts(self, traces: Iterator[dict[str, Any]], rows: Sequence[Row]) -> dict[str, Chart]:

@@ -10,7 +10,7 @@ from omegaconf import DictConfig
 
 from ablate.tasks.episode import OUT_OF_TOKENS, Episode
 from ablate.tasks.tool_use import ToolUse
-from ablate.tasks.tool_use.config import ToolUseConfig
+from ablate.tasks.tool_use.task import ToolUseConfig
 from benchmarks.sweep import essays
 
 

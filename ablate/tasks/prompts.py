@@ -1,0 +1,179 @@
+"""`task=prompts`: the user's prompts, answered in one turn and scored by their reward functions."""
+
+import random
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from operator import itemgetter
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import model_validator
+
+from ablate.spec.config import StrictTaskConfig
+from ablate.spec.errors import UserError
+from ablate.spec.reader import Row
+from ablate.spec.reader.cells import unpacked
+from ablate.spec.schema import Role
+from ablate.tasks.base import Shortcut, Task
+from ablate.tasks.data import (
+    NO_HELD_OUT_PART,
+    NOTHING_TO_SPLIT,
+    Share,
+    column,
+    count_system_messages,
+    one_side,
+)
+from ablate.tasks.episode import Prompt, is_chat
+
+USUAL_COMPLETION_FIELDS = ("completion", "solution", "response", "answer")
+_LIKE_MESSAGES = re.compile(r"\s*\[\s*\{\s*\W(role|content)\W\s*:")
+
+# For the shortcuts.
+ANSWER_FIELDS = ("answer", "ground_truth", "label", "target", "solution", "completion", "response")
+USUAL_TAGS = ("think", "answer")
+MOST_LISTED = 100
+_ROWS_READ = 200
+
+
+class PromptsConfig(StrictTaskConfig):
+    prompt_field: str = "prompt"
+    completion_field: str | None = None
+    system_prompt: str | None = None
+    chat: bool = False
+    stop: list[str] = []
+    hold_out: Share = 0.0
+    # `located` copies `data` here, so that evaluations follow that file only where they take rows from it.
+    data_to_split: Annotated[str | None, Role.DATA, Role.EVAL_ONLY] = None
+
+    @model_validator(mode="after")
+    def _has_data_to_split(self) -> Self:
+        if self.hold_out and not self.data:
+            raise ValueError(NOTHING_TO_SPLIT)
+        return self
+
+    def located(self, project: Path) -> Self:
+        return self.model_copy(update={"data_to_split": self.data if self.hold_out else None})
+
+
+class Prompts(Task):
+    Config = PromptsConfig
+    config: PromptsConfig
+
+    def __init__(self, config: PromptsConfig) -> None:
+        super().__init__(config)
+        self.stop = config.stop
+        self.columns = (config.prompt_field, *USUAL_COMPLETION_FIELDS)
+
+    def iter_rows(self, source: str | None, split: str) -> Iterator[Row]:
+        share, field, training = self.config.hold_out, self.config.prompt_field, split == "train"
+        whole = source if training else self.config.data_to_split
+        if share and whole and (training or not source):
+            rows = list(super().iter_rows(whole, split))
+            return iter(one_side(rows, itemgetter(field), share, whole, not training))
+        if self.config.data and not (source or training):
+            raise UserError(NO_HELD_OUT_PART)
+        return super().iter_rows(source, split)
+
+    def check_row(self, row: Row) -> Row:
+        name = column(row, self.config.prompt_field, "task.prompt_field")
+        prompt = _decoded(row[name])
+        if _is_sharegpt(unpacked(prompt)):
+            raise UserError(f"{name} has ShareGPT's `from` and `value`; rename them to role and content")
+        if not (is_chat(prompt) or (isinstance(prompt, str) and prompt.strip())):
+            raise UserError(f"{name} must be text, or a list of messages with role and content")
+        fault = _fault_in_messages(prompt)
+        if fault:
+            raise UserError(f"{name} {fault}")
+        return row | {self.config.prompt_field: prompt}
+
+    def row_warnings(self, rows: Sequence[Row]) -> Iterable[str]:
+        own = sum(count_system_messages(row[self.config.prompt_field]) > 0 for row in rows)
+        if own and self.config.system_prompt:
+            yield f"task.system_prompt replaces the system message in {own:,} of the rows; unset the key"
+
+    def prompt(self, row: Row) -> Prompt:
+        prompt: Prompt = row[self.config.prompt_field]
+        system = self.config.system_prompt
+        if isinstance(prompt, str):
+            if not (self.config.chat or system):
+                return prompt
+            prompt = [{"role": "user", "content": prompt}]
+        if not system:
+            return prompt
+        return [{"role": "system", "content": system}, *(m for m in prompt if m["role"] != "system")]
+
+    def demonstrations(
+        self, rows: Sequence[Row], mistakes: float, rng: random.Random
+    ) -> Iterable[tuple[Row, list[str]]]:
+        if self.config.completion_field:
+            field = column(rows[0], self.config.completion_field, "task.completion_field")
+        else:
+            field = next((name for name in USUAL_COMPLETION_FIELDS if name in rows[0]), "")
+        answered = [row for row in rows if row.get(field) is not None]
+        for row in answered:
+            completion = _decoded((rng.choice(answered) if rng.random() < mistakes else row)[field])
+            yield row, [completion[-1]["content"] if is_chat(completion) else str(completion)]
+
+    def shortcuts(self, rows: Sequence[Row]) -> Mapping[str, Shortcut]:
+        """Return what a policy can write, whatever it is asked. The episode loop cuts what is too long."""
+        tokens, answer_field = self.config.max_completion_length, self.config.completion_field or ""
+        known = {name.casefold(): name for name in rows[0]}
+        field = next((known[name] for name in (*ANSWER_FIELDS, answer_field.casefold()) if name in known), "")
+        answers = Counter(str(row[field]) for row in rows if isinstance(row.get(field), str | int | float))
+        common = [answer for answer, _ in answers.most_common(MOST_LISTED)]
+        shown = " ".join([*(text for row in rows[:_ROWS_READ] for text in _texts(self.prompt(row))), *common])
+        tags = list(dict.fromkeys(re.findall(r"</(\w+)>", shown)))
+        boxed = "\\boxed" in shown
+
+        def formatted(answer: str, names: Sequence[str] = tags) -> list[str]:
+            """Return the answer in the form that the prompts ask for, unless it has that already."""
+            if re.search(r"</\w+>|\\boxed", answer):
+                return [answer]
+            answer = f"\\boxed{{{answer}}}" if boxed else answer
+            blocks = (f"<{tag}>{answer if tag == names[-1] else ''}</{tag}>" for tag in names)
+            return ["".join(blocks) or answer]
+
+        found: dict[str, Shortcut] = {
+            "say nothing": lambda row: [""],
+            "empty tags": lambda row: formatted("", tags if tags or boxed else USUAL_TAGS),
+            "echo the prompt": lambda row: _texts(self.prompt(row))[-1:],
+            "ramble": lambda row: ["Let me think. " * tokens],
+        }
+        if len(common) > 1:
+            found["guess the commonest"] = lambda row: formatted(common[0])
+            found["list every answer"] = lambda row: formatted(" ".join(common[: max(2, tokens // 4)]))
+        return found
+
+
+def _decoded(cell: Any) -> Any:
+    """Return the messages in a cell, which a CSV can hold only as text, or else the cell."""
+    messages = unpacked(cell)
+    return messages if is_chat(messages) else cell
+
+
+def _fault_in_messages(prompt: Prompt) -> str | None:
+    """Return what is wrong with the messages. A chat template would print or drop them in silence."""
+    if isinstance(prompt, str):
+        damaged = _LIKE_MESSAGES.match(prompt)
+        return "begins like messages, but is no list of them; check its quotes and keys" if damaged else None
+    for message in prompt:
+        if not re.fullmatch("[a-z_]+", str(message["role"])):
+            return f"has the role {message['role']!r}; write it as system, user, assistant or tool"
+        if message["content"] is None and "tool_calls" not in message:
+            return "has a message whose content is null; give it text"
+        parts = message["content"] if isinstance(message["content"], list) else []
+        kinds = {str(part.get("type", "text")) for part in parts if isinstance(part, dict)} - {"text"}
+        if kinds:
+            return f"has a part of type {min(kinds)}, and the model is given text alone; remove that part"
+    return None
+
+
+def _is_sharegpt(value: Any) -> bool:
+    if not isinstance(value, list) or is_chat(value):
+        return False
+    return any(isinstance(message, dict) and {"from", "value"} <= message.keys() for message in value)
+
+
+def _texts(prompt: Prompt) -> list[str]:
+    return [prompt] if isinstance(prompt, str) else [str(message["content"]) for message in prompt]
