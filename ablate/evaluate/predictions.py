@@ -42,7 +42,7 @@ def score_file(path: Path, scorer: Scorer, config: Config, codec: Codec | None =
     state = DeferredState(Course(config.train, None), 0)
     context = Context(state, columns, codec and codec.tokenizer)
 
-    def traces() -> Any:
+    def traces() -> Iterator[dict[str, Any]]:
         episodes = _episodes(task, path, rows, codec)
         while batch := list(islice(episodes, BATCH)):
             for episode, scores in zip(batch, scorer.score(batch, context=context), strict=True):
@@ -55,7 +55,8 @@ def score_file(path: Path, scorer: Scorer, config: Config, codec: Codec | None =
         raise UserError(f"{path}: {error}") from error
     if not scores.ids:
         raise UserError(f"{path} has no rows")
-    if read := sorted(state.fields_read & PROGRESS):
+    read = sorted(state.fields_read & PROGRESS)
+    if read:
         message = f"a component reads trainer_state.{read[0]}; these are the scores before the first step"
         notices.append(Notice(code="scored_at_step_0", message=message))
     warnings = [notice.model_dump() for notice in (*notices, *data_warnings(task, {}))]
@@ -63,7 +64,7 @@ def score_file(path: Path, scorer: Scorer, config: Config, codec: Codec | None =
 
 
 def _rows_by_id(task: Task) -> dict[str, list[Row]]:
-    """The given rows, or else the task's own held-out ones. Evaluation rows win where ids clash."""
+    """Return the given rows, or else the task's own held-out ones. Evaluation rows win where ids clash."""
     sources: list[str | None] = [source for source in (task.config.data, task.config.eval_data) if source]
     if not sources and task.generate_rows("test") is not None:
         sources = [None]
@@ -167,7 +168,8 @@ def _turns(messages: list[Message]) -> list[Turn]:
 
 
 def _add_tokens(episode: Episode, trace: Row, task: Task, codec: Codec | None) -> None:
-    if (ids := unpacked(trace.get("completion_ids"))) is not None:
+    ids = unpacked(trace.get("completion_ids"))
+    if ids is not None:
         if not (isinstance(ids, list) and all(type(token) is int for token in ids)):
             raise UserError("completion_ids must be a list of whole numbers")
         episode.completion_ids = ids

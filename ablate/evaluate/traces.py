@@ -19,6 +19,7 @@ GENERATION_METRICS: dict[str, Direction | None] = {"completion_tokens": None, "t
 
 
 def make_trace(scorer: Scorer, episode: Episode, scores: Scores) -> dict[str, Any]:
+    """Return a scored episode as a line of `traces.jsonl`."""
     components = {name: scores[name] for name in scorer.components}
     metrics = {name: value for name, value in scores.items() if name not in components}
     if episode.completion_ids:
@@ -36,12 +37,12 @@ def make_trace(scorer: Scorer, episode: Episode, scores: Scores) -> dict[str, An
 
 
 def pass_sizes(samples: int) -> list[int]:
-    """The k of each pass@k that is reported: the powers of two, and the number of samples."""
+    """Return the k of each pass@k that is reported: the powers of two, and the number of samples."""
     return sorted({2**power for power in range(1, samples.bit_length())} | {samples} - {1})
 
 
 def pass_at(k: int, values: list[float]) -> float | None:
-    """The chance that k of these samples hold a success, or None unless each is 0 or 1."""
+    """Return the chance that k of these samples hold a success, or None unless each is 0 or 1."""
     if len(values) < k or not set(values) <= {0, 1}:
         return None
     return 1 - math.comb(values.count(0), k) / math.comb(len(values), k)
@@ -50,7 +51,7 @@ def pass_at(k: int, values: list[float]) -> float | None:
 def question_scores(
     traces: Iterable[Mapping[str, Any]], directions: Mapping[str, Direction | None], samples: int
 ) -> QuestionScores:
-    """Each question's mean over its `samples` adjacent traces, and its pass@k where that has a meaning."""
+    """Return each question's mean over its `samples` adjacent traces, and its pass@k where that applies."""
     ids: list[str] = []
     seen: Counter[str] = Counter()
     columns: dict[str, list[float | None]] = defaultdict(list)
@@ -71,6 +72,6 @@ def question_scores(
 
 
 def means(scores: QuestionScores) -> dict[str, float | None]:
-    """Over the questions to which each metric applies."""
+    """Return each metric's mean over the questions to which it applies."""
     known = ((name, [v for v in values if v is not None]) for name, values in scores.metrics.items())
     return {name: fmean(values) if values else None for name, values in known}

@@ -63,10 +63,62 @@ def vocabulary_layers(model: Any) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if any(module is own for own in layers)}
 
 
-def _fit_vocabulary(
-    model: Any, folder: Path, trained_tokens: list[int] | dict[str, list[int]] | None
-) -> None:
-    """Resize the model as it was resized before the adapter was trained."""
+def base_tensors(model: Any, folder: Path) -> dict[str, torch.Tensor]:
+    """Return the tensors of the base model that the adapter of `folder` replaces, such as its embeddings.
+
+    They stay frozen, and PEFT would leave them out of a checkpoint.
+    """
+    own = get_peft_model_state_dict(model, model.state_dict(), save_embedding_layers=False)
+    tensors = load_peft_weights(str(folder), device="cpu")
+    of_base = (key for key in tensors if key not in own and ".lora_" not in key and _TOKEN_ROWS not in key)
+    return {key: tensors[key] for key in of_base}
+
+
+def add_tensors(folder: Path, tensors: Mapping[str, torch.Tensor]) -> None:
+    """Add `tensors` to the adapter that is saved in `folder`."""
+    whole = {key: tensor.clone() for key, tensor in {**tensors, **load_file(folder / WEIGHTS)}.items()}
+    save_file(whole, folder / WEIGHTS, {"format": "pt"})
+
+
+def adapts_head(model: Any) -> bool:
+    """Return whether the output layer has an adapter that its `weight` does not show."""
+    return isinstance(model.get_output_embeddings(), BaseTunerLayer)
+
+
+def merged(model: Any) -> Any:
+    """Return a plain model in fp32 that gives the logits of `model`, which is used up."""
+    if not isinstance(model, PeftModel):
+        return model
+    if model.active_peft_config.is_prompt_learning:
+        raise UserError("an adapter of virtual tokens cannot be merged; drop the warm start and eval.server")
+    model.float()  # in 16 bits, small updates would be rounded away
+    tied = is_tied(model)
+    if tied:  # or what is merged into one layer would change both
+        head = _base_of(model.get_output_embeddings())
+        head.weight = torch.nn.Parameter(head.weight.detach().clone(), requires_grad=False)
+    plain = model.merge_and_unload()
+    embedding, head = plain.get_input_embeddings(), plain.get_output_embeddings()
+    if tied:
+        still_tied = torch.equal(embedding.weight, head.weight)
+        if still_tied:
+            head.weight = embedding.weight
+        plain.config.tie_word_embeddings = plain.config.get_text_config().tie_word_embeddings = still_tied
+    return plain
+
+
+def adapts_tied_weights(model: Any) -> bool:
+    """Return whether an adapter such as LoRA is on an embedding or output layer with shared weights."""
+    layers = vocabulary_layers(model).values()
+    return is_tied(model) and any(isinstance(layer, BaseTunerLayer) for layer in layers)
+
+
+def is_tied(model: Any) -> bool:
+    """Return whether the base model's embedding and output layer share their weights."""
+    return _base_of(model.get_input_embeddings()).weight is _base_of(model.get_output_embeddings()).weight
+
+
+def _fit_vocabulary(model: Any, folder: Path, trained_tokens: Any) -> None:
+    """Resize the model as it was before the adapter trained. `trained_tokens` is a list, or one by layer."""
     tensors, layers = load_peft_weights(str(folder), device="cpu"), vocabulary_layers(model)
     saved_rows, trained_rows = {}, {}
     for name, layer in layers.items():
@@ -94,60 +146,6 @@ def _fit_vocabulary(
             "save it with save_embedding_layers=True"
         )
     model.resize_token_embeddings(new, mean_resizing=False)
-
-
-def base_tensors(model: Any, folder: Path) -> dict[str, torch.Tensor]:
-    """Return the tensors of the base model that the adapter of `folder` replaces, such as its embeddings.
-
-    They stay frozen, and PEFT would leave them out of a checkpoint.
-    """
-    own = get_peft_model_state_dict(model, model.state_dict(), save_embedding_layers=False)
-    tensors = load_peft_weights(str(folder), device="cpu")
-    of_base = (key for key in tensors if key not in own and ".lora_" not in key and _TOKEN_ROWS not in key)
-    return {key: tensors[key] for key in of_base}
-
-
-def add_tensors(folder: Path, tensors: Mapping[str, torch.Tensor]) -> None:
-    """Add `tensors` to the adapter that is saved in `folder`."""
-    whole = {key: tensor.clone() for key, tensor in {**tensors, **load_file(folder / WEIGHTS)}.items()}
-    save_file(whole, folder / WEIGHTS, {"format": "pt"})
-
-
-def adapts_head(model: Any) -> bool:
-    """Whether the output layer has an adapter that its `weight` does not show."""
-    return isinstance(model.get_output_embeddings(), BaseTunerLayer)
-
-
-def merged(model: Any) -> Any:
-    """Return a plain model in fp32 that gives the logits of `model`, which is used up."""
-    if not isinstance(model, PeftModel):
-        return model
-    if model.active_peft_config.is_prompt_learning:
-        raise UserError("an adapter of virtual tokens cannot be merged; drop the warm start and eval.server")
-    model.float()  # in 16 bits, small updates would be rounded away
-    tied = is_tied(model)
-    if tied:  # or what is merged into one layer would change both
-        head = _base_of(model.get_output_embeddings())
-        head.weight = torch.nn.Parameter(head.weight.detach().clone(), requires_grad=False)
-    plain = model.merge_and_unload()
-    embedding, head = plain.get_input_embeddings(), plain.get_output_embeddings()
-    if tied:
-        still_tied = torch.equal(embedding.weight, head.weight)
-        if still_tied:
-            head.weight = embedding.weight
-        plain.config.tie_word_embeddings = plain.config.get_text_config().tie_word_embeddings = still_tied
-    return plain
-
-
-def adapts_tied_weights(model: Any) -> bool:
-    """Whether an adapter such as LoRA is on an embedding or output layer that shares its weights."""
-    layers = vocabulary_layers(model).values()
-    return is_tied(model) and any(isinstance(layer, BaseTunerLayer) for layer in layers)
-
-
-def is_tied(model: Any) -> bool:
-    """Whether the base model's embedding and output layer share their weights."""
-    return _base_of(model.get_input_embeddings()).weight is _base_of(model.get_output_embeddings()).weight
 
 
 def _base_of(layer: Any) -> Any:

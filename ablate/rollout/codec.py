@@ -1,4 +1,4 @@
-"""Between an episode's text and its tokens."""
+"""Converts between an episode's text and its tokens."""
 
 from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
@@ -42,7 +42,10 @@ class TemplateRefusal(UserError):
 
 
 class Codec:
-    """Generated tokens are never decoded and encoded again, so the loss sees exactly what was sampled."""
+    """A model's tokenizer and chat template. `context` is how many tokens the model can read.
+
+    Generated tokens are never decoded and encoded again, so the loss sees exactly what was sampled.
+    """
 
     def __init__(
         self,
@@ -66,12 +69,10 @@ class Codec:
         self._declared_end_ids = {*end_ids, tokenizer.eos_token_id} - {None}
         self.stop_test = cache(self._stop_test)
         self.reply_role = cache(self._reply_role)
-        self._after_turn = lru_cache(maxsize=1024)(
-            self._encode_after_turn
-        )  # a group often gets the same reply
+        self._after_turn = lru_cache(maxsize=1024)(self._encode_after_turn)  # replies recur in a group
 
     def end_ids(self, prompt: Prompt) -> set[int]:
-        """The tokens that end a turn. A base model's chat template often has one that it does not declare."""
+        """Return the tokens that end a turn. A chat template often has one that is not declared."""
         return self._declared_end_ids | {self.closing_id(prompt)}
 
     def stop_ids(self, stop: Sequence[str]) -> set[int]:
@@ -96,6 +97,7 @@ class Codec:
             tokenizer.pad_token_id = tokenizer.eos_token_id if usable else 0
 
     def prompt_ids(self, prompt: Prompt, tools: Sequence[dict[str, Any]] = ()) -> list[int]:
+        """Return the tokens of a text, or of messages up to where the model's turn begins."""
         if isinstance(prompt, str):
             return list(self.tokenizer(prompt)["input_ids"])
         return list(self._apply_template(*self._with_tools(prompt, tools), tokenize=True, return_dict=False))
@@ -117,10 +119,11 @@ class Codec:
         return prompt, tools
 
     def prompt_text(self, ids: list[int]) -> str:
-        """Text that a server's tokenizer turns into `ids`. That adds any start token itself."""
+        """Return text that a server's tokenizer turns into `ids`. The server adds any start token itself."""
         start = self.tokenizer.bos_token_id
-        added = start is not None and ids[0] == start and self.prompt_ids("a")[0] == start
-        return str(self.tokenizer.decode(ids[added:], clean_up_tokenization_spaces=False))
+        if ids[0] == start and self.prompt_ids("a")[0] == start:
+            ids = ids[1:]
+        return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
     def encode(self, text: str) -> list[int]:
         return list(self.tokenizer(text, add_special_tokens=False)["input_ids"])
@@ -129,18 +132,18 @@ class Codec:
         return str(self.tokenizer.decode(ids, skip_special_tokens=True))
 
     def chosen_ids(self, episode: Episode) -> list[int]:
-        """The model's own tokens, without the end token that closes the last turn."""
+        """Return the model's own tokens, without the end token that closes the last turn."""
         ids = [token for token, own in zip(episode.completion_ids, episode.model_mask, strict=True) if own]
         return ids[:-1] if ids and ids[-1] in self.end_ids(episode.prompt) else ids
 
     def observation_ids(self, episode: Episode, observation: str, role: str | None) -> list[int]:
-        """The tokens between the model's latest turn and its next."""
+        """Return the tokens between the model's latest turn and its next."""
         if role is None or isinstance(episode.prompt, str):
             return self.encode(observation)
         ids = self._after_turn(observation, self.reply_role(role, bool(episode.tools)))
         end_ids = self.end_ids(episode.prompt)
         closed = episode.completion_ids[-1] in end_ids and ids[0] in end_ids
-        return ids[closed:]
+        return ids[1:] if closed else ids
 
     def _reply_role(self, role: str, has_tools: bool) -> str:
         """Return the role of the environment's replies, or raise `UserError` if the template drops them."""
@@ -166,7 +169,7 @@ class Codec:
         return self._render(dialogue, add_generation_prompt=True).partition(_MARK)[2]
 
     def _stop_test(self, stop: tuple[str, ...]) -> Callable[[list[int]], bool]:
-        """A test of whether a turn's latest token has completed one of the strings `stop`."""
+        """Return a test of whether a turn's latest token has completed one of the strings `stop`."""
         window = max((len(text.encode()) + 1 for text in stop), default=0)
         # A token decoded alone may lose a space, or be a part of a character.
         endings = ("\ufffd", *(text[cut:].lstrip() for text in stop for cut in range(len(text))))
@@ -194,6 +197,7 @@ class Codec:
                 episode.extend(self.observation_ids(episode, turn.observation, role), by_model=False)
 
     def closing_id(self, prompt: Prompt) -> int:
+        """Return the token that closes the model's turn after this kind of prompt."""
         return int(self.tokenizer.eos_token_id if isinstance(prompt, str) else self._chat_closing_id)
 
     @cached_property
@@ -210,9 +214,8 @@ class Codec:
     def _render(
         self, messages: list[Message], add_generation_prompt: bool, tools: Sequence[dict[str, Any]] = ()
     ) -> str:
-        return str(
-            self._apply_template(messages, tools, tokenize=False, add_generation_prompt=add_generation_prompt)
-        )
+        options = {"tokenize": False, "add_generation_prompt": add_generation_prompt}
+        return str(self._apply_template(messages, tools, **options))
 
     def _apply_template(
         self, messages: list[Message], tools: Sequence[dict[str, Any]], **options: Any

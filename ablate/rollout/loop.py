@@ -1,4 +1,4 @@
-"""The episode loop."""
+"""The episode loop: the model and the task take turns until each episode ends."""
 
 from collections.abc import Sequence
 
@@ -22,16 +22,22 @@ def play(
     """Play `samples` episodes of each row to their end. The episodes of a row are adjacent.
 
     With `seeds`, one for each row, what is sampled for a row does not depend on the other rows.
+
+    Example:
+        backend = local_backend(task, "test", model, codec, {"temperature": 0}, batch_size=16, fast=())
+        episodes = play(task, rows, 1, backend, codec)
     """
     if isinstance(backend, Ranker):
         return _play_ranked(task, rows, samples, backend, codec)
     episodes = [task.begin(row, sample) for row in rows for sample in range(samples)]
     end_ids = codec.stop_ids(task.stop)
-    for before, episode in zip([None, *episodes], episodes, strict=False):
-        same = before and (before.prompt, before.tools) == (episode.prompt, episode.tools)
-        episode.prompt_ids = (
-            before.prompt_ids if before and same else codec.prompt_ids(episode.prompt, episode.tools)
-        )
+    before = None
+    for episode in episodes:
+        if before and (before.prompt, before.tools) == (episode.prompt, episode.tools):
+            episode.prompt_ids = before.prompt_ids
+        else:
+            episode.prompt_ids = codec.prompt_ids(episode.prompt, episode.tools)
+        before = episode
         require_room(episode.row, len(episode.prompt_ids), codec.context)
         end_ids |= codec.end_ids(episode.prompt)
 
@@ -59,7 +65,7 @@ def play(
 def _play_ranked(
     task: Task, rows: Sequence[Row], samples: int, ranker: Ranker, codec: Codec
 ) -> list[Episode]:
-    """A row's episodes are its best beams, in order."""
+    """Return each row's best beams as its episodes, in order."""
     groups = [[task.begin(row, sample) for sample in range(samples)] for row in rows]
     prompts = [codec.prompt_ids(group[0].prompt, group[0].tools) for group in groups]
     rankings = ranker.rank(prompts, samples, codec.closing_id(groups[0][0].prompt))
@@ -75,6 +81,7 @@ def _play_ranked(
 
 
 def require_room(row: Row, prompt_length: int, context: int | None) -> None:
+    """Raise `UserError` if the prompt leaves no room in the model's context."""
     if context and prompt_length >= context:
         raise UserError(
             f"the prompt of row {row['id']} has {prompt_length} tokens, and the model's context holds "

@@ -41,7 +41,7 @@ def lost_message(stand_in: list[Message], text: str) -> tuple[str, str] | None:
 
 
 def lost_text(messages: list[Message], text: str) -> bool:
-    """Whether the rendered `text` lacks some of what the messages say. White space does not count."""
+    """Return whether the rendered `text` lacks some of what the messages say. White space is ignored."""
     for message in messages:
         reasoning = [message[key] for key in _REASONING if isinstance(message.get(key), str)]
         for part in (*_texts(message), *_called(message), *reasoning):

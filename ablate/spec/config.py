@@ -89,21 +89,21 @@ class TaskConfig(Section):
         return {name: {"function": c} if isinstance(c, str) else c for name, c in components.items()}
 
     def located(self, project: Path) -> Self:
-        """The config with the files that a shorthand, such as a folder, stands for."""
+        """Return the config with the files that a shorthand, such as a folder, stands for."""
         return self
 
     def blocks_by(self, key: str, project: Path) -> list[Any] | None:
-        """The values to sweep when `by` names one of the task's keys, and nothing gives it any."""
+        """Return the values to sweep when `by` names one of the task's keys, and nothing gives it any."""
         return None
 
     def split_benchmarks(self) -> tuple[Self, dict[str, str]]:
-        """The config without its shorthand for known benchmarks, and their entries of `eval.benchmarks`."""
+        """Return the config without its shorthand for known benchmarks, and their `eval.benchmarks`."""
         return self, {}
 
     def with_reward(
         self, reward: "RewardConfig", curriculum: "CurriculumConfig"
     ) -> tuple[Self, "RewardConfig"]:
-        """The config and the reward, where one follows from the other. Applied again, it changes nothing."""
+        """Return the config and the reward, made to fit each other. A second call changes nothing."""
         return self, reward
 
 
@@ -256,9 +256,9 @@ class FastConfig(Section):
     onednn: bool | None = None
 
     def chosen(self, before: Collection[str] | None = None) -> frozenset[str]:
-        return frozenset(
-            name for name, on in self if on or (on is None and (before is None or name in before))
-        )
+        """Return the paths that are on. `before` are those that a resumed run began with."""
+        unset = (name for name, on in self if on is None and (before is None or name in before))
+        return frozenset([*unset, *(name for name, on in self if on)])
 
 
 class TrainConfig(Section):
@@ -305,7 +305,7 @@ class TrainConfig(Section):
 
     @property
     def cpu_threads(self) -> int:
-        """It does not follow the number of slots, since sums come out differently on other threads."""
+        """The threads of a job. They do not follow the slots, since sums differ on other threads."""
         return self.threads or min(4, cpu_cores())
 
     @property

@@ -21,8 +21,7 @@ class Backend(Protocol):
     def generate(
         self, requests: Sequence[TurnRequest], end_ids: Collection[int], stop: Sequence[str]
     ) -> list[list[int]]:
-        """One turn for each request, up to and including its end token or stop string."""
-        ...
+        """Return one turn for each request, up to and including its end token or stop string."""
 
 
 @dataclass(frozen=True)
@@ -35,13 +34,12 @@ class Beam:
 @runtime_checkable
 class Ranker(Protocol):
     def rank(self, prompts: Sequence[list[int]], samples: int, end_id: int) -> list[list[Beam]]:
-        """Distinct completions of each prompt, best first: at least `samples`, or all that there are."""
-        ...
+        """Return distinct completions of each prompt, best first: at least `samples`, or all there are."""
 
 
 @contextmanager
 def without_dropout(model: Any) -> Iterator[None]:
-    """As `model.eval()`, which would also choose all kernels anew, twice for each turn."""
+    """Switch dropout off meanwhile. `model.eval()` would also choose all kernels anew, on each turn."""
     training = [vars(module) for module in model.modules() if module.training]
     for state in training:
         state["training"] = False

@@ -9,6 +9,7 @@ from itertools import groupby
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
 from ablate.rollout.backends.base import Beam, NonFiniteOutput, without_dropout
@@ -17,21 +18,28 @@ from ablate.spec.errors import UserError
 from ablate.tasks.episode import Choices
 
 UNFINISHED = -1
+# Architectures that follow any attention mask and position ids. Others place tokens by their index.
+_FOLLOW_MASKS = ("llama", "mistral", "qwen2", "qwen3")
+# What a token that the model rules out scores: it comes last, and still before a place with no token.
+_UNLIKELY = -1e9
 
 
 @dataclass(frozen=True)
 class PrefixTree:
-    """Node 0 is the root, and a node's children are adjacent. A leaf is its own only child."""
+    """The choices' tokens as a tree.
 
-    token: torch.Tensor  # the one that leads to each node
-    first_child: torch.Tensor
-    child_count: torch.Tensor
-    sequence: torch.Tensor  # the number of the sequence that a leaf completes
+    Node 0 is the root, and a node's children are adjacent. A leaf is its own only child.
+    """
+
+    token: Tensor  # the one that leads to each node
+    first_child: Tensor
+    child_count: Tensor
+    sequence: Tensor  # the number of the sequence that a leaf completes
     depth: int
 
     @classmethod
     def of(cls, sequences: Sequence[Sequence[int]]) -> "PrefixTree":
-        """No sequence may begin with another, which holds once each has its end token."""
+        """Build the tree. No sequence may begin with another, which holds once each has its end token."""
         nodes = [(0, 0, sorted(range(len(sequences)), key=lambda number: tuple(sequences[number])))]
         table = []
         for node, (token, depth, members) in enumerate(nodes):  # it grows, breadth first
@@ -50,16 +58,12 @@ class PrefixTree:
         token, first, count = (t.to(device) for t in (self.token, self.first_child, self.child_count))
         return PrefixTree(token, first, count, self.sequence.to(device), self.depth)
 
-    def children(self, nodes: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each node's children along a new last axis, and which of those places hold one."""
+    def children(self, nodes: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each node's children along a new last axis, and which of those places hold one."""
         counts = self.child_count[nodes]
         offsets = torch.arange(int(counts.max()), device=nodes.device)
         real = offsets < counts[..., None]
         return self.first_child[nodes][..., None] + offsets * real, real
-
-
-# Architectures that follow any attention mask and position ids. Others place tokens by their index.
-_FOLLOW_MASKS = ("llama", "mistral", "qwen2", "qwen3")
 
 
 class Branches:
@@ -80,7 +84,7 @@ class Branches:
             and all(type(layer) is DynamicLayer for layer in self._cache.layers)
         )
 
-    def extend(self, parents: torch.Tensor, tokens: torch.Tensor) -> None:
+    def extend(self, parents: Tensor, tokens: Tensor) -> None:
         """Replace the branches by these: for each prompt, the numbers of old ones and a token for each."""
         seen = self._seen.gather(1, parents[..., None].expand(-1, -1, self._seen.shape[2]))
         grow = self._in_one_row if self.in_one_row else self._in_own_rows
@@ -88,9 +92,9 @@ class Branches:
         self._position = self._position + 1
 
     def _in_one_row(
-        self, seen: torch.Tensor, _: torch.Tensor, tokens: torch.Tensor, positions: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The new tokens stand side by side, and each sees its own ancestors. The cache is never copied."""
+        self, seen: Tensor, _: Tensor, tokens: Tensor, positions: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Put the new tokens side by side, each seeing its own ancestors. The cache is never copied."""
         own = torch.eye(tokens.shape[1], dtype=torch.bool, device=seen.device)
         seen = torch.cat([seen, own.expand(len(tokens), -1, -1)], dim=2)
         dtype = self._cache.layers[0].values.dtype
@@ -98,9 +102,9 @@ class Branches:
         return self._forward(tokens, mask[:, None], positions, self._cache), seen
 
     def _in_own_rows(
-        self, seen: torch.Tensor, parents: torch.Tensor, tokens: torch.Tensor, positions: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each branch gets a copy of its parent's cache, which also suits recurrent and sliding layers."""
+        self, seen: Tensor, parents: Tensor, tokens: Tensor, positions: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Give each branch a copy of its parent's cache, which also suits recurrent and sliding layers."""
         first_rows = torch.arange(len(parents), device=seen.device)[:, None] * self._seen.shape[1]
         self._cache.reorder_cache((first_rows + parents).flatten())
         seen = torch.nn.functional.pad(seen, (0, 1), value=True)
@@ -108,13 +112,8 @@ class Branches:
         return self._forward(ids, mask, positions.reshape(-1, 1), self._cache).view(*tokens.shape, -1), seen
 
     def _forward(
-        self,
-        ids: torch.Tensor,
-        mask: torch.Tensor,
-        positions: torch.Tensor,
-        cache: Any,
-        last_only: bool = False,
-    ) -> torch.Tensor:
+        self, ids: Tensor, mask: Tensor, positions: Tensor, cache: Any, last_only: bool = False
+    ) -> Tensor:
         optional = {"position_ids": positions, "logits_to_keep": int(last_only)}
         options = {name: value for name, value in optional.items() if name in self._accepted}
         # A model with code of its own may still have the older name.
@@ -124,11 +123,9 @@ class Branches:
         return output.logits[:, -1:] if last_only else output.logits
 
 
-# What a token that the model rules out scores: it comes last, and still before a place with no token.
-_UNLIKELY = -1e9
-
-
 class BeamBackend:
+    """Ranks a task's choices for each prompt. With `sampled`, it draws them without replacement."""
+
     def __init__(
         self,
         model: Any,
@@ -162,7 +159,7 @@ class BeamBackend:
         return [[Beam(texts[number], sequences[number], score) for number, score in row] for row in ranked]
 
     def _search(self, branches: Branches, tree: PrefixTree, width: int) -> list[list[tuple[int, float]]]:
-        """For each prompt, the numbers of its best sequences with their log-probabilities."""
+        """Return for each prompt the numbers of its best sequences with their log-probabilities."""
         scores = torch.zeros(len(branches.logits), 1, device=tree.token.device)  # -inf where no beam is
         nodes = scores.long()
         for depth in range(1, tree.depth + 1):
@@ -178,15 +175,15 @@ class BeamBackend:
         rows = zip(tree.sequence[nodes.gather(1, order)].tolist(), scores.tolist(), strict=True)
         return [[beam for beam in zip(*row, strict=True) if beam[1] > -math.inf] for row in rows]
 
-    def _log_probabilities(self, logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-        """Over the whole vocabulary: what the tree rules out is not shared among the rest."""
+    def _log_probabilities(self, logits: Tensor, tokens: Tensor) -> Tensor:
+        """Return the log-probabilities of `tokens` among the whole vocabulary, not only among the tree's."""
         logits = logits.float() if self._temperature == 1 else logits.float() / self._temperature
         found = logits.log_softmax(dim=2).gather(2, tokens)
         if found.isnan().any():
             raise NonFiniteOutput("the model's logits are not finite")
         return found.clamp_(min=_UNLIKELY)
 
-    def _best(self, totals: torch.Tensor, count: int) -> torch.Tensor:
+    def _best(self, totals: Tensor, count: int) -> Tensor:
         if self._sampled:  # Gumbel noise makes the top k a sample without replacement
             totals = totals - torch.empty_like(totals).exponential_().clamp_(min=1e-30).log()
         return totals.topk(count, dim=1).indices
@@ -194,14 +191,15 @@ class BeamBackend:
 
 @lru_cache(maxsize=2)
 def _spelled(codec: Codec, choices: Choices, end_id: int) -> tuple[list[list[int]], PrefixTree]:
-    """Made once for all of a run's steps."""
+    """Return the tokens of each choice, and their tree. They are made once for all of a run's steps."""
     encoded = codec.tokenizer(list(choices.texts), add_special_tokens=False)["input_ids"]
     first_with: dict[tuple[int, ...], int] = {}
     for number, ids in enumerate(encoded):
         text = choices.texts[number]
         if end_id in ids:
             raise UserError(f"the choice {text!r} holds the model's end token; take that out")
-        if (first := first_with.setdefault(tuple(ids), number)) != number:
+        first = first_with.setdefault(tuple(ids), number)
+        if first != number:
             raise UserError(
                 f"the model's tokenizer spells the choices {choices.texts[first]!r} and {text!r} alike; "
                 "drop one, or give them tokens of their own"

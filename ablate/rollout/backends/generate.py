@@ -1,8 +1,8 @@
 """Generation by transformers' `generate`, which every causal model supports."""
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from transformers import GenerationConfig, LogitsProcessor, StoppingCriteria
@@ -25,14 +25,17 @@ class InProcessBackend:
     def generate(
         self, requests: Sequence[TurnRequest], end_ids: Collection[int], stop: Sequence[str]
     ) -> list[list[int]]:
+        inner = self._model.get_base_model() if hasattr(self._model, "get_base_model") else self._model
+        # The loss knows nothing of the model card's sampling settings.
+        without_model_card = patch.object(inner, "generation_config", GenerationConfig())
         turns = []
-        with torch.no_grad(), without_dropout(self._model), _own_settings_aside(self._model):
+        with torch.no_grad(), without_dropout(self._model), without_model_card:
             for batch in self._batches(requests):
                 turns += self._generate(batch, end_ids, stop)
         return turns
 
     def _batches(self, requests: Sequence[TurnRequest]) -> Iterator[list[TurnRequest]]:
-        """Finished rows are padded on, so a long prompt beside a large budget could overrun the context."""
+        """Yield batches that fit the context. A finished row is padded until the last one ends."""
         batch: list[TurnRequest] = []
         for request in requests:
             grown = [*batch, request]
@@ -111,15 +114,3 @@ class _ChosenOnly(LogitsProcessor):
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         chosen = input_ids.new_tensor(self._choose(scores, self._streams))
         return torch.full_like(scores, -torch.inf).scatter_(1, chosen[:, None], 0.0)
-
-
-@contextmanager
-def _own_settings_aside(model: Any) -> Iterator[None]:
-    """None of the model card's own sampling settings, which the loss knows nothing of."""
-    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
-    own_settings = inner.generation_config
-    inner.generation_config = GenerationConfig()
-    try:
-        yield
-    finally:
-        inner.generation_config = own_settings

@@ -9,6 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 GROWTH = 128  # the most columns that are added before they are needed
+LEAN_MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+
+Step = Callable[[Tensor], Tensor]
 
 
 class RowCache:
@@ -38,7 +41,7 @@ class RowCache:
                 store.index_copy_(0, to, store.index_select(0, origin))
 
     def aim(self, first_row: int, positions: Tensor, length: int) -> Tensor:
-        """Say where the next pass's tokens go, all below `length`, and get that pass's attention mask."""
+        """Set where the next pass's tokens go, all below `length`, and return that pass's attention mask."""
         if length > self._columns:
             self.select(range(self._rows), length + min(length // 2, GROWTH))
         self._window = (slice(first_row, first_row + len(positions)), slice(None), slice(length))
@@ -56,22 +59,18 @@ class RowCache:
         ]
 
     def get_seq_length(self, *_: Any) -> int:
-        """Models ask in order to count positions, which they are given."""
+        """Return 0. Models ask this only to count positions, and here they are given those."""
         return 0
-
-
-LEAN_MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
-
-Step = Callable[[Tensor], Tensor]
 
 
 class Forward(Protocol):
     def __call__(self, ids: Tensor, positions: Tensor, mask: Tensor, cache: RowCache, score: bool) -> Any:
         """Add `ids` to the cache. With `score`, return the logits that follow each row."""
-        ...
 
 
 class OwnForward:
+    """The model's own forward pass."""
+
     def __init__(self, model: Any) -> None:
         self._model = model
 
@@ -109,7 +108,7 @@ class LeanForward:
         return self._head(self._norm(hidden[:, -1]))
 
     def _turn_table(self, hidden: Tensor, length: int) -> Tensor:
-        """Each position's cosines, then its sines with the signs that `_rotated` needs."""
+        """Return each position's cosines, then its sines with the signs that `_rotated` needs."""
         cos, sin = self._rotary(hidden, torch.arange(length, device=hidden.device)[None])
         first, second = sin[0].chunk(2, dim=-1)
         return torch.cat([cos[0], -first, second], dim=-1)
@@ -161,7 +160,7 @@ def _norm(module: Any) -> Step:
 
 
 def _projection(module: Any) -> Step:
-    """Anything but a bare linear layer, or one plain LoRA on it, is called as it is."""
+    """Return a quick call of a bare linear layer or of one plain LoRA, and any other module as it is."""
     if isinstance(module, nn.Linear):
         bare = type(module) is nn.Linear and "forward" not in vars(module)
         return partial(functional.linear, weight=module.weight, bias=module.bias) if bare else module.forward

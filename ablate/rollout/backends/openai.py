@@ -46,12 +46,13 @@ class _Completion(BaseModel):
 
 class ModelServer:
     def __init__(self, config: ModelServerConfig, names: Sequence[str]) -> None:
-        """Refuses a server that does not list the model under one of `names`: folders or hub names."""
+        """Raise `UserError` unless the server lists the model under one of `names`: folders or hub names."""
         self._endpoint = Endpoint("the model server", config)
         self._base = f"{self._endpoint.url.removesuffix('/v1')}/v1"
         listed = self._endpoint.ask(f"{self._base}/models", None, _Models.model_validate).data
         found = (model.id for model in listed if any(_same(model.root or model.id, name) for name in names))
-        if (model := next(found, None)) is None:
+        model = next(found, None)
+        if model is None:
             held = ", ".join(model.root or model.id for model in listed[:3]) or "no model"
             raise UserError(
                 f"the server at {self._base} holds {held}, and not {names[0]}; "
@@ -77,6 +78,7 @@ class ServedBackend:
 
     @cached_property
     def dialect(self) -> str:
+        """The first of `DIALECTS` that the server accepts."""
         probe = TurnRequest(self._codec.prompt_ids("Hello"), max_tokens=1)
         for dialect in DIALECTS[:-1]:
             try:
@@ -106,7 +108,7 @@ class ServedBackend:
         return [self._ids(text, ending, end_ids) for text, ending in turns]
 
     def _turn(self, fields: dict[str, Any], length: int, stop: Sequence[str]) -> tuple[str, int | bool]:
-        """The text, with its stop string; and the end token that followed, or else whether one did."""
+        """Return the text with its stop string, and the end token that followed, or else whether one did."""
         choice = self._server.complete(fields | ({"stop": list(stop)} if stop else {}), length)
         if any(text in choice.text for text in stop):
             self._keeps_stop = True
@@ -118,7 +120,8 @@ class ServedBackend:
         if stop and not tells and choice.finish_reason != "length":
             # It may have met a stop string or the end token. Without stop strings, the text shows which.
             choice = self._server.complete(fields, length)
-            if ends := [choice.text.index(text) + len(text) for text in stop if text in choice.text]:
+            ends = [choice.text.index(text) + len(text) for text in stop if text in choice.text]
+            if ends:
                 return choice.text[: min(ends)], False
         return choice.text, reason if isinstance(reason, int) else choice.finish_reason != "length"
 
@@ -132,7 +135,7 @@ class ServedBackend:
     def _fields(
         self, dialect: str, request: TurnRequest, end_ids: Collection[int]
     ) -> tuple[dict[str, Any], int]:
-        """A request, and its prompt's length. It names every setting, or the model card's would apply."""
+        """Return a request and its prompt's length. A setting left out would be the model card's."""
         settings = self._settings
         fields: dict[str, Any] = {"max_tokens": request.max_tokens, "seed": (request.seed or 0) % 2**31}
         fields |= {"temperature": settings.temperature, "top_p": settings.top_p}

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from ablate.rollout.backends.base import NonFiniteOutput, TurnRequest
 
@@ -55,8 +56,6 @@ def _gumbel_noise(logits: Tensor, streams: Streams) -> Tensor:
 
 
 def _filters(sampling: dict[str, Any]) -> list[Any]:
-    """In the order in which `generate` applies them."""
-    from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
-
+    """Return the filters that are set, in the order in which `generate` applies them."""
     kinds = (("top_k", TopKLogitsWarper, 0), ("top_p", TopPLogitsWarper, 1), ("min_p", MinPLogitsWarper, 0))
     return [kind(sampling[name]) for name, kind, idle in kinds if sampling.get(name) not in (None, idle)]

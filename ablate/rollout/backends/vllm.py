@@ -10,7 +10,7 @@ from ablate.tasks.episode import Episode
 
 
 class ColocatedBackend:
-    """For one batch of episodes. TRL's own `generate` takes one seed and one budget for all of its rows."""
+    """Generates one batch of episodes. TRL's own `generate` has one seed and one budget for all rows."""
 
     def __init__(self, generation: Any, sampling: dict[str, Any], seed: int) -> None:
         """`generation` is TRL's `VLLMGeneration`, and `sampling` holds fields of vLLM's `SamplingParams`."""
@@ -20,6 +20,7 @@ class ColocatedBackend:
 
     @contextmanager
     def with_current_weights(self) -> Iterator[None]:
+        """Send the engine the policy's weights, and keep it awake meanwhile."""
         self._generation.sync_weights()
         sleeps, engine = self._generation.enable_sleep_mode, self._generation.llm
         if sleeps:
@@ -49,7 +50,7 @@ class ColocatedBackend:
         return turns
 
     def logprobs(self, episode: Episode) -> list[float]:
-        """What the sampler gave each completion token, for TRL's importance correction. Masked ones get 0."""
+        """Return the sampler's log-probability of each completion token, and 0 for the environment's."""
         values, mask = [0.0] * len(episode.model_mask), [*episode.model_mask, 0]
         for end in range(1, len(mask)):
             if mask[end - 1] and not mask[end]:
