@@ -44,7 +44,7 @@ def evaluate(folder: Path, samples: int) -> None:
     from ablate.tasks.episode import Episode
     from ablate.tasks.prompts import Prompts
     from ablate.tasks.scorer import Scorer
-    from ablate.trainers.tiny import build_codec
+    from ablate.trainers.start_policy import build_codec
 
     config = Config(
         task={"_target_": "none"}, model={"scratch": {"vocabulary": 262}}, warm_start={"steps": 1}

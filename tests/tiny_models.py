@@ -7,7 +7,7 @@ from ablate.planning.preflight.model import check_model
 from ablate.spec.config import Config
 from ablate.tasks.episode import Episode
 from ablate.tasks.loading import build_task, with_task_schema
-from ablate.trainers.tiny import build_codec
+from ablate.trainers.start_policy import build_codec
 
 SIZES = {
     "hidden_size": 32,

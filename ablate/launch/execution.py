@@ -10,8 +10,7 @@ from typing import Any
 from ablate.dependencies import journal, watcher
 from ablate.dependencies.present import Present
 from ablate.dependencies.records import Records
-from ablate.evaluate.backends import Backends, whole_model
-from ablate.evaluate.cell import CellEvaluation, benchmark_rows
+from ablate.evaluate.cell import Backends, CellEvaluation, benchmark_rows
 from ablate.launch.services import running
 from ablate.report.health.runs import keep_log_flags
 from ablate.rollout.policy import Policy
@@ -174,7 +173,7 @@ class Execution:
                 self._require_whole_checkpoint()
                 run = self.job.missing_cells()[0][0]
                 config = self._config(run, self.study.plan.setup_of(run).eval_inputs)
-                self._served = whole_model(self._evaluated_policy(config), scratch)
+                self._served = self._evaluated_policy(config).whole_model(scratch)
             with running(wanted, gpus, self.job.folder, self._served):
                 yield
         finally:

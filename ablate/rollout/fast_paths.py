@@ -1,13 +1,11 @@
-"""Which models the fast paths can serve, and the fast path for linear layers."""
+"""Tells whether a fast path gives the same numbers as the plain one, for a given model."""
 
 import math
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, nn
 
 from ablate.rollout.backends.base import without_dropout
 from ablate.spec.errors import one_line
@@ -25,14 +23,17 @@ def probe_rows(model: Any) -> torch.Tensor:
 
 
 def reach(model: Any) -> float:
-    """The longest row in which every token attends to all before it. A given mask knows no window."""
+    """Return the longest row that fits the model's sliding window. The fast paths know no window."""
     config = model.config.get_text_config()
     windowed = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
     return (getattr(config, "sliding_window", None) if windowed else None) or math.inf
 
 
-def serves(model: Any, switch: str, fast: Callable[[], Any], plain: Callable[[], Any]) -> bool:
-    """Whether `fast` gives the log-probabilities of `plain`. It is tried once, and a refusal is logged."""
+def agrees(model: Any, switch: str, fast: Callable[[], Any], plain: Callable[[], Any]) -> bool:
+    """Return whether `fast` gives the log-probabilities of `plain`, and print the reason if it does not.
+
+    It is tried once for each model and `switch` of `train.fast`.
+    """
     verdicts = _verdicts.setdefault(model, {})
     if switch not in verdicts:
         reason = obstacle(model.config.get_text_config()) or _disagreement(model, fast, plain)
@@ -43,7 +44,9 @@ def serves(model: Any, switch: str, fast: Callable[[], Any], plain: Callable[[],
 
 
 def obstacle(config: Any) -> str | None:
-    if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+    """Return why the fast paths cannot serve a model with this config, or None."""
+    other = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    if other:
         return f"the model has {', '.join(sorted(other))} layers"
     if config._attn_implementation != "sdpa":
         return f"it needs sdpa attention, and the model uses {config._attn_implementation}"
@@ -61,55 +64,6 @@ def _disagreement(model: Any, fast: Callable[[], Any], plain: Callable[[], Any])
             raise
         except Exception as error:  # an architecture can refuse a given mask or cache in any way
             return f"the model does not take it ({one_line(error)})"
-    exact = (
-        model.device.type == "cpu" and model.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    )
-    return (
-        None
-        if gap < (_EXACT if exact else _ROUNDED)
-        else f"log-probabilities differ by {gap:.2g} on two rows"
-    )
-
-
-LARGE = 100_000  # weights; in a smaller layer the call costs more than it saves
-
-
-def pays_here() -> bool:
-    info = Path("/proc/cpuinfo")
-    return torch.backends.mkldnn.is_available() and info.exists() and "AuthenticAMD" in info.read_text()
-
-
-def use_onednn(model: Any) -> None:
-    for module in model.modules():
-        if type(module) is nn.Linear and module.in_features * module.out_features >= LARGE:
-            module.__class__ = _Linear
-
-
-class _Linear(nn.Linear):
-    def forward(self, hidden: Tensor) -> Tensor:
-        if not (hidden.is_cpu and hidden.dtype == torch.float32) or torch.is_autocast_enabled("cpu"):
-            return super().forward(hidden)
-        product = _Product.apply if torch.is_grad_enabled() else _product
-        return product(hidden, self.weight, self.bias)
-
-
-def _product(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(hidden, weight, bias, "none", [], "")
-
-
-class _Product(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        context.save_for_backward(hidden if weight.requires_grad else None, weight)
-        return _product(hidden, weight, bias)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight = context.saved_tensors
-        for_hidden, for_weight, for_bias = context.needs_input_grad
-        rows = gradient.flatten(0, -2)
-        return (
-            _product(gradient, weight.T) if for_hidden else None,
-            _product(rows.T, hidden.flatten(0, -2).T) if for_weight else None,
-            rows.sum(0) if for_bias else None,
-        )
+    in_fp32 = model.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    allowed = _EXACT if in_fp32 and model.device.type == "cpu" else _ROUNDED
+    return None if gap < allowed else f"log-probabilities differ by {gap:.2g} on two rows"

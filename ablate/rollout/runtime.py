@@ -1,4 +1,4 @@
-"""The device and precision for this machine, and a record of what a result was computed on."""
+"""The device, precision and kernels for this machine, and a record of what a result was computed on."""
 
 import os
 import platform
@@ -8,43 +8,51 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
-from ablate.rollout import fast_paths
 from ablate.spec.config import TrainConfig
 from ablate.spec.errors import UserError
 from ablate.spec.version import library_versions
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+LARGE_LAYER = 100_000  # weights; in a smaller layer the call to oneDNN costs more than it saves
 
 
 @dataclass(frozen=True)
 class Machine:
+    """How a job computes here."""
+
     device: str
     precision: str
     fast: frozenset[str]  # the fast paths that are switched on
 
     @classmethod
     def choose(cls, train: TrainConfig, fast_before: Collection[str] | None = None) -> "Machine":
-        """bf16 only on a GPU that has it: a CPU that emulates it is up to ten times slower than in fp32."""
+        """Resolve the `auto` settings. `fast_before` are the fast paths that a resumed run began with."""
         gpu = train.device != "cpu" and torch.cuda.is_available()
         if train.device == "cuda" and not gpu:
             raise UserError("train.device=cuda, but torch sees no GPU here; install a CUDA build of torch")
-        automatic = "bf16" if gpu and torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
-        fast = train.fast.chosen(fast_before) - ({"onednn"} if gpu or not fast_paths.pays_here() else set())
-        return cls(
-            "cuda" if gpu else "cpu", automatic if train.precision == "auto" else train.precision, fast
-        )
+        precision: str = train.precision
+        if precision == "auto":  # emulated bf16 is up to ten times slower than fp32
+            precision = "bf16" if gpu and torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+        fast = train.fast.chosen(fast_before)
+        if gpu or not (torch.backends.mkldnn.is_available() and "AuthenticAMD" in _cpu_info()):
+            fast -= {"onednn"}
+        return cls("cuda" if gpu else "cpu", precision, fast)
 
     def prepare(self, model: Any) -> None:
         """Give a loaded model this machine's faster kernels."""
         if "onednn" in self.fast and model is not None:
-            fast_paths.use_onednn(model)
+            for module in model.modules():
+                if type(module) is nn.Linear and module.in_features * module.out_features >= LARGE_LAYER:
+                    module.__class__ = _Linear
 
     @property
     def dtype(self) -> torch.dtype:
         return DTYPES[self.precision]
 
     def describe(self) -> dict[str, Any]:
+        """Return the record that is kept with each run and score."""
         return {
             "hardware": torch.cuda.get_device_name() if self.device == "cuda" else _processor(),
             "versions": library_versions(),
@@ -55,12 +63,48 @@ class Machine:
 
 
 def use_threads(threads: int) -> None:
+    """Set the CPU threads of this process, and of any that it starts."""
     torch.set_num_threads(threads)
-    os.environ["OMP_NUM_THREADS"] = str(threads)  # for any process that the job starts
+    os.environ["OMP_NUM_THREADS"] = str(threads)
+
+
+def _cpu_info() -> str:
+    path = Path("/proc/cpuinfo")
+    return path.read_text() if path.exists() else ""
 
 
 def _processor() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.machine())
+    lines = (line for line in _cpu_info().splitlines() if line.startswith("model name"))
+    return next((line.partition(":")[2].strip() for line in lines), platform.machine())
+
+
+class _Linear(nn.Linear):
+    """A linear layer that multiplies with oneDNN, which on AMD CPUs is faster than torch's default."""
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        if not (hidden.is_cpu and hidden.dtype == torch.float32) or torch.is_autocast_enabled("cpu"):
+            return super().forward(hidden)
+        product = _Product.apply if torch.is_grad_enabled() else _product
+        return product(hidden, self.weight, self.bias)
+
+
+def _product(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(hidden, weight, bias, "none", [], "")
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.save_for_backward(hidden if weight.requires_grad else None, weight)
+        return _product(hidden, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight = context.saved_tensors
+        for_hidden, for_weight, for_bias = context.needs_input_grad
+        rows = gradient.flatten(0, -2)
+        return (
+            _product(gradient, weight.T) if for_hidden else None,
+            _product(rows.T, hidden.flatten(0, -2).T) if for_weight else None,
+            rows.sum(0) if for_bias else None,
+        )

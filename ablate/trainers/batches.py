@@ -13,17 +13,23 @@ KEPT_OPTIMIZERS = 2  # of a run that trains all of a pretrained model
 ROLLOUT_ROWS_PER_MICRO_BATCH = 8
 
 
+def rows_per_process(config: Config) -> int:
+    """Return how many of a step's completions each process trains on."""
+    return config.train.completions_per_step // config.launcher.world_size
+
+
 def largest_divisor(total: int, at_most: int) -> int:
     return next(size for size in range(min(total, at_most), 0, -1) if total % size == 0)
 
 
 def default_micro_batch(config: Config, rows: int) -> int:
+    """Return how many of `rows` go into one forward pass, if the config does not say."""
     return rows if config.model.scratch else largest_divisor(rows, DEFAULT_MICRO_BATCH)
 
 
 def planned_micro_batch(config: Config) -> int:
-    rows = config.train.completions_per_step // config.launcher.world_size
-    return config.train.micro_batch or default_micro_batch(config, rows)
+    """Return the micro-batch that a run begins with. Running out of memory may lower it later."""
+    return config.train.micro_batch or default_micro_batch(config, rows_per_process(config))
 
 
 def has_router_loss(model_folder: Path) -> bool:
@@ -72,22 +78,22 @@ def out_of_memory_advice(config: Config, dependence: str) -> str:
     size = planned_micro_batch(config)
     if size == 1:
         return "out of memory at train.micro_batch=1; use model.lora, a smaller model or shorter completions"
-    rows = config.train.completions_per_step // config.launcher.world_size
+    smaller = largest_divisor(rows_per_process(config), size // 2)
     return (
         f"out of memory at train.micro_batch={size}. Under {dependence} a smaller one is another objective, "
-        f"so it is not tried; set train.micro_batch={largest_divisor(rows, size // 2)} for all arms"
+        f"so it is not tried; set train.micro_batch={smaller} for all arms"
     )
 
 
 def require_even_split(config: Config) -> None:
-    """Each process plays whole groups, so that a step holds the same prompts however many there are."""
+    """Raise `UserError` unless each process gets whole groups, and whole micro-batches."""
     train, processes = config.train, config.launcher.world_size
     if train.prompts_per_step % processes:
         raise UserError(
             f"train.prompts_per_step={train.prompts_per_step} cannot be split over {processes} processes; "
             f"make it a multiple of {processes}"
         )
-    rows = train.completions_per_step // processes
+    rows = rows_per_process(config)
     if train.micro_batch and rows % train.micro_batch:
         raise UserError(
             f"train.micro_batch={train.micro_batch} does not divide the {rows} completions of a process "

@@ -1,4 +1,4 @@
-"""`train.command`: the user's own training script as a run."""
+"""The trainer for `train.command`: it runs the user's own script, and takes over what that saves."""
 
 import os
 import re
@@ -31,16 +31,11 @@ class CommandTrainer:
 
     def train(self, run: Training) -> None:
         """Run the command to its end, and take over the models that it saved."""
-        run_script(run.config, run.folder, run.start.adapter or run.start.base)
+        with _unsealed(run.folder.config) as settings:
+            _run(run.config, run.folder, run.start.adapter or run.start.base, settings)
 
 
 TRAINER: Trainer = CommandTrainer()
-
-
-def run_script(config: Config, folder: RunFolder, model: Path) -> None:
-    """Run the command to its end, and take over the models that it saved."""
-    with _unsealed(folder.config) as settings:
-        _run(config, folder, model, settings)
 
 
 @contextmanager
@@ -62,13 +57,7 @@ def _run(config: Config, folder: RunFolder, model: Path, settings: Path) -> None
     output.mkdir(exist_ok=True)
     saved = _saved_checkpoints(output)
     resume = saved[max(saved)] if saved else ""
-    values = {
-        "config": settings,
-        "seed": config.seed,
-        "output": output,
-        "resume": resume,
-        "model": model,
-    }
+    values = {"config": settings, "seed": config.seed, "output": output, "resume": resume, "model": model}
     words = [
         re.sub(rf"\{{({'|'.join(values)})\}}", lambda match: str(values[match[1]]), word)
         for word in shlex.split(config.train.command)
@@ -90,13 +79,15 @@ def _run(config: Config, folder: RunFolder, model: Path, settings: Path) -> None
 
 
 def _saved_checkpoints(output: Path) -> dict[int, Path]:
-    """`checkpoint-N` folders by step. `Trainer` writes its state last, so there that marks a whole one."""
-    found = {int(m[1]): p for p in output.iterdir() if (m := re.fullmatch(r"checkpoint-(\d+)", p.name))}
+    """Return the `checkpoint-N` folders by step. One from `Trainer` is complete once it has its state."""
+    paths = (path for path in output.iterdir() if re.fullmatch(r"checkpoint-\d+", path.name))
+    found = {int(path.name.removeprefix("checkpoint-")): path for path in paths}
     by_trainer = any((path / "training_args.bin").exists() for path in found.values())
     return {s: p for s, p in found.items() if not by_trainer or try_json(p / "trainer_state.json")}
 
 
 def _adopt(folder: RunFolder, last_step: int) -> None:
+    """Make the script's log and models the metrics and checkpoints of the run."""
     output = folder.script_output
     saved = {step: path for step, path in _saved_checkpoints(output).items() if step <= last_step}
     candidates = (output / "final", output, saved.get(last_step))
@@ -115,7 +106,7 @@ def _is_model(path: Path) -> bool:
 
 
 def _metrics(output: Path, checkpoints: list[Path]) -> list[dict[str, Any]]:
-    """The script's `metrics.jsonl`, or else its trainer's log, with the last line for each step."""
+    """Return the last record of each step, from the script's `metrics.jsonl` or else its trainer's log."""
     if (output / "metrics.jsonl").exists():
         records = [row for _, row in read_rows(output / "metrics.jsonl")]
     else:

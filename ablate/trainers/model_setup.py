@@ -1,7 +1,4 @@
-"""Prepares a pretrained model for training: its own dropout, and the tokens that a task adds.
-
-Rollouts and the reference model are computed without it, so with it the loss would score another policy.
-"""
+"""Prepares a pretrained model for training: its dropout, its positions, and the tokens that a task adds."""
 
 import copy
 import inspect
@@ -15,21 +12,26 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 # Besides `Dropout` layers, models hold such rates as plain numbers. Jitter is the noise of a MoE router.
 _RATE = re.compile(r"dropout|pdrop|layerdrop|drop_(prob|path|rate)|(^|_)drop$|jitter_(noise|eps)")
+# New rows start this far from the mean of the old ones, in units of their spread, so that they differ.
+_JITTER = 0.1
 
 
 def has_dropout(modules: Iterable[Any], count_layers: bool = True) -> bool:
-    """Whether any rate of these modules is above 0. Without `count_layers`, `Dropout` layers are ignored."""
+    """Return whether any of `modules` has dropout. Without `count_layers`, `Dropout` layers are ignored."""
     counted = (module for module in modules if count_layers or not isinstance(module, torch.nn.Dropout))
     return any(_rates(module) or _config_rates(module) for module in counted)
 
 
 def is_rate(name: str, value: Any) -> bool:
-    """Whether an attribute or a setting is a rate of dropout above 0."""
+    """Return whether an attribute or a setting is a rate of dropout above 0."""
     return isinstance(value, float) and value > 0 and bool(_RATE.search(name))
 
 
 def switch_off_dropout(model: Any) -> None:
-    """Set every rate to 0. The config that is saved with the model keeps its rates."""
+    """Set every rate to 0. The config that is saved with the model keeps its rates.
+
+    Rollouts and the reference are computed without dropout, so with it the loss would score another policy.
+    """
     for module in model.modules():
         for name in _rates(module):
             setattr(module, name, 0.0)
@@ -47,7 +49,7 @@ def _rates(holder: Any) -> list[str]:
 
 
 def _config_rates(module: Any) -> list[str]:
-    """The rates that a layer reads from its config at each call, as Falcon's do."""
+    """Return the rates that a layer reads from its config at each call, as Falcon's do."""
     config = vars(module).get("config")
     if not isinstance(config, PreTrainedConfig) or isinstance(module, PreTrainedModel):
         return []
@@ -55,12 +57,36 @@ def _config_rates(module: Any) -> list[str]:
     return [name for name in _rates(config) if name in read]
 
 
-# New rows start this far from the mean of the old ones, in units of their spread, so that they differ.
-_JITTER = 0.1
+def counts_padding(model: Any) -> bool:
+    """Return whether padding on the left changes this model's output, unless it is given positions."""
+    return bool(_backbones(model))
+
+
+def count_positions_from_mask(model: Any) -> None:
+    """Make each row's first real token the position 0, in every call that gives no positions.
+
+    TRL pads prompts on the left, and passes no positions. A model with absolute ones, such as GPT-2, would
+    then be trained on other log-probabilities than those that it sampled from.
+    """
+    for backbone in _backbones(model):
+        backbone.register_forward_pre_hook(_with_positions, with_kwargs=True)
+
+
+def _backbones(model: Any) -> list[Any]:
+    """Return the layers that own a table of positions. OPT and its kin read the mask themselves."""
+    return [module for module in model.modules() if "wpe" in dict(module.named_children())]
+
+
+def _with_positions(_: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    mask = kwargs.get("attention_mask")
+    given = kwargs.get("position_ids") is not None or kwargs.get("past_key_values") is not None
+    if given or mask is None or mask.ndim != 2:
+        return args, kwargs
+    return args, kwargs | {"position_ids": (mask.long().cumsum(dim=1) - 1).clamp(min=0)}
 
 
 def extend_tokenizer(tokenizer: Any, tokens: Sequence[str]) -> list[str]:
-    """Add the tokens that it lacks, and return those."""
+    """Add those of `tokens` that the tokenizer lacks, and return them."""
     known = tokenizer.get_vocab() if tokens else {}
     missing = [token for token in tokens if token not in known]
     tokenizer.add_tokens([AddedToken(token, normalized=False, special=False) for token in missing])
@@ -68,15 +94,17 @@ def extend_tokenizer(tokenizer: Any, tokens: Sequence[str]) -> list[str]:
 
 
 def add_tokens(model: Any, tokenizer: Any, tokens: Sequence[str]) -> None:
+    """Add the missing `tokens` to the tokenizer, and give the model a row for each."""
     old = len(tokenizer)
-    if not (missing := extend_tokenizer(tokenizer, tokens)):
+    missing = extend_tokenizer(tokenizer, tokens)
+    if not missing:
         return
     # Many models have spare rows, which are used first.
     if len(tokenizer) > model.get_input_embeddings().num_embeddings:
         model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     ids = tokenizer.convert_tokens_to_ids(missing)
     with torch.no_grad():
-        for layer in _vocabulary_layers(model).values():
+        for layer in _untied_layers(model).values():
             spread, mean = torch.std_mean(layer.weight[:old].float(), dim=0)
             noise = torch.randn(len(ids), len(mean), device=mean.device)
             layer.weight[ids] = (mean + _JITTER * spread * noise).to(layer.weight.dtype)
@@ -85,22 +113,22 @@ def add_tokens(model: Any, tokenizer: Any, tokens: Sequence[str]) -> None:
 
 
 def lora_options(model: Any, tokenizer: Any, tokens: Sequence[str]) -> dict[str, Any]:
-    """What lets LoRA, which leaves embeddings alone, also train the rows of these tokens."""
+    """Return the `LoraConfig` options that also train the embeddings of `tokens`."""
     if not tokens:
         return {}
     ids = tokenizer.convert_tokens_to_ids(list(tokens))
-    return {"trainable_token_indices": dict.fromkeys(_vocabulary_layers(model), ids)}
+    return {"trainable_token_indices": dict.fromkeys(_untied_layers(model), ids)}
 
 
 def expose_bias(model: Any) -> None:
-    """TRL reads the output layer's weight and bias, and PEFT's wrapper for such rows hides the bias."""
+    """Let TRL read the output layer's bias, which PEFT's wrapper for trained token rows hides."""
     head = model.get_output_embeddings()
     if not hasattr(head, "bias"):
         vars(head)["bias"] = head.original_module.bias
 
 
-def _vocabulary_layers(model: Any) -> dict[str, Any]:
-    """The embedding by its name, and the output layer unless that has the same weights."""
+def _untied_layers(model: Any) -> dict[str, Any]:
+    """Return the embedding by its name, and the output layer unless that has the same weights."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     layers = [embedding] if head.weight is embedding.weight else [embedding, head]
-    return {name: module for name, module in model.named_modules() if any(module is own for own in layers)}
+    return {name: module for name, module in model.named_modules() if module in layers}

@@ -13,6 +13,32 @@ from ablate.store.runs import Checkpoint, RunFolder
 from ablate.store.study import Study
 from ablate.trainers.base import trainer_for
 
+_BUDGET_FREE_SCHEDULES = ("constant", "constant_with_warmup")
+
+
+def checkpoint_to_resume(study: Study, run: Run, present: Present) -> Checkpoint | None:
+    """Return the checkpoint to go on from, and leave it as the newest one in the run's folder."""
+    folder, steps = study.run_folder(run), run.steps or 0
+    resume = rewind(folder, steps)
+    reached = resume.step if resume else 0
+    records = Records(study.store)
+    for source in map(study.store.run, _shorter_runs(study, run, records, present)):
+        checkpoint = _latest_resumable(source, steps) if source.done else None
+        if checkpoint and checkpoint.step > reached:
+            records.extend(run.id, records.entries(source.path.name))
+            inherit(folder, source, checkpoint.step)
+            resume, reached = folder.checkpoint(checkpoint.step), checkpoint.step
+    if run.fork and reached < run.fork.step:
+        parent = study.store.run(run.fork.run)
+        checkpoint = _latest_resumable(parent, run.fork.step)
+        if not checkpoint or checkpoint.step != run.fork.step:
+            raise UserError(
+                f"step {run.fork.step} of {run.fork.arm} is gone or damaged; fork from another step"
+            )
+        inherit(folder, parent, checkpoint.step)
+        resume = folder.checkpoint(checkpoint.step)
+    return resume
+
 
 def rewind(folder: RunFolder, last_step: int) -> Checkpoint | None:
     """Drop all that lies beyond the newest checkpoint that training can go on from, and return that one."""
@@ -20,21 +46,16 @@ def rewind(folder: RunFolder, last_step: int) -> Checkpoint | None:
     found = None
     for checkpoint in reversed(folder.checkpoints()):
         if checkpoint.resumable or checkpoint.step == last_step:
-            if not (damage := checkpoint.damage()):
+            damage = checkpoint.damage()
+            if not damage:
                 found = checkpoint
                 break
             print(f"The checkpoint of step {checkpoint.step} is damaged ({damage}); going further back.")
         discard(checkpoint.path)
-    folder.write_metrics(
-        [record for record in folder.read_metrics() if found and record["step"] <= found.step]
-    )
+    kept = [record for record in folder.read_metrics() if found and record["step"] <= found.step]
+    folder.write_metrics(kept)
     folder.trajectories.drop_after(found.step if found else 0)
     return found
-
-
-def latest_whole(folder: RunFolder, at_most: int) -> Checkpoint | None:
-    candidates = (c for c in reversed(folder.checkpoints()) if c.step <= at_most and c.resumable)
-    return next((checkpoint for checkpoint in candidates if not checkpoint.damage()), None)
 
 
 def inherit(folder: RunFolder, source: RunFolder, step: int) -> None:
@@ -51,65 +72,41 @@ def inherit(folder: RunFolder, source: RunFolder, step: int) -> None:
 
 
 def record_numerics(folder: RunFolder, numerics: dict[str, Any], resume: Checkpoint | None) -> None:
-    """Note what the arithmetic depends on, and where a resume could not keep it."""
+    """Record what the arithmetic depends on, such as threads, and which of it a resume had to change."""
     made = folder.provenance() if resume else {}
     before, changes = made.get("numerics") or numerics, made.get("numerics_changed", [])
-    if resume and (keys := [key for key in numerics if numerics[key] != before.get(key)]):
+    keys = [key for key in numerics if numerics[key] != before.get(key)]
+    if resume and keys:
         print(f"Resuming with other {', '.join(keys)}: the result will differ from an unbroken run's.")
         changes = [*changes, {"step": resume.step, "keys": keys}]
     folder.add_provenance(numerics=numerics, numerics_changed=changes)
 
 
-_BUDGET_FREE_SCHEDULES = ("constant", "constant_with_warmup")
-
-
-def checkpoint_to_resume(study: Study, run: Run, present: Present) -> Checkpoint | None:
-    """Leave in the run's folder the checkpoint to go on from, and nothing later."""
-    folder, steps = study.run_folder(run), run.steps or 0
-    resume = rewind(folder, steps)
-    reached = resume.step if resume else 0
-    records = Records(study.store)
-    for source in map(study.store.run, _shorter_runs(study, run, records, present)):
-        if source.done and (checkpoint := latest_whole(source, steps)) and checkpoint.step > reached:
-            records.extend(run.id, records.entries(source.path.name))
-            inherit(folder, source, checkpoint.step)
-            resume, reached = folder.checkpoint(checkpoint.step), checkpoint.step
-    if run.fork and reached < run.fork.step:
-        parent = study.store.run(run.fork.run)
-        checkpoint = latest_whole(parent, run.fork.step)
-        if not checkpoint or checkpoint.step != run.fork.step:
-            raise UserError(
-                f"step {run.fork.step} of {run.fork.arm} is gone or damaged; fork from another step"
-            )
-        inherit(folder, parent, checkpoint.step)
-        resume = folder.checkpoint(checkpoint.step)
-    return resume
-
-
 def register_family(study: Study, run: Run) -> None:
-    """Offer a finished run to longer ones, unless a component has looked at where it ends."""
+    """Let longer runs go on from this finished one, unless a component has read where it ends."""
     if not study.run_folder(run).provenance().get("reads_budget"):
         for family in _families(study, run, Records(study.store)):
             study.store.remember(f"families/{family}", run.id, run.steps)
 
 
 def family_of(config: Config, settings: dict[str, Any], seed: int) -> str | None:
-    """An id for the runs whose settings differ in `max_steps` alone, if that decides only where they end."""
+    """Return an id for all runs that differ only in `max_steps`, or None if that changes earlier steps."""
     trl = config.train.trl
     constant = trl.get("lr_scheduler_type", "constant") in _BUDGET_FREE_SCHEDULES
-    if (
-        not constant
-        or 0 < trl.get("warmup_steps", 0) < 1
-        or config.curriculum.order_by
-        or not trainer_for(config).can.resume
-    ):
+    depends_on_end = not constant or 0 < trl.get("warmup_steps", 0) < 1 or config.curriculum.order_by
+    if depends_on_end or not trainer_for(config).can.resume:
         return None
     train = {key: value for key, value in settings["train"].items() if key != "max_steps"}
     return digest([settings | {"train": train}, seed])
 
 
+def _latest_resumable(folder: RunFolder, at_most: int) -> Checkpoint | None:
+    candidates = (c for c in reversed(folder.checkpoints()) if c.step <= at_most and c.resumable)
+    return next((checkpoint for checkpoint in candidates if not checkpoint.damage()), None)
+
+
 def _shorter_runs(study: Study, run: Run, records: Records, present: Present) -> list[str]:
-    """Those that today's code, files and variables would give again, the longest first."""
+    """Return the family's shorter runs that today's inputs would give again, the longest first."""
     wanted = records.read(run.id)
     if wanted and wanted.from_scratch:
         return []
@@ -131,7 +128,7 @@ def _shorter_runs(study: Study, run: Run, records: Records, present: Present) ->
 
 
 def _families(study: Study, run: Run, records: Records) -> list[str]:
-    """By its identity, under which runs without a record are found too, and by its record."""
+    """Return the run's family by its identity, which also finds runs without a record, and by its record."""
     record = records.read(run.id)
     by_identity = family_of(study.plan.config_of(run), study.plan.setup_of(run).identity, run.seed)
     return [family for family in (by_identity, record.family if record else None) if family]

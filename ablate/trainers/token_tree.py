@@ -6,7 +6,7 @@ A tree is laid out depth first in one row of the batch, a *lane*. A node attends
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ablate.rollout.backends.kv_decoder import shared_length
 
-IGNORED = -100
+IGNORED = -100  # the label of a position without a loss
 # A layer's products cost a token as much as attending to this many keys for each unit of its width.
 KEYS_PER_WIDTH = 6
 WORTHWHILE = 0.9  # of the plain cost; a given mask rules out the fastest attention kernels
@@ -33,12 +33,14 @@ Lane = list[tuple[_Row, int]]  # each row, and how many nodes it shares with the
 
 @dataclass(frozen=True)
 class Tree:
+    """The layout of a batch's rows as lanes."""
+
     lanes: list[Lane]
     width: int  # of the longest lane
 
     @classmethod
     def of(cls, ids: Tensor, mask: Tensor, completion_width: int, model_width: int | None) -> "Tree | None":
-        """The cheapest layout of TRL's padded rows. With `model_width`, None unless it beats those rows."""
+        """Return the cheapest layout of TRL's padded rows. With `model_width`, None unless it beats them."""
         prompt_lengths = mask[:, :-completion_width].sum(1).tolist()
         padded = zip(ids.cpu().numpy(), mask.bool().cpu().numpy(), prompt_lengths, strict=True)
         rows = [_Row(number, row[real].tolist(), length) for number, (row, real, length) in enumerate(padded)]
@@ -55,7 +57,7 @@ class Tree:
         return best if model_width is None or cost(best) < WORTHWHILE * plain else None
 
     def log_probs(self, model: Any, wanted: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Log-probabilities and entropies for the completion tokens that `wanted` marks; 0 for the others."""
+        """Return log-probabilities and entropies of the completion tokens that `wanted` marks, else 0."""
         shape = (len(self.lanes), self.width)
         ids, positions, labels = np.zeros(shape, int), np.zeros(shape, int), np.full(shape, IGNORED)
         last_descendant = np.tile(np.arange(self.width), (shape[0], 1))
@@ -66,10 +68,8 @@ class Tree:
                 tokens = np.array(row.tokens)
                 new = np.arange(size, size + len(tokens) - 1 - shared)
                 path, size = np.concatenate([path[:shared], new]), size + len(new)
-                ids[lane_number, new], positions[lane_number, new] = (
-                    tokens[shared:-1],
-                    range(shared, len(path)),
-                )
+                ids[lane_number, new] = tokens[shared:-1]
+                positions[lane_number, new] = range(shared, len(path))
                 last_descendant[lane_number, path] = size - 1
                 columns = marks[row.number].nonzero()[0]
                 scored = path[row.prompt_length - 1 + columns]
@@ -97,10 +97,8 @@ class Tree:
 
 
 def _lane(rows: Sequence[_Row]) -> Lane:
-    before = [[], *(row.tokens for row in rows)]
-    return [
-        (row, max(0, shared_length(row.tokens, other) - 1)) for row, other in zip(rows, before, strict=False)
-    ]
+    shared = [max(0, shared_length(before.tokens, row.tokens) - 1) for before, row in pairwise(rows)]
+    return list(zip(rows, [0, *shared], strict=True))
 
 
 def _size(lane: Lane) -> int:

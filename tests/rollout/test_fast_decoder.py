@@ -6,12 +6,12 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from ablate.rollout import fast_paths
+from ablate.rollout import runtime
 from ablate.rollout.backends import kv_decoder, kv_forward
 from ablate.rollout.backends.base import NonFiniteOutput, TurnRequest
 from ablate.rollout.backends.generate import InProcessBackend
-from ablate.rollout.backends.kv_decoder import sampling_backend
 from ablate.rollout.backends.sampling import chooser
+from ablate.rollout.backends.selection import sampling_backend
 from tests.tiny_models import build_model, byte_codec
 
 CODEC, GREEDY = byte_codec(), {"temperature": 0}
@@ -126,9 +126,9 @@ def test_a_stop_string_is_seen_at_the_token_that_completes_it(stop):
 
 def test_onednn_gives_the_same_logits_and_gradients(monkeypatch, require):
     require(torch.backends.mkldnn.is_available(), "this build of torch has no oneDNN")
-    monkeypatch.setattr(fast_paths, "LARGE", 1)
+    monkeypatch.setattr(runtime, "LARGE_LAYER", 1)
     plain, fast, ids = build_model("qwen2"), build_model("qwen2"), torch.arange(40).view(2, -1)
-    fast_paths.use_onednn(fast)
+    runtime.Machine("cpu", "fp32", frozenset({"onednn"})).prepare(fast)
     assert type(fast.lm_head) is not type(plain.lm_head)
     found = []
     for model in (plain, fast):

@@ -17,7 +17,7 @@ from ablate.rollout.policy import Policy
 from ablate.spec import usercode
 from ablate.tasks.loading import build_task, with_task_schema
 from ablate.tasks.scorer import Scorer
-from ablate.trainers.tiny import TEMPLATE
+from ablate.trainers.start_policy import TEMPLATE
 from ablate.trainers.trl.grpo import EpisodeTrainer
 from tests.jobs import execute
 from tests.tiny_models import build_model, byte_codec, save_model

@@ -11,13 +11,12 @@ from peft import AutoPeftModelForCausalLM, IA3Config, LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, set_seed
 
-from ablate.evaluate.backends import whole_model
 from ablate.rollout.adapters import merged
 from ablate.rollout.policy import Policy
 from ablate.spec.config import Config
 from ablate.spec.errors import UserError
 from ablate.store.weights import load_whole
-from ablate.trainers.trl.checkpointing import KeepingTrainer
+from ablate.trainers.trl.grpo import EpisodeTrainer
 from tests.jobs import execute
 from tests.project import weights
 from tests.tiny_models import build_model, byte_codec, checked, save_model
@@ -77,7 +76,7 @@ def test_an_adapter_loaded_or_merged_gives_pefts_logits(tmp_path, kind, tied):
     torch.testing.assert_close(logits(AutoPeftModelForCausalLM.from_pretrained(adapter)), expected)
     policy = policy_of(base, adapter)
     torch.testing.assert_close(logits(policy.load_model(torch.float32)), expected)
-    served = AutoModelForCausalLM.from_pretrained(whole_model(policy, tmp_path / "merged"))
+    served = AutoModelForCausalLM.from_pretrained(policy.whole_model(tmp_path / "merged"))
     torch.testing.assert_close(logits(served), expected, atol=1e-4, rtol=0)
     shares = served.get_input_embeddings().weight is served.get_output_embeddings().weight
     assert (
@@ -103,13 +102,13 @@ def test_an_adapter_loaded_or_merged_gives_pefts_logits(tmp_path, kind, tied):
 def test_a_checkpoint_gives_the_logits_of_the_model_that_was_trained(project, monkeypatch, kind, tied):
     base, adapter = save_model(project.path / "base", tie_word_embeddings=tied), project.path / "adapter"
     start = logits(save_adapter(base, adapter, **ADAPTERS[kind]))
-    trained, save = [], KeepingTrainer._save_checkpoint
+    trained, save = [], EpisodeTrainer._save_checkpoint
 
     def recording(trainer, *arguments):
         trained.append(logits(trainer.model))
         save(trainer, *arguments)
 
-    monkeypatch.setattr(KeepingTrainer, "_save_checkpoint", recording)
+    monkeypatch.setattr(EpisodeTrainer, "_save_checkpoint", recording)
     project.write("rewards.py", VARIED)
     (run,) = execute(project.plan(*SHORT, f"model={adapter}", "train.trl.beta=0.1"))
     assert run.read_metrics()[0]["kl"] == pytest.approx(0, abs=1e-8)

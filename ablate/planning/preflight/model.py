@@ -13,7 +13,6 @@ from ablate.spec.reader import Row
 from ablate.store.files import try_json
 from ablate.store.hub import has_weights
 from ablate.tasks.base import Task
-from ablate.trainers.positions import counts_padding
 
 __all__ = ["Sources", "check_model"]
 
@@ -33,6 +32,8 @@ def check_model(
         found += _check_router_loss(config, model)
         if model is not None:
             found += _check_trainable(config, model)
+            from ablate.trainers.model_setup import counts_padding
+
             if counts_padding(model):
                 reason = "padding does not move the model's absolute positions"
                 found.append(Trait(name="positions_from_mask", stages=["train"], reason=reason))

@@ -31,7 +31,7 @@ from ablate.tasks.base import Task
 from ablate.tasks.data_checks import data_warnings, traits_of
 from ablate.tasks.loading import benchmarks, build_task, built_in_class, with_task_schema
 from ablate.tasks.scorer import Scorer
-from ablate.trainers.demonstrations import demonstrated_episodes
+from ablate.trainers.start_policy import demonstrated_episodes
 from ablate.trainers.trl.fields import check_fields
 
 

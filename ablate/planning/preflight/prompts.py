@@ -17,7 +17,7 @@ from ablate.spec.plan import Notice, Stage, Trait
 from ablate.spec.reader import Row
 from ablate.tasks.base import Task
 from ablate.tasks.episode import Message, Prompt
-from ablate.trainers.demonstrations import demonstrated_episodes
+from ablate.trainers.start_policy import build_codec, demonstrated_episodes
 
 Sources = dict[str, list[Row]]
 
@@ -78,8 +78,6 @@ def _fit_scratch_model(config: Config, task: Task, prompts: Sequence[Prompt]) ->
 
 def _codec(config: Config, task: Task, train_rows: Sequence[Row]) -> Codec:
     if config.model.scratch:
-        from ablate.trainers.tiny import build_codec
-
         words = [*task.words, *task.new_tokens]
         return build_codec(demonstrated_episodes(task, train_rows, config), config, words)
 

@@ -5,7 +5,6 @@ from one turn to the next, and a row that has finished leaves the batch.
 """
 
 from collections.abc import Collection, Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,19 +12,22 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ablate.rollout.backends.base import Backend, TurnRequest, without_dropout
-from ablate.rollout.backends.generate import InProcessBackend
-from ablate.rollout.backends.kv_forward import LEAN_MODEL_TYPES, Forward, LeanForward, OwnForward, RowCache
-from ablate.rollout.backends.sampling import Choose, chooser, streams_of
+from ablate.rollout.backends.kv_forward import Forward, RowCache
+from ablate.rollout.backends.sampling import Choose, streams_of
 from ablate.rollout.codec import Codec
-from ablate.rollout.fast_paths import probe_rows, reach, serves
+from ablate.rollout.fast_paths import reach
 
 PREFILL_TOKENS = 4096  # in one pass, which bounds its activations and its mask
 PADDING_TOKENS = 256  # more padding than this costs more than another pass
 SHARED_OPENING = 16  # a shorter one is not worth a pass of its own
 SPARE_COLUMNS = 24
+# cuDNN's attention makes a plan for each new shape, and here nearly every token brings one.
+_ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Decoder:
+    """Samples a batch of turns token by token, and keeps the cache for the next turn."""
+
     def __init__(self, forward: Forward, codec: Codec, choose: Choose, device: torch.device) -> None:
         self._forward, self._codec, self._choose, self._device = forward, codec, choose, device
         self._cache = RowCache(device)
@@ -68,9 +70,8 @@ class Decoder:
         known = [self._continued(row) for row in distinct]
         if not any(length for _, length in known):
             self._cache = RowCache(self._device)
-            opening = distinct[0][
-                : min(shared_length(min(distinct), max(distinct)), *(len(row) - 1 for row in distinct))
-            ]
+            shared = shared_length(min(distinct), max(distinct))
+            opening = distinct[0][: min(shared, min(map(len, distinct)) - 1)]
             if len(distinct) > 1 and len(opening) >= SHARED_OPENING:
                 self._cache.select([0], len(opening) + 1)
                 self._prefill(0, [opening], [0])
@@ -88,7 +89,7 @@ class Decoder:
         self._held = [list(row) for row in rows]
 
     def _continued(self, row: list[int]) -> tuple[int, int]:
-        """The cache's row whose turn `row` goes on from, and how many tokens that spares.
+        """Return the cache's row whose turn `row` goes on from, and how many tokens that spares.
 
         Other overlaps go unused, so that a batch's numbers do not depend on which batch came before it.
         """
@@ -105,9 +106,8 @@ class Decoder:
         begin, end = self._tensor([starts, ends]).unsqueeze(-1)
         # Padding all lands on the column after a row's end, which its next token overwrites.
         positions = torch.minimum(begin + torch.arange(width, device=self._device), end)
-        for part, places in zip(
-            ids.split(PREFILL_TOKENS, 1), positions.split(PREFILL_TOKENS, 1), strict=True
-        ):
+        parts = zip(ids.split(PREFILL_TOKENS, 1), positions.split(PREFILL_TOKENS, 1), strict=True)
+        for part, places in parts:
             mask = self._cache.aim(first_row, places, int(places.max()) + 1)
             self._forward(part, places, mask, self._cache, False)
 
@@ -115,51 +115,9 @@ class Decoder:
         return torch.tensor(rows, device=self._device)
 
 
-def shared_length(one: Sequence[int], other: Sequence[int]) -> int:
-    """How many tokens two rows begin with alike."""
-    pairs = enumerate(zip(one, other, strict=False))
-    return next((place for place, (own, theirs) in pairs if own != theirs), min(len(one), len(other)))
+class CachingBackend:
+    """Feeds `decoder` with batches of similar lengths. Rows beyond the model's window go to `plain`."""
 
-
-def _alike(lengths: list[int]) -> Iterator[tuple[int, int]]:
-    """Ranges of falling `lengths` that one pass can hold with little padding."""
-    first = 0
-    while first < len(lengths) and (width := lengths[first]):
-        end, padding = first + 1, 0
-        while end < len(lengths) and (end + 1 - first) * width <= PREFILL_TOKENS:
-            if (padding := padding + width - lengths[end]) > PADDING_TOKENS:
-                break
-            end += 1
-        yield first, end
-        first = end
-
-
-_OWN_SETTINGS = ("temperature", "top_k", "top_p", "min_p")
-# cuDNN's attention makes a plan for each new shape, and here nearly every token brings one.
-_ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-
-
-def sampling_backend(
-    model: Any, codec: Codec, sampling: dict[str, Any], batch_size: int, fast: Collection[str]
-) -> Backend:
-    """`sampling` holds fields of `GenerationConfig`. Those that the decoder lacks are left to `generate`."""
-    plain = InProcessBackend(model, codec, sampling, batch_size)
-    asked = {
-        name: value for name, value in sampling.items() if name not in _OWN_SETTINGS and value is not None
-    }
-    if "prefix_cache" not in fast or asked not in ({}, {"repetition_penalty": 1}):
-        return plain
-    forwards: dict[str, type[LeanForward | OwnForward]] = {"prefix_cache": OwnForward}
-    if "lean_forward" in fast and model.config.model_type in LEAN_MODEL_TYPES:
-        forwards = {"lean_forward": LeanForward} | forwards
-    for switch, kind in forwards.items():
-        if serves(model, switch, partial(_probe, model, kind), partial(_expected, model)):
-            decoder = Decoder(kind(model), codec, chooser(sampling), model.device)
-            return _CachingBackend(model, decoder, plain, batch_size)
-    return plain
-
-
-class _CachingBackend:
     def __init__(self, model: Any, decoder: Decoder, plain: Backend, batch_size: int) -> None:
         self._model, self._decoder, self._plain, self._batch_size = model, decoder, plain, batch_size
         self._reach, self._device_type = reach(model), model.device.type
@@ -181,18 +139,21 @@ class _CachingBackend:
         return [turns[number] for number in range(len(requests))]
 
 
-def _expected(model: Any) -> torch.Tensor:
-    ids = probe_rows(model)
-    return model(input_ids=ids, use_cache=False).logits[[0, 1], [-1, -3]].float().log_softmax(-1)
+def shared_length(one: Sequence[int], other: Sequence[int]) -> int:
+    """Return the length of the opening that two rows share."""
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((place for place, (own, theirs) in pairs if own != theirs), min(len(one), len(other)))
 
 
-def _probe(model: Any, kind: type[LeanForward | OwnForward]) -> torch.Tensor:
-    """Rows of different lengths, the second with leftovers behind its end."""
-    forward: Forward = kind(model)
-    ids, cache = probe_rows(model), RowCache(model.device)
-    width = ids.shape[1]
-    cache.select([0, 0], width)
-    before = torch.arange(width - 1, device=model.device).expand(2, -1)
-    forward(ids[:, :-1], before, cache.aim(0, before, width - 1), cache, False)
-    last = ids.new_tensor([[width - 1], [width - 3]])
-    return forward(ids.gather(1, last), last, cache.aim(0, last, width), cache, True).float().log_softmax(-1)
+def _alike(lengths: list[int]) -> Iterator[tuple[int, int]]:
+    """Yield ranges of falling `lengths` that one pass can hold with little padding."""
+    first = 0
+    while first < len(lengths) and lengths[first]:
+        width, end, padding = lengths[first], first + 1, 0
+        while end < len(lengths) and (end + 1 - first) * width <= PREFILL_TOKENS:
+            padding += width - lengths[end]
+            if padding > PADDING_TOKENS:
+                break
+            end += 1
+        yield first, end
+        first = end

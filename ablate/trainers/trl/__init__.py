@@ -15,7 +15,7 @@ class TrlTrainer:
     def train(self, run: Training) -> None:
         from ablate.trainers.trl import grpo
 
-        grpo.train(run.config, run.scorer(), run.start, run.folder, run.resume, run.hub_base)
+        grpo.train(run)
 
 
 TRAINER: Trainer = TrlTrainer()

@@ -1,20 +1,138 @@
-"""Spares the CPU the vocabulary projection at positions that have no loss."""
+"""All that ablate uses of the private parts of TRL and of transformers' `Trainer`.
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+Check this list when either library is upgraded. A test holds that it is complete, that each name still
+exists, and that no other module uses one.
 
+| Name | What it is used for |
+|---|---|
+| `_generate_and_score_completions` | To take the rollouts and advantages from ablate. |
+| `_calculate_rewards` | To score episodes, where TRL would score texts. |
+| `_last_loaded_step` | To keep TRL from sending vLLM the same weights twice. |
+| `_logs`, `_log_metric`, `_log_completion_extra` | To add to TRL's log. |
+| `_prepare_inputs`, `_buffered_inputs`, `_step` | To choose the rows of each micro-batch. |
+| `_get_per_token_logps_and_entropies` | To compute a shared prompt once. |
+| `_load_optimizer_and_scheduler`, `_last_lr` | To let a fork change its learning rate. |
+| `_get_output_dir`, `_load_from_checkpoint` | To stage a checkpoint, and to load every tensor of one. |
+| `_original_object_hash` | To save a generation config as it was given. |
+| `_use_triton` | To skip the output layer at positions without a loss, on a CPU too. |
+| `create_model_from_path` | To load the reference model as the policy was loaded. |
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import trl.trainer.grpo_trainer
 import trl.trainer.utils
+from torch import Tensor
+from trl import GRPOTrainer
+
+Batch = dict[str, Any]  # TRL's padded tensors, by name
 
 
-@contextmanager
-def labelled_positions_only() -> Iterator[None]:
-    """TRL skips prompts and padding only on GPUs, for the sake of devices that compile for each shape.
+class HookedGRPOTrainer(GRPOTrainer):
+    """`GRPOTrainer` with four public hooks in place of its private ones. They are called in this order."""
 
-    The same test picks its kernel, but through another module's name for it, which stays as it is.
+    def rollouts(self) -> tuple[list[str], dict[str, Any]]:
+        """Play this process's episodes. Return the prompts and a result of TRL's `rollout_func`."""
+        raise NotImplementedError
+
+    def rewards_and_advantages(self) -> tuple[Sequence[float | None], Sequence[float]]:
+        """Score the latest `rollouts`, and return the values of all processes."""
+        raise NotImplementedError
+
+    def micro_batches(self, batch: Batch) -> list[Batch] | None:
+        """Split a batch that is still in the order of its groups. None leaves that to TRL."""
+        raise NotImplementedError
+
+    def log_probs(self, model: Any, ids: Tensor, mask: Tensor, width: int, *args: Any, **options: Any) -> Any:
+        """Return the log-probabilities of the last `width` tokens, their entropies, and any router loss."""
+        return super()._get_per_token_logps_and_entropies(model, ids, mask, width, *args, **options)
+
+    def __init__(self, **arguments: Any) -> None:
+        # TRL insists on a reward function, though only its own `_calculate_rewards` would call it.
+        super().__init__(reward_funcs=lambda: None, rollout_func=lambda *_: self._played, **arguments)
+        self.reward_func_names = ["total"]
+        self.mask_truncated_completions = False  # TRL takes a turn that ends in a stop string for truncated
+        self.reward_loggers = {"log_metric": self._log_metric, "log_extra": self._log_completion_extra}
+        self._unsplit_batch: Batch | None = None
+
+    def _prepare_inputs(self, placeholders: Any) -> Any:
+        inputs = super()._prepare_inputs(placeholders)  # it makes a new batch when the last is used up
+        batch, self._unsplit_batch = self._unsplit_batch, None
+        parts = None if batch is None else self.micro_batches(batch)
+        if parts is None:
+            return inputs
+        self._buffered_inputs = parts
+        return parts[self._step % len(parts)]
+
+    def _generate_and_score_completions(self, placeholders: Any) -> Batch:
+        prompts, self._played = self.rollouts()
+        self._last_loaded_step = self.state.global_step  # `rollouts` has sent vLLM the weights
+        batch = super()._generate_and_score_completions([{"prompt": prompt} for prompt in prompts])
+        self._logs["advantages"].extend(self._advantages)  # it holds one batch, so TRL's own drop out
+        by_process = batch["advantages"].new_tensor(self._advantages).view(-1, len(prompts))
+        self._unsplit_batch = batch | {"advantages": by_process[self.accelerator.process_index]}
+        return dict(self._unsplit_batch)
+
+    def _calculate_rewards(self, *_: Any) -> Tensor:
+        rewards, self._advantages = self.rewards_and_advantages()
+        column = [[math.nan if reward is None else reward] for reward in rewards]
+        return torch.tensor(column, dtype=torch.float32, device=self.accelerator.device)
+
+    def _get_per_token_logps_and_entropies(self, *args: Any, **options: Any) -> Any:
+        return self.log_probs(*args, **options)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """Take the moments from the checkpoint, and the rates from the config, which a fork may change."""
+        if checkpoint is None:
+            return
+        scheduler = getattr(self.lr_scheduler, "scheduler", self.lr_scheduler)
+        wanted = [{k: v for k, v in group.items() if k != "params"} for group in self.optimizer.param_groups]
+        super()._load_optimizer_and_scheduler(checkpoint)
+        if isinstance(scheduler, torch.optim.lr_scheduler.LambdaLR):
+            groups = self.optimizer.param_groups
+            scheduler.base_lrs = [settings["initial_lr"] for settings in wanted]
+            for group, settings, rate in zip(groups, wanted, scheduler.lr_lambdas, strict=True):
+                group.update(settings, lr=settings["initial_lr"] * rate(scheduler.last_epoch))
+            scheduler._last_lr = [group["lr"] for group in groups]
+
+
+def redirect_checkpoints(trainer: Any, staging: Path, load: Callable[[Any, Path], None]) -> None:
+    """Make `trainer` save its checkpoints below `staging`, and resume with `load(model, checkpoint)`."""
+    trainer._get_output_dir = lambda trial: str(staging)
+    trainer.create_model_card = lambda **_: None  # TRL would write one at every save
+    if not trainer.is_fsdp_enabled:
+        trainer._load_from_checkpoint = lambda checkpoint: load(trainer.model, Path(checkpoint))
+
+
+def keep_generation_config(model: Any) -> None:
+    """Let the model's `generation_config.json` be saved as it was given.
+
+    transformers saves one with idle settings, such as a temperature without `do_sample`, only if it is as it
+    was loaded, and the trainer has put the tokenizer's pad token into it.
+    """
+    settings = model.generation_config
+    settings._original_object_hash = hash(settings)
+
+
+def labelled_positions_only() -> AbstractContextManager[Any]:
+    """Return a context in which a CPU skips the output layer at positions without a loss.
+
+    TRL does so only on GPUs, for the sake of devices that compile for each shape. The same test picks its
+    kernel, but through another module's name for it, which stays as it is.
     """
     original = trl.trainer.utils._use_triton
-    trl.trainer.utils._use_triton = lambda device: device.type == "cpu" or original(device)
-    try:
-        yield
-    finally:
-        trl.trainer.utils._use_triton = original
+    return patch.object(trl.trainer.utils, "_use_triton", lambda d: d.type == "cpu" or original(d))
+
+
+def reference_loaded_by(load: Callable[..., Any]) -> AbstractContextManager[Any]:
+    """Return a context in which a new `GRPOTrainer` gets its reference model from `load(**options)`.
+
+    TRL would take the class that the config names, which may have another head, and check no tensor.
+    """
+    return patch.object(trl.trainer.grpo_trainer, "create_model_from_path", lambda _, **kw: load(**kw))

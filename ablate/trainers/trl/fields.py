@@ -31,22 +31,11 @@ HONOURED = frozenset(
         *["sapo_temperature_neg", "sapo_temperature_pos"],
         *["vespo_k_pos", "vespo_lambda_pos", "vespo_k_neg", "vespo_lambda_neg"],
         *["entropy_coef", "use_adaptive_entropy", "entropy_coef_min", "entropy_coef_max"],
-        *[
-            "entropy_coef_delta",
-            "entropy_target",
-            "sync_ref_model",
-            "ref_model_mixup_alpha",
-            "ref_model_sync_steps",
-        ],
+        *["entropy_coef_delta", "entropy_target"],
+        *["sync_ref_model", "ref_model_mixup_alpha", "ref_model_sync_steps"],
         # The optimizer
-        *[
-            "lr_scheduler_type",
-            "lr_scheduler_kwargs",
-            "warmup_steps",
-            "optim",
-            "optim_args",
-            "optim_target_modules",
-        ],
+        *["lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps"],
+        *["optim", "optim_args", "optim_target_modules"],
         *["weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm"],
         # Numerics, memory and speed
         *["disable_dropout", "cast_lm_head_to_fp32", "tf32", "full_determinism", "pad_to_multiple_of"],
@@ -91,7 +80,7 @@ _REFUSALS = {
 
 LOSS_TYPES = ("grpo", "dapo", "dr_grpo", "bnpo", "cispo", "sapo", "luspo", "vespo")
 # TRL finds out that these are wrong only in the first step.
-_CHOICES: dict[str, tuple[Any, ...]] = {
+_CHOICES = {
     "loss_type": LOSS_TYPES,
     "importance_sampling_level": ("token", "sequence"),
     "multi_objective_aggregation": ("sum_then_normalize", "normalize_then_sum"),
@@ -104,7 +93,7 @@ _LOOP_OWNED = (
 
 
 def check_fields(trl: Fields) -> None:
-    """Refuse what would fail, or be ignored, once training starts."""
+    """Raise `UserError` for a field of `train.trl` that would fail, or be ignored, once training starts."""
     from transformers import GenerationConfig
     from trl import GRPOConfig
 
@@ -122,10 +111,9 @@ def check_fields(trl: Fields) -> None:
         if name in _LOOP_OWNED or not hasattr(GenerationConfig(), name):
             raise UserError(f"train.trl.generation_kwargs.{name} is refused: it is no sampling setting")
     for field in ("activation_checkpointing_kwargs", "gradient_checkpointing_kwargs"):
-        if name := next(
-            (name for name in ("every_n_layers", "offload") if name in (trl.get(field) or {})), ""
-        ):
-            raise UserError(f"train.trl.{field}.{name} is refused: TRL drops it after the first rollout")
+        for name in ("every_n_layers", "offload"):
+            if name in (trl.get(field) or {}):
+                raise UserError(f"train.trl.{field}.{name} is refused: TRL drops it after the first rollout")
     if trl.get("use_vllm"):
         _check_vllm(trl)
     if trl.get("sync_ref_model") and not trl.get("beta"):
@@ -155,8 +143,9 @@ def _check_schedule(trl: Fields) -> None:
 
 
 def _check_vllm(trl: Fields) -> None:
-    if name := next((name for name in ("generation_kwargs", "cache_implementation") if trl.get(name)), None):
-        raise UserError(f"train.trl.{name} is a setting of transformers' generate; drop it or use_vllm")
+    for name in ("generation_kwargs", "cache_implementation"):
+        if trl.get(name):
+            raise UserError(f"train.trl.{name} is a setting of transformers' generate; drop it or use_vllm")
     filters = trl.get("top_p", 1) < 1 or trl.get("top_k") or trl.get("min_p")
     if filters and trl.get("vllm_importance_sampling_correction", True):
         raise UserError(
@@ -174,14 +163,11 @@ def _closest(name: str) -> str:
 def _check_value(name: str, value: Any, annotation: Any) -> None:
     if name in _CHOICES:
         if value not in _CHOICES[name]:
-            options = [choice for choice in _CHOICES[name] if isinstance(choice, str)]
-            raise UserError(f"train.trl.{name}={value}: {suggest(str(value), options)}")
+            raise UserError(f"train.trl.{name}={value}: {suggest(str(value), _CHOICES[name])}")
         return
     try:
         TypeAdapter(annotation).validate_python(value, strict=True)
     except ValidationError:
         kinds = typing.get_args(annotation) or [annotation]
-        expected = " or ".join(getattr(kind, "__name__", str(kind)) for kind in kinds)
-        raise UserError(
-            f"train.trl.{name}={value}: expected {expected.replace('NoneType', 'null')}"
-        ) from None
+        expected = " or ".join(getattr(k, "__name__", str(k)) for k in kinds).replace("NoneType", "null")
+        raise UserError(f"train.trl.{name}={value}: expected {expected}") from None

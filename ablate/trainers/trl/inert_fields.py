@@ -44,6 +44,7 @@ _SPEED_ONLY = (
 
 
 def idle_trl_fields(config: Config) -> Iterator[Inert]:
+    """Yield the fields that would have no effect under this config, whether or not they are set."""
     trl = config.train.trl
     yield from _of_ratio(trl)
     yield from _of_optimizer(trl)
@@ -74,7 +75,7 @@ def idle_trl_fields(config: Config) -> Iterator[Inert]:
 
 
 def speed_only_fields(config: Config) -> Iterator[Inert]:
-    """These are fine to set. Swept, they give arms that differ by rounding at most."""
+    """Yield the fields that are fine to set, but that give arms differing only by rounding when swept."""
     yield _fields(*_SPEED_ONLY), "on the objective, only on speed, memory and rounding; give it one value"
     yield _fields("log_*", "num_completions_to_print"), "on training, only on the log; give it one value"
     if config.train.precision in ("auto", "fp32"):
@@ -84,7 +85,7 @@ def speed_only_fields(config: Config) -> Iterator[Inert]:
 
 
 def _of_ratio(trl: Fields) -> Iterator[Inert]:
-    """The losses differ in what they do as the policy moves away from the one that sampled."""
+    """Yield the idle fields that act on the ratio between the policy and the one that sampled."""
     loss = trl.get("loss_type", "dapo")
     if loss not in _CLIPPED_LOSSES:
         keys = ["train.trl.epsilon", "train.trl.delta"]
@@ -93,10 +94,8 @@ def _of_ratio(trl: Fields) -> Iterator[Inert]:
         yield keys, f"under loss_type={loss}, which does not read it; it counts under dapo or grpo"
     by_sequence = trl.get("importance_sampling_level") == "sequence"
     if by_sequence and loss == "vespo":
-        yield (
-            _fields("importance_sampling_level"),
-            "under loss_type=vespo, which weighs whole sequences anyway",
-        )
+        cause = "under loss_type=vespo, which weighs whole sequences anyway"
+        yield _fields("importance_sampling_level"), cause
     if trl.get("num_iterations", 1) > 1:
         return
 
@@ -133,9 +132,10 @@ def _of_optimizer(trl: Fields) -> Iterator[Inert]:
     if not optim.startswith(("galore", "apollo")):
         yield _fields("optim_target_modules"), "without a GaLore or APOLLO optimizer as train.trl.optim"
     given = [part.partition("=")[0].strip() for part in (trl.get("optim_args") or "").split(",") if part]
+    unread = [name for name in given if name not in _OPTIM_ARGS.get(optim, given)]
     if optim in _WITHOUT_OPTIM_ARGS:
         yield _fields("optim_args"), f"with optim={optim}, which takes none; sgd, adagrad and rmsprop do"
-    elif unread := [name for name in given if name not in _OPTIM_ARGS.get(optim, given)]:
+    elif unread:
         known = ", ".join(_OPTIM_ARGS[optim])
         yield _fields("optim_args"), f"through {unread[0]}, since optim={optim} takes only {known}"
 

@@ -1,41 +1,26 @@
 """The KL's reference model: loading it, its place in checkpoints, and syncing it with a LoRA policy."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
-import trl.trainer.grpo_trainer
 from transformers import TrainerCallback
 from transformers.integrations import is_deepspeed_zero3_enabled
 from trl.trainer.callbacks import SyncRefModelCallback
 
 from ablate.rollout.policy import Policy
-from ablate.trainers.positions import count_positions_from_mask
+from ablate.trainers.model_setup import count_positions_from_mask
 
 FILE = "reference.pt"
 REFERENCE = "ref"  # the adapter that TRL scores the KL with, and that checkpoints hold beside the policy
 
 
-@contextmanager
-def reference_from(start: Policy) -> Iterator[None]:
-    """Make a `GRPOTrainer` that is built here load its reference as the policy was loaded.
-
-    TRL would take the class that the config names, which may have another head, and check no tensor.
-    """
-
-    def load(_path: str, **options: Any) -> Any:
-        model = start.load_model(**options)
-        count_positions_from_mask(model)
-        return model
-
-    original = trl.trainer.grpo_trainer.create_model_from_path
-    trl.trainer.grpo_trainer.create_model_from_path = load
-    try:
-        yield
-    finally:
-        trl.trainer.grpo_trainer.create_model_from_path = original
+def load_reference_model(start: Policy, **options: Any) -> Any:
+    """Return the start policy as the reference of a run that trains all weights."""
+    model = start.load_model(**options)
+    count_positions_from_mask(model)
+    return model
 
 
 def anchor_reference(model: Any) -> None:
@@ -75,25 +60,26 @@ def _weights(model: Any, adapter: str) -> Any:
 
 
 def save_reference(model: Any, checkpoint: Path, writes: bool) -> None:
-    """Every process calls this, since each may hold a shard, and one of them `writes`."""
-    weights: dict[str, Any] = {}
+    """Save a synced reference model. Every process calls this, since each may hold a shard; one `writes`."""
+    weights = {}
     for name, weight in model.named_parameters():
-        with _whole(weight):
-            weights |= {name: weight.detach().to("cpu", copy=True)} if writes else {}
+        with _gathered(weight):
+            if writes:
+                weights[name] = weight.detach().to("cpu", copy=True)
     if writes:
         torch.save(weights, checkpoint / FILE)
 
 
 def load_reference(model: Any, checkpoint: Path) -> None:
-    """A fork that only now begins to sync has nothing to load."""
+    """Load what `save_reference` saved. A fork that only now begins to sync has nothing to load."""
     if (checkpoint / FILE).exists():
         weights = torch.load(checkpoint / FILE, weights_only=True, mmap=True)
         for name, weight in model.named_parameters():
-            with _whole(weight, modifier_rank=0):
+            with _gathered(weight, modifier_rank=0):
                 weight.data.copy_(weights[name])
 
 
-def _whole(weight: Any, modifier_rank: int | None = None) -> AbstractContextManager[Any]:
+def _gathered(weight: Any, modifier_rank: int | None = None) -> AbstractContextManager[Any]:
     if not is_deepspeed_zero3_enabled():
         return nullcontext()
     from deepspeed import zero

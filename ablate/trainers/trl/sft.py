@@ -1,4 +1,4 @@
-"""Supervised training on a task's demonstrations. It always gives a whole model."""
+"""The warm start: supervised training on a task's demonstrations."""
 
 import math
 from typing import Any
@@ -19,26 +19,20 @@ from ablate.store.files import discard, replacing
 from ablate.store.runs import RunFolder
 from ablate.tasks.base import Task
 from ablate.tasks.episode import Episode
-from ablate.trainers import model_setup, tiny
+from ablate.trainers import model_setup
 from ablate.trainers.batches import default_micro_batch
-from ablate.trainers.demonstrations import demonstrated_episodes
 from ablate.trainers.resume import record_numerics, rewind
-from ablate.trainers.trl.checkpointing import (
-    Keeping,
-    KeepingTrainer,
-    keep_generation_config,
-    trainer_arguments,
-)
+from ablate.trainers.start_policy import build_codec, build_model, demonstrated_episodes
+from ablate.trainers.token_tree import IGNORED
+from ablate.trainers.trl.checkpointing import Checkpointer, trainer_arguments
+from ablate.trainers.trl.compat import keep_generation_config
+from ablate.trainers.trl.step_log import StepLog
 
 SAVE_STEPS = 100
-IGNORED = -100
-
-
-class _WarmStartTrainer(KeepingTrainer, SFTTrainer):
-    pass
 
 
 def warm_start(config: Config, task: Task, folder: RunFolder) -> None:
+    """Make the start policy in `folder.final`, always as a whole model. An interrupted one goes on."""
     recorded = (folder.provenance().get("numerics") or {}) if folder.checkpoints() else {}
     settings, machine = config.warm_start, Machine.choose(config.train, recorded.get("fast_paths"))
     episodes = demonstrated_episodes(task, task.rows(config.task.data, "train"), config)
@@ -73,21 +67,29 @@ def warm_start(config: Config, task: Task, folder: RunFolder) -> None:
         dataset_kwargs={"skip_prepare_dataset": True},
     )
     rank, order = settings.lora_rank, data_order(len(examples), steps * settings.batch_size, settings.seed)
-    lora = {"target_modules": "all-linear"} | model_setup.lora_options(
-        model, codec.tokenizer, task.new_tokens
-    )
+    lora = model_setup.lora_options(model, codec.tokenizer, task.new_tokens)
     trainer = _WarmStartTrainer(
         model,
         arguments,
         train_dataset=Dataset.from_list(examples).select(order),
         processing_class=codec.tokenizer,
-        peft_config=rank and LoraConfig(r=rank, lora_alpha=2 * rank, **lora),
+        peft_config=rank and LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", **lora),
     )
     model_setup.expose_bias(trainer.model)
     machine.prepare(trainer.model)
-    trainer.run(Keeping(folder, lambda step: step % SAVE_STEPS == 0, keep_optimizer=1), resume, machine)
+    trainer.step_log = StepLog(trainer, folder, resume)
+    Checkpointer(trainer, folder, resume, lambda n: n % SAVE_STEPS == 0, keep_optimizer=1).train(machine)
     # On the CPU, since a GPU that holds the model in 16 bits may not hold it in 32.
     _save_final(merged(trainer.model.cpu()), codec, folder)
+
+
+class _WarmStartTrainer(SFTTrainer):
+    step_log: StepLog
+
+    def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:
+        super().log(logs, start_time)
+        if "loss" in logs:
+            self.step_log.write({name: logs.get(name) for name in ("loss", "grad_norm", "learning_rate")})
 
 
 def _save_final(model: Any, codec: Codec, folder: RunFolder) -> None:
@@ -100,15 +102,15 @@ def _save_final(model: Any, codec: Codec, folder: RunFolder) -> None:
 
 
 def _steps(settings: WarmStartConfig, lengths: list[int]) -> int:
-    """Few rows would be learned by heart, and long ones would take long."""
+    """Return the steps within all limits. Few rows would be learned by heart, and long ones take long."""
     epochs = min(settings.max_epochs or math.inf, (settings.max_tokens or math.inf) / sum(lengths))
     return math.ceil(min(settings.steps, epochs * len(lengths) / settings.batch_size))
 
 
 def _untrained(config: Config, task: Task, episodes: list[Episode], machine: Machine) -> tuple[Any, Codec]:
     if config.model.scratch:
-        codec = tiny.build_codec(episodes, config, [*task.words, *task.new_tokens])
-        return tiny.build_model(config.model.scratch, codec), codec
+        codec = build_codec(episodes, config, [*task.words, *task.new_tokens])
+        return build_model(config.model.scratch, codec), codec
     policy = Policy.given(config)
     # Only a frozen base is held in 16 bits, and not one with an adapter merged in, which they would blur.
     dtype = machine.dtype if config.warm_start.lora_rank and not policy.adapter else torch.float32

@@ -1,24 +1,60 @@
-"""What a batch of scored episodes adds to `metrics.jsonl`, and to the kept trajectories."""
+"""The line that each step adds to `metrics.jsonl`."""
 
+import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any
 
-from accelerate.utils import gather_object
+import torch
 
-from ablate.evaluate.traces import make_trace
 from ablate.rewards.weights import CAP, Scores
-from ablate.store.runs import Trajectories
-from ablate.tasks.episode import Episode
-from ablate.tasks.scorer import Scorer
+from ablate.store.jobs import ProgressClock
+from ablate.store.runs import Checkpoint, RunFolder
+from ablate.trainers.base import Diverged
 
+# TRL's figures about its reward columns and end tokens, which `batch_record` gives in the task's terms.
+_REPLACED_LOGS = re.compile(r"reward|rewards/.*/(mean|std)|epoch|completions/.*_length")
 # Closer rewards differ by rounding alone.
 _SAME_REWARD = 1e-9
 
 
+class StepLog:
+    """Records the steps of a TRL trainer: in `metrics.jsonl`, as the job's progress, and on stdout."""
+
+    def __init__(self, trainer: Any, folder: RunFolder, resume: Checkpoint | None) -> None:
+        self._trainer, self._folder = trainer, folder
+        if trainer.accelerator.is_main_process:
+            self._clock = ProgressClock(folder, resume.step if resume else 0, trainer.args.max_steps)
+
+    def write(self, record: dict[str, Any]) -> None:
+        """Record the step that has just ended, or raise `Diverged`. Every process calls this."""
+        trainer, step = self._trainer, self._trainer.state.global_step
+        trainer.state.log_history.clear()  # it would be written again into every checkpoint
+        self._require_numbers(record, step)
+        if trainer.accelerator.is_main_process:
+            self._folder.append_metrics({"step": step, **record})
+            self._clock.reach(step, record.get("reward_mean"))
+            shown = (f"{n} {record[n]:.4f}" for n in ("loss", "reward_mean") if record.get(n) is not None)
+            print(f"step {step}/{trainer.args.max_steps}", *shown, sep="  ", flush=True)
+
+    def _require_numbers(self, record: dict[str, Any], step: int) -> None:
+        # Under fp16 an infinite gradient is routine: the scaler skips that update.
+        names = ("loss",) if self._trainer.args.fp16 else ("loss", "grad_norm")
+        broken = [name for name in names if not math.isfinite(record.get(name) or 0.0)]
+        trained = (p for p in self._trainer.model.parameters() if p.requires_grad and p.numel())
+        peaks = [p.detach().abs().max().float() for p in trained]
+        if peaks and not torch.stack(peaks).isfinite().all():
+            broken.append("weights")
+        if broken:
+            raise Diverged(f"non-finite {' and '.join(broken)} at step {step}")
+
+
 @dataclass(frozen=True)
 class Scored:
+    """What the other processes need to know of a scored episode."""
+
     scores: Scores
     reward: float | None
     truncated: bool
@@ -29,11 +65,13 @@ class Scored:
 def batch_record(
     batch: Sequence[Scored], weights: Mapping[str, float], group_size: int
 ) -> dict[str, float | None]:
+    """Return the figures of a step's episodes: rewards, lengths, and each component's mean and weight."""
     rewards = [item.reward for item in batch]
+    known = _known(rewards)
     groups = [_known(rewards[first : first + group_size]) for first in range(0, len(rewards), group_size)]
     record = {
         "reward_mean": _mean(rewards),
-        "reward_std": stdev(known) if len(known := _known(rewards)) > 1 else None,
+        "reward_std": stdev(known) if len(known) > 1 else None,
         "frac_reward_zero_std": fmean(
             not group or max(group) - min(group) < _SAME_REWARD for group in groups
         ),
@@ -52,28 +90,16 @@ def batch_record(
     return record
 
 
+def with_trl_logs(record: dict[str, Any], logs: dict[str, Any]) -> dict[str, Any]:
+    """Return a `batch_record`, followed by those of TRL's figures that it does not replace."""
+    names = sorted(name for name in logs.keys() - record.keys() if not _REPLACED_LOGS.fullmatch(name))
+    return record | {name: logs[name] for name in names}
+
+
 def _known(values: Sequence[float | None]) -> list[float]:
     return [value for value in values if value is not None]
 
 
 def _mean(values: Sequence[float | None]) -> float | None:
-    return fmean(known) if (known := _known(values)) else None
-
-
-def keep_batch(
-    trainer: Any,
-    kept: Trajectories,
-    scorer: Scorer,
-    own: Sequence[Episode],
-    batch: Sequence[Scored],
-    advantages: Sequence[float],
-) -> None:
-    """Every process calls it with its `own` episodes. `batch` and `advantages` are those of all of them."""
-    first, step = trainer.accelerator.process_index * len(own), trainer.state.global_step + 1
-    traces = gather_object([make_trace(scorer, e, batch[first + n].scores) for n, e in enumerate(own)])
-    if trainer.accelerator.is_main_process:
-        records = (
-            trace | {"step": step, "group": n // trainer.num_generations, "reward": s.reward, "advantage": a}
-            for n, (trace, s, a) in enumerate(zip(traces, batch, advantages, strict=True))
-        )
-        kept.write(step, records)
+    known = _known(values)
+    return fmean(known) if known else None

@@ -1,14 +1,18 @@
-"""A small Llama from random weights, with a tokenizer made for the task's text."""
+"""What a warm start begins with: the demonstrations and, from scratch, a tokenizer and a small Llama."""
 
+import random
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from ablate.rollout.codec import Codec
 from ablate.spec.config import Config, ScratchConfig
+from ablate.spec.errors import UserError
+from ablate.spec.ids import derive_seed
+from ablate.spec.reader import Row
+from ablate.tasks.base import Task
 from ablate.tasks.episode import Episode
 
 END, PAD = "<|end|>", "<|pad|>"
@@ -23,17 +27,29 @@ TEMPLATE = (
 _PIECES = r" ?[^\d\s]+(?: [^\p{L}\d\s][^\d\s]*)*| ?\d+|\s"
 
 
+def demonstrated_episodes(task: Task, rows: Sequence[Row], config: Config) -> list[Episode]:
+    """Return the task's demonstrations. If it has none, a model from scratch gets the bare prompts."""
+    settings = config.warm_start
+    rng = random.Random(derive_seed("demonstrations", settings.seed))
+    episodes = [task.replay(row, turns) for row, turns in task.demonstrations(rows, settings.mistakes, rng)]
+    if not episodes and not config.model.scratch:
+        raise UserError(
+            f"warm_start.steps={settings.steps}, but the task has no demonstrations for these rows; "
+            "add a column of completions, or set warm_start.steps=0"
+        )
+    return episodes or [task.begin(row) for row in rows]
+
+
 def build_codec(episodes: Iterable[Episode], config: Config, words: Sequence[str] = ()) -> Codec:
-    """A byte-level BPE, so that it can also spell what it has never seen."""
+    """Train a tokenizer on the episodes, with a token for each of `words`. It can spell any bytes."""
+    from transformers import PreTrainedTokenizerFast  # slow, and most preflights need only the episodes
+
     scratch = config.model.scratch
     assert scratch is not None
     bpe = Tokenizer(models.BPE())
-    bpe.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(_PIECES), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
+    into_pieces = pre_tokenizers.Split(Regex(_PIECES), "isolated")
+    into_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    bpe.pre_tokenizer = pre_tokenizers.Sequence([into_pieces, into_bytes])
     bpe.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=scratch.vocabulary,
@@ -51,6 +67,9 @@ def build_codec(episodes: Iterable[Episode], config: Config, words: Sequence[str
 
 
 def build_model(scratch: ScratchConfig, codec: Codec) -> Any:
+    """Return a Llama of this size with random weights."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
     tokenizer = codec.tokenizer
     architecture = LlamaConfig(
         vocab_size=len(tokenizer),
@@ -76,7 +95,7 @@ def _texts(episodes: Iterable[Episode]) -> Iterator[str]:
 
 
 def _between(words: Sequence[str], texts: Iterable[str]) -> Iterable[str]:
-    """What is left for the BPE to learn once `words` are tokens of their own."""
+    """Return the pieces of `texts` between `words`, which is all that the BPE has to learn."""
     if not words:
         return texts
     any_word = re.compile("|".join(map(re.escape, sorted(words, key=len, reverse=True))))
