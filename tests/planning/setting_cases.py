@@ -361,6 +361,7 @@ ELSEWHERE = {
     "seed": "study/test_every_setting.py",
     "seeds": "study/test_sweeps.py",
     "train.command": "launch/test_own_code.py",
+    "train.trainer": "trainers/test_protocol.py",
     "train.trl.use_vllm": "train/test_vllm.py",
     "eval.server.url": "rollout/test_served.py",
 }
