@@ -14,10 +14,12 @@ from ablate.spec.errors import ComponentError, UserError
 from ablate.spec.plan import Notice
 from ablate.spec.reader import Row
 from ablate.spec.reader.cells import unpacked
-from ablate.tasks.base import Task, as_task_row, data_warnings, read_file
+from ablate.tasks.base import Task, read_file
 from ablate.tasks.components.arguments import Context, column_names
 from ablate.tasks.components.loading import PROGRESS
 from ablate.tasks.components.trainer_state import Course, DeferredState
+from ablate.tasks.data import as_task_row
+from ablate.tasks.data_checks import data_warnings
 from ablate.tasks.episode import Episode, Message, Turn
 from ablate.tasks.scorer import Scorer
 
@@ -40,7 +42,7 @@ def score_file(path: Path, scorer: Scorer, config: Config, codec: Codec | None =
     state = DeferredState(Course(config.train, None), 0)
     context = Context(state, columns, codec and codec.tokenizer)
 
-    def traces() -> Any:
+    def traces() -> Iterator[dict[str, Any]]:
         episodes = _episodes(task, path, rows, codec)
         while batch := list(islice(episodes, BATCH)):
             for episode, scores in zip(batch, scorer.score(batch, context=context), strict=True):
@@ -53,7 +55,8 @@ def score_file(path: Path, scorer: Scorer, config: Config, codec: Codec | None =
         raise UserError(f"{path}: {error}") from error
     if not scores.ids:
         raise UserError(f"{path} has no rows")
-    if read := sorted(state.fields_read & PROGRESS):
+    read = sorted(state.fields_read & PROGRESS)
+    if read:
         message = f"a component reads trainer_state.{read[0]}; these are the scores before the first step"
         notices.append(Notice(code="scored_at_step_0", message=message))
     warnings = [notice.model_dump() for notice in (*notices, *data_warnings(task, {}))]
@@ -61,7 +64,7 @@ def score_file(path: Path, scorer: Scorer, config: Config, codec: Codec | None =
 
 
 def _rows_by_id(task: Task) -> dict[str, list[Row]]:
-    """The given rows, or else the task's own held-out ones. Evaluation rows win where ids clash."""
+    """Return the given rows, or else the task's own held-out ones. Evaluation rows win where ids clash."""
     sources: list[str | None] = [source for source in (task.config.data, task.config.eval_data) if source]
     if not sources and task.generate_rows("test") is not None:
         sources = [None]
@@ -165,7 +168,8 @@ def _turns(messages: list[Message]) -> list[Turn]:
 
 
 def _add_tokens(episode: Episode, trace: Row, task: Task, codec: Codec | None) -> None:
-    if (ids := unpacked(trace.get("completion_ids"))) is not None:
+    ids = unpacked(trace.get("completion_ids"))
+    if ids is not None:
         if not (isinstance(ids, list) and all(type(token) is int for token in ids)):
             raise UserError("completion_ids must be a list of whole numbers")
         episode.completion_ids = ids
