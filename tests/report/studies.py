@@ -50,7 +50,8 @@ class Builder:
         if block not in [b.label for b in plan.blocks]:
             plan.blocks.append(self._block(block, arm))
         if (block, arm) not in [(a.block, a.name) for a in plan.arms]:
-            plan.arms.append(Arm(name=arm, block=block, swept=swept or {}, setup=Setup(config=config or {})))
+            setup = Setup(config={"warm_start": {"steps": 0}, **(config or {})})
+            plan.arms.append(Arm(name=arm, block=block, swept=swept or {}, setup=setup))
         run_id, start_id = digest([block, arm, seed]), digest(start)
         fields.setdefault("steps", max(curve))
         run = Run(arm=arm, block=block, seed=seed, id=run_id, path=run_path(block, arm, seed), **fields)
