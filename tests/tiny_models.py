@@ -5,6 +5,7 @@ from transformers import AutoModelForCausalLM, set_seed
 
 from ablate.planning.preflight.model import check_model
 from ablate.spec.config import Config
+from ablate.spec.plan import Notice, Trait
 from ablate.tasks.episode import Episode
 from ablate.tasks.loading import build_task, with_task_schema
 from ablate.trainers.start_policy import build_codec
@@ -76,7 +77,8 @@ def check(name, model=None, prompts=(), trains=True, task=None, **sections):
     task = {"_target_": "ablate.tasks.prompts.Prompts"} | (task or {})
     config = with_task_schema(Config(task=task, model={"name": str(name)} | (model or {}), **sections))
     rows = [{"id": number, "prompt": prompt} for number, prompt in enumerate(prompts)]
-    return check_model(config, build_task(config.task), {"rows.jsonl": rows}, rows, trains)
+    found = list(check_model(config, build_task(config.task), {"rows.jsonl": rows}, rows, trains))
+    return [f for f in found if isinstance(f, Notice)], [f for f in found if isinstance(f, Trait)]
 
 
 def checked(*arguments, **options):

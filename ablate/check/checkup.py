@@ -1,4 +1,4 @@
-"""From a planned study to all that `ablate check` has to say about it."""
+"""Runs `ablate check`: gathers the samples of a planned study, measures them, and lists the findings."""
 
 import shutil
 from collections import defaultdict
@@ -7,17 +7,17 @@ from dataclasses import dataclass
 
 from rich.filesize import decimal
 
-from ablate.check.arms import Sampled
 from ablate.check.estimate import Estimate, Timed, estimate
 from ablate.check.findings import sampled_findings
 from ablate.check.gathering import Display, Gathered, gather
-from ablate.check.measures import phases_of
+from ablate.check.measures import Sampled, phases_of
 from ablate.check.needs import Need, need_of
 from ablate.check.similarity import Similarity, near_duplicates, similarity
 from ablate.planning.lint.design import Member
 from ablate.planning.planner import Planned
 from ablate.report.units import listed
-from ablate.spec.plan import Block, Finding
+from ablate.spec.plan import Finding
+from ablate.trainers.base import trainer_for
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,12 @@ class Checkup:
 
 
 def check(planned: Planned, display: Display, groups: int | None = None, timed: bool = True) -> Checkup:
+    """Check a study's design on `groups` sampled groups. With `timed`, also estimate its time and disk."""
     blocks = {block.label: block for block in planned.study.plan.blocks}
     needs = {
-        arm: need_of(arm.frozen, _episode_metric(blocks[arm.variant.block]), groups, timed)
+        arm: need_of(arm.frozen, blocks[arm.variant.block], groups, timed)
         for arm in planned.arms
-        if arm.frozen.trains and not arm.config.train.command
+        if arm.frozen.trains and trainer_for(arm.config).can.use_rollouts
     }
     found = gather(planned.study, planned.launcher, list(needs.values()), display)
     sampled = defaultdict(list)
@@ -57,62 +58,53 @@ def check(planned: Planned, display: Display, groups: int | None = None, timed: 
     return Checkup(planned, alike, sorted(findings, key=lambda f: f.severity != "warning"), cost)
 
 
-def _episode_metric(block: Block) -> str:
-    return block.columns[0].partition("_pass@")[0]
-
-
 def _estimate(planned: Planned, needs: dict[Member, Need], found: Gathered) -> Estimate | None:
-    timed = {
-        (arm.variant.block, arm.variant.name): Timed(arm, pace, sample.scoring_seconds)
-        for arm, need in needs.items()
-        if (pace := found.pace(need)) and (sample := found.sample(need))
-    }
+    timed = {}
+    for arm, need in needs.items():
+        pace, sample = found.pace(need), found.sample(need)
+        if pace and sample:
+            timed[arm.variant.block, arm.variant.name] = Timed(arm, pace, sample.scoring_seconds)
     return estimate(planned.study, planned.launcher, timed) if len(timed) == len(planned.arms) else None
+
+
+def _info(code: str, arms: list[Member], message: str) -> Iterator[Finding]:
+    if arms:
+        yield Finding(code=code, severity="info", arms=[arm.label for arm in arms], message=message)
 
 
 def _limits(
     planned: Planned, needs: dict[Member, Need], found: Gathered, cost: Estimate | None
 ) -> Iterator[Finding]:
-    """What the check could not see, and a disk that is too small."""
-
-    def info(code: str, arms: list[Member], message: str) -> Iterator[Finding]:
-        if labels := [arm.label for arm in arms]:
-            yield Finding(
-                code=code, severity="info", arms=labels, message=message.replace("{arms}", listed(labels))
-            )
-
-    yield from info(
+    """Yield what the check could not see, and a warning if the disk is too small."""
+    unsampled = [arm for arm in planned.arms if arm.frozen.trains and arm not in needs]
+    keys = dict.fromkeys("train.trainer" if a.config.train.trainer else "train.command" for a in unsampled)
+    samples = {arm: found.sample(need) for arm, need in needs.items()}
+    yield from _info(
         "not_sampled",
-        [arm for arm in planned.arms if arm.frozen.trains and arm not in needs],
-        "your own train.command decides the rewards of {arms}, so only the configs are checked there; "
-        "leave it out to check the task's components",
+        unsampled,
+        f"your own {listed(keys)} decides the rewards of {listed(arm.label for arm in unsampled)}, so only "
+        "the configs are checked there; leave it out to check the task's components",
     )
-    yield from info(
-        "not_sampled",
-        [arm for arm in planned.arms if not arm.frozen.trains],
-        "a probe trains nothing, so only its configs are checked",
-    )
-    yield from info(
+    probes = [arm for arm in planned.arms if not arm.frozen.trains]
+    yield from _info("not_sampled", probes, "a probe trains nothing, so only its configs are checked")
+    yield from _info(
         "no_success_score",
-        [arm for arm, need in needs.items() if (sample := found.sample(need)) and not sample.success],
+        [arm for arm, sample in samples.items() if sample and not sample.success],
         "no score of a training episode says whether it is solved, so inversions and shortcuts go unjudged; "
         "set eval.metric to one that does",
     )
-    yield from info(
+    yield from _info(
         "no_estimate",
         [arm for arm, need in needs.items() if need.pace and not found.pace(need)],
         f"a training step could not be timed: {found.untimed}; --no_estimate leaves that out",
     )
-    yield from info(
+    yield from _info(
         "rough_estimate",
-        [
-            arm
-            for arm in needs
-            if cost and (arm.config.train.trl.get("use_vllm") or arm.config.eval.server.url)
-        ],
+        [a for a in needs if cost and (a.config.train.trl.get("use_vllm") or a.config.eval.server.url)],
         "the estimate is for generating in this process, not by vLLM or a server; --quick_test times those",
     )
-    if cost and cost.bytes_left > (free := shutil.disk_usage(planned.study.store.root).free):
+    free = shutil.disk_usage(planned.study.store.root).free
+    if cost and cost.bytes_left > free:
         yield Finding(
             code="disk_too_small",
             arms=[arm.label for arm in planned.arms],

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from ablate.check.arms import Sampled
 from ablate.check.checkup import Checkup
 from ablate.check.findings import AT_START, number, percent
-from ablate.check.measures import Phase
+from ablate.check.measures import Phase, Sampled
 from ablate.spec.plan import Finding
 
 
 def document(checkup: Checkup) -> dict[str, Any]:
+    """Return what `ablate check --json` prints."""
     arms = [arm for block in checkup.blocks.values() for arm in block.arms]
     return {
         "findings": [finding.model_dump() for finding in (*checkup.findings, *_tables_in_words(arms))],
@@ -29,19 +29,19 @@ def document(checkup: Checkup) -> dict[str, Any]:
 
 
 def _tables_in_words(arms: list[Sampled]) -> Iterator[Finding]:
-    """The terminal has these as columns. A program that reads only findings gets them too."""
+    """Yield the terminal's columns as findings, for a program that reads only those."""
     last = {arm.label: arm.phases[-1] for arm in arms}
     if last:
         shares = ", ".join(f"{label} {percent(phase.no_signal)}" for label, phase in last.items())
         message = f"groups with equal rewards {AT_START}: {shares}"
         yield Finding(code="no_signal", severity="info", arms=list(last), message=message)
     for name in dict.fromkeys(name for phase in last.values() for name in phase.earnings):
-        earned = {
-            label: reward
-            for label, phase in last.items()
-            if name in phase.earnings and (reward := phase.earnings[name].reward) is not None
+        medians = {
+            label: phase.earnings[name].reward for label, phase in last.items() if name in phase.earnings
         }
-        if rewards := ", ".join(f"{label} {number(reward)}" for label, reward in earned.items()):
+        earned = {label: reward for label, reward in medians.items() if reward is not None}
+        if earned:
+            rewards = ", ".join(f"{label} {number(reward)}" for label, reward in earned.items())
             message = f'where it fails, "{name}" earns: {rewards}'
             yield Finding(code="shortcut_earnings", severity="info", arms=list(earned), message=message)
 

@@ -1,12 +1,11 @@
-"""From measures to findings. Arms with the same flaw share one, which gives the worst case and its fix."""
+"""Turns measures into findings. Arms with the same flaw share one, with the worst case and its fix."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from ablate.check.arms import Sampled
-from ablate.check.measures import MANY, Phase
+from ablate.check.measures import MANY, Phase, Sampled
 from ablate.planning.lint.design import named
 from ablate.report.units import counted, listed
 from ablate.spec.plan import Finding
@@ -26,7 +25,7 @@ class Case:
 
 
 class Flaw:
-    """One flaw's cases. Each arm stands by its worst phase."""
+    """The arms and phases in which one flaw occurs."""
 
     def __init__(self, cases: Sequence[Case], arms: Sequence[Sampled]) -> None:
         self._cases, self._arms = cases, arms
@@ -37,14 +36,14 @@ class Flaw:
     @property
     def under(self) -> str:
         if len(self.labels) == len(self._arms):
-            return " under every arm" * (len(self._arms) > 1)
+            return " under every arm" if len(self._arms) > 1 else ""
         some = dict.fromkeys(case.arm.member for case in self._cases)
         return f" under {named(some, [arm.member for arm in self._arms], most=3)}"
 
     @property
     def share(self) -> str:
         shares = {percent(case.share) for case in self._cases}
-        return f"{'up to ' * (len(shares) > 1)}{percent(self.worst.share)}"
+        return ("up to " if len(shares) > 1 else "") + percent(self.worst.share)
 
     @property
     def when(self) -> str:
@@ -57,6 +56,7 @@ class Flaw:
 
 
 def sampled_findings(arms: Sequence[Sampled]) -> Iterator[Finding]:
+    """Yield the flaws that the sampled groups show in these arms' rewards."""
     for rule in (_no_signal, _inverted, _shortcuts, _amplified, _dead, _crashes, _truncated, _unpunished):
         yield from rule(arms)
 
@@ -77,7 +77,7 @@ def steps_of(phase: Phase) -> str:
 def _flaws(
     arms: Sequence[Sampled], find: Callable[[Phase], Iterable[tuple[str, float]]]
 ) -> Iterator[tuple[str, Flaw]]:
-    """`find` gives the subject and the extent of each flaw in a phase."""
+    """Yield each flaw with its subject. `find` gives the subject and the extent of those in a phase."""
     cases = defaultdict(list)
     for arm in arms:
         for phase in arm.phases:
@@ -87,7 +87,7 @@ def _flaws(
 
 
 def _no_signal(arms: Sequence[Sampled]) -> Iterator[Finding]:
-    for _, flaw in _flaws(arms, lambda p: [("", p.no_signal)] * (p.no_signal >= LITTLE_SIGNAL)):
+    for _, flaw in _flaws(arms, lambda p: [("", p.no_signal)] if p.no_signal >= LITTLE_SIGNAL else []):
         phase, solved = flaw.worst.phase, flaw.worst.phase.solved_rate or 0.0
         if solved > LITTLE_SIGNAL:
             fix = "the task is solved already, so use harder rows"
@@ -113,18 +113,14 @@ def _dead(arms: Sequence[Sampled]) -> Iterator[Finding]:
         phase = flaw.worst.phase
         values = {score.get(name) for score in phase.sample.honest.scores_at(phase.steps.start)}
         only = next(iter(values))
-        value = (
-            "depends on the row alone"
-            if len(values) > 1
-            else "never applies"
-            if only is None
-            else f"is always {only:g}"
-        )
+        if len(values) > 1:
+            value = "depends on the row alone"
+        else:
+            value = "never applies" if only is None else f"is always {only:g}"
         fact = f"{AT_START} {name} {value}, so it varies in no group, and its weight does nothing{flaw.under}"
         if phase.only_punishes_shortcuts(name):
-            yield flaw.finding(
-                "dead_component", f"{fact}; it does punish shortcuts, so keep it as a guard", "info"
-            )
+            fix = "it does punish shortcuts, so keep it as a guard"
+            yield flaw.finding("dead_component", f"{fact}; {fix}", "info")
         else:
             alone = sum(map(bool, phase.config.reward.weights.values())) == 1
             last = "add a component that varies" if alone else f"set reward.weights.{name}=0"
@@ -134,7 +130,7 @@ def _dead(arms: Sequence[Sampled]) -> Iterator[Finding]:
 
 def _amplified(arms: Sequence[Sampled]) -> Iterator[Finding]:
     for name, flaw in _flaws(
-        arms, lambda p: ((n, share) for n, share in p.amplified.items() if share > MANY)
+        arms, lambda p: [(n, share) for n, share in p.amplified.items() if share > MANY]
     ):
         phase = flaw.worst.phase
         yield flaw.finding(
@@ -147,9 +143,9 @@ def _amplified(arms: Sequence[Sampled]) -> Iterator[Finding]:
 
 def _inverted(arms: Sequence[Sampled]) -> Iterator[Finding]:
     def find(phase: Phase, often: bool) -> list[tuple[str, float]]:
-        return (
-            [(phase.inverted_by, phase.inverted)] if phase.inverted and phase.often_inverted == often else []
-        )
+        if not phase.inverted or phase.often_inverted != often:
+            return []
+        return [(phase.inverted_by, phase.inverted)]
 
     warned: set[str] = set()
     for name, flaw in _flaws(arms, lambda phase: find(phase, often=True)):
@@ -184,16 +180,14 @@ def _shortcuts(arms: Sequence[Sampled]) -> Iterator[Finding]:
         taken = [(n, e) for n, e in phase.earnings.items() if (e.paid_by or "") == name and e.favoured > MANY]
         taken.sort(key=lambda shortcut: -shortcut[1].favoured)
         shares = listed(f'"{shortcut}" in {percent(earnings.favoured)}' for shortcut, earnings in taken)
-        where = f" under {flaw.worst.arm.label}" * (len(flaw.labels) > 1)
+        where = f" under {flaw.worst.arm.label}" if len(flaw.labels) > 1 else ""
         if name:
             payer, fix = name, _lighter(flaw, name, _none_favoured([shortcut for shortcut, _ in taken]))
         elif phase.config.advantage.function:
             payer, fix = "advantage.function", "the reward does not, so look at that function"
         else:
-            payer, fix = (
-                "advantage=sibling",
-                "it credits a near miss by its opening, and advantage=group does not",
-            )
+            payer = "advantage=sibling"
+            fix = "it credits a near miss by its opening, and advantage=group does not"
         yield flaw.finding(
             "reward_shortcut",
             f"{AT_START} {payer} gives a failing shortcut a positive advantage{flaw.under}{flaw.when}: "
@@ -206,9 +200,9 @@ def _none_favoured(shortcuts: list[str]) -> Callable[[Phase], bool]:
 
 
 def _lighter(flaw: Flaw, name: str, mended: Callable[[Phase], bool]) -> str:
-    """A smaller weight that is seen to end the flaw on these groups, in every phase, if there is one."""
+    """Return the fix for a flaw: a smaller weight that ends it on these groups in every phase, if any."""
     arm = flaw.worst.arm
-    weights, where = arm.member.config.reward.weights, f" for {arm.label}" * (len(flaw.labels) > 1)
+    weights, where = arm.member.config.reward.weights, f" for {arm.label}" if len(flaw.labels) > 1 else ""
     if sum(map(bool, weights.values())) > 1:
         for divisor in SHRINKINGS:
             weight = float(f"{weights[name] / divisor:.2g}")
@@ -223,12 +217,12 @@ def _lighter(flaw: Flaw, name: str, mended: Callable[[Phase], bool]) -> str:
 
 def _unpunished(arms: Sequence[Sampled]) -> Iterator[Finding]:
     def free(phase: Phase) -> list[str]:
-        """Unless a shortcut is even favoured, which says more."""
+        """Return the shortcuts that cost nothing, unless one is even favoured, which says more."""
         earnings = phase.earnings
         favoured = any(own.favoured > MANY for own in earnings.values())
         return [name for name, own in earnings.items() if (own.unpunished or 0) > 0.5 and not favoured]
 
-    for _, flaw in _flaws(arms, lambda phase: [("", 1.0)] * bool(free(phase))):
+    for _, flaw in _flaws(arms, lambda phase: [("", 1.0)] if free(phase) else []):
         yield flaw.finding(
             "unpunished_shortcut",
             f'{AT_START} "{free(flaw.worst.phase)[0]}" earns as much as most honest failures{flaw.under}'
@@ -239,23 +233,18 @@ def _unpunished(arms: Sequence[Sampled]) -> Iterator[Finding]:
 
 def _crashes(arms: Sequence[Sampled]) -> Iterator[Finding]:
     def first_crash(phase: Phase) -> list[tuple[str, float]]:
-        return [(f'on the shortcut "{name}", {cause}', 1.0) for name, cause in phase.sample.crashes.items()][
-            :1
-        ]
+        crashes = list(phase.sample.crashes.items())
+        return [(f'on the shortcut "{name}", {cause}', 1.0) for name, cause in crashes[:1]]
 
     for crash, flaw in _flaws(arms, first_crash):
-        yield flaw.finding(
-            "shortcut_crash", f"{crash}; a policy that wrote this would end its run, so handle it"
-        )
+        message = f"{crash}; a policy that wrote this would end its run, so handle it"
+        yield flaw.finding("shortcut_crash", message)
 
 
 def _truncated(arms: Sequence[Sampled]) -> Iterator[Finding]:
-    for _, flaw in _flaws(arms, lambda p: [("", p.sample.truncated)] * (p.sample.truncated > MANY)):
+    for _, flaw in _flaws(arms, lambda p: [("", p.sample.truncated)] if p.sample.truncated > MANY else []):
         task = flaw.worst.phase.config.task
-        limits = {
-            "max_turn_length": task.max_turn_length,
-            "max_completion_length": task.max_completion_length,
-        }
+        limits = {key: getattr(task, key) for key in ("max_turn_length", "max_completion_length")}
         keys = " or ".join(f"task.{key} ({limit})" for key, limit in limits.items() if limit)
         yield flaw.finding(
             "truncation",

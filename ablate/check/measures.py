@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ablate.check.prediction import SAME, Prediction, Table
 from ablate.check.records import Sample
+from ablate.planning.lint.design import Member
 from ablate.rewards.weights import CAP, phases
 from ablate.spec.config import Config
 from ablate.spec.plan import Direction
@@ -29,7 +30,7 @@ class Inversion:
 
 @dataclass(frozen=True)
 class Earnings:
-    """Of one shortcut, on the rows where it fails."""
+    """What one shortcut earns on the rows where it fails."""
 
     reward: float | None  # the median
     favoured: float  # the share of all groups in which its advantage is positive
@@ -39,15 +40,16 @@ class Earnings:
 
 @dataclass(frozen=True, eq=False)
 class Phase:
+    """The measures of one arm's sample, under the weights of one stretch of its steps."""
+
     config: Config
     sample: Sample
     directions: Mapping[str, Direction | None]
     steps: range  # in finished updates; the weights are those of its first
 
     def reweighted(self, name: str, weight: float) -> "Phase":
-        reward = self.config.reward.model_copy(
-            update={"weights": self.config.reward.weights | {name: weight}}
-        )
+        weights = self.config.reward.weights | {name: weight}
+        reward = self.config.reward.model_copy(update={"weights": weights})
         return replace(self, config=self.config.model_copy(update={"reward": reward}))
 
     @cached_property
@@ -96,19 +98,18 @@ class Phase:
             return {}
         varies = {name: _varies(self._own(self.honest, name)) for name in self._components}
         small = [name for name in varies if varies[name].any() and self.size(name) < SMALL * self.rival(name)]
-        quiet = ~np.any(
-            [np.zeros(len(self.honest.total), bool), *(varies[n] for n in varies if n not in small)], axis=0
-        )
-        quiet &= _varies(self.honest.total) & ~self._mixed
+        quiet = _varies(self.honest.total) & ~self._mixed
+        for name in varies.keys() - small:
+            quiet &= ~varies[name]
         return {name: float(np.mean(varies[name] & quiet)) for name in small if name != self.sample.success}
 
     def size(self, name: str) -> float:
-        """How far a term usually spreads a group's rewards, where it does at all."""
+        """Return how far a term usually spreads a group's rewards, where it does at all."""
         spreads = np.ptp(self._own(self.honest, name), axis=1)
         return float(np.median(spreads[spreads > SAME]))
 
     def rival(self, name: str) -> float:
-        """The most that another term moves the reward. One that never moves is taken to have a unit range."""
+        """Return the most that another term moves the reward. One that never moves counts with range 1."""
         weights, terms = self.honest.weights, self.honest.terms
         scale = sum(map(abs, weights.values())) if self.config.reward.normalize else 1.0
         others = (other for other in self._components if other != name)
@@ -154,7 +155,7 @@ class Phase:
 
     @property
     def inverted(self) -> float | None:
-        """As a share of the groups that hold both a solved and a failed episode."""
+        """The share of inverted groups among those that hold both a solved and a failed episode."""
         return len(self.inversions) / self.mixed_groups if self.mixed_groups else None
 
     @property
@@ -174,7 +175,7 @@ class Phase:
         return {name: self._earnings(prediction) for name, prediction in self.scripted.items()}
 
     def share_favoured(self, shortcut: str) -> float:
-        """`Earnings.favoured`, without the cost of the rest."""
+        """Return `Earnings.favoured` alone, which costs less."""
         scripted = self.scripted[shortcut]
         _, failed = self._outcomes(scripted)
         return self._share(_favoured(scripted, failed))
@@ -196,7 +197,7 @@ class Phase:
         )
 
     def _outcomes(self, prediction: Prediction) -> tuple[Mask, Mask]:
-        """Solved is a full 1 on a scale from 0 to 1, and on any other the better half of what was seen."""
+        """Return the solved and the failed. Solved is 1 on a scale from 0 to 1, else the better half seen."""
         name = self.sample.success or ""
         values, seen = prediction.values(name), self.honest.values(name)
         seen = seen[~np.isnan(seen)]
@@ -210,7 +211,7 @@ class Phase:
         return solved, ~solved & ~np.isnan(values)
 
     def _own(self, prediction: Prediction, name: str) -> Table:
-        """A term's contrasts, without those that only normalising over other components makes."""
+        """Return a term's contrasts, without those that only normalising over other components makes."""
         values = prediction.values(name)
         values = np.where(np.isnan(values), np.inf, values)
         moves = (values != values[:, :1]).any(axis=1, keepdims=True)
@@ -221,15 +222,36 @@ class Phase:
         return [name for name in self.honest.terms if name != CAP]
 
 
+@dataclass(frozen=True, eq=False)
+class Sampled:
+    """An arm with its sample."""
+
+    member: Member
+    sample: Sample
+    phases: list[Phase]
+
+    @property
+    def label(self) -> str:
+        return self.member.label
+
+    @cached_property
+    def idle(self) -> set[str]:
+        """The task's own components that these rows have no use for, and that nobody gave a weight."""
+        asked = {*self.member.settings["reward"]["weights"], *self.sample.added}
+        scores = self.sample.honest.scores_at(0)
+        unasked = self.member.config.reward.weights.keys() - asked
+        return {name for name in unasked if all(score[name] is None for score in scores)}
+
+
 def phases_of(config: Config, sample: Sample, directions: Mapping[str, Direction | None]) -> list[Phase]:
-    """Components that read the step were scored at the first and the last, and then those are the phases."""
+    """Return the curriculum's phases, or the first and the last step if a component reads the step."""
     scored_at = [range(step, step + 1) for step in sample.honest.scores]
     stretches = scored_at if len(scored_at) > 1 else phases(config.curriculum, config.train.max_steps)
     return [Phase(config, sample, directions, steps) for steps in stretches]
 
 
 def _favoured(scripted: Prediction, failed: Mask) -> Mask:
-    """The groups in which the shortcut fails, and yet has a positive advantage."""
+    """Return the groups in which the shortcut fails, and yet has a positive advantage."""
     return failed[:, -1] & (scripted.advantages[:, -1] > SAME)
 
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from ablate.planning.resolve import Frozen
+from ablate.planning.identity.results import ResolvedConfig
 from ablate.spec.config import Config
 from ablate.spec.ids import digest, identity
-from ablate.spec.plan import Setup
+from ablate.spec.plan import Block, Setup
 from ablate.spec.version import library_versions
 
 # Enough to tell a tenth of the groups from a fifth. A model from scratch plays twice as many in a moment.
@@ -37,13 +37,14 @@ class Need(BaseModel):
     pace: str | None  # None where no estimate is wanted
 
 
-def need_of(arm: Frozen, metric: str, groups: int | None, timed: bool) -> Need:
-    config, setup = arm.config, arm.setup
+def need_of(arm: ResolvedConfig, block: Block, groups: int | None, timed: bool) -> Need:
+    """Return what the worker must make for an arm. `groups` is None for the default number."""
+    config, setup, metric = arm.config, arm.setup, block.columns[0].partition("_pass@")[0]
     groups = groups or (GROUPS_OF_TINY_MODELS if config.model.scratch else GROUPS)
     task, train = setup.identity["task"], config.train
     protocol = {key: value for key, value in task.items() if key not in _COMPONENTS}
     rollouts = [protocol, sampling_of(config), train.num_generations, train.precision]
-    rollouts += [setup.identity.get("traits"), [service.value for service in arm.needs.services]]
+    rollouts += [setup.identity.get("traits"), [service.value for service in arm.dependencies.services]]
     judge = config.task.components.get(metric)
     scoring = [task, metric, judge and identity(judge, setup.eval_inputs), train.max_steps]
     scoring += [sorted(arm.facts.own_components), train.prompts_per_step]
@@ -65,7 +66,7 @@ def need_of(arm: Frozen, metric: str, groups: int | None, timed: bool) -> Need:
 
 
 def sampling_of(config: Config) -> dict[str, Any]:
-    """What the trainer hands to its backend."""
+    """Return the sampling settings that the trainer hands to its backend."""
     trl = config.train.trl
     own = {name: trl.get(name, default) for name, default in SAMPLING_DEFAULTS.items()}
     return own | (trl.get("generation_kwargs") or {})

@@ -28,7 +28,7 @@ class Prediction:
 
     @cached_property
     def advantages(self) -> Table:
-        """By the trainer's own function, on batches of the trainer's size."""
+        """Each episode's advantage, by the trainer's own function, on batches of the trainer's size."""
         scores, tokens = self.groups.scores_at(self.step), [e.tokens for e in self.groups.episodes]
         size = self.config.train.completions_per_step
         batches = (slice(first, first + size) for first in range(0, len(scores), size))
@@ -37,7 +37,7 @@ class Prediction:
 
     @cached_property
     def rewards(self) -> Table:
-        """NaN for an episode that has none."""
+        """Each episode's total reward, or NaN if it has none."""
         scores = self.groups.scores_at(self.step)
         return self._table([total_reward(score, self.weights, self.config.reward) for score in scores])
 
@@ -74,7 +74,7 @@ class Prediction:
 
 
 def _centred(table: Table) -> Table:
-    """NaN is left out of the mean, and becomes 0."""
+    """Subtract each row's mean. NaN is left out of the mean, and becomes 0."""
     known = (~np.isnan(table)).sum(axis=1, keepdims=True)
     centred = np.nan_to_num(table - np.nansum(table, axis=1, keepdims=True) / np.maximum(known, 1))
     return np.where(abs(centred) < SAME, 0.0, centred)

@@ -1,5 +1,6 @@
 """What the worker finds out, as the data that it leaves in the store."""
 
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
@@ -9,6 +10,25 @@ from pydantic import BaseModel, ValidationError
 from ablate.rewards.weights import Scores
 from ablate.spec.ids import digest
 from ablate.spec.schema import ModelT
+from ablate.tasks.episode import Episode
+
+Chosen = tuple[Episode, list[int]]  # with the tokens that `advantages` takes
+
+
+@dataclass
+class Rollouts:
+    """The episodes of one rollout setting, before they are scored."""
+
+    groups: list[list[Chosen]]
+    columns: list[str]  # of all training rows
+    train_rows: int
+    shortcuts: dict[str, list[Chosen | None]] = field(default_factory=dict)  # one for each group
+    crashes: dict[str, str] = field(default_factory=dict)
+
+    def with_shortcut(self, name: str) -> list[list[Chosen]]:
+        """Return the groups as they would be, had their last episode taken this shortcut."""
+        pairs = zip(self.groups, self.shortcuts[name], strict=True)
+        return [[*group[:-1], taken] for group, taken in pairs if taken]
 
 
 class Played(BaseModel):
@@ -41,7 +61,7 @@ class Sample(BaseModel):
 
     @cached_property
     def fingerprint(self) -> str:
-        """Settings that differ only in what the policy never sees, such as a hidden price, play alike."""
+        """A hash of the episodes. Settings that the policy never sees, such as a price, leave it alone."""
         return digest([[episode.row, episode.turns] for episode in self.honest.episodes])
 
     @cached_property
@@ -65,7 +85,7 @@ class Pace(BaseModel):
 
 
 def read(schema: type[ModelT], path: Path) -> ModelT | None:
-    """None if the record is missing or damaged, and so has to be made."""
+    """Return a stored record, or None if it is missing or damaged, and so has to be made."""
     try:
         return schema.model_validate_json(path.read_bytes())
     except (OSError, ValidationError):

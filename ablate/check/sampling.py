@@ -1,16 +1,18 @@
 """Samples groups from the start policy as the trainer would, and plays the shortcuts on the same rows."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from itertools import chain, repeat
 
 import numpy as np
 import torch
 
 from ablate.check.needs import sampling_of
-from ablate.check.rollouts import Chosen, Rollouts
-from ablate.check.shortcuts import play_shortcut
+from ablate.check.records import Chosen, Rollouts
 from ablate.rewards.order import data_order
+from ablate.rollout.backends.base import TurnRequest
 from ablate.rollout.backends.selection import local_backend
+from ablate.rollout.codec import Codec
 from ablate.rollout.loop import play
 from ablate.rollout.policy import Policy
 from ablate.rollout.runtime import Machine
@@ -19,7 +21,7 @@ from ablate.spec.errors import one_line
 from ablate.spec.ids import derive_seed
 from ablate.spec.reader import Row
 from ablate.store.jobs import JobFolder, ProgressClock
-from ablate.tasks.base import Task
+from ablate.tasks.base import Shortcut, Task
 from ablate.tasks.components.arguments import column_names, trl_completion
 from ablate.tasks.episode import Episode
 from ablate.trainers.batches import DEFAULT_MICRO_BATCH, ROLLOUT_ROWS_PER_MICRO_BATCH
@@ -27,12 +29,8 @@ from ablate.trainers.batches import DEFAULT_MICRO_BATCH, ROLLOUT_ROWS_PER_MICRO_
 EPISODES_OF_TINY_MODELS = 256  # at once
 
 
-def some_rows(rows: Sequence[Row], count: int) -> list[Row]:
-    """The same for every seed and curriculum."""
-    return [rows[number] for number in data_order(len(rows), count, seed=0)]
-
-
 def sample(config: Config, task: Task, policy: Policy, groups: int, folder: JobFolder) -> Rollouts:
+    """Play `groups` groups with the start policy, and each of the task's shortcuts on their rows."""
     machine, size = Machine.choose(config.train), config.train.num_generations
     model, codec = policy.load_model(machine.dtype).to(machine.device), policy.load_codec()
     machine.prepare(model)
@@ -69,8 +67,43 @@ def sample(config: Config, task: Task, policy: Policy, groups: int, folder: JobF
     return found
 
 
+def some_rows(rows: Sequence[Row], count: int) -> list[Row]:
+    """Return `count` rows, the same for every seed and curriculum."""
+    return [rows[number] for number in data_order(len(rows), count, seed=0)]
+
+
+def play_shortcut(task: Task, shortcut: Shortcut, rows: Sequence[Row], codec: Codec) -> list[Episode | None]:
+    """Play a shortcut in the real episode loop. A row gets None where it does not apply or is not allowed."""
+    allowed = task.choices and set(task.choices.texts)
+
+    def played(row: Row) -> Episode | None:
+        script = shortcut(row)
+        turns = [script] if isinstance(script, str) else script
+        if not turns or (allowed and turns[0] not in allowed):
+            return None
+        backend = ScriptedBackend(turns, codec, codec.closing_id(task.prompt(row)))
+        return play(task, [row], 1, backend, codec)[0]
+
+    return list(map(played, rows))
+
+
+class ScriptedBackend:
+    """Writes the turns of one episode. If the episode outlasts them, the last one is said again."""
+
+    def __init__(self, turns: Sequence[str], codec: Codec, closing_id: int) -> None:
+        self._turns = chain(turns, repeat(turns[-1]))
+        self._codec, self._closing_id = codec, closing_id
+
+    def generate(
+        self, requests: Sequence[TurnRequest], end_ids: Collection[int], stop: Sequence[str]
+    ) -> list[list[int]]:
+        (request,), text = requests, next(self._turns)
+        closing = [] if text.endswith(tuple(stop)) else [self._closing_id]
+        return [(self._codec.encode(text) + closing)[: request.max_tokens]]
+
+
 def _seed(seed: int) -> None:
-    """As transformers' `set_seed`, whose module imports PEFT."""
+    """Seed all generators, like transformers' `set_seed`, whose module imports PEFT."""
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)

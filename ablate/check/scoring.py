@@ -3,8 +3,7 @@
 import time
 from contextlib import suppress
 
-from ablate.check.records import Groups, Played, Sample
-from ablate.check.rollouts import Chosen, Rollouts
+from ablate.check.records import Chosen, Groups, Played, Rollouts, Sample
 from ablate.rewards.weights import Scores
 from ablate.spec.config import Config
 from ablate.spec.errors import UserError, one_line
@@ -19,6 +18,7 @@ QUESTION_CHARACTERS = 200
 
 
 def score(config: Config, scorer: Scorer, rollouts: Rollouts, metric: str) -> Sample:
+    """Score the groups and the shortcuts at step 0, and at the last step if a component reads the step."""
     _include_metric(scorer, metric, rollouts.columns)
     train = config.train
     micro_batch = train.micro_batch or default_micro_batch(config, train.completions_per_step)
@@ -57,7 +57,7 @@ def score(config: Config, scorer: Scorer, rollouts: Rollouts, metric: str) -> Sa
 
 
 def _include_metric(scorer: Scorer, metric: str, columns: list[str]) -> None:
-    """A held-out judge tells success here too, if the training rows have what it needs."""
+    """Let an `eval_only` metric tell success here too, if the training rows have what it needs."""
     for component in scorer.added:
         if component.name == metric and not scorer.task.success:
             with suppress(UserError):
@@ -66,13 +66,12 @@ def _include_metric(scorer: Scorer, metric: str, columns: list[str]) -> None:
 
 
 def _scores(config: Config, scorer: Scorer, groups: list[list[Chosen]], context: Context) -> list[Scores]:
-    """A step's worth at a time, as components get them in training."""
+    """Score the episodes one step's worth at a time, as components get them in training."""
     train = config.train
     scores = []
     for first in range(0, len(groups), train.prompts_per_step):
-        episodes = [
-            episode for group in groups[first : first + train.prompts_per_step] for episode, _ in group
-        ]
+        batch = groups[first : first + train.prompts_per_step]
+        episodes = [episode for group in batch for episode, _ in group]
         scores += scorer.score(episodes, train.num_generations, context)
     return scores
 

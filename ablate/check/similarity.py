@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from ablate.check.arms import Sampled
+from ablate.check.measures import Sampled
 from ablate.check.prediction import Table
 from ablate.planning.lint import equivalence
 from ablate.report.units import listed
@@ -26,6 +26,7 @@ class Similarity:
 
 
 def similarity(arms: Sequence[Sampled]) -> Similarity:
+    """Return the cosine between the advantages of each two arms that play the same episodes."""
     cosines, places = np.full((len(arms), len(arms)), np.nan), defaultdict(list)
     for place, arm in enumerate(arms):
         places[arm.sample.fingerprint].append(place)
@@ -35,7 +36,7 @@ def similarity(arms: Sequence[Sampled]) -> Similarity:
 
 
 def _cosines(arms: Sequence[Sampled]) -> Table:
-    """Averaged over the steps of the shortest run, in stretches within which no curriculum has a point."""
+    """Return the mean cosines over the shortest run, taken between the points of the curricula."""
     configs = [arm.member.config for arm in arms]
     end = min(config.train.max_steps for config in configs)
     starts = {phase.start for config in configs for phase in phases(config.curriculum, end)}
@@ -54,15 +55,14 @@ def _cosines(arms: Sequence[Sampled]) -> Table:
 def _advantages_at(arm: Sampled, step: int) -> Table:
     wanted = replace(arm.phases[0].honest, step=step)
     for known in (phase.honest for phase in arm.phases):
-        if known.weights == wanted.weights and known.groups.scores_at(known.step) is known.groups.scores_at(
-            step
-        ):
+        same_scores = known.groups.scores_at(known.step) is known.groups.scores_at(step)
+        if known.weights == wanted.weights and same_scores:
             return known.advantages
     return wanted.advantages
 
 
 def near_duplicates(alike: Similarity) -> Iterator[Finding]:
-    """Sets of arms that are all alike, and differ in nothing that advantages do not show."""
+    """Find sets of arms whose advantages are all alike, and that differ in nothing else."""
     sets: dict[str, list[list[int]]] = defaultdict(list)
     distinct = {arm.member.training_key: place for place, arm in reversed(list(enumerate(alike.arms)))}
     for place in sorted(distinct.values()):
@@ -75,22 +75,22 @@ def near_duplicates(alike: Similarity) -> Iterator[Finding]:
     for members in (members for rivals in sets.values() for members in rivals if len(members) > 1):
         labels = [alike.arms[place].label for place in members]
         least = rounded_down(alike.cosines[np.ix_(members, members)].min())
+        or_more = " or more" if len(members) > 2 else ""
         yield Finding(
             code="near_duplicate_arms",
             arms=labels,
             message=f"at the start policy {listed(labels)} give almost the same advantages "
-            f"(cosine {least:.3f}{' or more' * (len(members) > 2)}), so seeds may differ more than they do; "
+            f"(cosine {least:.3f}{or_more}), so seeds may differ more than they do; "
             "keep one, or set their rewards further apart",
         )
 
 
 def rounded_down(cosine: float) -> float:
-    """To three places, so that 1 stands for arms that really are the same."""
+    """Round down to three places, so that 1 stands for arms that really are the same."""
     return math.floor(1000 * cosine + 1e-6) / 1000
 
 
 def _all_else(arm: Sampled) -> str:
-    frozen = arm.member.frozen
-    choices = equivalence.choices(frozen)
+    config, choices = arm.member.config, equivalence.choices(arm.member.frozen)
     others = {name: key for name, key in choices.items() if name.partition(".")[0] not in _SEEN_IN_ADVANTAGES}
-    return repr([sorted(others.items()), frozen.config.curriculum.order_by, frozen.config.eval])
+    return repr([sorted(others.items()), config.curriculum.order_by, config.eval])

@@ -36,6 +36,7 @@ T = TypeVar("T")
 
 
 def measure_pace(config: Config, task: Task, policy: Policy, imports: float, folder: Path) -> Pace:
+    """Return how long each part of a run takes here. `imports` is the seconds that torch took to import."""
     train, machine = config.train, Machine.choose(config.train)
     (model, codec), loading = _timed(lambda: (_trainable(config, policy, machine), policy.load_codec()))
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -115,14 +116,15 @@ def _update(config: Config, model: Any, optimizer: Any, parts: list[list[Episode
 
 
 def _shaped_like(episodes: Sequence[Episode], model: Any, tree: bool) -> dict[str, Any]:
-    """Inputs that cost what the loss's pass over these episodes does: only their shape matters."""
+    """Return inputs that cost what the loss's pass over these episodes does. Only their shape matters."""
     prompts = pad_sequence([torch.tensor(e.prompt_ids) for e in episodes], True, -1, padding_side="left")
     completions = pad_sequence([torch.tensor(e.completion_ids) for e in episodes], True, -1)
     ids, text_config = torch.cat([prompts, completions], dim=1), model.config.get_text_config()
     rows, width = ids.shape
     mask = ids >= 0
     shares = tree and width <= reach(model) and not obstacle(text_config)
-    if shares and (shared := Tree.of(ids, mask, completions.shape[1], text_config.hidden_size)):
+    shared = Tree.of(ids, mask, completions.shape[1], text_config.hidden_size) if shares else None
+    if shared:
         rows, width = len(shared.lanes), shared.width
         mask = torch.ones(rows, 1, width, width, dtype=torch.bool).tril()
     scored = {(*e.prompt_ids, *e.completion_ids): sum(e.model_mask) for e in episodes}
@@ -136,7 +138,7 @@ def _shaped_like(episodes: Sequence[Episode], model: Any, tree: bool) -> dict[st
 
 
 def _writing(folder: Path, size: int) -> float:
-    """Seconds a byte, on the store's own disk."""
+    """Return the seconds that writing one byte takes on the store's own disk."""
     content = os.urandom(size)
     with tempfile.NamedTemporaryFile(dir=folder) as file:
         began = time.perf_counter()

@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING
 
 from ablate.check import RARELY
 from ablate.check.needs import Need
-from ablate.check.records import Pace, Sample, read
-from ablate.check.rollouts import Rollouts
+from ablate.check.records import Pace, Rollouts, Sample, read
 from ablate.check.scoring import score
 from ablate.dependencies import watcher
 from ablate.dependencies.planned import watch
@@ -46,7 +45,7 @@ class Worker:
         self._prepared: dict[str, Task] = {}
 
     def fulfil(self, needs: Sequence[Need]) -> None:
-        """Timing comes last: a step may not fit in memory, and the findings do not depend on it."""
+        """Sample, score and time what the store lacks. Timing is last, since a step may not fit in memory."""
         wanted = LauncherConfig.model_validate(needs[0].setup.config["launcher"]).services_of("train")
         with services.running(wanted, services.take_gpus(wanted), self._store.check(needs[0].samples)):
             for key in dict.fromkeys(need.samples for need in needs):

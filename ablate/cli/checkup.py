@@ -10,11 +10,10 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
-from ablate.check.arms import Sampled
 from ablate.check.checkup import Checkup
 from ablate.check.estimate import Estimate
 from ablate.check.findings import LITTLE_SIGNAL, number, percent, steps_of
-from ablate.check.measures import MANY, Earnings, Phase
+from ablate.check.measures import MANY, Earnings, Phase, Sampled
 from ablate.check.similarity import NEAR_DUPLICATE, Similarity, rounded_down
 from ablate.cli.console import duration, print_within
 from ablate.launch.backends.base import backend_for

@@ -1,9 +1,7 @@
 """Further overrides for a study that exists, and `ablate eval STUDY`."""
 
-import copy
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from ablate.planning.hydra.compose import Composer
 from ablate.planning.hydra.overrides import Change, single_changes
@@ -11,7 +9,7 @@ from ablate.planning.identity.ids import run_identity
 from ablate.planning.launchers import compose_launcher, is_launcher_key
 from ablate.planning.planner import Planned, shown_results
 from ablate.planning.replan import reevaluated, relocated
-from ablate.planning.resolve import Freezer
+from ablate.planning.resolve import Resolver
 from ablate.planning.sweep import is_study_key
 from ablate.planning.validate import describe_block
 from ablate.spec.config import Config
@@ -22,8 +20,16 @@ from ablate.store.study import Study
 from ablate.tasks.loading import DEFAULT_BENCHMARK
 
 
+def plan_evaluation(study: Study, overrides: list[str], dry_run: bool) -> Planned:
+    """Plan the evaluations of an existing study anew, with further overrides."""
+    amendment = Amendment(study, overrides, dry_run)
+    amendment.evaluate_all(amendment.changes)
+    # A probe of a model that is built on first use needs its warm start, and has no other training.
+    return amendment.planned(train=[run.id for run in amendment.study.plan.runs if not run.steps])
+
+
 class Amendment:
-    """It starts from the stored configs, since the YAML files may have changed since they were composed."""
+    """Changes a study's plan. It starts from the stored configs, since the YAML files may have changed."""
 
     def __init__(self, study: Study, overrides: list[str], dry_run: bool) -> None:
         if study.plan.standalone:
@@ -42,23 +48,22 @@ class Amendment:
         self._composer = Composer(project)
         changes = single_changes(overrides, self._composer.groups)
         self.changes = [change for change in changes if not is_launcher_key(change.key)]
-        if fixed := next(
-            (c.key for c in self.changes if is_study_key(c.key) or c.key.startswith("seed")), None
-        ):
-            raise UserError(f"{fixed} belongs to the study's own command; run that again with it")
+        for key in (change.key for change in self.changes):
+            if is_study_key(key) or key.startswith("seed"):
+                raise UserError(f"{key} belongs to the study's own command; run that again with it")
         stored = plan.setup_of(plan.runs[0]).config["launcher"]
         self.launcher = compose_launcher([c for c in changes if is_launcher_key(c.key)], Path.cwd(), stored)
-        self.freezer = Freezer(study.store, project, plan.quick_test, self.launcher, given_from=Path.cwd())
-        self.freezer.matcher.shown = shown_results(self._before)
+        shown = shown_results(self._before)
+        self.resolver = Resolver(study.store, project, plan.quick_test, self.launcher, shown, Path.cwd())
 
     def config(self, run: Run, changes: Sequence[Change]) -> Config:
         plan = self.study.plan
-        settings = copy.deepcopy(plan.setup_of(run).config) | {"launcher": self.launcher.model_dump()}
+        settings = plan.setup_of(run).config | {"launcher": self.launcher.model_dump()}
         adds_benchmark = any(change.key.startswith("eval.benchmarks") for change in changes)
         if adds_benchmark and not settings["task"]["eval_data"] and not settings["eval"]["benchmarks"]:
-            settings["eval"]["benchmarks"] = {DEFAULT_BENCHMARK: None}  # the task's own one stays
+            settings["eval"] = settings["eval"] | {"benchmarks": {DEFAULT_BENCHMARK: None}}  # the task's own
         settings = self._composer.amended(settings, changes, plan.arm_of(run).overrides)
-        return self.freezer.anchored(self._composer.resolve(settings))
+        return self.resolver.anchored(self._composer.validated(settings))
 
     def evaluate_all(self, changes: Sequence[Change]) -> None:
         """Plan every run's cells anew, with the scoring code and the benchmarks as they are now."""
@@ -68,31 +73,22 @@ class Amendment:
             if run.steps and not run.reused:
                 _require_same_training(config, was, plan.quick_test)
             entries.append((run, was, config.model_dump(mode="json")))
-        plan.runs, frozen = reevaluated(entries, self.freezer)
-        for run, new in zip(plan.runs, frozen, strict=True):
+        plan.runs, resolved = reevaluated(entries, self.resolver)
+        for run, new in zip(plan.runs, resolved, strict=True):
             plan.arm_of(run).setup = run.setup
             for number, block in enumerate(plan.blocks):
                 if (block.label, block.baseline) == (run.block, run.arm):
-                    plan.blocks[number] = describe_block(block.label, block.baseline, new.config, new.facts)
+                    plan.blocks[number] = describe_block(run.block, run.arm, new.config, new.facts)
         for run in plan.runs:
             if run.setup == plan.arm_of(run).setup:
                 run.setup = None
 
     def planned(self, train: list[str]) -> Planned:
-        return Planned(self.study, self.launcher, self.freezer.matcher, self._before, train=train)
-
-
-def plan_evaluation(study: Study, overrides: list[str], dry_run: bool) -> Planned:
-    amendment = Amendment(study, overrides, dry_run)
-    amendment.evaluate_all(amendment.changes)
-    # A probe of a model that is built on first use needs its warm start, and has no other training.
-    return amendment.planned(train=[run.id for run in amendment.study.plan.runs if not run.steps])
+        return Planned(self.study, self.launcher, self.resolver.matcher, self._before, train=train)
 
 
 def _require_same_training(config: Config, was: Setup, quick_test: bool) -> None:
-    trained: dict[str, Any] = {
-        key: value for key, value in was.identity.items() if key not in ("fork", "traits")
-    }
+    trained = {key: value for key, value in was.identity.items() if key not in ("fork", "traits")}
     try:
         old, new = flatten(trained), flatten(run_identity(config, was.inputs, quick_test))
         # An evaluation may have another launcher than training had.

@@ -10,7 +10,7 @@ _SUFFIXES = (".yaml", ".yml")
 
 
 def shipped(name: str) -> Path:
-    """Inside the package in a wheel, and beside it in a checkout."""
+    """Return a folder that comes with ablate: inside the package in a wheel, and beside it in a checkout."""
     return _PACKAGE / name if (_PACKAGE / name).is_dir() else _PACKAGE.parent / name
 
 
@@ -19,20 +19,20 @@ def search_path(name: str, project: Path) -> list[Path]:
 
 
 def options(name: str, project: Path) -> dict[str, Path]:
-    """The YAML files of a folder such as `sweeps` or `conf/reward`, by name."""
+    """Return the YAML files of a folder such as `sweeps` or `conf/reward`, by name."""
     top, _, below = name.partition("/")
     found = (yaml_files(folder / below) for folder in reversed(search_path(top, project)))
     return dict(sorted({stem: file for files in found for stem, file in files.items()}.items()))
 
 
 def yaml_files(folder: Path) -> dict[str, Path]:
-    """By name. Of `a.yml` and `a.yaml`, the second counts, as it does for Hydra."""
+    """Return a folder's YAML files by name. `a.yaml` wins over `a.yml`, as it does for Hydra."""
     files = sorted(folder.glob("[!.]*.*"), key=lambda file: file.suffix == ".yaml")
     return {file.stem: file for file in files if file.suffix.lower() in _SUFFIXES}
 
 
 def groups(project: Path) -> dict[str, list[str]]:
-    """Each config group's options. A folder within a group is a group too, such as `model/lora`."""
+    """Return each config group's options. A folder within a group is a group too, such as `model/lora`."""
     names: set[str] = set()
     for top in search_path("conf", project):
         for folder, _, _ in os.walk(top, followlinks=True):
@@ -43,12 +43,12 @@ def groups(project: Path) -> dict[str, list[str]]:
 
 
 def choices(project: Path) -> dict[str, list[str]]:
-    """All that `KEY=OPTION` can choose: the config groups, sweeps and launchers."""
+    """Return all that `KEY=OPTION` can choose: the config groups, sweeps and launchers."""
     return groups(project) | {key: list(options(f"{key}s", project)) for key in ("sweep", "launcher")}
 
 
 def find(folder: str, key: str, choice: str, project: Path) -> Path:
-    """The file for `key=choice`, where `choice` is an option's name or a path."""
+    """Return the file for `key=choice`, where `choice` is an option's name or a path."""
     if choice.lower().endswith(_SUFFIXES) and (project / choice).is_file():
         return project / choice
     known = options(folder, project)

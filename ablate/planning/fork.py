@@ -4,21 +4,23 @@ from collections.abc import Sequence
 
 from ablate.planning.amend import Amendment
 from ablate.planning.hydra.overrides import Change
-from ablate.planning.planner import Planned, require_free_name
+from ablate.planning.identity.results import ResolvedConfig
+from ablate.planning.planner import Planned
 from ablate.planning.replan import plan_fork_run
-from ablate.planning.resolve import Frozen
+from ablate.planning.runs import require_free_name
 from ablate.spec.errors import UserError
 from ablate.spec.plan import Arm, Lineage, Plan, Run, run_path
 from ablate.store.study import Study
 from ablate.trainers.resume import inherit
 
 # The optimizer's saved state would not fit, or the fork would not share its parent's past.
-_FIXED = ("model", "warm_start", "task._target_", "train.command", "train.trl.optim")
+_FIXED = ("model", "warm_start", "task._target_", "train.trainer", "train.command", "train.trl.optim")
 
 
 def plan_fork(
     study: Study, parents: Sequence[Run], step: int, overrides: list[str], name: str | None, dry_run: bool
 ) -> Planned:
+    """Plan a run that goes on from the checkpoint at `step` of each parent, with further overrides."""
     if len({(run.block, run.arm) for run in parents}) > 1:
         raise UserError(f"fork takes one run or one arm, such as {study.plan.name}/{parents[0].label}")
     amendment = Amendment(study, overrides, dry_run)
@@ -33,15 +35,15 @@ def plan_fork(
 
     name = name or ",".join([f"{arm.name}@{step}", *(f"{c.key}={c.value_text}" for c in amendment.changes)])
     require_free_name(name, arm.block)
-    frozen = amendment.freezer.freeze([amendment.config(parent, amendment.changes) for parent in parents])
+    configs = amendment.resolver.resolve([amendment.config(parent, amendment.changes) for parent in parents])
     changes = [str(change) for change in amendment.changes]
-    forks = [_fork(parent, new, step, name, changes) for parent, new in zip(parents, frozen, strict=True)]
+    forks = [_fork(parent, new, step, name, changes) for parent, new in zip(parents, configs, strict=True)]
     overrides = [*arm.overrides, *changes]
     _join(plan, Arm(name=name, block=arm.block, overrides=overrides, setup=forks[0].setup), forks)
     for parent, fork in zip(parents, forks, strict=True):
         # Now, since a parent that is still training drops its older optimizer states.
-        if not dry_run and not (folder := study.run_folder(fork)).checkpoints():
-            inherit(folder, study.run_folder(parent), step)
+        if not dry_run and not study.run_folder(fork).checkpoints():
+            inherit(study.run_folder(fork), study.run_folder(parent), step)
     return amendment.planned(train=[fork.id for fork in forks])
 
 
@@ -62,7 +64,7 @@ def _require_forkable(study: Study, parent: Run, step: int) -> None:
         raise UserError(f"{parent.label} cannot be forked at step {step}; {hint}")
 
 
-def _fork(parent: Run, new: Frozen, step: int, name: str, changes: list[str]) -> Run:
+def _fork(parent: Run, new: ResolvedConfig, step: int, name: str, changes: list[str]) -> Run:
     train = new.config.train
     if train.max_steps <= step:
         raise UserError(f"the run ends at step {train.max_steps}; add train.max_steps above {step}")
@@ -74,7 +76,7 @@ def _fork(parent: Run, new: Frozen, step: int, name: str, changes: list[str]) ->
 
 
 def _join(plan: Plan, arm: Arm, forks: list[Run]) -> None:
-    """The same fork may be asked for again, or for further seeds. Any other must have a name of its own."""
+    """Add the forks to the plan. The same fork may come again, but any other needs a name of its own."""
 
     def design(run: Run) -> object:
         settings = {key: value for key, value in plan.setup_of(run).identity.items() if key != "fork"}

@@ -1,4 +1,4 @@
-"""Launcher profiles, and the spellings of Hydra's submitit plugin."""
+"""Composes the launcher's settings from a profile and overrides, also in the spellings of Hydra's plugins."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -46,7 +46,7 @@ def is_launcher_key(key: str) -> bool:
 def compose_launcher(
     changes: Sequence[Change], project: Path, start: dict[str, Any] | None = None
 ) -> LauncherConfig:
-    """The profile that `changes` choose, else `start`, else `local`; with the other changes applied."""
+    """Return the profile that `changes` choose, else `start`, else `local`, with the rest applied."""
     changes = [_from_hydra(change) for change in changes]
     choice = next((str(c.value) for c in reversed(changes) if c.key == "launcher"), None)
     profile = start if start and not choice else _profile(choice or "local", project, [])
@@ -67,7 +67,7 @@ def compose_launcher(
 
 
 def _profile(name: str, project: Path, seen: list[str]) -> dict[str, Any]:
-    """A profile may name another under `extends`."""
+    """Return a profile's settings, on top of those of the profile that it `extends`."""
     if name in seen:
         raise UserError(f"launcher={name}: the profile extends itself; give it another name than its base")
     settings = read_yaml(

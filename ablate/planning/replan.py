@@ -1,6 +1,5 @@
 """What a new plan takes over from the one that the study had: its forks, and with `--reuse` its runs."""
 
-import copy
 import json
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -11,48 +10,29 @@ from ablate.dependencies.records import Record
 from ablate.planning.hydra.compose import Composer
 from ablate.planning.hydra.overrides import single_changes
 from ablate.planning.identity.matcher import setting_changes
-from ablate.planning.resolve import Freezer, Frozen
+from ablate.planning.identity.results import ResolvedConfig
+from ablate.planning.resolve import Resolver
 from ablate.spec.config import Config
 from ablate.spec.errors import UserError
 from ablate.spec.ids import digest
 from ablate.spec.plan import Arm, Lineage, Plan, Run, Setup
+from ablate.spec.usercode import split_file
 from ablate.store.study import Study
 from ablate.tasks.loading import with_task_schema
 
-
-def relocated(plan: Plan, study: Study) -> Plan:
-    """`plan` with its paths below the project where `study` now lies, if all its files are there."""
-    if plan.standalone or not plan.project:
-        return plan
-    was, root = Path(plan.project), Path(plan.setup_of(plan.runs[0]).config["root"])
-    if root == study.store.root or not root.is_relative_to(was):
-        return plan
-    depth = len(root.relative_to(was).parts)
-    now = [study.store.root, *study.store.root.parents][min(depth, len(study.store.root.parents))]
-    old, new = (json.dumps(f"{path}/")[1:-1] for path in (was, now))
-    text = (
-        json.dumps(plan.model_dump(mode="json")).replace(f'"{old}', f'"{new}').replace(f":{old}", f":{new}")
-    )
-    moved = Plan.model_validate_json(text).model_copy(update={"project": str(now)})
-    setups = [moved.setup_of(run) for run in moved.runs]
-    references = {key.partition(":")[2] for setup in setups for key in setup.inputs | setup.eval_inputs}
-    files = (Path(reference.partition(".py:")[0] + ".py" * (".py:" in reference)) for reference in references)
-    return moved if all(file.exists() for file in files if file.is_relative_to(now)) else plan
-
-
 _TRAINING = ("model", "warm_start", "curriculum", "advantage", "train")
 _TRAINED_AGAIN = "will be trained again: {} (--reuse keeps the old results)"
+_RETRAINED = "will be trained again, as --retrain asks; gc frees the old results"
 _KEPT = "will be kept as trained, and scored like the others, although {}"
 
 
 class History:
-    """It changes `study.plan` in place."""
+    """Brings what the study had into `study.plan`. `again` tells the arms that `--retrain` names."""
 
     def __init__(
-        self, study: Study, before: Plan, freezer: Freezer, reuse: bool, again: Callable[[Run], bool]
+        self, study: Study, before: Plan, resolver: Resolver, reuse: bool, again: Callable[[str, str], bool]
     ) -> None:
-        """`again` tells the runs that `--retrain` names."""
-        self._study, self._before, self._freezer, self._matcher = study, before, freezer, freezer.matcher
+        self._study, self._before, self._resolver, self._matcher = study, before, resolver, resolver.matcher
         self._reuse, self._again = reuse, again
         earlier = (*study.set_aside(), *before.runs)
         self._finished = {run.path: run for run in earlier if study.run_folder(run).done}
@@ -60,7 +40,7 @@ class History:
         self._fates: dict[str, list[str]] = defaultdict(list)
 
     def carry_over(self) -> list[str]:
-        """Return what the user should know about the results that the study had."""
+        """Change the plan in place, and return what the user should know about the earlier results."""
         plan = self._study.plan
         plan.runs = [self._settled(run) for run in plan.runs]
         self._add_forks()
@@ -69,7 +49,8 @@ class History:
         notes = [f"{_some(labels)} {fate}" for fate, labels in self._fates.items()]
         paths = {run.path for run in plan.runs}
         gone = [run for run in self._before.runs if run.path in self._finished and run.path not in paths]
-        if labels := [run.label for run in gone if (self._study.path / run.path).is_dir()]:
+        labels = [run.label for run in gone if (self._study.path / run.path).is_dir()]
+        if labels:
             notes.append(
                 f"This command leaves {_some(labels)} out of the table; the results stay in the store"
             )
@@ -84,10 +65,8 @@ class History:
             if shown and shown.id != run.id and self._was_deleted(shown):
                 self._fates["will be trained again: its weights were deleted"].append(run.label)
             return run
-        if self._again(run):
-            self._fates["will be trained again, as --retrain asks; gc frees the old results"].append(
-                run.label
-            )
+        if self._again(run.block, run.arm):
+            self._fates[_RETRAINED].append(run.label)
             return run
         wanted, choice = self._matcher.wanted[run.id], digest(["reuse", self._study.path.name, old.id])
         cause = self._cause(old, run, wanted)
@@ -98,7 +77,7 @@ class History:
         self._fates[_KEPT.format(cause)].append(run.label)
         was, now = self._before.setup_of(old), self._study.plan.setup_of(run)
         config = now.config | {key: was.config[key] for key in _TRAINING}
-        (kept,), _ = reevaluated([(old, was, config)], self._freezer)
+        (kept,), _ = reevaluated([(old, was, config)], self._resolver)
         return kept.model_copy(update={"reused": cause})
 
     def _was_deleted(self, run: Run) -> bool:
@@ -131,12 +110,13 @@ class History:
             was, wanted = scored.get((cell.step, cell.dataset)), self._matcher.wanted.get(cell.id)
             if not (was and wanted) or self._study.is_evaluated(run, cell):
                 continue
-            if causes := self._matcher.causes(was.id, wanted):
+            causes = self._matcher.causes(was.id, wanted)
+            if causes:
                 self._fates[f"will be evaluated again: {'; '.join(causes[:4])}"].append(run.label)
                 return
 
     def _add_forks(self) -> None:
-        """A fork follows its parent, and is evaluated like the other arms of its block."""
+        """Add the study's forks. Each follows its parent, and is evaluated like the rest of its block."""
         study, plan = self._study, self._study.plan
         shown = [run for run in self._before.runs if (study.path / run.path).is_dir()]
         forks = {run.path: run for run in (*study.set_aside(), *shown) if run.fork}.values()
@@ -163,23 +143,23 @@ class History:
         try:
             if parent and not parent.reused and changes is not None:
                 composer = Composer(self._matcher.present.project)
-                settings = copy.deepcopy(plan.setup_of(parent).config)
-                given = single_changes(changes, composer.groups)
-                config = composer.resolve(composer.amended(settings, given, plan.arm_of(parent).overrides))
+                given = single_changes(changes, composer.groups, composer.project)
+                settings, earlier = plan.setup_of(parent).config, plan.arm_of(parent).overrides
+                config = composer.validated(composer.amended(settings, given, earlier))
             elif (parent and parent.id == old.fork.run) or self._reuse or not self._is_outdated(old.fork.run):
                 config = self._stored_config(old)
             else:
                 return None
-            (frozen,) = self._freezer.freeze([config])
+            (new,) = self._resolver.resolve([config])
         except UserError as error:
             self._fates[f"cannot be made again: {error}"].append(old.label)
             return None
-        if parent and not (parent.steps or 0) >= old.fork.step < frozen.config.train.max_steps:
+        if parent and not (parent.steps or 0) >= old.fork.step < new.config.train.max_steps:
             return None
         lineage = old.fork.model_copy(
             update={"run": parent.id if parent else old.fork.run, "changes": changes}
         )
-        return plan_fork_run(frozen, lineage, (parent or old).start, old, self._again(old))
+        return plan_fork_run(new, lineage, (parent or old).start, old, self._again(old.block, old.arm))
 
     def _changes_of(self, fork: Run) -> list[str] | None:
         assert fork.fork
@@ -207,28 +187,49 @@ class History:
         return with_task_schema(Config.model_validate(was | update))
 
 
-def plan_fork_run(frozen: Frozen, lineage: Lineage, start: str | None, like: Run, again: bool = False) -> Run:
+def relocated(plan: Plan, study: Study) -> Plan:
+    """Return `plan` with its paths below the project where `study` now lies, if all its files are there."""
+    if plan.standalone or not plan.project:
+        return plan
+    was, root = Path(plan.project), Path(plan.setup_of(plan.runs[0]).config["root"])
+    if root == study.store.root or not root.is_relative_to(was):
+        return plan
+    depth = len(root.relative_to(was).parts)
+    now = [study.store.root, *study.store.root.parents][min(depth, len(study.store.root.parents))]
+    old, new = (json.dumps(f"{path}/")[1:-1] for path in (was, now))
+    text = (
+        json.dumps(plan.model_dump(mode="json")).replace(f'"{old}', f'"{new}').replace(f":{old}", f":{new}")
+    )
+    moved = Plan.model_validate_json(text).model_copy(update={"project": str(now)})
+    setups = [moved.setup_of(run) for run in moved.runs]
+    references = {key.partition(":")[2] for setup in setups for key in setup.inputs | setup.eval_inputs}
+    files = (split_file(reference)[0] or Path(reference) for reference in references)
+    return moved if all(file.exists() for file in files if file.is_relative_to(now)) else plan
+
+
+def plan_fork_run(
+    new: ResolvedConfig, lineage: Lineage, start: str | None, like: Run, again: bool = False
+) -> Run:
     """Plan a fork at the seed, and under the names, of `like`. `start` is its parent's start policy."""
-    run = frozen.run(like.seed, again, lineage, start, arm=like.arm, block=like.block, path=like.path)
-    identity = frozen.setup.identity | {"fork": {"run": lineage.run, "step": lineage.step}}
-    return run.model_copy(update={"setup": frozen.setup.model_copy(update={"identity": identity})})
+    run = new.run(like.seed, again, lineage, start, arm=like.arm, block=like.block, path=like.path)
+    identity = new.setup.identity | {"fork": {"run": lineage.run, "step": lineage.step}}
+    return run.model_copy(update={"setup": new.setup.model_copy(update={"identity": identity})})
 
 
 def reevaluated(
-    runs: Sequence[tuple[Run, Setup, dict[str, Any]]], freezer: Freezer
-) -> tuple[list[Run], list[Frozen]]:
+    runs: Sequence[tuple[Run, Setup, dict[str, Any]]], resolver: Resolver
+) -> tuple[list[Run], list[ResolvedConfig]]:
     """Return each run as it was trained, with the cells that a new config asks for."""
     configs = [with_task_schema(Config.model_validate(config)) for *_, config in runs]
-    frozen = freezer.freeze(configs, trains=False)
+    resolved = resolver.resolve(configs, trains=False)
     result = []
-    for (run, was, _), new in zip(runs, frozen, strict=True):
+    for (run, was, _), new in zip(runs, resolved, strict=True):
         evaluated = new.evaluated(run)
         config = new.setup.config | {key: was.config[key] for key in ("reward", "train")}
-        update = new.setup.model_dump(include={"eval_inputs", "verdicts", "component_code"}) | {
-            "config": config
-        }
-        result.append(evaluated.model_copy(update={"setup": was.model_copy(update=update)}))
-    return result, frozen
+        update = new.setup.model_dump(include={"eval_inputs", "verdicts", "component_code"})
+        setup = was.model_copy(update=update | {"config": config})
+        result.append(evaluated.model_copy(update={"setup": setup}))
+    return result, resolved
 
 
 def _parent_of(fork: Run, runs: Sequence[Run]) -> Run | None:

@@ -1,4 +1,4 @@
-"""What a command asks for, and the arms and seeds that this comes to."""
+"""Step 1 of planning: expands a request into arms and seeds, and composes each arm's config."""
 
 import itertools
 import math
@@ -10,20 +10,30 @@ from typing import Any
 from ablate.planning import folders
 from ablate.planning.hydra.compose import Composer
 from ablate.planning.hydra.groups import setting_type
+from ablate.planning.hydra.interpolation import refers_to
 from ablate.planning.hydra.overrides import Axis, Change, from_file, parse
-from ablate.planning.launchers import is_launcher_key
+from ablate.planning.hydra.tree import Tree
+from ablate.planning.launchers import compose_launcher, is_launcher_key
+from ablate.spec.config import Config
 from ablate.spec.errors import UserError, suggest
+from ablate.spec.launcher import LauncherConfig
+from ablate.spec.libraries import require_extra
 from ablate.spec.limits import MAX_RUNS
+from ablate.spec.plan import escape
 from ablate.spec.reader import read_json, read_yaml
 from ablate.spec.schema import Number, Section, Whole, expected_type, validate
+from ablate.store.root import Store
 
 DEFAULT_SWEEP = "reward_weights"
 # They say where and how a study runs, and have one value for all of it.
 _STUDY_KEYS = ("root", "name", "sweep", "baseline", "by", "tracking")
+_SEED_KEYS = ("seed", "seeds")
 
 
 @dataclass
 class Request:
+    """What a command asks for. Relative paths start from `project`, which must be absolute."""
+
     overrides: list[str] = field(default_factory=list)
     multirun: bool = False
     dry_run: bool = False
@@ -38,7 +48,7 @@ class Request:
     project: Path = field(default_factory=Path.cwd)
 
 
-@dataclass
+@dataclass(eq=False)
 class Variant:
     """An arm before its config is composed."""
 
@@ -57,6 +67,19 @@ class Design:
     probe: bool
 
 
+@dataclass
+class ComposedStudy:
+    name: str
+    path: Path  # its folder
+    store: Store
+    launcher: LauncherConfig
+    seeds: list[int]
+    baseline: str | None
+    trains: bool
+    settings: dict[Variant, Tree]  # with their interpolations still in them
+    configs: dict[tuple[Variant, int], Config]  # by arm and seed; only the first, unless it reads the seed
+
+
 class SweepFile(Section):
     overrides: list[str] | dict[str, Any] = []
     arms: dict[str, list[str] | dict[str, Any] | None] = {}
@@ -71,26 +94,61 @@ class RewardFile(Section):
     curriculum_steps: Whole | None = None
 
 
+def compose_study(request: Request) -> ComposedStudy:
+    """Return the arms that a request asks for, each with a validated config."""
+    composer = Composer(request.project)
+    design = expand(request, composer)
+    launcher = compose_launcher(design.launcher, request.project)
+    shared = [Change("launcher", launcher.model_dump())]
+    if design.seeds:
+        shared.append(Change("seeds", design.seeds))
+    settings = {variant: composer.settings([*variant.changes, *shared]) for variant in design.variants}
+
+    first = composer.validated(settings[design.variants[0]])
+    if first.tracking.backend == "wandb":
+        require_extra("wandb", "tracking=wandb")
+    seeds = list(dict.fromkeys(first.seeds))
+    _require_few_runs(len(settings) * len(seeds))
+    name = (first.name or design.name) + ("-quick" if request.quick_test else "")
+    store = Store(request.project / Path(first.root).expanduser())
+    store.create()
+
+    configs = {}
+    for variant, tree in settings.items():
+        tree |= {"name": name, "seeds": seeds, "root": str(store.root)}
+        for seed in seeds if refers_to(tree, "seed") else seeds[:1]:
+            configs[variant, seed] = composer.validated(tree, seed)
+    path, trains = store.root / escape(name), not design.probe
+    return ComposedStudy(name, path, store, launcher, seeds, first.baseline, trains, settings, configs)
+
+
 def expand(request: Request, composer: Composer) -> Design:
+    """Return the arms and seeds of the grid that the overrides, the flags and the sweep file span."""
     given = [parse(text, composer.groups, composer.project) for text in request.overrides]
     sweep_name, sweep = _sweep(request, given, composer)
     request = replace(request, probe=request.probe or sweep.probe)
-    if not (request.multirun or sweep_name) and (axis := next((a for a in given if a.swept), None)):
-        raise UserError(f"{axis.key} has several values; add -m to sweep them, or quote a value with a comma")
-    given = _flag_axes(request, composer, first=True) + given + _flag_axes(request, composer, first=False)
-    if request.base_model and any(axis.swept and axis.key == "model" for axis in given):
-        raise UserError("--base_model would make every swept model the same one; give one of the two")
+    several = [axis.key for axis in given if axis.swept]
+    if several and not (request.multirun or sweep_name):
+        raise UserError(
+            f"{several[0]} has several values; add -m to sweep them, or quote a value with a comma"
+        )
+    given = _reward_file_axes(request) + given  # the overrides may refine its weights
+    if request.base_model:
+        if "model" in several:
+            raise UserError("--base_model would make every swept model the same one; give one of the two")
+        key = "model" if request.base_model in composer.groups["model"] else "model.name"
+        given.append(Axis.fixed(key, request.base_model))
     axes, arms = _merge(sweep_name, sweep, given, composer)
     axes = _with_sweeper_params(axes, request.multirun, composer)
 
     seeds = _take_seeds(axes)
     for axis in axes:
-        if axis.swept and (is_study_key(axis.key) or is_launcher_key(axis.key)):
+        if axis.swept and _has_one_value(axis.key):
             raise UserError(f"{axis.key} cannot be swept: it has one value for the whole study")
     launcher = [axis.choices[0] for axis in axes if is_launcher_key(axis.key)]
     axes = [axis for axis in axes if not is_launcher_key(axis.key)]
     axes = [*axes, *_task_axes(axes, next(iter(arms.values())), composer)]
-    require_few_runs(math.prod(len(axis.choices) for axis in axes) * len(arms) * len(seeds or [0]))
+    _require_few_runs(math.prod(len(axis.choices) for axis in axes) * len(arms) * len(seeds or [0]))
 
     variants = _variants(axes, arms, request, composer)
     if seeds is None and all(axis.key != "seeds" for axis in axes):
@@ -102,7 +160,7 @@ def expand(request: Request, composer: Composer) -> Design:
     return Design(name, _picked(variants, request.experiments), seeds, launcher, request.probe)
 
 
-def require_few_runs(size: int) -> None:
+def _require_few_runs(size: int) -> None:
     if size > MAX_RUNS:
         raise UserError(f"this sweep has {size:,} runs, and a study holds at most {MAX_RUNS:,}; sweep less")
 
@@ -111,10 +169,14 @@ def is_study_key(key: str) -> bool:
     return key.partition(".")[0] in _STUDY_KEYS
 
 
+def _has_one_value(key: str) -> bool:
+    return is_study_key(key) or is_launcher_key(key)
+
+
 def _sweep(request: Request, given: list[Axis], composer: Composer) -> tuple[str | None, SweepFile]:
     name = next((axis.choices[0].value for axis in reversed(given) if axis.key == "sweep"), None)
-    bare = not request.reward_config and all(is_study_key(a.key) or is_launcher_key(a.key) for a in given)
-    has_grid = any(axis.swept and axis.key not in ("seed", "seeds") for axis in given)
+    bare = not request.reward_config and all(_has_one_value(axis.key) for axis in given)
+    has_grid = any(axis.swept and axis.key not in _SEED_KEYS for axis in given)
     if name is None and (
         (request.experiments and not has_grid) or (bare and (request.dry_run or request.quick_test))
     ):
@@ -137,13 +199,11 @@ def _sweep_type(keys: tuple[str, ...]) -> type | None:
     return expected_type(SweepFile, keys)
 
 
-def _flag_axes(request: Request, composer: Composer, first: bool) -> list[Axis]:
-    """A reward file's weights go before the overrides, which may refine them; `--base_model` goes after."""
-    if not first:
-        key = "model" if request.base_model in composer.groups["model"] else "model.name"
-        return [Axis.fixed(key, request.base_model)] if request.base_model else []
-    if not (path := request.reward_config):
+def _reward_file_axes(request: Request) -> list[Axis]:
+    if not request.reward_config:
         return []
+    # Errors name the file as it was typed, where that is enough to find it.
+    path = request.reward_config if request.project == Path.cwd() else request.project / request.reward_config
     content = read_json(path)
     if not isinstance(content, dict):
         raise UserError(f'{path}: expected weights by component, as in {{"format": 1, "outcome": 3}}')
@@ -161,15 +221,15 @@ def _flag_axes(request: Request, composer: Composer, first: bool) -> list[Axis]:
 def _merge(
     name: str | None, sweep: SweepFile, given: list[Axis], composer: Composer
 ) -> tuple[list[Axis], dict[str, list[Change]]]:
-    """The command line wins over the sweep's shared overrides, and an arm's own changes win over both."""
-    shared = from_file(sweep.overrides, composer.groups)
+    """Return the shared axes and each arm's changes. An arm wins, then the command line, then the file."""
+    shared = from_file(sweep.overrides, composer.groups, composer.project)
     if isinstance(sweep.by, dict):
         shared += [
             Axis(tuple(Change(key, value) for value in values), True) for key, values in sweep.by.items()
         ]
     by = [sweep.by] if isinstance(sweep.by, str) else list(sweep.by)
     settings: dict[str, Any] = {"sweep": name, "baseline": sweep.baseline, "by": by}
-    if not any(axis.key in ("seed", "seeds") for axis in given):
+    if not any(axis.key in _SEED_KEYS for axis in given):
         settings["seeds"] = sweep.seeds
     shared += [Axis.fixed(key, value) for key, value in settings.items() if value]
 
@@ -180,14 +240,9 @@ def _merge(
 
     arms: dict[str, list[Change]] = {}
     for arm, entries in sweep.arms.items():
-        own = from_file(entries, composer.groups)
+        own = from_file(entries, composer.groups, composer.project)
         for axis in own:
-            if (
-                axis.swept
-                or axis.key in ("seed", "seeds")
-                or is_study_key(axis.key)
-                or is_launcher_key(axis.key)
-            ):
+            if axis.swept or axis.key in _SEED_KEYS or _has_one_value(axis.key):
                 raise UserError(
                     f"sweep={name}: the arm {arm} cannot set or sweep {axis.key}; move it to `overrides`"
                 )
@@ -201,11 +256,11 @@ def _merge(
 def _with_sweeper_params(axes: list[Axis], multirun: bool, composer: Composer) -> list[Axis]:
     """Add the sweep that a chosen option holds in `hydra.sweeper.params`. The command line wins over it."""
     hydra = composer.hydras_own([a.choices[0] for a in axes if not (a.swept or is_launcher_key(a.key))])
-    if not (multirun or hydra["mode"] == "MULTIRUN"):
+    if not (multirun or hydra.get("mode") == "MULTIRUN"):
         return axes
     params = [
         parse(f"{key}={value}", composer.groups, composer.project)
-        for key, value in (hydra["sweeper"]["params"] or {}).items()
+        for key, value in (hydra.get("sweeper", {}).get("params") or {}).items()
     ]
     given = {axis.key: axis for axis in axes}
     keys = {axis.key for axis in params}
@@ -223,7 +278,7 @@ def _require_same_seeds(variants: list[Variant], composer: Composer) -> None:
 
 
 def _take_seeds(axes: list[Axis]) -> list[Any] | None:
-    """`seed` overrides `seeds`. Either may be written as a sweep."""
+    """Remove the seeds from `axes`, and return them. `seed` wins over `seeds`; either may be a sweep."""
     listed = [a for a in axes if a.key == "seed" or (a.key == "seeds" and a.swept)]
     axes[:] = [axis for axis in axes if axis not in listed]
     if not listed:
@@ -238,12 +293,13 @@ def _by(axes: list[Axis]) -> list[Any]:
 
 
 def _task_axes(axes: list[Axis], arm: list[Change], composer: Composer) -> Iterator[Axis]:
-    """Where `by` names a key of the task that has no values, the task may list them: its data sets, say."""
+    """Yield the values that the task lists, such as its data sets, for each key in `by` that has none."""
     changes = [*(axis.choices[0] for axis in axes), *arm]
     for key in map(str, _by(axes)):
         if key.startswith("task.") and all(change.key != key for change in changes):
             task = composer.as_written(composer.settings(changes)).task
-            if values := task.blocks_by(key.removeprefix("task."), composer.project):
+            values = task.blocks_by(key.removeprefix("task."), composer.project)
+            if values:
                 yield Axis(tuple(Change(key, value) for value in values), swept=values != [None])
 
 
@@ -251,10 +307,10 @@ def _variants(
     axes: list[Axis], arms: dict[str, list[Change]], request: Request, composer: Composer
 ) -> list[Variant]:
     by, keys = _by(axes), [axis.key for axis in axes]
-    if unknown := next((key for key in by if key not in keys), None):
-        raise UserError(
-            f"by={unknown}: that key is not swept; {suggest(str(unknown), (a.key for a in axes if a.swept))}"
-        )
+    swept_keys = [axis.key for axis in axes if axis.swept]
+    for key in by:
+        if key and key not in keys:
+            raise UserError(f"by={key}: that key is not swept; {suggest(str(key), swept_keys)}")
     variants = []
     for (arm, own), picked in itertools.product(arms.items(), itertools.product(*(a.choices for a in axes))):
         changes = [*picked, *own]
@@ -282,8 +338,7 @@ def _picked(variants: list[Variant], experiments: list[str]) -> list[Variant]:
     wanted = {part for entry in experiments for part in (entry, *entry.split(","))}
     names = {name for variant in variants for name in (variant.name, variant.swept.get("arm")) if name}
     for entry in experiments:
-        if unknown := next(
-            (part for part in entry.split(",") if part not in names and entry not in names), None
-        ):
-            raise UserError(f"--experiments {unknown}: no such arm; {suggest(unknown, sorted(names))}")
+        for part in entry.split(","):
+            if part and part not in names and entry not in names:
+                raise UserError(f"--experiments {part}: no such arm; {suggest(part, sorted(names))}")
     return [v for v in variants if not experiments or wanted & {v.name, v.swept.get("arm")}]

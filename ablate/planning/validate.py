@@ -18,54 +18,31 @@ from ablate.report.vocabulary import (
 from ablate.rewards.weights import schedule
 from ablate.spec.config import AdvantageConfig, Config
 from ablate.spec.errors import UserError, suggest
+from ablate.spec.limits import MAX_CELLS
 from ablate.spec.plan import Block, Direction
+from ablate.trainers.base import trainer_for
 from ablate.trainers.batches import require_even_split
 
+QUICK_STEPS = 10
+QUICK_QUESTIONS = 64
 _WHY = "this task ranks its choices by beam search in ablate's own process"
 _SAMPLERS_OWN = ("top_p", "top_k", "min_p", "repetition_penalty", "cache_implementation", "generation_kwargs")
 
 
-def check_ranked_fields(trl: dict[str, Any]) -> None:
-    if trl.get("use_vllm"):
-        raise UserError(f"train.trl.use_vllm is refused: {_WHY}, which vLLM cannot do; leave it out")
-    if name := next((name for name in _SAMPLERS_OWN if name in trl), None):
-        raise UserError(f"train.trl.{name} is refused: {_WHY}, where it has no effect; leave it out")
-
-
-def fitted_to_choices(config: Config, choices: int, trains: bool) -> Config:
-    """A group's beams are distinct, so it holds no more of them than there are `choices`."""
-    if config.eval.server.url:
-        raise UserError(f"eval.server.url is refused: {_WHY}, which a server cannot do; leave it out")
-    if config.eval.temperature:
-        raise UserError(f"eval.temperature is refused: {_WHY}, and samples nothing; use eval=default")
-    if not trains or config.train.command:
-        return config
-    if choices < 2:
-        raise UserError("the task allows one completion alone, so there is nothing to learn; give it more")
-    group = min(config.train.num_generations, choices)
-    return config.model_copy(update={"train": config.train.model_copy(update={"num_generations": group})})
-
-
-QUICK_STEPS = 10
-QUICK_QUESTIONS = 64
-
-
 def complete(config: Config, facts: Facts, quick_test: bool, trains: bool) -> Config:
-    """Write out every weight and the number of steps, so that equal runs have equal configs."""
+    """Return the config with every weight and its steps written out, so that equal runs have equal ones."""
     train, evaluation = config.train, config.eval
     if train.epochs:
         batches = math.ceil(train.epochs * facts.train_rows / train.prompts_per_step)
         train = train.model_copy(update={"max_steps": max(1, batches * train.updates_per_batch)})
     if quick_test:
         train = train.model_copy(update={"max_steps": min(QUICK_STEPS, train.max_steps)})
-        evaluation = evaluation.model_copy(
-            update={"limit": min(evaluation.limit or QUICK_QUESTIONS, QUICK_QUESTIONS)}
-        )
-    config = with_all_weights(config, facts.components).model_copy(
-        update={"train": train, "eval": evaluation}
-    )
+        limit = min(evaluation.limit or QUICK_QUESTIONS, QUICK_QUESTIONS)
+        evaluation = evaluation.model_copy(update={"limit": limit})
+    config = config.model_copy(update={"train": train, "eval": evaluation})
+    config = with_all_weights(config, facts.components)
     if facts.choices is not None:
-        config = fitted_to_choices(config, facts.choices, trains)
+        config = _fitted_to_choices(config, facts.choices, trains)
     check_servers(config, trains)
     if trains:
         _check_reward(config, facts)
@@ -87,6 +64,35 @@ def with_all_weights(config: Config, components: list[str]) -> Config:
     return config.model_copy(update={"reward": reward.model_copy(update={"weights": weights})})
 
 
+def require_few_cells(count: int) -> None:
+    if count > MAX_CELLS:
+        raise UserError(
+            f"this study has {count:,} evaluations, and may have at most {MAX_CELLS:,}; raise eval.every"
+        )
+
+
+def check_ranked_fields(trl: dict[str, Any]) -> None:
+    if trl.get("use_vllm"):
+        raise UserError(f"train.trl.use_vllm is refused: {_WHY}, which vLLM cannot do; leave it out")
+    for name in _SAMPLERS_OWN:
+        if name in trl:
+            raise UserError(f"train.trl.{name} is refused: {_WHY}, where it has no effect; leave it out")
+
+
+def _fitted_to_choices(config: Config, choices: int, trains: bool) -> Config:
+    """Return the config for a task with `choices`. A group's beams differ, so it holds no more than that."""
+    if config.eval.server.url:
+        raise UserError(f"eval.server.url is refused: {_WHY}, which a server cannot do; leave it out")
+    if config.eval.temperature:
+        raise UserError(f"eval.temperature is refused: {_WHY}, and samples nothing; use eval=default")
+    if not trains or not trainer_for(config).can.use_rollouts:
+        return config
+    if choices < 2:
+        raise UserError("the task allows one completion alone, so there is nothing to learn; give it more")
+    group = min(config.train.num_generations, choices)
+    return config.model_copy(update={"train": config.train.model_copy(update={"num_generations": group})})
+
+
 def _check_reward(config: Config, facts: Facts) -> None:
     weights = config.reward.weights
     if not any(weights.values()):
@@ -106,7 +112,7 @@ def _check_reward(config: Config, facts: Facts) -> None:
 
 
 def describe_block(label: str, baseline: str, config: Config, facts: Facts) -> Block:
-    """What the block's arms are compared on, by its baseline's settings."""
+    """Return what the block's arms are compared on, going by the config of its baseline."""
     directions = _directions(config, facts)
     higher = [name for name, direction in directions.items() if direction == "higher"]
     for k in pass_sizes(config.eval.samples):
@@ -121,9 +127,8 @@ def describe_block(label: str, baseline: str, config: Config, facts: Facts) -> B
     if metric not in spellings:
         raise UserError(f"eval.metric={metric}: no such metric; {suggest(metric, directions)}")
     plain = spellings[metric]
-    sampled = (
-        [f"{plain}_pass@{config.eval.samples}"] if f"{plain}_pass@{config.eval.samples}" in directions else []
-    )
+    sampled = f"{plain}_pass@{config.eval.samples}"
+    leading = [plain, sampled] if sampled in directions else [plain]
     if len(datasets) > 1 and metric in directions:
         metric = f"{ranked_on[0] if len(ranked_on) == 1 else 'avg'}_{metric}"
     return Block(
@@ -131,14 +136,14 @@ def describe_block(label: str, baseline: str, config: Config, facts: Facts) -> B
         baseline=baseline,
         metric=metric,
         directions=directions,
-        columns=list(dict.fromkeys([plain, *sampled, *facts.columns])),
+        columns=list(dict.fromkeys([*leading, *facts.columns])),
         datasets=datasets,
         used_for_choosing=config.eval.used_for_choosing,
     )
 
 
 def _directions(config: Config, facts: Facts) -> dict[str, Direction | None]:
-    """A component counts as higher is better, unless its name or a negative weight casts doubt on that."""
+    """Return which way each metric is better: higher for a component, unless name or weight cast doubt."""
     directions = dict(facts.directions)
     for name in (*facts.components, *config.task.components):
         weight = config.reward.weights.get(name, 0)
@@ -152,7 +157,7 @@ def _directions(config: Config, facts: Facts) -> dict[str, Direction | None]:
 
 
 def require_rankable(block: Block, config: Config, facts: Facts, arms: int) -> None:
-    """Ask before training where the table would rank on a guess."""
+    """Raise `UserError` if the table would have to guess which metric ranks the arms, or which way."""
     metric, directions = block.columns[0], block.directions
     scores = [name for name in facts.columns if directions[name] == "higher" and name != metric]
     example = next((name for name in (*scores, *facts.components) if directions[name] == "higher"), None)

@@ -11,7 +11,7 @@ from ablate.check import sampling
 from ablate.check.document import document
 from ablate.check.needs import SAMPLING_DEFAULTS
 from ablate.check.prediction import Prediction
-from ablate.check.rollouts import Rollouts
+from ablate.check.records import Rollouts
 from ablate.check.scoring import score
 from ablate.cli.checkup import show
 from ablate.launch.gc import find_garbage

@@ -2,9 +2,8 @@
 
 import pytest
 
-from ablate.check.arms import Sampled
 from ablate.check.findings import sampled_findings
-from ablate.check.measures import phases_of
+from ablate.check.measures import Sampled, phases_of
 from ablate.check.records import Groups, Played, Sample
 from ablate.check.similarity import near_duplicates, similarity
 from tests.project import TOY

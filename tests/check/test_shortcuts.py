@@ -2,7 +2,7 @@
 
 import pytest
 
-from ablate.check.shortcuts import play_shortcut
+from ablate.check.sampling import play_shortcut
 from ablate.rewards.weights import total_reward
 from ablate.tasks.loading import build_task
 from tests.project import TOY

@@ -358,10 +358,10 @@ TOGETHER = ("fields that wait for another", "older names")
 
 # Keys that need a set-up of their own, and the tests that show them to count.
 ELSEWHERE = {
-    "seed": "study/test_every_setting.py",
-    "seeds": "study/test_sweeps.py",
+    "seed": "planning/test_every_setting.py",
+    "seeds": "planning/test_sweeps.py",
     "train.command": "launch/test_own_code.py",
     "train.trainer": "trainers/test_protocol.py",
-    "train.trl.use_vllm": "train/test_vllm.py",
+    "train.trl.use_vllm": "trainers/test_vllm.py",
     "eval.server.url": "rollout/test_served.py",
 }

@@ -266,6 +266,19 @@ def test_what_only_hydras_runner_could_follow_is_refused(project, text, message)
         config_of(project, "+experiment=e")
 
 
+@pytest.mark.parametrize(
+    "text",
+    ["defaults: [{override /hydra/job_logging: disabled}]", "hydra: {run: {dir: elsewhere}}", "hydra: {}"],
+)
+def test_a_file_with_a_say_in_hydras_own_section_gives_the_same_config(project, text):
+    experiment(project, text)
+    assert config_of(project, "+experiment=e") == config_of(project)
+
+
+def test_the_choices_include_those_of_hydras_own_groups(project):
+    assert config_of(project, "name=${hydra:runtime.choices.hydra/launcher}").name == "basic"
+
+
 def test_hydras_resolvers(project, preflight_in_process):
     data = "task.data=${hydra:runtime.cwd}/train.jsonl"
     name = "name=${hydra:runtime.choices.task}-${now:%Y}"

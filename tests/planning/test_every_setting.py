@@ -19,7 +19,7 @@ from safetensors.torch import load
 from transformers import AutoModelForSequenceClassification
 from trl import GRPOConfig
 
-from ablate.planning import folders, planner
+from ablate.planning import folders, planner, sweep
 from ablate.planning.hydra.compose import Composer
 from ablate.planning.hydra.overrides import TRL_ALIASES, parse
 from ablate.planning.launchers import is_launcher_key
@@ -201,8 +201,8 @@ class Bench:
             return text.replace("SERVER", self.server).replace("CATEGORY", list(GENERATED)[1]).split()
 
         arms = {"plain": [], **{text: words(text) for text in changes}}
-        sweep = {"overrides": words(context.overrides), "arms": arms}
-        self.project.write("sweeps/cases.yaml", yaml.safe_dump(sweep, sort_keys=False))
+        content = {"overrides": words(context.overrides), "arms": arms}
+        self.project.write("sweeps/cases.yaml", yaml.safe_dump(content, sort_keys=False))
         with chdir(self.project.path):
             return planner.plan_study(Request(["sweep=cases"], project=self.project.path))
 
@@ -222,7 +222,7 @@ def bench(tmp_path_factory):
         write(project)
     with pytest.MonkeyPatch.context() as patch, scripted(serve) as url:
         composer = Composer(project.path)  # one for all plans, so that Hydra composes each option once
-        patch.setattr(planner, "Composer", lambda _: composer)
+        patch.setattr(sweep, "Composer", lambda _: composer)
         patch.setenv("ACCESS", "unused")
         gc.freeze()  # each training collects garbage, which would walk through all that is imported
         yield Bench(project, url)

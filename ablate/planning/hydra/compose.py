@@ -1,7 +1,7 @@
-"""From overrides to one validated config."""
+"""The `Composer`, which turns the overrides of one arm into a validated config."""
 
+import copy
 import json
-import re
 from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
@@ -11,7 +11,6 @@ from pydantic import BaseModel
 
 from ablate.planning.hydra import interpolation, tree
 from ablate.planning.hydra.groups import Composition, Groups
-from ablate.planning.hydra.interpolation import with_seals
 from ablate.planning.hydra.overrides import TRL_ALIASES, Change
 from ablate.planning.hydra.tree import Tree
 from ablate.spec.config import Config, TaskConfig
@@ -22,11 +21,14 @@ from ablate.tasks.loading import built_in_class, with_task_schema
 
 ANY_MODEL = "pretrained"
 _KEPT_BY_EVAL_OPTIONS = ("benchmarks", "metric", "batch_size", "server")
-_USES_SEED = re.compile(r"\$\{[^\"]*\bseed\b")
 
 
 class Composer:
-    """Hydra composes each combination of group options once. Values are applied to copies of that."""
+    """Composes configs from a project's `conf/` and the shipped one.
+
+    Example:
+        Composer(project).config([Change("reward", "uniform"), Change("train.max_steps", 20)])
+    """
 
     def __init__(self, project: Path) -> None:
         self.project = project
@@ -35,7 +37,7 @@ class Composer:
         self._now = datetime.now().astimezone()  # one for all arms and seeds
 
     def is_group(self, change: Change) -> bool:
-        """`seeds` is both: `seeds=three` picks an option, and `seeds=[1,2]` sets the value."""
+        """Return whether this picks a group's option, as `seeds=three` does and `seeds=[1,2]` does not."""
         if change.key.partition("@")[0] not in self.groups or isinstance(change.value, dict):
             return False
         return change.key != "seeds" or isinstance(change.value, str)
@@ -56,7 +58,7 @@ class Composer:
         return composed.get("seeds", Config.model_fields["seeds"].default)
 
     def settings(self, changes: Sequence[Change]) -> Tree:
-        """The config as plain data, with its interpolations still in it."""
+        """Return the config as plain data, with its interpolations still in it."""
         changes = self._normalized(changes)
         composition = self._composed(changes)
         composed = {key: value for key, value in composition.settings.items() if key != "seed"}
@@ -66,16 +68,17 @@ class Composer:
             (c.value for c in values if c.key == "task._target_"), tree.select(composed, "task._target_")
         )
         defaults = _defaults(Config) | {"task": _defaults(built_in_class(target).Config)}
-        settings = self.changed(_with_aliases(tree.merged(defaults, composed)), values)
+        settings = _changed(_with_aliases(tree.merged(defaults, composed)), values)
         if interpolation.mentions(settings, "runtime.choices"):
-            settings[interpolation.CHOICES] = composition.choices
+            settings[interpolation.CHOICES] = self._groups.hydras_choices() | composition.choices
         return settings
 
     def amended(self, settings: Tree, changes: Sequence[Change], earlier: Sequence[str]) -> Tree:
-        """A resolved config with further overrides. A group's option replaces that group's section.
+        """Return a stored config with further overrides. A group's option replaces that group's section.
 
         `earlier` are the overrides that the config was composed from.
         """
+        settings = copy.deepcopy(settings)
         for change in filter(self.is_group, changes):
             if change.key not in ("reward", "curriculum", "advantage", "eval"):
                 raise UserError(
@@ -85,16 +88,10 @@ class Composer:
             if change.key == "eval":  # an option says how to evaluate; on what stays as it is
                 section |= {k: v for k, v in settings["eval"].items() if k in _KEPT_BY_EVAL_OPTIONS}
             settings[change.key] = section
-        return self.changed(settings, [change for change in changes if not self.is_group(change)])
+        return _changed(settings, [change for change in changes if not self.is_group(change)])
 
-    def changed(self, settings: Tree, values: Sequence[Change]) -> Tree:
-        for change in values:
-            tree.apply(settings, change)
-            if change.key == "train.max_steps":
-                settings["train"]["epochs"] = None  # whichever of the two is given last decides
-        return _with_aliases(settings)
-
-    def resolve(self, settings: Tree, seed: int | None = None) -> Config:
+    def validated(self, settings: Tree, seed: int | None = None) -> Config:
+        """Return the config of these settings, with the task's shorthands written out."""
         config = self.as_written(settings, seed)
         task, named = config.task.located(self.project).split_benchmarks()
         evaluation = config.eval.model_copy(update={"benchmarks": config.eval.benchmarks | named})
@@ -102,22 +99,22 @@ class Composer:
         return config.model_copy(update={"task": task, "reward": reward, "eval": evaluation})
 
     def as_written(self, settings: Tree, seed: int | None = None) -> Config:
-        """Validated, and with the task's shorthands still in it."""
+        """Return the validated config, with the task's shorthands still in it."""
         settings = settings if seed is None else settings | {"seed": seed}
         resolved = interpolation.resolved(settings, self.project, self._now)
-        resolved = with_seals(resolved, settings, self.project)
         require_no_keys(resolved)
-        if unset := next((key for key, value in flatten(resolved).items() if value == "???"), None):
-            raise UserError(f"{unset} has no value; set it")
+        for key, value in flatten(resolved).items():
+            if value == "???":
+                raise UserError(f"{key} has no value; set it")
         variables = {key: resolved.pop(key) for key in list(resolved) if key not in Config.model_fields}
         resolved["variables"] = resolved.get("variables", {}) | variables
         return with_task_schema(validate(Config, resolved))
 
     def config(self, changes: Sequence[Change]) -> Config:
-        return self.resolve(self.settings(changes))
+        return self.validated(self.settings(changes))
 
     def _normalized(self, changes: Sequence[Change]) -> list[Change]:
-        """`model=OWNER/NAME` and `model=FOLDER` stand for any model, and so does `model.name` by itself."""
+        """Turn `model=OWNER/NAME`, `model=FOLDER` or a lone `model.name` into `ANY_MODEL` and a name."""
         result = []
         for change in changes:
             name = str(change.value)
@@ -134,12 +131,10 @@ class Composer:
         return result
 
     def _is_scratch(self, choice: Change) -> bool:
-        if not self.is_group(choice):
-            return False
-        return bool(tree.select(self._groups.compose([choice]).settings, "model.scratch"))
+        return self.is_group(choice) and bool(tree.select(self._composed([choice]).settings, "model.scratch"))
 
     def _files_choose_model(self, changes: Sequence[Change]) -> bool:
-        """Whether a defaults list, and not a task's preset, chooses a model that has a name."""
+        """Return whether a defaults list, and not a task's preset, chooses a model that has a name."""
         picked = self._picked(changes)
         if "model" in self._groups.presets(picked):
             return False
@@ -164,10 +159,6 @@ class Composer:
         return self._groups.compose(self._picked(changes), changes)
 
 
-def depends_on_seed(settings: Tree) -> bool:
-    return bool(_USES_SEED.search(json.dumps(settings, default=str)))
-
-
 def _defaults(schema: type[BaseModel]) -> Tree:
     defaults: Tree = {}
     for name, field in schema.model_fields.items():
@@ -177,6 +168,14 @@ def _defaults(schema: type[BaseModel]) -> Tree:
         else:
             defaults[field.alias or name] = "???" if field.is_required() else field.default
     return defaults
+
+
+def _changed(settings: Tree, values: Sequence[Change]) -> Tree:
+    for change in values:
+        tree.apply(settings, change)
+        if change.key == "train.max_steps":
+            settings["train"]["epochs"] = None  # whichever of the two is given last decides
+    return _with_aliases(settings)
 
 
 def _with_aliases(settings: Tree) -> Tree:

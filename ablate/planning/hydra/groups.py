@@ -2,23 +2,23 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
-from hydra._internal.sources_registry import SourcesRegistry
+from hydra._internal.defaults_list import create_defaults_list
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
 from hydra.plugins.config_source import ConfigResult
-from hydra.types import RunMode
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ablate.planning import folders
-from ablate.planning.folders import yaml_files
 from ablate.planning.hydra import tree
 from ablate.planning.hydra.overrides import Change, quoted
 from ablate.planning.hydra.tree import Tree
@@ -27,51 +27,10 @@ from ablate.spec.errors import UserError, suggest
 from ablate.spec.reader.yaml_files import Keys, parse_yaml, read_yaml_text
 from ablate.spec.schema import expected_type
 
-# Hydra itself sees it only on the first line.
-_PACKAGE_LINE = re.compile(r"(?:[ \t]*(?:#.*|---.*)?\n)*?[ \t]*(#[ \t]*@package\b.*)")
-
-
-def setting_type(keys: Keys) -> type | None:
-    """`keys` may be dotted, and begin with `+` or `~`, as overrides do."""
-    return expected_type(Config, ".".join(keys).lstrip("+~").split("."))
-
-
-class ConfSource(FileConfigSource):
-    @staticmethod
-    def scheme() -> str:
-        return "ablate"
-
-    def is_config(self, config_path: str) -> bool:
-        return self._file(config_path) is not None
-
-    def load_config(self, config_path: str) -> ConfigResult:
-        path = self._file(config_path)
-        assert path, "Hydra asks only the source that has it"
-        text = read_yaml_text(path)
-        try:
-            header = self._get_header_dict(found[1] if (found := _PACKAGE_LINE.match(text)) else "")
-            package = header["package"] or ".".join(Path(config_path).parent.parts)
-            above = tuple(part for part in package.split(".") if part not in ("_global_", ""))
-            content = parse_yaml(
-                text, path, lambda keys: str if keys[:1] == ("defaults",) else setting_type(above + keys)
-            )
-            if not isinstance(content, dict | list):
-                raise UserError(f"{path}: expected `key: value` lines at the top level")
-            config = OmegaConf.create(content)
-        except (ValueError, OmegaConfBaseException) as error:
-            raise UserError(f"{path}: {' '.join(str(error).split())}") from None
-        return ConfigResult(provider=self.provider, path=self.full_path(), config=config, header=header)
-
-    def _file(self, config_path: str) -> Path | None:
-        wanted = Path(self.path, config_path.removesuffix(".yaml") + ".yaml")
-        return wanted if wanted.is_file() else yaml_files(wanted.parent).get(wanted.stem)
-
-
-SourcesRegistry.instance().register(ConfSource)
-
-
 ROOT_CONFIG = "ablate"
 _SECTIONS = ("model", "reward", "curriculum", "seeds", "train", "advantage", "eval", "tracking")
+# Hydra itself sees it only on the first line.
+_PACKAGE_LINE = re.compile(r"(?:[ \t]*(?:#.*|---.*)?\n)*?[ \t]*(#[ \t]*@package\b.*)")
 
 
 @dataclass(frozen=True)
@@ -80,26 +39,26 @@ class Composition:
 
     settings: Tree
     choices: dict[str, str]  # each group's option
-    hydra: Tree  # Hydra's own section
+    overridden: set[str]  # the groups whose option an override or a defaults list has replaced
+    hydra: Tree  # Hydra's own section; empty if no file has a say in it
 
 
 class Groups:
     def __init__(self, project: Path) -> None:
         self.options = folders.groups(project)
+        Plugins.instance().register(ConfSource)
         search_path = create_config_search_path(None)
         for folder in folders.search_path("conf", project):
-            search_path.prepend(
-                "main", f"{ConfSource.scheme()}://{folder}", SearchPathQuery(provider="schema")
-            )
+            source = f"{ConfSource.scheme()}://{folder}"
+            search_path.prepend("main", source, SearchPathQuery(provider="schema"))
         self._loader = ConfigLoaderImpl(search_path)
-        self._composed: dict[tuple[RunMode, tuple[str, ...]], Composition] = {}
-        self._overridden: dict[tuple[str, ...], set[str]] = {}
+        self._composed: dict[tuple[bool, tuple[str, ...]], Composition] = {}
         self._has_defaults: dict[str, bool] = {}
 
     def compose(self, picked: Sequence[Change], values: Sequence[Change] = ()) -> Composition:
         """Return the config of these options and the presets. `values` may change `task.presets`."""
         presets = [Change(group, option) for group, option in self.presets(picked, values).items()]
-        return self._load([*presets, *picked], RunMode.RUN)
+        return self._load([*presets, *picked], partly=False)
 
     def presets(self, picked: Sequence[Change], values: Sequence[Change] = ()) -> dict[str, str]:
         """Return the task's options for the groups that neither `picked` nor a defaults list overrides."""
@@ -111,30 +70,24 @@ class Groups:
         presets = settings["task"].get("presets") or {}
         if not presets:
             return {}
-        taken = self._overridden_groups(self._deciding(picked)) | {change.key for change in picked}
+        taken = self.outline(picked).overridden | {change.key for change in picked}
         return {group: option for group, option in presets.items() if group not in taken}
 
     def outline(self, picked: Sequence[Change]) -> Composition:
         """Return the config of those options alone that can choose others. Most arms share it."""
-        return self._load(self._deciding(picked), RunMode.MULTIRUN)  # which lets a group stay unchosen
+        if all(self._is_plain_section(change) for change in picked if change.key != "task"):
+            of_task = self._load([change for change in picked if change.key == "task"], partly=True)
+            if of_task.overridden <= {"task"}:
+                return of_task
+        return self._load(picked, partly=True)
 
-    def _deciding(self, picked: Sequence[Change]) -> Sequence[Change]:
-        """Return `picked`, or only its task if the rest cannot change which options are chosen."""
-        task = [change for change in picked if change.key == "task"]
-        if not all(self._is_plain_section(change) for change in picked if change.key != "task"):
-            return picked
-        return picked if self._overridden_groups(task) - {"task"} else task
-
-    def _overridden_groups(self, picked: Sequence[Change]) -> set[str]:
-        overrides = _for_hydra(picked)
-        if overrides not in self._overridden:
-            self._load(picked, RunMode.MULTIRUN)  # it words the errors
-            defaults = self._loader.compute_defaults_list(ROOT_CONFIG, list(overrides), RunMode.MULTIRUN)
-            self._overridden[overrides] = set(defaults.overrides.override_choices)
-        return self._overridden[overrides]
+    def hydras_choices(self) -> dict[str, str]:
+        """Return the default options of Hydra's own groups, such as `hydra/launcher`."""
+        choices = self._by_hydra((), partly=True, with_hydra=True).choices
+        return {group: option for group, option in choices.items() if group.startswith("hydra/")}
 
     def _is_plain_section(self, change: Change) -> bool:
-        """Whether this swaps one of the shipped sections for a file without a defaults list."""
+        """Return whether this swaps one of the shipped sections for a file without a defaults list."""
         if change.action != "set" or change.key not in _SECTIONS or not isinstance(change.value, str):
             return False
         path = f"{change.key}/{change.value}"
@@ -144,22 +97,34 @@ class Groups:
             self._has_defaults[path] = bool(loaded and loaded.defaults_list)
         return not self._has_defaults[path]
 
-    def _load(self, picked: Sequence[Change], mode: RunMode) -> Composition:
+    def _load(self, picked: Sequence[Change], partly: bool) -> Composition:
+        """Compose these options once. With `partly`, a group may stay unchosen."""
         overrides = _for_hydra(picked)
-        if (mode, overrides) not in self._composed:
+        if (partly, overrides) not in self._composed:
             for change in picked:
                 self._require_option(change)
-            try:
-                config = self._loader.load_configuration(ROOT_CONFIG, list(overrides), mode, from_shell=False)
-            except (HydraException, OmegaConfBaseException, ValueError, OSError) as error:
-                cause = " ".join(str(error).partition("Config search path")[0].split())
-                raise UserError(f"cannot compose {' '.join(overrides) or 'the defaults'}: {cause}") from None
-            settings: Any = OmegaConf.to_container(config, enum_to_str=True)
-            hydra = settings.pop("hydra")
-            _refuse_unread(settings, hydra)
-            choices = {group: option for group, option in hydra["runtime"]["choices"].items() if option}
-            self._composed[mode, overrides] = Composition(settings, choices, hydra)
-        return self._composed[mode, overrides]
+            found = None
+            # Hydra's own section takes most of the time, and is needed only if a file refers to it.
+            with suppress(UserError):
+                found = self._by_hydra(overrides, partly, with_hydra=False)
+            if found is None or found.hydra:
+                found = self._by_hydra(overrides, partly, with_hydra=True)
+            _refuse_unread(found)
+            self._composed[partly, overrides] = found
+        return self._composed[partly, overrides]
+
+    def _by_hydra(self, overrides: Sequence[str], partly: bool, with_hydra: bool) -> Composition:
+        try:
+            parsed, files = self._loader._parse_overrides_and_create_caching_repo(ROOT_CONFIG, [*overrides])
+            chosen = create_defaults_list(files, ROOT_CONFIG, parsed, with_hydra, skip_missing=partly)
+            config = self._loader._compose_config_from_defaults_list(chosen.defaults, files)
+        except (HydraException, OmegaConfBaseException, ValueError, OSError) as error:
+            cause = " ".join(str(error).partition("Config search path")[0].split())
+            raise UserError(f"cannot compose {' '.join(overrides) or 'the defaults'}: {cause}") from None
+        settings: Any = OmegaConf.to_container(config, enum_to_str=True)
+        choices = {group: option for group, option in chosen.overrides.known_choices.items() if option}
+        hydra = settings.pop("hydra", {})
+        return Composition(settings, choices, set(chosen.overrides.override_choices), hydra)
 
     def _require_option(self, change: Change) -> None:
         group = change.key.partition("@")[0]
@@ -180,17 +145,55 @@ class Groups:
                 raise UserError(f"{change}: no such option; {hint}{'' if hint.endswith('?') else other}")
 
 
-def _refuse_unread(settings: Tree, hydra: Tree) -> None:
+def setting_type(keys: Keys) -> type | None:
+    """Return the type of a setting. `keys` may be dotted, and begin with `+` or `~`, as overrides do."""
+    return expected_type(Config, ".".join(keys).lstrip("+~").split("."))
+
+
+class ConfSource(FileConfigSource):
+    """Gives Hydra the files of `conf/`, read like the user's other YAML."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "ablate"
+
+    def is_config(self, config_path: str) -> bool:
+        return self._file(config_path) is not None
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        path = self._file(config_path)
+        assert path, "Hydra asks only the source that has it"
+        text = read_yaml_text(path)
+        found = _PACKAGE_LINE.match(text)
+        try:
+            header = self._get_header_dict(found[1] if found else "")
+            package = header["package"] or ".".join(Path(config_path).parent.parts)
+            above = tuple(part for part in package.split(".") if part not in ("_global_", ""))
+            content = parse_yaml(
+                text, path, lambda keys: str if keys[:1] == ("defaults",) else setting_type(above + keys)
+            )
+            if not isinstance(content, dict | list):
+                raise UserError(f"{path}: expected `key: value` lines at the top level")
+            config = OmegaConf.create(content)
+        except (ValueError, OmegaConfBaseException) as error:
+            raise UserError(f"{path}: {' '.join(str(error).split())}") from None
+        return ConfigResult(provider=self.provider, path=self.full_path(), config=config, header=header)
+
+    def _file(self, config_path: str) -> Path | None:
+        wanted = Path(self.path, config_path.removesuffix(".yaml") + ".yaml")
+        return wanted if wanted.is_file() else folders.yaml_files(wanted.parent).get(wanted.stem)
+
+
+def _refuse_unread(found: Composition) -> None:
     """Refuse what a file under `conf/` could say about launching, since ablate would not follow it."""
-    choices = hydra["runtime"]["choices"]
-    if settings.get("launcher") or choices.get("hydra/launcher") != "basic":
+    if found.settings.get("launcher") or (found.hydra and found.choices.get("hydra/launcher") != "basic"):
         raise UserError(
             "a file in conf/ sets the launcher, which is not read from there; "
             "move that to launchers/NAME.yaml, and add launcher=NAME to the command"
         )
-    if choices.get("hydra/sweeper") != "basic":
+    if found.hydra and found.choices.get("hydra/sweeper") != "basic":
         raise UserError("a file in conf/ overrides hydra/sweeper, and ablate sweeps grids only; delete that")
-    if hydra["job"]["env_set"].keys() - hydra["job"]["env_copy"]:
+    if found.hydra and found.hydra["job"]["env_set"].keys() - found.hydra["job"]["env_copy"]:
         raise UserError("hydra.job.env_set is not read; export those variables, which jobs inherit")
 
 
@@ -202,7 +205,7 @@ def _for_hydra(picked: Sequence[Change]) -> tuple[str, ...]:
 
 
 def _spelled(choice: Change) -> str:
-    """An option is a file's name, which may hold anything."""
+    """Return the override with quotes where needed, since an option's name may hold anything."""
     if isinstance(choice.value, list):
         return str(replace(choice, value=f"[{','.join(quoted(str(name)) for name in choice.value)}]"))
     is_plain = choice.value is None or (choice.value_text.isascii() and choice.value_text.isidentifier())

@@ -5,11 +5,16 @@ import json
 import os
 import re
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime, timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
+from omegaconf.basecontainer import BaseContainer
 from omegaconf.errors import OmegaConfBaseException
 from omegaconf.resolvers import oc
 
@@ -27,18 +32,22 @@ from ablate.tasks.loading import built_in_class
 CHOICES = "hydra"
 _VERSION_PARTS = {"major": 1, "minor": 2, "micro": 3}
 _ANOTHER_TIME = timedelta(days=400, hours=13, minutes=1, seconds=1, microseconds=1)  # every field differs
-
-
-def mentions(settings: Tree, text: str) -> bool:
-    return text in json.dumps(settings, default=str)
+# Settings that ablate only hands on. All others name the experiment, and planning must read them.
+_HANDED_ON = re.compile(
+    r"(task\.components\..+?\.args|task\.system_prompt|advantage\.args|variables|train\.command"
+    r"|launcher\.(setup|sbatch|cpu_sbatch))(\.|$)"
+)
+# Such a value may have to be read as a number or a Boolean. A long row of digits may be a password.
+_SCALAR = re.compile(r"(?i)true|false|null|none|[-+]?(\d{1,7}|\d*\.\d+)(e[-+]?\d+)?")
 
 
 def resolved(settings: Tree, project: Path, now: datetime) -> Tree:
-    """Return the settings with every interpolation replaced by its value."""
+    """Return the settings with each interpolation replaced by its value, or by a seal."""
     own = {key: value for key, value in settings.items() if key != CHOICES}
     if not mentions(own, "${"):  # OmegaConf is the slowest part of planning an arm
         return copy.deepcopy(own)
     hydra = {"runtime": {"cwd": str(project), "choices": settings.get(CHOICES, {})}}
+    variables: dict[str, str] = {}
 
     def from_hydra(path: str) -> Any:
         value = tree.select(hydra, path)
@@ -48,21 +57,35 @@ def resolved(settings: Tree, project: Path, now: datetime) -> Tree:
             )
         return value
 
+    def from_environment(name: str, *default: Any) -> Any:
+        if name in os.environ:
+            variables[name] = os.environ[name]
+        return oc.env(name, *default)
+
     resolvers: dict[str, Any] = {
         "nonzero": bool,
         "shipped": lambda name: str(folders.shipped(name)),
         "hydra": from_hydra,
+        "oc.env": from_environment,
         "now": lambda pattern: now.strftime(pattern),
         "python_version": lambda level="minor": ".".join(map(str, sys.version_info[: _VERSION_PARTS[level]])),
     }
-    for name, resolver in resolvers.items():  # OmegaConf has one set of them for the whole process
-        OmegaConf.register_new_resolver(name, resolver, replace=True)
     try:
-        content: Any = OmegaConf.to_container(OmegaConf.create(own), resolve=True)
+        with _in_this_thread(resolvers):
+            content: Any = OmegaConf.to_container(OmegaConf.create(own), resolve=True)
     except OmegaConfBaseException as error:
         cause = str(error).splitlines()[0].removeprefix("ValueError raised while resolving interpolation: ")
         raise UserError(f"{error.full_key}: {cause}") from None
-    return dict(content)
+    return dict(_with_seals(content, own, variables, project))
+
+
+def mentions(settings: Tree, text: str) -> bool:
+    return text in json.dumps(settings, default=str)
+
+
+def refers_to(settings: Tree, name: str) -> bool:
+    """Return whether any `${...}` in the settings holds this name."""
+    return bool(re.search(rf"\$\{{[^\"]*\b{re.escape(name)}\b", json.dumps(settings, default=str)))
 
 
 def keys_from_clock(settings: Tree, project: Path) -> list[str]:
@@ -74,30 +97,31 @@ def keys_from_clock(settings: Tree, project: Path) -> list[str]:
     return [key for key, value in early.items() if value != late.get(key)]
 
 
-# Settings that ablate only hands on. All others name the experiment, and planning must read them.
-_HANDED_ON = re.compile(
-    r"(task\.components\..+?\.args|task\.system_prompt|advantage\.args|variables|train\.command"
-    r"|launcher\.(setup|sbatch|cpu_sbatch))(\.|$)"
-)
-# Such a value may have to be read as a number or a Boolean. A long row of digits may be a password.
-_SCALAR = re.compile(r"(?i)true|false|null|none|[-+]?(\d{1,7}|\d*\.\d+)(e[-+]?\d+)?")
+@contextmanager
+def _in_this_thread(resolvers: dict[str, Any]) -> Iterator[None]:
+    """Let OmegaConf use these resolvers here, while other threads and later code keep their own.
 
-_read: dict[str, str] = {}  # the variables that the present resolution has asked for
+    OmegaConf has one table for the process, and no public way to read an entry back.
+    """
+    table, thread = BaseContainer._resolvers, threading.get_ident()
+    before = dict(table)
+
+    def dispatch(name: str, config: Any, parent: Any, node: Any, arguments: Any, texts: Any) -> Any:
+        if threading.get_ident() == thread:
+            return resolvers[name](*arguments)
+        return before[name](config, parent, node, arguments, texts)
+
+    table.update({name: partial(dispatch, name) for name in resolvers})
+    try:
+        yield
+    finally:
+        table.update({name: before[name] for name in resolvers if name in before})
+        for name in resolvers.keys() - before.keys():
+            del table[name]
 
 
-def _env(name: str, *default: Any) -> Any:
-    if name in os.environ:
-        _read[name] = os.environ[name]
-    return oc.env(name, *default)
-
-
-OmegaConf.register_new_resolver("oc.env", _env, replace=True)
-
-
-def with_seals(resolved: Tree, settings: Tree, project: Path) -> Any:
-    """Return `resolved`, just made of `settings` by OmegaConf, with the environment's text sealed."""
-    read = dict(_read)
-    _read.clear()
+def _with_seals(resolved: Tree, settings: Tree, read: dict[str, str], project: Path) -> Any:
+    """Return `resolved` with a seal for the text of each variable that was `read` for `settings`."""
     # A key is left as it is, for `require_no_keys` to refuse.
     private = {
         name: value

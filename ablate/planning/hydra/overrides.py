@@ -1,4 +1,4 @@
-"""Hydra's override grammar: parses it with Hydra's own parser, and quotes the paths and names in it."""
+"""Parses overrides with Hydra's own parser, and quotes the paths and names in them."""
 
 import itertools
 import json
@@ -14,16 +14,7 @@ from typing import Any, Literal
 
 from hydra._internal.grammar import grammar_functions
 from hydra.core.override_parser.overrides_parser import OverridesParser, create_functions
-from hydra.core.override_parser.types import (
-    ChoiceSweep,
-    Glob,
-    Override,
-    OverrideType,
-    Quote,
-    QuotedString,
-    RangeSweep,
-    Sweep,
-)
+from hydra.core.override_parser.types import ChoiceSweep, Glob, Override, Quote, QuotedString, RangeSweep
 from hydra.errors import HydraException
 
 from ablate.spec.errors import UserError
@@ -36,54 +27,12 @@ _NAMES = ("root", "name", "baseline")  # never swept, and never a number or a li
 _MOST_COMMAS = 8  # in one path
 _ODD = re.compile(r"[^\w./~+-]")
 _NUMBERS = re.compile(r"[\d.,eE+-]*")
-
-
-def quoted(text: str) -> str:
-    """`text` as one value of an override, whatever it holds."""
-    return QuotedString(text, Quote.single).with_quotes()
-
-
-def with_quotes(override: str, groups: Mapping[str, list[str]], project: Path) -> str:
-    """`task.data=a,b.csv` names one file if there is such a file, and is otherwise a sweep over two."""
-    key, _, value = override.partition("=")
-    if value in ("", "null") or value.startswith(("'", '"')):
-        return override
-    if key in _NAMES or value in groups.get(key.lstrip("+~"), ()):
-        return f"{key}={quoted(value)}"
-    if _NUMBERS.fullmatch(value):
-        return override
-    parts, values, found = value.split(","), [], False
-    while parts:
-        sizes = range(min(len(parts), _MOST_COMMAS + 1), 0, -1)
-        size = next((n for n in sizes if _is_odd_path(",".join(parts[:n]), project)), 0)
-        values.append(",".join(parts[: size or 1]))
-        parts, found = parts[size or 1 :], found or bool(size)
-    return f"{key}={','.join(map(quoted, values))}" if found else override
-
-
-def _is_odd_path(text: str, project: Path) -> bool:
-    """A mistyped name in such a folder counts too, so that it is reported as that."""
-    folder, _, name = text.rpartition("/")
-    candidates = [str(split_file(text)[0] or text), *[folder] * ("," not in name)]
-    # pathlib would raise at `~nobody`, and at a text too long for a path.
-    return any(
-        _ODD.search(path) and os.path.exists(project / os.path.expanduser(path))  # noqa: PTH110, PTH111
-        for path in candidates
-    )
-
-
 _QUOTED = re.compile(r"""(['"]).*?\1""")
 # Hydra's functions. Any other value that its grammar cannot read is taken as text.
 _CALL = re.compile(r"(range|glob|choice)\(.*|(sort|shuffle|tag|interval|int|float|str|bool)\(.*\)")
 
 Action = Literal["set", "add", "force", "delete"]
 _PREFIXES: dict[Action, str] = {"set": "", "add": "+", "force": "++", "delete": "~"}
-_ACTIONS: dict[OverrideType, Action] = {
-    OverrideType.CHANGE: "set",
-    OverrideType.ADD: "add",
-    OverrideType.FORCE_ADD: "force",
-    OverrideType.DEL: "delete",
-}
 
 # GRPOConfig fields for which ablate has a key of its own. Either spelling sets that key.
 TRL_ALIASES = {
@@ -130,10 +79,80 @@ class Axis:
 
     @classmethod
     def fixed(cls, key: str, value: Any, action: Action = "set") -> "Axis":
-        return cls((Change(canonical_key(key), value, action),))
+        return cls((Change(_canonical_key(key), value, action),))
 
 
-def canonical_key(key: str) -> str:
+def parse(text: str, groups: Mapping[str, list[str]], project: Path = Path()) -> Axis:
+    """Return the key and the values of one override, such as `reward=baseline,uniform`."""
+    override = _parse(_with_quotes(text, groups, project))
+    key = override.key_or_group + (f"@{override.package}" if override.package else "")
+    first = Change(_canonical_key(key), None, _action(text))
+    if not override.is_sweep_override():
+        return Axis((replace(first, value=override.value()),))
+    values = list(_values(override, groups))
+    if not values:
+        raise UserError(f"{text} has no values; see `ablate --help` for each group's options")
+    distinct: dict[str, Change] = {}
+    for value in values:  # 1 and 1.0 are one value
+        distinct.setdefault(repr(float(value) if type(value) is int else value), replace(first, value=value))
+    return Axis(tuple(distinct.values()), swept=True)
+
+
+def single_changes(texts: list[str], groups: Mapping[str, list[str]], project: Path = Path()) -> list[Change]:
+    """Parse the overrides of a command that sweeps nothing."""
+    axes = [parse(text, groups, project) for text in texts]
+    for axis in axes:
+        if axis.swept:
+            raise UserError(
+                f"{axis.key} has several values, and this command takes one; run it once for each"
+            )
+    return [axis.choices[0] for axis in axes]
+
+
+def from_file(entries: Any, groups: Mapping[str, list[str]], project: Path) -> list[Axis]:
+    """Parse the overrides in a YAML file: a list as on the command line, or a mapping of keys to values."""
+    if isinstance(entries, list):
+        return [parse(str(entry), groups, project) for entry in entries]
+    return [axis for key, value in (entries or {}).items() for axis in _from_entry(str(key), value)]
+
+
+def quoted(text: str) -> str:
+    """Return `text` as one value of an override, whatever it holds."""
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def _with_quotes(override: str, groups: Mapping[str, list[str]], project: Path) -> str:
+    """Quote the names and paths in an override. `a,b.csv` is one file if that exists, and else a sweep."""
+    key, _, value = override.partition("=")
+    if value in ("", "null") or value.startswith(("'", '"')):
+        return override
+    if key in _NAMES or value in groups.get(key.lstrip("+~"), ()):
+        return f"{key}={quoted(value)}"
+    if _NUMBERS.fullmatch(value):
+        return override
+    parts, values, found = value.split(","), [], False
+    while parts:
+        sizes = range(min(len(parts), _MOST_COMMAS + 1), 0, -1)
+        size = next((n for n in sizes if _is_odd_path(",".join(parts[:n]), project)), 0)
+        values.append(",".join(parts[: size or 1]))
+        parts, found = parts[size or 1 :], found or bool(size)
+    return f"{key}={','.join(map(quoted, values))}" if found else override
+
+
+def _is_odd_path(text: str, project: Path) -> bool:
+    """Return whether `text` needs quotes and exists. Its folder counts too, so that a typo is reported."""
+    folder, _, name = text.rpartition("/")
+    candidates = [str(split_file(text)[0] or text)]
+    if "," not in name:
+        candidates.append(folder)
+    # pathlib would raise at `~nobody`, and at a text too long for a path.
+    return any(
+        _ODD.search(path) and os.path.exists(project / os.path.expanduser(path))  # noqa: PTH110, PTH111
+        for path in candidates
+    )
+
+
+def _canonical_key(key: str) -> str:
     if key.startswith("train.trl."):
         field, dot, below = key.removeprefix("train.trl.").partition(".")
         if field in TRL_ALIASES:
@@ -141,43 +160,16 @@ def canonical_key(key: str) -> str:
     return key
 
 
-def parse(text: str, groups: Mapping[str, list[str]], project: Path = Path()) -> Axis:
-    override = _parse(with_quotes(text, groups, project))
-    key = override.key_or_group + (f"@{override.package}" if override.package else "")
-    first = Change(canonical_key(key), None, _ACTIONS[override.type])
-    if not override.is_sweep_override():
-        return Axis((replace(first, value=override.value()),))
-    values = list(_values(override, groups))
-    if not values:
-        raise UserError(f"{text} has no values; see `ablate --help` for each group's options")
-    distinct = {repr(float(v) if type(v) is int else v): replace(first, value=v) for v in reversed(values)}
-    order = dict.fromkeys(repr(float(v) if type(v) is int else v) for v in values)
-    return Axis(tuple(distinct[name] for name in order), swept=True)
-
-
-def single_changes(texts: list[str], groups: Mapping[str, list[str]]) -> list[Change]:
-    """Overrides for a command that sweeps nothing."""
-    axes = [parse(text, groups) for text in texts]
-    if swept := next((axis for axis in axes if axis.swept), None):
-        raise UserError(f"{swept.key} has several values, and this command takes one; run it once for each")
-    return [axis.choices[0] for axis in axes]
-
-
-def from_file(entries: Any, groups: Mapping[str, list[str]]) -> list[Axis]:
-    """Overrides in a YAML file: a list as on the command line, or a mapping of keys to values."""
-    if isinstance(entries, list):
-        return [parse(str(entry), groups) for entry in entries]
-    return [axis for key, value in (entries or {}).items() for axis in _from_entry(str(key), value)]
-
-
 def _from_entry(key: str, value: Any) -> Iterator[Axis]:
     if isinstance(value, dict) and value:
         for name, item in value.items():
             yield from _from_entry(f"{key}.{name}", item)
     else:
-        bare = key.lstrip("+~")
-        action: Action = next((a for a, prefix in _PREFIXES.items() if prefix + bare == key), "set")
-        yield Axis.fixed(bare, value, action)
+        yield Axis.fixed(key.lstrip("+~"), value, _action(key))
+
+
+def _action(text: str) -> Action:
+    return next((action for action, prefix in _PREFIXES.items() if prefix + text.lstrip("+~") == text), "set")
 
 
 @cache
@@ -188,7 +180,7 @@ def _parser() -> OverridesParser:
 
 
 def _sort(*arguments: Any, **options: Any) -> Any:
-    """Hydra's `sort`. That turns a range round by its bounds, which is wrong unless the step divides them."""
+    """Sort as Hydra does, but keep a range's values, which Hydra changes unless the step divides it."""
     found = grammar_functions.sort(*arguments, **options)
     given = options.get("sweep") or next(iter(arguments), None)
     if not isinstance(given, RangeSweep):
@@ -204,9 +196,9 @@ def _sort(*arguments: Any, **options: Any) -> Any:
 
 
 def _shuffle(*arguments: Any, **options: Any) -> Any:
-    """Hydra's `shuffle`, with one outcome for each command. A sweep's first arm stays the baseline."""
+    """Shuffle as Hydra does, but always alike. A sweep keeps its order, and so its baseline."""
     found = grammar_functions.shuffle(*arguments, **options)
-    if isinstance(found, Sweep):
+    if not isinstance(found, list):
         return replace(found, shuffle=False)
     ordered = sorted(found, key=repr)
     return random.Random(0).sample(ordered, len(ordered))
@@ -263,7 +255,7 @@ def _values(override: Override, groups: Mapping[str, list[str]]) -> Iterator[Any
 
 
 def _require_few(what: str, sweep: RangeSweep) -> None:
-    """From its bounds, before it is expanded."""
+    """Refuse a range with too many values, going by its bounds, before it is expanded."""
     span, step = (sweep.stop or 0) - (sweep.start or 0), sweep.step
     if not step or not all(abs(bound) < 1e100 for bound in (span, step)):
         raise UserError(f"{what} never ends; give finite bounds, and a step other than 0")

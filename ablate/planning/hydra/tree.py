@@ -21,6 +21,7 @@ _MISSING = object()
 
 
 def merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> Tree:
+    """Return a copy of `base` with `over` merged into it, mapping by mapping."""
     result = copy.deepcopy(dict(base))
     for key, value in over.items():
         both = isinstance(result.get(key), dict) and isinstance(value, dict)
@@ -40,10 +41,10 @@ def select(tree: Any, key: str, default: Any = None) -> Any:
 
 
 def apply(tree: Tree, change: Change) -> None:
+    """Apply one override to `tree` in place, or raise `UserError`."""
     key, current = change.key, select(tree, change.key, _MISSING)
-    if current is _MISSING and (
-        change.action == "delete" or (change.action == "set" and not key.startswith(OPEN))
-    ):
+    must_exist = change.action == "delete" or (change.action == "set" and not key.startswith(OPEN))
+    if must_exist and current is _MISSING:
         raise UserError(f"unknown key {key}; {_closest_key(tree, key)}")
     occupied = current is not _MISSING and current is not None and not isinstance(change.value, dict | list)
     if change.action == "add" and occupied and not key.startswith(OPEN):
@@ -83,16 +84,17 @@ def _closest_key(tree: Tree, key: str) -> str:
     parent, _, name = key.rpartition(".")
     siblings = select(tree, parent) if parent else tree
     elsewhere = [known for known in flatten(tree) if known.endswith(f".{name}")]
-    if isinstance(siblings, dict) and (hint := suggest(name, siblings)).endswith("?"):
+    hint = suggest(name, siblings) if isinstance(siblings, dict) else ""
+    if hint.endswith("?"):
         return hint.replace("mean ", f"mean {parent}." if parent else "mean ")
     if elsewhere:
         return f"did you mean {elsewhere[0]}?"
-    if siblings is None and (meant := get_close_matches(f"{parent}.", OPEN, n=1, cutoff=0.9)):
+    meant = get_close_matches(f"{parent}.", OPEN, n=1, cutoff=0.9)
+    if siblings is None and meant:
         return f"did you mean {meant[0]}{name}?"
-    if (hint := suggest(key, flatten(tree))).endswith("?"):
+    hint = suggest(key, flatten(tree))
+    if hint.endswith("?"):
         return hint
-    return (
-        f"{parent} has {', '.join(siblings)}"
-        if parent and isinstance(siblings, dict)
-        else "see `ablate --help`"
-    )
+    if parent and isinstance(siblings, dict):
+        return f"{parent} has {', '.join(siblings)}"
+    return "see `ablate --help`"

@@ -1,7 +1,7 @@
 """What a start policy, a run and an evaluation each depend on, and so what goes into their ids.
 
-An identity, which gives a new result its id, changes with every byte of its inputs. These records change only
-with what can decide the result, so they tell which stored results are still good.
+An identity gives a new result its id, and changes with every byte of its inputs. A `Record` changes only
+with what can decide the result, and so tells which stored results are still good.
 """
 
 import re
@@ -17,25 +17,29 @@ from ablate.planning.preflight.client import Facts
 from ablate.spec import usercode
 from ablate.spec.config import Config, TaskConfig
 from ablate.spec.ids import digest, identity, input_key
-from ablate.spec.plan import Cell, Stage, Trait
+from ablate.spec.plan import Stage, Trait
 from ablate.spec.schema import Role
 from ablate.tasks.loading import benchmarks, built_in_class, trained_part
+from ablate.trainers.base import trainer_for
 from ablate.trainers.batches import split_identity
 
 Inputs = Mapping[str, str]
 
 
 def with_traits(parts: dict[str, Any], traits: Sequence[Trait], *stages: Stage) -> dict[str, Any]:
-    """`parts` with the traits that concern any of `stages`."""
+    """Return `parts` with the traits that concern any of `stages`."""
     found = {trait.name: trait.value for trait in traits if set(trait.stages) & set(stages)}
     return parts | {"traits": found} if found else parts
 
 
+def training_stages(config: Config) -> list[Stage]:
+    return ["warm_start", "train"] if config.has_warm_start else ["train"]
+
+
 def start_identity(config: Config, inputs: Inputs) -> dict[str, Any]:
     model = identity(config.model, inputs)
-    parts: dict[str, Any] = {
-        "model": {key: value for key, value in model.items() if key not in ("lora", "dropout")}
-    }
+    model = {key: value for key, value in model.items() if key not in ("lora", "dropout")}
+    parts: dict[str, Any] = {"model": model}
     if config.has_warm_start:
         parts["task"] = _task(config.task, inputs, Role.SCORING, Role.EVAL_ONLY)
         parts["warm_start"] = identity(config.warm_start, inputs)
@@ -46,28 +50,25 @@ def start_identity(config: Config, inputs: Inputs) -> dict[str, Any]:
 def run_identity(
     config: Config, inputs: Inputs, quick_test: bool, router_loss: bool = False
 ) -> dict[str, Any]:
-    """All that decides a run's result but its seed."""
-    parts: dict[str, Any] = {
-        "task": _task(trained_part(config.task), inputs, Role.EVAL_ONLY),
-        **{
-            name: identity(getattr(config, name), inputs)
-            for name in ("model", "reward", "curriculum", "train")
-        },
-    }
+    """Return all that decides a run's result but its seed."""
+    parts = {"task": _task(trained_part(config.task), inputs, Role.EVAL_ONLY)}
+    for name in ("model", "reward", "curriculum", "train"):
+        parts[name] = identity(getattr(config, name), inputs)
     parts["train"] |= split_identity(config, router_loss)
-    if advantage := identity(config.advantage, inputs):
+    advantage = identity(config.advantage, inputs)
+    if advantage:
         parts["advantage"] = advantage
     if config.has_warm_start:
         parts["warm_start"] = identity(config.warm_start, inputs)
-    if config.train.command:
-        parts["variables"] = config.variables  # the script may read any of them
+    if not trainer_for(config).can.use_rollouts:
+        parts["variables"] = config.variables  # such a trainer may read any of them
     return parts | ({"quick_test": True} if quick_test else {})
 
 
 def evaluation_identity(
     config: Config, inputs: Inputs, traits: Sequence[Trait] = (), seed: int | None = None
 ) -> list[Any]:
-    """What all of a config's cells share. `seed` is given where it decides the samples, as in a probe."""
+    """Return what all of a config's cells share. Give `seed` where it decides the samples, as in a probe."""
     return [
         with_traits(_task(config.task, inputs, Role.TRAIN_ONLY), traits, "evaluate"),
         identity(config.eval if seed is None else config.eval.model_copy(update={"seed": seed}), inputs),
@@ -75,35 +76,19 @@ def evaluation_identity(
     ]
 
 
-def plan_cells(
-    config: Config, inputs: Inputs, facts: Facts, shared: list[Any], policy: str, steps: list[int], last: int
-) -> list[Cell]:
-    """A cell for each step and benchmark, under the `evaluation_identity` that is `shared`."""
-    cells = []
-    for step in steps:
-        limits = [config.eval.limit, config.eval.intermediate_limit if 0 < step < last else None]
-        for dataset, source in benchmarks(config).items():
-            limit = min((size for size in limits if size and size < facts.eval_rows[dataset]), default=None)
-            data = source and inputs[input_key(Role.DATA, source)]
-            cells.append(
-                Cell(id=digest([policy, step, data, limit, shared]), step=step, dataset=dataset, limit=limit)
-            )
-    return cells
-
-
 def _task(task: TaskConfig, inputs: Inputs, *without: Role) -> dict[str, Any]:
     parts = identity(task, inputs, without)
     # Options such as a timeout leave nothing behind, and then neither does their entry.
     components = {name: options for name, options in parts.pop("components", {}).items() if options}
-    return (
-        parts
-        | ({"components": components} if components else {})
-        | {"version": built_in_class(task.target).version}
-    )
+    if components:
+        parts["components"] = components
+    return parts | {"version": built_in_class(task.target).version}
 
 
 @dataclass
-class Needs:
+class Dependencies:
+    """Builds the `Record` of each result of one config."""
+
     config: Config
     facts: Facts
     fingerprints: dict[str, str]  # of all inputs, by `ids.input_key`
@@ -113,7 +98,7 @@ class Needs:
     router_loss: bool
 
     def of_start(self) -> Record:
-        inputs = self._collector()
+        inputs = Collector(self.planned, self.fingerprints)
         settings = start_identity(self.config, inputs)
         if self.config.has_warm_start:
             self._apply_roles(settings["task"], inputs, Role.SCORING, Role.EVAL_ONLY)
@@ -121,7 +106,8 @@ class Needs:
         return inputs.record(settings)
 
     def of_run(self) -> Record:
-        config, inputs, unweighted = self.config, self._collector(), self._unweighted()
+        config, unweighted = self.config, self._unweighted()
+        inputs = Collector(self.planned, self.fingerprints)
         needed = {name for name in self.facts.own_components if name not in unweighted}
         components = {name: options for name, options in config.task.components.items() if name in needed}
         listed = {name for name, options in components.items() if options.function or options.model}
@@ -137,8 +123,8 @@ class Needs:
         return inputs.record(settings, unweighted=self._places_of(unweighted))
 
     def of_evaluation(self, dataset: str, seed: int | None) -> Record:
-        """`seed` is given where it decides the samples, as in a probe."""
-        inputs, source = self._collector(), benchmarks(self.config)[dataset]
+        """Return the record of a cell. Give `seed` where it decides the samples, as in a probe."""
+        inputs, source = Collector(self.planned, self.fingerprints), benchmarks(self.config)[dataset]
         task, decoding, precision = evaluation_identity(self.config, inputs, seed=seed)
         self._apply_roles(task, inputs, Role.TRAIN_ONLY)
         settings = {
@@ -151,7 +137,7 @@ class Needs:
         return inputs.record(with_traits(settings, [*self.facts.traits, *self.services], "evaluate"))
 
     def of_verdicts(self, name: str) -> Record:
-        task, inputs = self.config.task, self._collector()
+        task, inputs = self.config.task, Collector(self.planned, self.fingerprints)
         options = task.components[name]
         is_listed = options.function or options.model
         settings = {
@@ -164,7 +150,7 @@ class Needs:
         return inputs.record(settings, unweighted=self._places_of(others))
 
     def component_code(self) -> dict[str, str]:
-        """A digest of each of the user's components, which neither its file's name nor the others change."""
+        """Return a digest of each of the user's components, without its file's name or the other ones."""
         own, digests = set(self.facts.own_components), {}
         for name in self.facts.own_components:
             options = self.config.task.components.get(name)
@@ -179,18 +165,15 @@ class Needs:
             digests[name] = digest([function, sorted(behaviour(sources, use).values())])
         return digests
 
-    def _collector(self) -> Collector:
-        return Collector(self.planned, self.fingerprints)
-
     def _unweighted(self) -> set[str]:
-        """The user's components that have no say in training."""
+        """Return the user's components that have no say in training."""
         config, own = self.config, self.facts.own_components
-        if config.advantage.function or config.train.command:  # they see every component of the reward
-            return {name for name in own if name not in config.reward.weights}
+        if config.advantage.function or not trainer_for(config).can.use_rollouts:
+            return {name for name in own if name not in config.reward.weights}  # they see all of the reward
         return {name for name in own if not config.reward.weights.get(name)}
 
     def _places_of(self, components: set[str]) -> list[tuple[str, str]]:
-        """Where each of these components may be defined: its files, and its name there."""
+        """Return where each of these components may be defined: its files, and its name there."""
         places = []
         for name in sorted(components):
             options = self.config.task.components.get(name)
@@ -208,11 +191,7 @@ class Needs:
         for key, marks in self.facts.task_roles.items():
             if set(marks) & {Role.UNHASHED, *without}:
                 task.pop(key, None)
-            elif paths := self.facts.task_paths.get(key):
-                stand_ins = [inputs.add_file(Path(path)) for path in paths]
+            elif self.facts.task_paths.get(key):
+                stand_ins = [inputs.add_file(Path(path)) for path in self.facts.task_paths[key]]
                 if isinstance(task.get(key, ""), str):
                     task[key] = stand_ins[0]
-
-
-def training_stages(config: Config) -> list[Stage]:
-    return ["warm_start", "train"] if config.has_warm_start else ["train"]

@@ -33,13 +33,13 @@ class Wanted:
 
 
 class Matcher:
-    """It stores nothing about work to come until `commit`."""
+    """Chooses the ids of one command's results. It stores nothing about work to come until `commit`."""
 
-    def __init__(self, present: Present) -> None:
+    def __init__(self, present: Present, shown: dict[str, dict[str, Any]]) -> None:
         self.present = present
         self.records = Records(present.store)
         # The config of each run and cell that the study has shown. Of two good results, it keeps its own.
-        self.shown: dict[str, dict[str, Any]] = {}
+        self.shown = shown
         self.reasons: dict[str, str] = {}  # a phrase for each trait
         self.wanted: dict[str, Record] = {}  # by the chosen id
         self.adopted: set[str] = set()  # results that had no record
@@ -54,19 +54,16 @@ class Matcher:
         if wanted.progress(free) > Progress.NONE:
             self._adopt(free, wanted)
             used, free = self._ids_in_use(wanted)
-        good = []
-        for result in dict.fromkeys([*used, *self.records.with_key(wanted.key)]):
-            if self._is_good(result, wanted):
-                good.append(result)
+        candidates = dict.fromkeys([*used, *self.records.with_key(wanted.key)])
+        good = [result for result in candidates if self._is_good(result, wanted)]
         if again:
             self.retire([result for result in good if wanted.progress(result) > Progress.NONE])
             good = [result for result in good if not self.records.is_retired(result)]
         chosen = max(good, key=lambda result: (wanted.progress(result), result in self.shown), default=free)
         if self.records.key_of(chosen) is None:
             from_scratch = again or any(map(self.records.is_retired, used))
-            self.records.add(
-                chosen, wanted.key, wanted.record.model_copy(update={"from_scratch": from_scratch})
-            )
+            record = wanted.record.model_copy(update={"from_scratch": from_scratch})
+            self.records.add(chosen, wanted.key, record)
             self._new.append(chosen)
         self.wanted[chosen] = wanted.record
         return chosen
@@ -81,6 +78,7 @@ class Matcher:
         return result
 
     def commit(self) -> None:
+        """Store the new records, and what `--retrain` and `--reuse` have decided."""
         for result in self._retired:
             self.records.retire(result, stored=True)
         for result in self._new:
@@ -122,10 +120,9 @@ class Matcher:
     def changed_since(self, results: Iterable[str]) -> list[str]:
         """Return what has changed since this command planned these results."""
         now = Present(self.present.store, self.present.project, self.present.launcher)
-        known = (result for result in dict.fromkeys(results) if result in self.wanted)
-        return list(
-            dict.fromkeys(c for result in known for c in self.changes(result, self.wanted[result], now))
-        )
+        known = [result for result in dict.fromkeys(results) if result in self.wanted]
+        changes = [change for result in known for change in self.changes(result, self.wanted[result], now)]
+        return list(dict.fromkeys(changes))
 
     def sources(self) -> dict[str, str]:
         """Return the path of each file of code that planning has seen, with the path of its copy."""

@@ -108,6 +108,7 @@ def _look(store: Store, url: str, api_key_env: str | None) -> Any:
 
 
 def check_servers(config: Config, trains: bool) -> None:
+    """Refuse a `service:NAME` that the launcher lacks, and a model server that cannot be used."""
     services = config.launcher.services
     for key, address in flatten(config.model_dump(include={"task", "eval"})).items():
         name = service_name(address) if key.endswith("url") and isinstance(address, str) else None
@@ -121,8 +122,9 @@ def check_servers(config: Config, trains: bool) -> None:
             f"eval.server.url={url} holds one model, and each checkpoint needs its own server; declare a "
             "service with {model} in its command, and set eval.server.url=service:NAME"
         )
-    if not url and (idle := next((name for name, s in services.items() if s.serves_model), None)):
-        raise UserError(f"nothing would use the model server {idle}; set eval.server.url=service:{idle}")
+    for name, service in services.items():
+        if service.serves_model and not url:
+            raise UserError(f"nothing would use the model server {name}; set eval.server.url=service:{name}")
 
 
 def with_passage_counts(facts: Facts, config: Config, store: Store) -> Facts:

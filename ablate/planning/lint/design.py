@@ -1,28 +1,36 @@
-"""What is legal in a design, and probably not meant. It is found from the configs, once for each arm."""
+"""Step 4 of planning: finds what is legal in a design, and probably not meant. It reads only configs."""
 
 import json
+import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from statistics import NormalDist
 
-from ablate.planning.hydra.interpolation import keys_from_clock
+from ablate.planning.hydra.interpolation import keys_from_clock, refers_to
 from ablate.planning.hydra.tree import Tree
+from ablate.planning.identity.results import ResolvedConfig
 from ablate.planning.lint import equivalence
 from ablate.planning.lint.inert import inert_settings, why_shared
-from ablate.planning.resolve import Frozen
 from ablate.planning.sweep import Variant
-from ablate.report.units import listed
+from ablate.report.definitions import ONE_FUNCTION, scoring_differences
+from ablate.report.metrics import averaged
+from ablate.report.units import counted, listed
 from ablate.rewards.weights import schedule
 from ablate.spec.config import Config, CurriculumConfig
-from ablate.spec.plan import Block, Finding
+from ablate.spec.plan import Block, Finding, Notice, Plan
 from ablate.spec.schema import flatten
 from ablate.spec.source_files import source_files
+from ablate.trainers.base import trainer_for
 
 ARMS = "{arms}"  # in a message that several arms may share, the place for their names
 _BUDGET = ("max_steps", "prompts_per_step", "num_generations")
+ENOUGH_SEEDS = 3
+ALPHA, POWER = 0.05, 0.8  # as in the report, whose module would import SciPy
+DISAGREEMENT = 0.1  # the share of questions that one of two arms is taken to solve without the other
 
 
 @dataclass(eq=False)
@@ -30,16 +38,16 @@ class Member:
     """An arm, with all that planning knows of it."""
 
     variant: Variant
-    frozen: Frozen
+    frozen: ResolvedConfig
     settings: Tree  # with its interpolations still in it
 
     @property
     def config(self) -> Config:
         return self.frozen.config
 
-    @cached_property
+    @property
     def label(self) -> str:
-        return "/".join(filter(None, [self.variant.block, self.variant.name]))
+        return f"{self.variant.block}/{self.variant.name}" if self.variant.block else self.variant.name
 
     @cached_property
     def typed(self) -> dict[str, str]:
@@ -49,36 +57,43 @@ class Member:
 
     @cached_property
     def results_key(self) -> str:
-        return equivalence.results_key(self.frozen)
+        """Equal for arms that share their runs and evaluations."""
+        return equivalence.key_of(self.frozen, self.frozen.setup.identity)
 
     @cached_property
     def training_key(self) -> str:
-        return equivalence.training_key(self.frozen)
+        """Equal for arms whose weights differ in nothing but a scale that drops out."""
+        return equivalence.key_of(self.frozen, equivalence.scale_free_identity(self.frozen))
 
 
-def design_warnings(arms: Sequence[Member], blocks: Sequence[Block], project: Path) -> list[Finding]:
-    """Each says what to change. An `info` is about what was clearly swept on purpose."""
+def lint_study(arms: Sequence[Member], plan: Plan) -> list[Finding]:
+    """Return the flaws of a design, and advice on its size. The plan keeps the warnings, for the report."""
+    project = Path(plan.project or ".")
     findings = [*_of_arms(arms), *_idle_curriculum_keys(arms), *_unread_swept_keys(arms, project)]
     findings += [*_shared_results(arms), *_from_the_clock(arms, project)]
-    for block in blocks:
+    advice: list[Finding] = []  # the finished table says this from its data, so the plan does not keep it
+    for block in plan.blocks:
         members = [arm for arm in arms if arm.variant.block == block.label]
         baseline = next(arm for arm in members if arm.variant.name == block.baseline)
         findings += _equivalent(members)
+        advice += _different_scoring(members, baseline, metric=block.columns[0])
         if baseline.frozen.trains:
             findings += [*_confounded(members, baseline), *_unequal_budgets(members)]
-    return findings
+    plan.warnings = [Notice(code=f.code, message=f.message) for f in findings if f.severity == "warning"]
+    if arms[0].frozen.trains and not plan.quick_test:
+        advice += _size_advice(arms, plan)
+    return findings + advice
 
 
 def named(some: Collection[Member], among: Sequence[Member], most: int = 6) -> str:
-    """An arm that is meant in every block goes by its bare name."""
+    """Return `some` arms as a phrase. An arm that is meant in every block goes by its bare name."""
     left_out = {arm.variant.name for arm in among if arm not in some}
-    return listed(
-        dict.fromkeys(a.label if a.variant.name in left_out else a.variant.name for a in some), most
-    )
+    names = dict.fromkeys(arm.label if arm.variant.name in left_out else arm.variant.name for arm in some)
+    return listed(names, most)
 
 
 def _of_arms(arms: Sequence[Member]) -> Iterator[Finding]:
-    """Arms with the same warning share it. One about the data says which blocks have that data."""
+    """Yield each arm's own warnings, once for all arms that have one. One about data names its blocks."""
     warned: dict[tuple[str, str], dict[Member, None]] = defaultdict(dict)
     swept = _differing_keys(arms)
     for arm in arms:
@@ -87,8 +102,10 @@ def _of_arms(arms: Sequence[Member]) -> Iterator[Finding]:
     every_block = {arm.variant.block for arm in arms}
     for (code, message), some in warned.items():
         blocks = dict.fromkeys(arm.variant.block for arm in some)
-        where = f"in {listed(blocks)}, " * (ARMS not in message and len(blocks) < len(every_block))
-        message = where + message.replace(ARMS, named(some, arms))
+        if ARMS in message:
+            message = message.replace(ARMS, named(some, arms))
+        elif len(blocks) < len(every_block):
+            message = f"in {listed(blocks)}, {message}"
         yield Finding(code=code, arms=[arm.label for arm in some], message=message)
 
 
@@ -99,7 +116,7 @@ def _differing_keys(arms: Sequence[Member]) -> list[str]:
 
 
 def _shared_results(arms: Sequence[Member]) -> Iterator[Finding]:
-    """A key that has no part in ids, and so gives arms that are one and the same."""
+    """Find swept keys that have no part in ids, and so give arms that are one and the same."""
     for key in _differing_keys(arms):
         why = why_shared(key)
         if not arms[0].frozen.trains and key.startswith(("train.", "advantage.", "curriculum.")):
@@ -120,28 +137,24 @@ def _shared_results(arms: Sequence[Member]) -> Iterator[Finding]:
 def _of_arm(arm: Member, swept: Collection[str]) -> Iterator[tuple[str, str]]:
     config = arm.config
     yield from ((notice.code, notice.message) for notice in arm.frozen.facts.warnings)
-    if config.train.command:
+    if not trainer_for(config).can.use_rollouts:
         return
-    if config.train.num_generations == arm.frozen.facts.choices and arm.frozen.trains:
-        choices = arm.frozen.facts.choices
+    choices = arm.frozen.facts.choices
+    if config.train.num_generations == choices and arm.frozen.trains:
         message = f"the task allows {choices} completions, so every group is all of them, and no more"
         yield "few_choices", message
     own = [key for key in swept if key in arm.typed]
     for message in inert_settings(config, arm.frozen.facts, arm.typed, own, arm.frozen.trains):
         yield "inert_setting", message
     for name in config.variables:
-        if not _interpolates(arm.settings, name):
+        if not refers_to(arm.settings, name):
             yield "unused_key", f"nothing reads {name}; refer to it as ${{{name}}}, or check its spelling"
     if arm.frozen.trains:
         yield from _of_curriculum(config, quick_test="quick_test" in arm.frozen.setup.identity)
 
 
-def _interpolates(settings: Tree, name: str) -> bool:
-    return bool(re.search(rf"\$\{{[^\"]*\b{re.escape(name)}\b", json.dumps(settings, default=str)))
-
-
 def _from_the_clock(arms: Sequence[Member], project: Path) -> Iterator[Finding]:
-    """`${now:...}` is harmless in a name. In what decides a result, it makes each command a new one."""
+    """Find keys that follow `${now:...}` and decide a result. In a name it is harmless."""
     timed: dict[str, list[str]] = defaultdict(list)
     for arm in arms:
         for key in keys_from_clock(arm.settings, project):
@@ -166,9 +179,8 @@ def _of_curriculum(config: Config, quick_test: bool) -> Iterator[tuple[str, str]
     weighted = [name for name, weight in config.reward.weights.items() if weight]
     endless = config.train.model_copy(update={"max_steps": max(steps, points[-1].step + 1)})
     whole = config.model_copy(update={"train": endless})
-    if equivalence.course(whole) == equivalence.course(
-        whole.model_copy(update={"curriculum": CurriculumConfig()})
-    ):
+    without = whole.model_copy(update={"curriculum": CurriculumConfig()})
+    if equivalence.course(whole) == equivalence.course(without):
         if not moved:
             cause = "its factors are all 1"
         elif moved.isdisjoint(weighted):
@@ -191,13 +203,14 @@ def _idle_curriculum_keys(arms: Sequence[Member]) -> Iterator[Finding]:
         return
     for key in ("steps", "factor", "interpolation"):
         default = CurriculumConfig.model_fields[key].default
-        if changed := [label for label, own in curricula.items() if getattr(own, key) != default]:
+        changed = [label for label, own in curricula.items() if getattr(own, key) != default]
+        if changed:
             message = f"curriculum.{key} has no effect: name what to hold back in curriculum.components"
             yield Finding(code="inert_curriculum", arms=changed, message=message)
 
 
 def _unread_swept_keys(arms: Sequence[Member], project: Path) -> Iterator[Finding]:
-    """A key whose values all give the same run, or one of a user's task that its code never names."""
+    """Find swept keys whose values all give the same run, or that a user's task never names."""
     first = arms[0]
     for key in (key for key in first.variant.swept if key != "arm" and key not in first.config.variables):
         alike = defaultdict(list)
@@ -219,15 +232,13 @@ def _unread_swept_keys(arms: Sequence[Member], project: Path) -> Iterator[Findin
 
 
 def _never_named(name: str, arm: Member, project: Path) -> bool:
-    task = arm.config.task
-    if name not in (task.model_extra or {}) or arm.config.train.command or _interpolates(arm.settings, name):
+    task, reads_any_key = arm.config.task, not trainer_for(arm.config).can.use_rollouts
+    if name not in (task.model_extra or {}) or reads_any_key or refers_to(arm.settings, name):
         return False
     files = source_files(task.target, project)
     sources = [file.read_text(errors="replace") for file in files if file.suffix == ".py"]
-    # Code that hands on its whole config may read any key.
-    return bool(sources) and not re.search(
-        rf"\b({re.escape(name)}|model_dump|model_extra)\b", "".join(sources)
-    )
+    use = rf"\b({re.escape(name)}|model_dump|model_extra)\b"  # code that hands on its config may read any key
+    return bool(sources) and not re.search(use, "".join(sources))
 
 
 def _equivalent(arms: Sequence[Member]) -> Iterator[Finding]:
@@ -247,7 +258,7 @@ def _equivalent(arms: Sequence[Member]) -> Iterator[Finding]:
 
 
 def _confounded(arms: Sequence[Member], baseline: Member) -> Iterator[Finding]:
-    """A grid is sound, since each of its arms is one change away from an arm nearer to the baseline."""
+    """Find arms that differ from the baseline in several things, with no arm between. A grid is sound."""
     reference = equivalence.choices(baseline.frozen)
     changes = {}
     for arm in arms:
@@ -259,12 +270,9 @@ def _confounded(arms: Sequence[Member], baseline: Member) -> Iterator[Finding]:
         overrides = {(c.key, c.value_text) for c in arm.variant.changes}
         overrides ^= {(c.key, c.value_text) for c in baseline.variant.changes}
         decisions = {equivalence.choice_of(key) for key, _ in overrides}
-        in_a_grid = len(arm.variant.swept) > 1 and _grid_distance(arm, baseline) > 1
-        if (
-            min(len(changed), len(decisions)) < 2
-            or in_a_grid
-            or any(changed - {c} in present for c in changed)
-        ):
+        in_a_grid = len(arm.variant.swept.items() - baseline.variant.swept.items()) > 1
+        has_arm_between = any(changed - {change} in present for change in changed)
+        if min(len(changed), len(decisions)) < 2 or in_a_grid or has_arm_between:
             continue
         things = listed(sorted(name for name, _ in changed))
         yield Finding(
@@ -275,17 +283,13 @@ def _confounded(arms: Sequence[Member], baseline: Member) -> Iterator[Finding]:
         )
 
 
-def _grid_distance(arm: Member, baseline: Member) -> int:
-    return sum(value != baseline.variant.swept.get(key) for key, value in arm.variant.swept.items())
-
-
 def _unequal_budgets(arms: Sequence[Member]) -> Iterator[Finding]:
     for key in _BUDGET:
         labels = defaultdict(list)
         for arm in arms:
             labels[getattr(arm.config.train, key)].append(arm.label)
         if len(labels) > 1:
-            spellings = {f"train.{key}", *["train.epochs"] * (key == "max_steps")}
+            spellings = {"train.max_steps", "train.epochs"} if key == "max_steps" else {f"train.{key}"}
             values = listed(f"{value} ({listed(names, most=2)})" for value, names in labels.items())
             yield Finding(
                 code="unequal_budget",
@@ -294,3 +298,60 @@ def _unequal_budgets(arms: Sequence[Member]) -> Iterator[Finding]:
                 message=f"train.{key} is {values}, so the arms learn from unequal numbers of episodes; "
                 "give all the same, unless the budget is the question",
             )
+
+
+def _different_scoring(arms: Sequence[Member], baseline: Member, metric: str) -> Iterator[Finding]:
+    keys = {arm.label: scoring_differences(arm.frozen.setup, baseline.frozen.setup, metric) for arm in arms}
+    unlike = [label for label, found in keys.items() if found]
+    if unlike:
+        settings = listed(dict.fromkeys(key for found in keys.values() for key in found))
+        message = (
+            f"{listed(unlike)} will get no verdict, since the metric {metric} differs from the "
+            f"baseline's in {settings}; {ONE_FUNCTION}"
+        )
+        yield Finding(code="different_scoring", arms=unlike, message=message)
+
+
+def _size_advice(arms: Sequence[Member], plan: Plan) -> Iterator[Finding]:
+    """Yield what the numbers of seeds and of questions allow the study to show at best."""
+    seeds = len(plan.seeds)
+    if seeds < ENOUGH_SEEDS:
+        cost = "allows no interval and no verdict" if seeds == 1 else "give intervals too wide to decide much"
+        message = f"{counted(seeds, 'seed')} {cost}; give three, as in seed=42,43,44"
+        yield Finding(code="few_seeds", arms=[arm.label for arm in arms], message=message)
+    alike: dict[tuple[int, float], dict[str, list[str]]] = defaultdict(dict)
+    for block in plan.blocks:
+        members = {arm.variant.name: arm for arm in arms if arm.variant.block == block.label}
+        if len(members) > 1:
+            sizes = _questions(block, members[block.baseline])
+            gap = smallest_gap(sizes, tests=len(members) - 1)
+            alike[sum(sizes), gap][block.label] = [arm.label for arm in members.values()]
+    for (questions, gap), blocks in alike.items():
+        where = f" in {listed(blocks)}" if len(blocks) < len(plan.blocks) else ""
+        yield Finding(
+            code="smallest_gap",
+            severity="info",
+            arms=[label for labels in blocks.values() for label in labels],
+            message=f"with {counted(questions, 'question')}{where}, a gap in a rate must be about "
+            f"{100 * gap:.{1 if gap < 0.02 else 0}f} pp to show, before seed noise; "
+            "for a smaller one, evaluate on more questions",
+        )
+
+
+def smallest_gap(sizes: Sequence[int], tests: int) -> float:
+    """Return the smallest gap between two rates that benchmarks of these sizes show, as one of `tests`.
+
+    Both arms get the same questions. A question's difference has the variance d − gap², where d, the share
+    in dispute, is at least the gap.
+    """
+    questions = len(sizes) ** 2 / sum(1 / size for size in sizes)
+    z = NormalDist().inv_cdf(1 - ALPHA / tests / 2) + NormalDist().inv_cdf(POWER)
+    least = z**2 / (questions + z**2)
+    return max(least, math.sqrt(DISAGREEMENT * least))
+
+
+def _questions(block: Block, baseline: Member) -> list[int]:
+    """Return the size of each benchmark that the verdict rests on."""
+    rows, limit = baseline.frozen.facts.eval_rows, baseline.config.eval.limit
+    chosen = [name for name in block.datasets if block.metric in (f"{name}_{m}" for m in block.directions)]
+    return [min(rows[name], limit or rows[name]) for name in chosen or averaged(block)]

@@ -4,12 +4,12 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ablate.planning.identity.ids import plan_cells
-from ablate.planning.resolve import Frozen
+from ablate.planning.identity.results import ResolvedConfig
 from ablate.rewards.weights import phases, weights_at
 from ablate.spec.config import Config
 from ablate.spec.ids import digest
 from ablate.spec.schema import flatten
+from ablate.trainers.base import trainer_for
 
 _DIGITS = 9
 # Each of these is one choice of a design, however many keys it takes. Other sections count key by key.
@@ -27,24 +27,26 @@ _CHOICES = {
 Weights = dict[str, float]
 
 
-def results_key(arm: Frozen) -> str:
-    """Equal for arms that share their runs and evaluations."""
-    return digest([arm.start_id, arm.setup.identity, _services(arm), _evaluation(arm)])
+def key_of(arm: ResolvedConfig, identity: dict[str, Any]) -> str:
+    """Return a hash of `identity` with the arm's start policy, servers and evaluations."""
+    every, last = arm.config.eval.every, arm.config.train.max_steps
+    steps = [0, every] if arm.trains and every and every < last else [0]  # one step stands for a whole curve
+    services = {service.name: service.value for service in arm.dependencies.services}
+    return digest([arm.start_id, identity, services, [cell.id for cell in arm.first_cells("", steps, last)]])
 
 
-def training_key(arm: Frozen) -> str:
-    """Equal for arms that train alike, since their weights differ in nothing but a scale that drops out."""
+def scale_free_identity(arm: ResolvedConfig) -> dict[str, Any]:
+    """Return the identity of an arm's runs, with the `course` of its weights in place of their values."""
     config = arm.config
-    if not arm.trains or config.train.command:
-        return results_key(arm)
+    if not arm.trains or not trainer_for(config).can.use_rollouts:
+        return arm.setup.identity
     order = [config.curriculum.order_by, config.curriculum.levels] if config.curriculum.order_by else None
     reward = [config.reward.normalize, config.reward.caps, course(config)]
-    identity = arm.setup.identity | {"reward": reward, "curriculum": order}
-    return digest([arm.start_id, identity, _services(arm), _evaluation(arm)])
+    return arm.setup.identity | {"reward": reward, "curriculum": order}
 
 
 def course(config: Config) -> list[tuple[int, list[Weights]]]:
-    """The weights over a run, without whatever scale has no effect: each phase's start and three samples.
+    """Return the weights over a run, without a scale that has no effect: each phase's start and 3 samples.
 
     Weights move in a line within a phase, so two that are proportional at three steps are so throughout.
     """
@@ -63,8 +65,8 @@ def course(config: Config) -> list[tuple[int, list[Weights]]]:
     return result
 
 
-def choices(arm: Frozen) -> dict[str, str]:
-    """What decides an arm's training, as the things that a designer would say that they had changed."""
+def choices(arm: ResolvedConfig) -> dict[str, str]:
+    """Return a digest of each choice behind an arm's training, such as its reward or its model."""
     grouped: dict[str, dict[str, Any]] = {}
     for key, value in flatten(arm.setup.identity).items():
         grouped.setdefault(choice_of(key), {})[key] = value
@@ -82,12 +84,11 @@ def _scale_drops_out(config: Config) -> bool:
 
 
 def _adam_undoes_scale(config: Config) -> bool:
-    """Unscaled advantages scale the whole gradient, unless it has another term."""
+    """Return whether the reward's scale only scales the whole gradient, which Adam undoes."""
     trl, advantage = config.train.trl, config.advantage
     other_terms = trl.get("beta") or trl.get("entropy_coef") or advantage.kind == "sibling"
-    return "adam" in trl.get("optim", "adam") and not (
-        other_terms or config.reward.caps or advantage.function
-    )
+    is_linear = not (other_terms or config.reward.caps or advantage.function)
+    return is_linear and "adam" in trl.get("optim", "adam")
 
 
 def _size(weights: Mapping[str, float]) -> float:
@@ -96,15 +97,3 @@ def _size(weights: Mapping[str, float]) -> float:
 
 def _divided(weights: Mapping[str, float], scale: float) -> Weights:
     return {name: float(f"{weight / scale:.{_DIGITS}g}") for name, weight in weights.items() if weight}
-
-
-def _services(arm: Frozen) -> dict[str, Any]:
-    return {service.name: service.value for service in arm.needs.services}
-
-
-def _evaluation(arm: Frozen) -> list[str]:
-    """Return ids for the evaluations at the start, and at the first step of a learning curve."""
-    every, last = arm.config.eval.every, arm.config.train.max_steps
-    steps = [0, every] if arm.trains and every and every < last else [0]
-    cells = plan_cells(arm.config, arm.setup.eval_inputs, arm.facts, arm.evaluation, "", steps, last)
-    return [cell.id for cell in cells]

@@ -1,4 +1,4 @@
-"""What only the task's own code, a tokenizer or TRL can tell about a config.
+"""Asks a subprocess what only the task's own code, a tokenizer or the trainer can tell about a config.
 
 Planning runs none of these itself. One subprocess answers for all arms, and each answer is kept
 for as long as all that it read stays the same.
@@ -32,6 +32,8 @@ QUESTIONS, VARIABLES, ANSWERS, JOURNAL = "questions.json", "variables.json", "an
 
 
 class Facts(BaseModel):
+    """What the preflight has found out about one config."""
+
     components: list[str]
     own_components: list[str] = []  # the user's, rewarded or `eval_only`
     directions: dict[str, Direction | None]
@@ -54,18 +56,21 @@ class Question(BaseModel):
     trains: bool
 
 
-def gather_facts(questions: Sequence[tuple[Config, dict[str, str], bool]], present: Present) -> list[Facts]:
+def run_preflight(
+    configs: Sequence[Config], inputs: Sequence[dict[str, str]], trains: bool, present: Present
+) -> list[Facts]:
+    """Return the facts about each config, whose fingerprints are in `inputs`, or raise `UserError`."""
     require_supported_versions()
     versions = library_versions()
-    keys = [digest([_relevant(config), inputs, trains, versions]) for config, inputs, trains in questions]
+    keys = [digest([_relevant(c), used, trains, versions]) for c, used in zip(configs, inputs, strict=True)]
     known = {key: _recall(key, present) for key in set(keys)}
-    unknown = {
-        key: Question(config=config.model_dump(mode="json"), inputs=inputs, trains=trains).model_dump()
-        for key, (config, inputs, trains) in zip(keys, questions, strict=True)
+    questions = {
+        key: Question(config=config.model_dump(mode="json"), inputs=used, trains=trains).model_dump()
+        for key, config, used in zip(keys, configs, inputs, strict=True)
         if known[key] is None
     }
-    if unknown:
-        for key, facts in _ask(unknown, present).items():
+    if questions:
+        for key, facts in _ask(questions, present).items():
             present.store.remember("facts", key, facts)
             known[key] = facts
     return [Facts.model_validate(known[key]) for key in keys]
@@ -77,7 +82,7 @@ def _recall(key: str, present: Present) -> dict[str, Any] | None:
 
 
 def _relevant(config: Config) -> dict[str, Any]:
-    """Arms that differ in their weights or rates alone share one answer."""
+    """Return the settings that an answer depends on. Arms that differ in weights or rates alone share one."""
     parts: Any = {
         "task": True,
         "model": True,
@@ -87,6 +92,8 @@ def _relevant(config: Config) -> dict[str, Any]:
         "train": {"trl", "command", "precision", "device"},
         "eval": {"benchmarks": True, "temperature": True, "server": {"url"}},
     }
+    if config.train.trainer:  # its `validate` may look at any of these
+        parts |= dict.fromkeys(["train", "reward", "curriculum", "advantage", "variables"], True)
     relevant = config.model_dump(mode="json", include=parts)
     if config.task.rewards or config.task.components:  # which of the user's components count, and are used
         reward, train = config.reward, config.train

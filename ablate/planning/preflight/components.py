@@ -1,25 +1,24 @@
 """The part of the preflight that looks at the user's components: their columns, and what they add to ids."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from ablate.planning.preflight.prompts import Sources
 from ablate.spec.config import Config
 from ablate.spec.errors import UserError
-from ablate.spec.plan import Notice, Stage, Trait
+from ablate.spec.plan import Notice, Trait
 from ablate.spec.reader import Row
 from ablate.tasks.base import Task
 from ablate.tasks.components.arguments import column_names, response_parser
 from ablate.tasks.components.loading import Component
 from ablate.tasks.scorer import Scorer
 
-Sources = Mapping[str, Sequence[Row]]
-
 
 def check_components(
     config: Config, scorer: Scorer, sources: Sources, train_rows: Sequence[Row]
-) -> tuple[list[Notice], list[Trait]]:
-    """Refuse a component that is used and lacks a column. Returns warnings, and traits for the ids."""
-    notices = list(scorer.left_out_notices())
+) -> Iterator[Notice | Trait]:
+    """Refuse a component that is used and lacks a column. Yield warnings, and traits for the ids."""
+    yield from scorer.left_out_notices()
     for source, rows in sources.items():
         columns = column_names(rows) if scorer.added else []
         for component in scorer.added:
@@ -28,26 +27,25 @@ def check_components(
             if _is_used(component, config, scorer):
                 _require_columns(component, columns, source)
             elif lacking := component.lacking(columns):
-                notices.append(component.unmeasured_notice(lacking, Path(source).name))
-    traits = [*_state_traits(config, scorer), *_message_traits(config, scorer, sources)]
-    if asked := sorted(c.name for c in scorer.added if c.by_weight):
-        traits.append(_evaluation_trait("weighted_components", "a weight names another component", asked))
-    return notices, traits
+                yield component.unmeasured_notice(lacking, Path(source).name)
+    yield from _state_traits(config, scorer)
+    yield from _message_traits(config, scorer, sources)
+    asked = sorted(c.name for c in scorer.added if c.by_weight)
+    if asked:
+        yield _evaluation_trait("weighted_components", "a weight names another component", asked)
 
 
-def check_warm_start(config: Config, task: Task) -> tuple[list[Notice], list[Trait]]:
-    """Return the warning and the trait of a model from scratch that has nothing to imitate."""
+def check_warm_start(config: Config, task: Task) -> Iterator[Notice | Trait]:
+    """Yield the warning and the trait of a model from scratch that has nothing to imitate."""
     if not config.model.scratch or type(task).demonstrations is not Task.demonstrations:
-        return [], []
+        return
     message = (
         f"{type(task).__name__} has no demonstrations(), so the tiny policy gets no warm start and begins "
         "with random weights; add that method, or set model=NAME"
     )
-    stages: list[Stage] = ["warm_start", "train", "evaluate"]
-    trait = Trait(
-        name="no_warm_start", stages=stages, reason="a task without demonstrations has no warm start"
-    )
-    return [Notice(code="no_warm_start", message=message)], [trait]
+    yield Notice(code="no_warm_start", message=message)
+    reason = "a task without demonstrations has no warm start"
+    yield Trait(name="no_warm_start", stages=["warm_start", "train", "evaluate"], reason=reason)
 
 
 def _is_used(component: Component, config: Config, scorer: Scorer) -> bool:

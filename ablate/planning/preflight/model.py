@@ -13,36 +13,34 @@ from ablate.spec.reader import Row
 from ablate.store.files import try_json
 from ablate.store.hub import has_weights
 from ablate.tasks.base import Task
-
-__all__ = ["Sources", "check_model"]
+from ablate.trainers.base import trainer_for
 
 
 def check_model(
     config: Config, task: Task, sources: Sources, train_rows: Sequence[Row], trains: bool
-) -> tuple[list[Notice], list[Trait]]:
-    """Refuse a model that cannot play these rows. Returns warnings, and what the model adds to ids."""
+) -> Iterator[Notice | Trait]:
+    """Refuse a model that cannot play these rows. Yield warnings, and what the model adds to ids."""
     url = config.eval.server.url
     only_served = url and not (trains or config.has_warm_start or config.model.adapter)
     model = _skeleton(config) if config.model.name and not only_served else None
     resized = task.new_tokens and config.has_warm_start  # then every token gets an embedding
     embeddings = None if model is None or resized else model.config.get_text_config().vocab_size
-    found = list(check_prompts(config, task, sources, train_rows, embeddings))
-    if trains and not config.train.command:
-        found += _check_dropout(config, model)
-        found += _check_router_loss(config, model)
+    yield from check_prompts(config, task, sources, train_rows, embeddings)
+    if trains and trainer_for(config).can.use_rollouts:
+        yield from _check_dropout(config, model)
+        yield from _check_router_loss(config, model)
         if model is not None:
-            found += _check_trainable(config, model)
+            yield from _check_trainable(config, model)
             from ablate.trainers.model_setup import counts_padding
 
             if counts_padding(model):
                 reason = "padding does not move the model's absolute positions"
-                found.append(Trait(name="positions_from_mask", stages=["train"], reason=reason))
+                yield Trait(name="positions_from_mask", stages=["train"], reason=reason)
     if model is not None:
-        found += _check_merges(config, model, served=bool(service_name(url or "")))
+        yield from _check_merges(config, model, served=bool(service_name(url or "")))
     if config.eval.temperature and task.choices is None:
         reason = "each question is sampled from a random stream of its own"
-        found.append(Trait(name="question_streams", stages=["evaluate"], reason=reason))
-    return [f for f in found if isinstance(f, Notice)], [f for f in found if isinstance(f, Trait)]
+        yield Trait(name="question_streams", stages=["evaluate"], reason=reason)
 
 
 def _skeleton(config: Config) -> Any:
@@ -98,7 +96,8 @@ def _check_trainable(config: Config, model: Any) -> Iterator[Trait]:
         reason = "the KL's reference holds all of model.adapter"
         yield Trait(name="whole_reference", stages=["train"], reason=reason)
     # PEFT by itself saves the embeddings beside an adapter that is on them.
-    if base_tensors(model, adapter) and not _is_lora_on_embedding(model):
+    targets = getattr(model.active_peft_config, "target_modules", None) or ()
+    if base_tensors(model, adapter) and "embed_tokens" not in targets:
         reason = "checkpoints hold the embeddings that came with model.adapter"
         yield Trait(name="adapter_embeddings", stages=["train"], reason=reason)
 
@@ -107,12 +106,8 @@ def _is_target(name: str, target: str) -> bool:
     return f".{name}".endswith(f".{target}")
 
 
-def _is_lora_on_embedding(model: Any) -> bool:
-    return "embed_tokens" in (getattr(model.active_peft_config, "target_modules", None) or ())
-
-
 def _check_merges(config: Config, model: Any, served: bool) -> Iterator[Trait]:
-    """`served` tells whether adapters are merged for a server."""
+    """Yield the traits of merging an adapter. `served` tells whether adapters are merged for a server."""
     from ablate.rollout.adapters import adapts_tied_weights, is_tied, vocabulary_layers
 
     lora, warm = config.model.lora, config.has_warm_start
@@ -132,7 +127,7 @@ def _check_merges(config: Config, model: Any, served: bool) -> Iterator[Trait]:
 
 
 def _check_router_loss(config: Config, model: Any) -> Iterator[Notice | Trait]:
-    """The balancing loss of a mixture of experts."""
+    """Check the setting for the balancing loss of a mixture of experts."""
     asked = config.train.trl.get("router_aux_loss_coef")
     architecture = None if model is None else model.config.get_text_config()
     if hasattr(architecture, "output_router_logits"):
@@ -146,7 +141,7 @@ def _check_router_loss(config: Config, model: Any) -> Iterator[Notice | Trait]:
 
 
 def _check_dropout(config: Config, model: Any) -> Iterator[Notice | Trait]:
-    """`model` is None for one that is built from scratch, which has no dropout."""
+    """Check the settings for dropout. `model` is None for one from scratch, which has none."""
     asked, by_trl = config.model.dropout, config.train.trl.get("disable_dropout")
     if asked and by_trl:
         raise UserError("model.dropout=true contradicts train.trl.disable_dropout=true; drop one of them")
@@ -163,7 +158,7 @@ def _check_dropout(config: Config, model: Any) -> Iterator[Notice | Trait]:
 
 
 def _has_dropout(config: Config, model: Any) -> bool:
-    """Whether GRPO's start policy has dropout that `train.trl.disable_dropout`, if it is set, leaves on."""
+    """Return whether the start policy has dropout that `train.trl.disable_dropout`, if set, leaves on."""
     from ablate.trainers.model_setup import has_dropout, is_rate
 
     trl = config.train.trl

@@ -12,7 +12,8 @@ from ablate.dependencies.planned import watch
 from ablate.evaluate.traces import GENERATION_METRICS
 from ablate.planning.preflight.client import ANSWERS, JOURNAL, QUESTIONS, VARIABLES, Facts, Question
 from ablate.planning.preflight.components import check_components, check_warm_start
-from ablate.planning.preflight.model import Sources, check_model
+from ablate.planning.preflight.model import check_model
+from ablate.planning.preflight.prompts import Sources
 from ablate.planning.validate import check_ranked_fields
 from ablate.report.units import listed
 from ablate.rewards.advantage import own_function
@@ -21,7 +22,7 @@ from ablate.spec import usercode
 from ablate.spec.config import Config
 from ablate.spec.errors import UserError, one_line
 from ablate.spec.ids import map_inputs
-from ablate.spec.plan import Notice
+from ablate.spec.plan import Notice, Trait
 from ablate.spec.reader import Row, read_json
 from ablate.spec.schema import Role, roles
 from ablate.store.files import write_json
@@ -31,12 +32,83 @@ from ablate.tasks.base import Task
 from ablate.tasks.data_checks import data_warnings, traits_of
 from ablate.tasks.loading import benchmarks, build_task, built_in_class, with_task_schema
 from ablate.tasks.scorer import Scorer
+from ablate.trainers.base import trainer_for
 from ablate.trainers.start_policy import demonstrated_episodes
-from ablate.trainers.trl.fields import check_fields
 
 
-def leaked_rows(task: Task, train_rows: Sequence[Row], eval_rows: Sequence[Row]) -> list[Row]:
-    """Rows are the same if their prompts are, but for letter case and spacing, unless the task knows better.
+def examine(question: Question, inputs: Inputs) -> Facts:
+    """Load a config's task, data and tokenizer, and report on them. A mistake raises `UserError`."""
+    config = inputs.localize(with_task_schema(Config.model_validate(question.config)), question.inputs)
+    task = build_task(config.task)
+    scorer = Scorer(task, reward=config.reward)
+    if not (scorer.components if question.trains else scorer.directions):
+        raise UserError(
+            "the task has no reward components; set task.rewards=rewards.py, or list task.components"
+        )
+
+    needs_training_rows = question.trains or config.has_warm_start
+    train_rows = task.rows(config.task.data, "train") if needs_training_rows else []
+    eval_rows = {name: task.rows(source, "test") for name, source in benchmarks(config).items()}
+    sources = {config.task.data or "the training data": train_rows} if train_rows else {}
+    sources |= {benchmarks(config)[name] or "the held-out data": rows for name, rows in eval_rows.items()}
+    if question.trains:
+        task.check_split(train_rows, config.task.data, "train")
+    for name, rows in eval_rows.items():
+        task.check_split(rows, benchmarks(config)[name], "test")
+    ranks = difficulties(train_rows, config.curriculum)
+    if config.advantage.function and question.trains:
+        own_function(config.advantage)
+    if config.has_warm_start:
+        demonstrated_episodes(task, train_rows[:64], config)
+    trainer = trainer_for(config)
+    if task.choices and trainer.can.use_rollouts:
+        check_ranked_fields(config.train.trl)
+    trainer.validate(config)
+    of_model = list(check_model(config, task, sources, train_rows, question.trains))
+    of_code = [*check_components(config, scorer, sources, train_rows), *check_warm_start(config, task)]
+    of_rows = [*_suspects(task, sources), *_leaks(config, task, train_rows, eval_rows), *_flat(config, ranks)]
+    found = [*of_rows, *of_model, *data_warnings(task, sources), *traits_of(task, sources), *of_code]
+    leading = list(task.metrics) or list(scorer.directions)
+    added = [component.name for component in scorer.added if component.options.eval_only]
+    return Facts(
+        components=scorer.components,
+        own_components=[component.name for component in scorer.added],
+        directions=scorer.directions | GENERATION_METRICS,
+        columns=list(dict.fromkeys([*leading, *added])),
+        has_cap=task.has_cap,
+        choices=len(task.choices.texts) if task.choices else None,
+        train_rows=len(train_rows),
+        eval_rows={name: len(rows) for name, rows in eval_rows.items()},
+        warnings=[notice for notice in found if isinstance(notice, Notice)],
+        traits=[trait for trait in found if isinstance(trait, Trait)],
+        **_own_keys(task, config, inputs),
+    )
+
+
+def _suspects(task: Task, sources: Sources) -> Iterator[Notice]:
+    for source, rows in sources.items():
+        for warning in task.row_warnings(rows):
+            yield Notice(code="suspect_rows", message=f"{Path(source).name}: {warning}")
+
+
+def _leaks(config: Config, task: Task, train_rows: Sequence[Row], eval_rows: Sources) -> Iterator[Notice]:
+    for name, rows in eval_rows.items():
+        leaked = [row["id"] for row in _leaked_rows(task, train_rows, rows)]
+        if not leaked:
+            continue
+        held_out, trained = benchmarks(config)[name] or "the held-out data", config.task.data or "training"
+        parts = 2 if Path(held_out).name == Path(trained).name else 1  # as train/x.csv and test/x.csv
+        held_out, trained = ("/".join(Path(file).parts[-parts:]) for file in (held_out, trained))
+        verb, ids = ("occurs", "id") if len(leaked) == 1 else ("occur", "ids")
+        message = (
+            f"{len(leaked):,} of the {len(rows):,} rows of {held_out} also {verb} in {trained} "
+            f"({ids} {listed(leaked, most=3)}), so recall counts as skill; keep each row on one side only"
+        )
+        yield Notice(code="train_eval_overlap", message=message)
+
+
+def _leaked_rows(task: Task, train_rows: Sequence[Row], eval_rows: Sequence[Row]) -> list[Row]:
+    """Return the evaluation rows with a training row's prompt, but for case and spacing, or its `sameness`.
 
     Where most training rows share their prompts, as in a game, all of a row but its id has to agree.
     """
@@ -61,84 +133,11 @@ def _plain(value: Any) -> str:
     return " ".join(text.casefold().split())
 
 
-def examine(question: Question, inputs: Inputs) -> Facts:
-    config = inputs.localize(with_task_schema(Config.model_validate(question.config)), question.inputs)
-    task = build_task(config.task)
-    scorer = Scorer(task, reward=config.reward)
-    if not (scorer.components if question.trains else scorer.directions):
-        raise UserError(
-            "the task has no reward components; set task.rewards=rewards.py, or list task.components"
-        )
-
-    needs_training_rows = question.trains or config.has_warm_start
-    train_rows = task.rows(config.task.data, "train") if needs_training_rows else []
-    eval_rows = {name: task.rows(source, "test") for name, source in benchmarks(config).items()}
-    sources = {config.task.data or "the training data": train_rows} if train_rows else {}
-    sources |= {benchmarks(config)[name] or "the held-out data": rows for name, rows in eval_rows.items()}
-    if question.trains:
-        task.check_split(train_rows, config.task.data, "train")
-    for name, rows in eval_rows.items():
-        task.check_split(rows, benchmarks(config)[name], "test")
-    ranks = difficulties(train_rows, config.curriculum)
-    if config.advantage.function and question.trains:
-        own_function(config.advantage)
-    if config.has_warm_start:
-        demonstrated_episodes(task, train_rows[:64], config)
-    if config.train.trl and not config.train.command:
-        if task.choices:
-            check_ranked_fields(config.train.trl)
-        check_fields(config.train.trl)
-    model_warnings, traits = check_model(config, task, sources, train_rows, question.trains)
-    component_warnings, component_traits = check_components(config, scorer, sources, train_rows)
-    start_warnings, start_traits = check_warm_start(config, task)
-
-    leading = list(task.metrics) or list(scorer.directions)
-    added = [component.name for component in scorer.added if component.options.eval_only]
-    return Facts(
-        components=scorer.components,
-        own_components=[component.name for component in scorer.added],
-        directions=scorer.directions | GENERATION_METRICS,
-        columns=list(dict.fromkeys([*leading, *added])),
-        has_cap=task.has_cap,
-        choices=len(task.choices.texts) if task.choices else None,
-        train_rows=len(train_rows),
-        eval_rows={name: len(rows) for name, rows in eval_rows.items()},
-        warnings=[
-            Notice(code="suspect_rows", message=f"{Path(source).name}: {warning}")
-            for source, rows in sources.items()
-            for warning in task.row_warnings(rows)
-        ]
-        + [*_leaks(config, task, train_rows, eval_rows), *_flat_order(config, ranks), *model_warnings]
-        + [*data_warnings(task, sources), *component_warnings, *start_warnings],
-        traits=[*traits, *traits_of(task, sources), *component_traits, *start_traits],
-        **_own_keys(task, config, inputs),
-    )
-
-
-def _leaks(config: Config, task: Task, train_rows: Sequence[Row], eval_rows: Sources) -> Iterator[Notice]:
-    for name, rows in eval_rows.items():
-        if leaked := [row["id"] for row in leaked_rows(task, train_rows, rows)]:
-            held_out, trained = (
-                benchmarks(config)[name] or "the held-out data",
-                config.task.data or "training",
-            )
-            parts = 2 if Path(held_out).name == Path(trained).name else 1  # as train/x.csv and test/x.csv
-            held_out, trained = ("/".join(Path(file).parts[-parts:]) for file in (held_out, trained))
-            verb, ids = ("occurs", "id") if len(leaked) == 1 else ("occur", "ids")
-            yield Notice(
-                code="train_eval_overlap",
-                message=f"{len(leaked):,} of the {len(rows):,} rows of {held_out} also {verb} in "
-                f"{trained} ({ids} {listed(leaked, most=3)}), so recall counts as skill; "
-                "keep each row on one side only",
-            )
-
-
-def _flat_order(config: Config, ranks: list[float] | None) -> Iterator[Notice]:
+def _flat(config: Config, ranks: list[float] | None) -> Iterator[Notice]:
     if ranks and min(ranks) == max(ranks):
-        message = (
-            f"curriculum.order_by={config.curriculum.order_by} is the same in every row, so it orders nothing"
-        )
-        yield Notice(code="inert_curriculum", message=f"{message}; name a field that varies")
+        key = f"curriculum.order_by={config.curriculum.order_by}"
+        message = f"{key} is the same in every row, so it orders nothing; name a field that varies"
+        yield Notice(code="inert_curriculum", message=message)
 
 
 def _own_keys(task: Task, config: Config, inputs: Inputs) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from ablate.spec.plan import Notice, Stage, Trait
 from ablate.spec.reader import Row
 from ablate.tasks.base import Task
 from ablate.tasks.episode import Message, Prompt
+from ablate.trainers.base import trainer_for
 from ablate.trainers.start_policy import build_codec, demonstrated_episodes
 
 Sources = dict[str, list[Row]]
@@ -60,11 +61,20 @@ def stages_that_play(config: Config) -> list[Stage]:
     """Return the stages whose results follow from how `ablate` prompts the model."""
     if config.has_warm_start:
         return ["warm_start", "train", "evaluate"]
-    return ["evaluate"] if config.train.command else ["train", "evaluate"]
+    return ["train", "evaluate"] if trainer_for(config).can.use_rollouts else ["evaluate"]
+
+
+def load_codec(config: Config) -> Codec:
+    from ablate.rollout.policy import Policy
+
+    try:
+        return Policy.given(config).load_codec()
+    except (OSError, ValueError) as error:
+        raise UserError(f"model.name={config.model.name} cannot be loaded: {one_line(error)}") from None
 
 
 def _fit_scratch_model(config: Config, task: Task, prompts: Sequence[Prompt]) -> bool:
-    """Whether all is well without a look at the tokenizer, which takes seconds to train."""
+    """Return whether all is well without a look at the tokenizer, which takes seconds to train."""
     assert config.model.scratch
     messages = (message for prompt in prompts if not isinstance(prompt, str) for message in prompt)
     return (
@@ -81,13 +91,9 @@ def _codec(config: Config, task: Task, train_rows: Sequence[Row]) -> Codec:
         words = [*task.words, *task.new_tokens]
         return build_codec(demonstrated_episodes(task, train_rows, config), config, words)
 
-    from ablate.rollout.policy import Policy
     from ablate.trainers.model_setup import extend_tokenizer
 
-    try:
-        codec = Policy.given(config).load_codec()
-    except (OSError, ValueError) as error:
-        raise UserError(f"model.name={config.model.name} cannot be loaded: {one_line(error)}") from None
+    codec = load_codec(config)
     missing = extend_tokenizer(codec.tokenizer, task.new_tokens)
     if missing and not config.has_warm_start:
         raise UserError(
@@ -187,7 +193,7 @@ class _Reader:
 
 
 def _check_typed_stops(stop: Any) -> Iterator[Notice]:
-    """A shell and Hydra leave a backslash as it is."""
+    """Check the stop strings for escapes such as backslash-n, which a shell and Hydra leave as they are."""
     for text in stop if isinstance(stop, list) else ():
         if text == "":
             raise UserError("task.stop has an empty string, at which every turn would end; take it out")
@@ -220,9 +226,8 @@ def _check_stops(
                 f"the stop string {text!r} has the special token {held[0]}, which decoded text never "
                 f"shows; give {held[0]} alone as a stop string"
             )
-        whole = next(
-            (token for token in codec.special_ids if text in token and 2 * len(text) > len(token)), None
-        )
+        longer = (token for token in codec.special_ids if text in token and 2 * len(text) > len(token))
+        whole = next(longer, None)
         if whole and codec.special_ids[whole] not in ends:
             message = f"the stop string {text!r} does not stop at the special token {whole}; give all of it"
             yield Notice(code="suspect_stop", message=message)
@@ -263,7 +268,7 @@ def _check_template(
 
 
 def _idle_template_settings(config: Config, template: str, prints_date: bool) -> Iterator[Notice]:
-    if config.train.command:  # the script may read them
+    if not trainer_for(config).can.use_rollouts:  # such a trainer may read them
         return
     if config.model.date != _USUAL_DATE and not prints_date:
         yield inert("model.date has no effect, since no chat template prints the date in these prompts")
