@@ -5,7 +5,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint requirements.lock
 PYTEST := $(BIN)/pytest --numprocesses 2
 
-.PHONY: bytecode install quick-test test test-slow test-wheel lint bench lock
+.PHONY: bytecode install quick-test test test-slow test-wheel lint bench lock reference
 
 install: .venv/.installed
 
@@ -33,6 +33,9 @@ lint: .venv/.installed-dev
 
 bench: .venv/.installed-dev
 	$(BIN)/python -m benchmarks.sweep
+
+reference: install
+	$(BIN)/python docs/make_reference.py
 
 lock:
 	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > requirements.lock

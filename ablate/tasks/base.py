@@ -223,7 +223,10 @@ class Task:
         return list(self.iter_rows(source, split))
 
     def replay(self, row: Row, texts: Iterable[str]) -> Episode:
-        """Play `texts` as the model's turns, and return the episode. It tests a task without a model."""
+        """Play `texts` as the model's turns, and return the episode. It tests a task without a model.
+
+        As in `task.score(task.replay({"number": 7}, ["3", "7"]))`.
+        """
         episode = self.begin(row)
         for text in texts:
             if episode.ending is None:

@@ -28,7 +28,7 @@ class Turn:
 
 @dataclass(frozen=True)
 class Reply:
-    """The environment's answer to a turn, which `Task.step` returns."""
+    """The environment's answer to a turn, which `Task.step` returns, as in `Reply("Try again.")`."""
 
     observation: str | None = None  # the text that the model sees next
     ending: str | None = None  # any label ends the episode, and is kept as `episode.ending`
@@ -36,7 +36,12 @@ class Reply:
 
 @dataclass(frozen=True, eq=False)
 class Choices:
-    """All that a model may answer, for a task of one turn. Beam search then ranks them for each prompt."""
+    """All that a model may answer, for a task of one turn. Beam search then ranks them for each prompt.
+
+    Example:
+        class Route(Task):
+            choices = Choices(["<billing>", "<legal>", "<sales>"], eval_beams=3)
+    """
 
     texts: Sequence[str]  # the answers
     eval_beams: int = 50  # the beams of an evaluation; a training group has one for each episode

@@ -8,6 +8,7 @@ from markdown_it import MarkdownIt
 
 from tests.project import CHECKOUT
 
+REFERENCE = "docs/reference.md"
 _FILE = r"[\w/]+\.(?:yaml|py)"
 
 
@@ -25,6 +26,10 @@ class Page:
 
     def python(self):
         return [token.content for token in self._tokens if token.type == "fence" and token.info == "python"]
+
+    def trains(self):
+        """Whether its Python runs a study. The studies in docstrings are only planned."""
+        return self.name != REFERENCE and any("ablate.run(" in block for block in self.python())
 
     def sections(self):
         """Under each heading, the commands of its code blocks in order, as words."""

@@ -14,7 +14,7 @@ from ablate.planning.launchers import compose_launcher
 from ablate.planning.sweep import expand
 from ablate.spec.libraries import EXTRAS
 from tests.jobs import execute
-from tests.product.manual import PAGES, Page
+from tests.product.manual import PAGES, REFERENCE, Page
 from tests.product.samples import write_models, write_samples
 from tests.project import CHECKOUT, Project
 
@@ -125,8 +125,7 @@ def test_the_code_blocks_run(tmp_path, ablate, monkeypatch, subtests):
                     elif words[0] == "ablate" and not is_synopsis(words):
                         run([filled(word) for word in words])
         monkeypatch.chdir(project.path)
-        for block in page.python():
-            with subtests.test(f"{page.name}: {block.splitlines()[0]}"):
-                code = compile(block, page.name, "exec")
-                if re.match(r"(#.*\n)?(import|from) ", block):  # the others are fragments
-                    exec(code, {})
+        for block in page.python():  # test_examples.py runs them all, but on a study of other names
+            if block.startswith("import ablate") and page.name != REFERENCE and not page.trains():
+                with subtests.test(f"{page.name}: {block.splitlines()[-1]}"):
+                    exec(block, {})
