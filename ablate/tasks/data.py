@@ -1,10 +1,11 @@
 """What all tasks do with rows: find a column or a row, and split a file by `task.hold_out`."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
+from ablate.spec.config import StrictTaskConfig
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.ids import derive_seed
 from ablate.spec.reader import Row
@@ -13,12 +14,21 @@ from ablate.spec.reader.json_files import composed
 from ablate.spec.schema import Number
 from ablate.tasks.episode import Prompt, RowNumber
 
-Share = Annotated[Number, Field(ge=0, lt=1)]
-
 NO_HELD_OUT_PART = (
     "task.data has no held-out part; set task.eval_data=FILE, or split it with task.hold_out=0.2"
 )
-NOTHING_TO_SPLIT = "task.hold_out splits a file of yours; set task.data=FILE"
+
+
+class SplittingConfig(StrictTaskConfig):
+    """The keys of a task that can hold out a share of `task.data`."""
+
+    hold_out: Annotated[Number, Field(ge=0, lt=1)] = 0.0
+
+    @model_validator(mode="after")
+    def _has_data_to_split(self) -> Self:
+        if self.hold_out and not self.data:
+            raise ValueError("task.hold_out splits a file of yours; set task.data=FILE")
+        return self
 
 
 def as_task_row(row: Row, number: int) -> Row:

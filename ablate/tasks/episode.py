@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ from ablate.spec.reader import Row
 
 Message = dict[str, Any]
 Prompt = str | list[Message]  # text, or chat messages with `role` and `content`
+Demonstration = tuple[Row, list[str]]  # a row, and the turns to play on it
 
 OUT_OF_TURNS = "out_of_turns"
 OUT_OF_TOKENS = "out_of_tokens"
@@ -113,6 +114,18 @@ def json_tool_call(name: str, arguments: dict[str, Any]) -> str:
     """Return the text of a tool call, as Qwen's and Hermes' chat templates write it."""
     call = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
     return f"<tool_call>\n{call}\n</tool_call>"
+
+
+def text_argument(call: Any, tool: str, name: str, decode: Callable[[str], Any] = json.loads) -> str | None:
+    """Return an argument of a decoded JSON call. None if the call is to another tool, or it is no text."""
+    try:
+        arguments = call.get("arguments", call.get("parameters"))
+        value = (decode(arguments) if isinstance(arguments, str) else arguments)[name]
+    except (ValueError, RecursionError, TypeError, KeyError):
+        return None
+    if call.get("name") != tool or not isinstance(value, str):
+        return None
+    return value.encode(errors="replace").decode()  # JSON can spell half of a character
 
 
 def is_chat(value: Any) -> bool:

@@ -1,30 +1,20 @@
 """`task=prompts`: the user's prompts, answered in one turn and scored by their reward functions."""
 
-import random
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import itemgetter
 from pathlib import Path
+from random import Random
 from typing import Annotated, Any, Self
 
-from pydantic import model_validator
-
-from ablate.spec.config import StrictTaskConfig
 from ablate.spec.errors import UserError
 from ablate.spec.reader import Row
 from ablate.spec.reader.cells import unpacked
 from ablate.spec.schema import Role
-from ablate.tasks.base import Shortcut, Task
-from ablate.tasks.data import (
-    NO_HELD_OUT_PART,
-    NOTHING_TO_SPLIT,
-    Share,
-    column,
-    count_system_messages,
-    one_side,
-)
-from ablate.tasks.episode import Prompt, is_chat
+from ablate.tasks import Prompt, Shortcut, Task
+from ablate.tasks.data import NO_HELD_OUT_PART, SplittingConfig, column, count_system_messages, one_side
+from ablate.tasks.episode import Demonstration, is_chat
 
 USUAL_COMPLETION_FIELDS = ("completion", "solution", "response", "answer")
 _LIKE_MESSAGES = re.compile(r"\s*\[\s*\{\s*\W(role|content)\W\s*:")
@@ -36,21 +26,14 @@ MOST_LISTED = 100
 _ROWS_READ = 200
 
 
-class PromptsConfig(StrictTaskConfig):
+class PromptsConfig(SplittingConfig):
     prompt_field: str = "prompt"
     completion_field: str | None = None
     system_prompt: str | None = None
     chat: bool = False
     stop: list[str] = []
-    hold_out: Share = 0.0
     # `located` copies `data` here, so that evaluations follow that file only where they take rows from it.
     data_to_split: Annotated[str | None, Role.DATA, Role.EVAL_ONLY] = None
-
-    @model_validator(mode="after")
-    def _has_data_to_split(self) -> Self:
-        if self.hold_out and not self.data:
-            raise ValueError(NOTHING_TO_SPLIT)
-        return self
 
     def located(self, project: Path) -> Self:
         return self.model_copy(update={"data_to_split": self.data if self.hold_out else None})
@@ -103,9 +86,7 @@ class Prompts(Task):
             return prompt
         return [{"role": "system", "content": system}, *(m for m in prompt if m["role"] != "system")]
 
-    def demonstrations(
-        self, rows: Sequence[Row], mistakes: float, rng: random.Random
-    ) -> Iterable[tuple[Row, list[str]]]:
+    def demonstrations(self, rows: Sequence[Row], mistakes: float, rng: Random) -> Iterable[Demonstration]:
         if self.config.completion_field:
             field = column(rows[0], self.config.completion_field, "task.completion_field")
         else:

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from ablate.spec import usercode
 from ablate.spec.errors import UserError
-from ablate.tasks.components.signatures import Signature
+from ablate.tasks.components.signatures import Signature, parameters_of
 
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -40,7 +40,8 @@ class RewardsFile:
             if name.startswith("_"):
                 continue
             signature, is_local = Signature.of(value), getattr(value, "__module__", None) == module.__name__
-            if _takes_completions(bound.get(name)) or (is_local and "completions" in _shown(value)):
+            shown = parameters_of(value, follow_wrapped=True)  # as `help` shows them
+            if _takes_completions(bound.get(name)) or (is_local and "completions" in shown):
                 found.rewards.append(name)
             elif not signature.scores:
                 if is_local and signature.takes_all and name not in helpers:
@@ -68,14 +69,6 @@ class RewardsFile:
 
 def _is_function(value: Any) -> bool:
     return callable(value) and not inspect.isclass(value)
-
-
-def _shown(function: Callable[..., Any]) -> list[str]:
-    """Return the parameters that `help` would show."""
-    try:
-        return list(inspect.signature(function).parameters)
-    except (TypeError, ValueError):
-        return []
 
 
 def _takes_completions(node: ast.AST | None) -> bool:

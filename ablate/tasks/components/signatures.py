@@ -2,7 +2,8 @@
 
 import dis
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -25,7 +26,7 @@ class Signature:
 
     @classmethod
     def of(cls, function: Callable[..., Any], depth: int = 0) -> Self:
-        parameters = _parameters(function)
+        parameters = parameters_of(function, follow_wrapped=False).values()  # a call must fit the wrapper
         plain = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         named = frozenset(p.name for p in plain)
         required = tuple(p.name for p in plain if p.default is p.empty)
@@ -93,14 +94,12 @@ def _written_by_the_user(value: Any) -> bool:
     return any(isinstance(m, FunctionType) and is_the_users(m.__code__.co_filename) for m in members)
 
 
-def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
-    """Return a wrapper's own parameters, which a call has to fit. One written in C shows the wrapped's."""
-    for follow in (False, True):
-        try:
-            return list(inspect.signature(function, follow_wrapped=follow).parameters.values())
-        except (TypeError, ValueError):
-            continue
-    return []
+def parameters_of(function: Callable[..., Any], follow_wrapped: bool) -> Mapping[str, inspect.Parameter]:
+    """Return the parameters by name. A wrapper written in C has none to show, so it shows the wrapped's."""
+    for follow in (follow_wrapped, True):
+        with suppress(TypeError, ValueError):
+            return inspect.signature(function, follow_wrapped=follow).parameters
+    return {}
 
 
 def _bound_keywords(function: Any) -> list[str]:

@@ -1,5 +1,3 @@
 """`task=recommend`: a model predicts a user's next item as a semantic ID."""
 
-from ablate.tasks.recommend.task import Recommend
-
-__all__ = ["Recommend"]
+from ablate.tasks.recommend.task import Recommend as Recommend

@@ -1,6 +1,7 @@
 """MiniOneRec's rewards, the metrics of a ranking, and tables of the SID level at which it goes wrong."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cache
 from itertools import pairwise
@@ -12,7 +13,7 @@ from ablate.tasks.recommend.catalogue import levels
 CUTOFFS = (1, 3, 5, 10, 20, 50)
 
 Rows = list[dict[str, Any]]
-Ranks = list[list[float]]  # for each level that a target has, the rank of the first beam that is right there
+Ranks = dict[int, list[float]]  # by level and user, the rank of the first beam that is right there
 
 
 def rewards(ranking: Sequence[str], place: int, target: str) -> dict[str, float]:
@@ -35,20 +36,18 @@ def ranking_metrics(ranking: Sequence[str], target: str, cutoffs: Iterable[int])
 
 def level_tables(results: Iterable[tuple[Sequence[str], str]], cutoffs: Sequence[int]) -> dict[str, Rows]:
     """Return three tables of accuracy by the level of the SID, from each user's ranking and target."""
-    alone: Ranks = []
-    with_prefix: Ranks = []
+    alone: Ranks = defaultdict(list)
+    with_prefix: Ranks = defaultdict(list)
     for ranking, target in results:
         beams, wanted = [levels(sid) for sid in ranking], levels(target)
         for end in range(1, len(wanted) + 1):
-            if end > len(alone):
-                alone, with_prefix = [*alone, []], [*with_prefix, []]
             for ranks, part in ((alone, slice(end - 1, end)), (with_prefix, slice(end))):
                 right = (rank for rank, beam in enumerate(beams, 1) if beam[part] == wanted[part])
-                ranks[end - 1].append(next(right, math.inf))
+                ranks[end].append(next(right, math.inf))
     return {
         "Hit rate at each level": _rates(alone, cutoffs),
         "Cumulative accuracy": _rates(with_prefix, cutoffs),
-        "Drop-off of the top beam": _drop_off([_within(1, ranks) for ranks in with_prefix]),
+        "Drop-off of the top beam": _drop_off([_within(1, ranks) for ranks in with_prefix.values()]),
     }
 
 
@@ -67,8 +66,7 @@ def _within(k: int, ranks: Sequence[float]) -> float:
 
 def _rates(by_level: Ranks, cutoffs: Sequence[int]) -> Rows:
     return [
-        {"level": level} | {f"@{k}": _within(k, ranks) for k in cutoffs}
-        for level, ranks in enumerate(by_level, 1)
+        {"level": level} | {f"@{k}": _within(k, ranks) for k in cutoffs} for level, ranks in by_level.items()
     ]
 
 

@@ -1,17 +1,17 @@
 """The `Recommend` task. Its answer is a semantic ID (SID), and nothing else."""
 
-import random
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from random import Random
 from statistics import fmean
 from typing import Any
 
 from ablate.rewards.weights import Scores
 from ablate.spec.errors import UserError
 from ablate.spec.reader import Row
-from ablate.tasks.base import Shortcut, Task
+from ablate.tasks import Choices, Episode, Prompt, Shortcut, Task, Turn
 from ablate.tasks.data import find_row
-from ablate.tasks.episode import Choices, Episode, Prompt, Turn
+from ablate.tasks.episode import Demonstration
 from ablate.tasks.recommend.catalogue import read_catalogue
 from ablate.tasks.recommend.config import PLACEHOLDER, RecommendConfig
 from ablate.tasks.recommend.data import HISTORY, TARGET, Shop, checked_row, predicted_ranking, stated_target
@@ -55,9 +55,7 @@ class Recommend(Task):
         """Return user, history and target. Other users with the same short history are no leak."""
         return [row.get("user_id"), row[HISTORY], row[TARGET]]
 
-    def demonstrations(
-        self, rows: Sequence[Row], mistakes: float, rng: random.Random
-    ) -> Iterable[tuple[Row, list[str]]]:
+    def demonstrations(self, rows: Sequence[Row], mistakes: float, rng: Random) -> Iterable[Demonstration]:
         """Yield each row's target. A mistake is another user's item, which favours what is popular."""
         for row in rows:
             shown = rng.choice(rows) if rng.random() < mistakes else row

@@ -1,5 +1,3 @@
 """`task=search_qa`: a model answers questions by searching."""
 
-from ablate.tasks.search_qa.task import SearchQA
-
-__all__ = ["SearchQA"]
+from ablate.tasks.search_qa.task import SearchQA as SearchQA

@@ -4,12 +4,13 @@ In the built-in world every one has fresh facts: the only way to get them right 
 Mistakes are habits, tied to the kind of question, since those are what GRPO mends in a few dozen steps.
 """
 
-import random
 from collections.abc import Iterator, Sequence
+from random import Random
 
 from ablate.retrieval.config import Passage
 from ablate.retrieval.corpus import HOME, LANDMARKS, NAMES, RELATIONS, TIES, Fact
 from ablate.spec.reader import Row
+from ablate.tasks.episode import Demonstration
 from ablate.tasks.search_qa.data import question_row
 from ablate.tasks.search_qa.protocol import CLOSING, OPENING, Tags
 
@@ -26,12 +27,8 @@ WORDS = (
     *(f'{OPENING}Doc 1(Title: "', '.\nDoc 2(Title: "', '.\nDoc 3(Title: "', '") ', " is ", f".{CLOSING}"),
 )
 
-Demonstration = tuple[Row, list[str]]
 
-
-def invented(
-    rows: Sequence[Row], protocol: Tags, mistakes: float, rng: random.Random
-) -> Iterator[Demonstration]:
+def invented(rows: Sequence[Row], protocol: Tags, mistakes: float, rng: Random) -> Iterator[Demonstration]:
     for row in list(rows) * FRESH_COPIES:
         chain: list[Fact] = []
         for relation in row["path"]:
@@ -41,7 +38,7 @@ def invented(
 
 
 def from_answers(
-    rows: Sequence[Row], protocol: Tags, mistakes: float, rng: random.Random
+    rows: Sequence[Row], protocol: Tags, mistakes: float, rng: Random
 ) -> Iterator[Demonstration]:
     """Yield episodes for a user's questions: search once, and copy the answer from among others."""
     rows = [row for row in rows if row["question"] and row["golden_answers"]]
@@ -55,7 +52,7 @@ def from_answers(
         yield row | {SCRIPTED: results}, [search, f"<think>{KNOW}</think><answer>{answer}</answer>"]
 
 
-def _turns(chain: list[Fact], protocol: Tags, mistakes: float, rng: random.Random) -> list[str]:
+def _turns(chain: list[Fact], protocol: Tags, mistakes: float, rng: Random) -> list[str]:
     """Return turns with the bad habits: stop after one hop, halve a place's name, leave a thought open."""
     first, last = chain[0].relation, chain[-1].relation
     if len(chain) > 1 and first != TIES[-1] and rng.random() < 2 * mistakes:
@@ -72,7 +69,7 @@ def _query(fact: Fact) -> str:
     return f"{fact.subject} {fact.relation}"
 
 
-def _near_misses(fact: Fact, rng: random.Random) -> Iterator[Passage]:
+def _near_misses(fact: Fact, rng: Random) -> Iterator[Passage]:
     """Yield what BM25 ranks next: the subject's other facts, and someone else's same tie to the subject."""
     for relation in rng.sample([other for other in RELATIONS if other != fact.relation], SHOWN - 1):
         if rng.random() < 0.5:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ablate.retrieval.config import MAX_QUERY_CHARACTERS, Passage
-from ablate.tasks.episode import JSON_CALL, Turn, json_tool_call, tool_schema
+from ablate.tasks.episode import JSON_CALL, Turn, json_tool_call, text_argument, tool_schema
 
 ANSWERED = "answered"
 OPENING, CLOSING = "\n\n<information>", "</information>\n\n"
@@ -105,17 +105,11 @@ class ToolCalls(Tags):
         if call:
             return call[1]
         start = JSON_CALL.search(text)
-        if not start:
-            return ""
         try:
-            called, _ = json.JSONDecoder().raw_decode(text, start.start())
-            arguments = called.get("arguments", called.get("parameters"))
-            query = (json.loads(arguments) if isinstance(arguments, str) else arguments)["query"]
-        except (ValueError, RecursionError, TypeError, KeyError):
+            called = json.JSONDecoder().raw_decode(text, start.start())[0] if start else {}
+        except (ValueError, RecursionError):
             return ""
-        if called.get("name") != "search" or not isinstance(query, str):
-            return ""
-        return query.encode(errors="replace").decode()  # JSON can spell half of a character
+        return text_argument(called, "search", "query") or ""
 
 
 PROTOCOLS = {"tags": Tags(), "tool_calls": ToolCalls()}

@@ -1,10 +1,10 @@
 """The `SearchQA` task: a model answers questions by searching."""
 
-import random
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
+from random import Random
 from statistics import fmean
 from typing import Any
 
@@ -16,8 +16,8 @@ from ablate.spec.reader import Row
 from ablate.spec.reader.cells import as_text, with_plain_names
 from ablate.spec.schema import validate
 from ablate.store.root import Store
-from ablate.tasks.base import Shortcut, Task
-from ablate.tasks.episode import Episode, Prompt, Reply, StoredTrace
+from ablate.tasks import Episode, Prompt, Reply, Shortcut, Task
+from ablate.tasks.episode import Demonstration, StoredTrace
 from ablate.tasks.search_qa import data, demonstrations
 from ablate.tasks.search_qa.config import SearchQAConfig
 from ablate.tasks.search_qa.data import ANSWER_COLUMNS, checked_row, golden_answers
@@ -86,9 +86,7 @@ class SearchQA(Task):
                 "so they get a prediction in test.json and no score"
             )
 
-    def demonstrations(
-        self, rows: Sequence[Row], mistakes: float, rng: random.Random
-    ) -> Iterable[tuple[Row, list[str]]]:
+    def demonstrations(self, rows: Sequence[Row], mistakes: float, rng: Random) -> Iterable[Demonstration]:
         write = demonstrations.from_answers if self.config.data else demonstrations.invented
         return write(rows, self._protocol, mistakes, rng)
 

@@ -10,8 +10,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, field_va
 from ablate.spec.errors import UserError
 from ablate.spec.ids import derive_seed
 from ablate.spec.reader import Row
-from ablate.spec.reader.cells import as_count, plain_text, unpacked, with_plain_names
-from ablate.spec.schema import Count, validate
+from ablate.spec.reader.cells import as_count, plain_text, unpacked
+from ablate.spec.schema import Count
 from ablate.tasks.tool_use import environment
 from ablate.tasks.tool_use.environment import CACHE, DOWNLOAD, RECENT, SEARCH, TOPICS, TRANSLATE, Paper
 from ablate.tasks.tool_use.protocol import Call
@@ -62,7 +62,7 @@ class _SetupCall(BaseModel):
     args: dict[str, Any] | None = None
 
 
-class _TaskRow(BaseModel):
+class TaskRow(BaseModel):
     task: Annotated[str, Field(min_length=1), AfterValidator(plain_text)]
     expected_tools: list[str]
     expected_tool_args: list[dict[str, Any] | None] | None = None
@@ -107,17 +107,8 @@ class HistoryStep(BaseModel):
         return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-class _Trace(BaseModel):
+class Trace(BaseModel):
     history: Annotated[list[HistoryStep], BeforeValidator(unpacked)]
-
-
-def checked_row(row: Row) -> Row:
-    known = with_plain_names(row)
-    return known | validate(_TaskRow, known).model_dump()
-
-
-def checked_history(trace: Row) -> list[HistoryStep]:
-    return validate(_Trace, trace).history
 
 
 def generate_tasks(split: str, size: int, papers: Sequence[Paper]) -> list[Row]:

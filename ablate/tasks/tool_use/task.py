@@ -1,20 +1,21 @@
 """The `ToolUse` task and its keys."""
 
 import logging
-import random
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from random import Random
 from typing import Annotated, Any, Literal
 
 from ablate.rewards.weights import Scores
 from ablate.spec.config import StrictTaskConfig
 from ablate.spec.reader import Row
-from ablate.spec.schema import Count, Role
-from ablate.tasks.base import Shortcut, Task
+from ablate.spec.reader.cells import with_plain_names
+from ablate.spec.schema import Count, Role, validate
+from ablate.tasks import Episode, Prompt, Reply, Shortcut, Task, Turn
 from ablate.tasks.data import find_row
-from ablate.tasks.episode import OUT_OF_TOKENS, OUT_OF_TURNS, Episode, Prompt, Reply, Turn
+from ablate.tasks.episode import OUT_OF_TOKENS, OUT_OF_TURNS, Demonstration
 from ablate.tasks.tool_use import environment, protocol
-from ablate.tasks.tool_use.data import checked_history, checked_row, generate_tasks
+from ablate.tasks.tool_use.data import TaskRow, Trace, generate_tasks
 from ablate.tasks.tool_use.demonstrations import demonstrate, reference_calls
 from ablate.tasks.tool_use.environment import CACHE, DOWNLOAD, RECENT, TRANSLATE, Session, can_be_served
 from ablate.tasks.tool_use.protocol import ERROR, FINISH, FORCE_STOP, INCOMPLETE, OBSERVATION, Call
@@ -59,7 +60,8 @@ class ToolUse(Task):
         return generate_tasks(self.config.held_out, self.config.eval_size, self._papers)
 
     def check_row(self, row: Row) -> Row:
-        return checked_row(row)
+        known = with_plain_names(row)
+        return known | validate(TaskRow, known).model_dump()
 
     def row_warnings(self, rows: Sequence[Row]) -> Iterable[str]:
         failing = [
@@ -75,9 +77,7 @@ class ToolUse(Task):
                 "give their papers as task.catalogue=FILE"
             )
 
-    def demonstrations(
-        self, rows: Sequence[Row], mistakes: float, rng: random.Random
-    ) -> Iterable[tuple[Row, list[str]]]:
+    def demonstrations(self, rows: Sequence[Row], mistakes: float, rng: Random) -> Iterable[Demonstration]:
         return ((row, demonstrate(row, mistakes, rng)) for row in rows)
 
     def prompt(self, row: Row) -> Prompt:
@@ -128,7 +128,7 @@ class ToolUse(Task):
         return {"task_id": episode.row["id"], "history": _history(episode), "ending": ending}
 
     def episode_from(self, trace: Row, rows: Mapping[str, Row]) -> Episode:
-        row, history = find_row(trace, "task_id", rows), checked_history(trace)
+        row, history = find_row(trace, "task_id", rows), validate(Trace, trace).history
         turns = [Turn(f"Thought: {s.thought}\nAction: {s.action}", s.observation) for s in history]
         steps = [Step.read(step.thought, step.action, step.observation) for step in history]
         ending, last = trace.get("ending"), history[-1].action.strip().upper() if history else ""

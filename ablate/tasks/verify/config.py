@@ -4,10 +4,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import field_validator, model_validator
 
-from ablate.spec.config import CurriculumConfig, EndpointConfig, RewardConfig, StrictTaskConfig
+from ablate.spec.config import CurriculumConfig, EndpointConfig, RewardConfig
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.schema import Count, Number, Role, Section, Whole
-from ablate.tasks.data import NOTHING_TO_SPLIT, Share
+from ablate.tasks.data import SplittingConfig
 from ablate.tasks.verify.protocol import SYSTEM_PROMPTS
 
 PRICES = ("per_explore", "per_usd")
@@ -37,10 +37,9 @@ class Weights(Section):
     row_per_usd: Number = 1.0
 
 
-class VerifyConfig(StrictTaskConfig):
+class VerifyConfig(SplittingConfig):
     # Evaluations read it too, since `hold_out` takes their rows from it.
     data: Annotated[str | None, Role.DATA] = None
-    hold_out: Share = 0.0
     held_out: Annotated[Literal["test", "dev"], Role.EVAL_ONLY] = "test"
     max_explores: Count | None = None
     shuffle: bool = False
@@ -61,12 +60,6 @@ class VerifyConfig(StrictTaskConfig):
         if prompt and prompt.isascii() and prompt.isidentifier() and prompt not in SYSTEM_PROMPTS:
             raise ValueError(f"give a sentence, or the name of a prompt; {suggest(prompt, SYSTEM_PROMPTS)}")
         return prompt
-
-    @model_validator(mode="after")
-    def _has_data_to_split(self) -> Self:
-        if self.hold_out and not self.data:
-            raise ValueError(NOTHING_TO_SPLIT)
-        return self
 
     def with_reward(self, reward: RewardConfig, curriculum: CurriculumConfig) -> tuple[Self, RewardConfig]:
         """Return both with the prices settled. One that the reward sets replaces the row's own."""

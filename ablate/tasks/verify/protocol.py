@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ablate.tasks.episode import JSON_CALL, ToolsOrText, json_tool_call, tool_schema
+from ablate.tasks.episode import JSON_CALL, ToolsOrText, json_tool_call, text_argument, tool_schema
 
 SYSTEM_PROMPTS = {
     "plain": (
@@ -108,20 +108,13 @@ def _calls(text: str) -> Iterator[tuple[int, Call]]:
 
 
 def _json_call(text: str, start: int) -> Call | None:
+    # A number keeps its spelling, and a backslash of LaTeX is no escape unless the model doubled it.
+    decoder = json.JSONDecoder(parse_int=str, parse_float=str, strict=False)
     try:
-        # A number keeps its spelling, and a backslash of LaTeX is no escape unless the model doubled it.
-        decoder = json.JSONDecoder(parse_int=str, parse_float=str, strict=False)
-        called, _ = decoder.raw_decode(_LATEX_BACKSLASH.sub(_doubled, text[start:]))
-        if called.get("name") == "explore":
-            return EXPLORE
-        arguments = called.get("arguments", called.get("parameters"))
-        answer = (decoder.decode(arguments) if isinstance(arguments, str) else arguments)["answer"]
-    except (ValueError, RecursionError, TypeError, KeyError):
+        called, _ = decoder.raw_decode(_LATEX_BACKSLASH.sub(lambda found: found[1] or "\\\\", text[start:]))
+    except (ValueError, RecursionError):
         return None
-    if called.get("name") != "submit" or not isinstance(answer, str):
-        return None
-    return Call(answer.encode(errors="replace").decode().strip())  # JSON can spell half of a character
-
-
-def _doubled(match: re.Match[str]) -> str:
-    return match[1] or "\\\\"
+    if called.get("name") == "explore":
+        return EXPLORE
+    answer = text_argument(called, "submit", "answer", decoder.decode)
+    return None if answer is None else Call(answer.strip())

@@ -1,8 +1,8 @@
 """The `Verify` task."""
 
-import random
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from random import Random
 from statistics import fmean
 from typing import Any
 
@@ -12,11 +12,10 @@ from ablate.spec.ids import derive_seed
 from ablate.spec.plan import Stage, Trait
 from ablate.spec.reader import Row
 from ablate.spec.schema import validate
-from ablate.store.cells import Chart
 from ablate.store.root import Store
-from ablate.tasks.base import Shortcut, Task
+from ablate.tasks import Chart, Episode, Prompt, Reply, Shortcut, Task
 from ablate.tasks.data import NO_HELD_OUT_PART, count_system_messages, find_row, one_side
-from ablate.tasks.episode import OUT_OF_TOKENS, OUT_OF_TURNS, Episode, Message, Prompt, Reply, StoredTrace
+from ablate.tasks.episode import OUT_OF_TOKENS, OUT_OF_TURNS, Demonstration, Message, StoredTrace
 from ablate.tasks.verify import data, demonstrations, protocol, scoring
 from ablate.tasks.verify.answers import needs_strict_rules, same_answer
 from ablate.tasks.verify.config import VerifyConfig, Weights
@@ -96,9 +95,7 @@ class Verify(Task):
                 "its stating, so their prompts are written anew from `question` and task.system_prompt"
             )
 
-    def demonstrations(
-        self, rows: Sequence[Row], mistakes: float, rng: random.Random
-    ) -> Iterator[tuple[Row, list[str]]]:
+    def demonstrations(self, rows: Sequence[Row], mistakes: float, rng: Random) -> Iterator[Demonstration]:
         write = demonstrations.from_grades if self.config.data else demonstrations.checking
         shown = rows if self.config.data else map(self._arranged, demonstrations.fresh_problems(rows, rng))
         for row in shown:
@@ -111,9 +108,7 @@ class Verify(Task):
         """Return the row with `candidates`: those that explores can reach, in their order."""
         config, candidates = self.config, list(row["cached_candidates"])
         if config.shuffle:
-            random.Random(derive_seed("candidates", config.shuffle_seed, question_of(row))).shuffle(
-                candidates
-            )
+            Random(derive_seed("candidates", config.shuffle_seed, question_of(row))).shuffle(candidates)
         return row | {"candidates": candidates[: config.max_explores or row.get("max_explores")]}
 
     def _split(self, source: str, held_out: bool) -> list[Row]:
