@@ -101,9 +101,10 @@ def test_a_checks_pickle_is_loaded_only_where_it_was_written(tmp_path, own):
     "name", ["ablation_summary.json", "ablation_table.md", "report.html", ".report.json", "csv/a_s42.csv"]
 )
 def test_a_report_replaces_a_link_and_does_not_write_through_it(study, command, own, name):
-    (study.path / name).parent.mkdir(exist_ok=True)
-    (study.path / name).symlink_to(own / "private.json")
     command("report", study.path, "--no_plots")
+    (study.path / name).unlink()
+    (study.path / name).symlink_to(own / "private.json")
+    command("report", study.path, "--no_plots", "--baseline", "../../own/b")
     assert not (study.path / name).is_symlink()
 
 
