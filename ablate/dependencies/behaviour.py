@@ -24,7 +24,13 @@ _READS_DOCSTRINGS = frozenset(
 _READS_SOURCE = frozenset({"getsource", "getsourcelines"})
 _MUTATORS = frozenset({"append", "extend", "insert", "pop", "popleft", "remove", "clear", "sort", "reverse"})
 _MUTATORS |= {"add", "discard", "update", "setdefault", "seed", "manual_seed", "register"}
+_GENERATORS = frozenset({"Random", "RandomState", "Generator", "default_rng", "count", "cycle", "iter"})
+_CONTAINERS = frozenset({"list", "dict", "set", "deque", "defaultdict", "OrderedDict", "Counter"})
+# They call functions whose names are in a data file.
+_LOADERS = frozenset({"instantiate", "get_method", "resolve_name", "pickle", "joblib", "dill", "cloudpickle"})
 _BLIND_PACKAGES = frozenset({*sys.stdlib_module_names, "ablate", "torch", "numpy"})  # they read no docstring
+# As in `getattr(module, "name")`, and in a program for `python -c`.
+_NAMES_IN_TEXT = re.compile(r"[\w.:/]+\Z|(?s:.*)(?m:(^|[;'\"])\s*(from [\w.]+ )?import \w)")
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 _Import = ast.Import | ast.ImportFrom
@@ -124,10 +130,19 @@ def _needed(statements: list[_Statement], use: Use) -> list[_Statement]:
     unused = {s for s in statements if s.binds and _is_inert(s.node, own_modules)}
     spare = names.reached(unweighted | unused)
     needed = names.reached(s for s in statements if s not in spare or s.binds & use.names)
+    uncalled = {s for s in unused - names.reached(unweighted) if isinstance(s.node, _Function)}
+    if not any(statement.words & _LOADERS for statement in needed):
+        unnamed = _unnamed_files(statements, use)
+        uncalled = {statement for statement in uncalled if statement.file in unnamed}
+    needed |= names.reached(uncalled)
     # A component without weight is still called, for the log, and may change what the others see.
     shared = {name for s in needed if not _imports_a_library(s.node, own_modules) for name in s.binds}
     running = (unweighted | (spare - unused)) - needed
-    needed |= names.reached(s for s in running if any(t.mutates & shared for t in names.reached([s])))
+    states = {s for s in needed if _is_state(s, names)}
+    for statement in running:
+        reached = names.reached([statement])
+        if reached & states or any(other.mutates & shared for other in reached):
+            needed |= reached
     if any(map(_reflects, needed)):
         return statements
     return [statement for statement in statements if statement in needed]
@@ -160,6 +175,35 @@ class _Definitions:
                     is_used = name in user.foreign or user.file in self._import_all
                 if is_used:
                     yield other
+
+
+def _unnamed_files(statements: list[_Statement], use: Use) -> set[str]:
+    """Return the files that neither the code nor the settings name. A library has found them by itself."""
+    words = {word for statement in statements for word in statement.foreign}
+    imports = (node for s in statements for node in ast.walk(s.node) if isinstance(node, _Import))
+    words |= {part for node in imports for name in _import_names(node) for part in name.split(".")}
+    named = {s.file for s in statements if s.binds & use.names} | {file for file, _ in use.unweighted}
+    files = {statement.file for statement in statements} - named - use.scripts
+    return {file for file in files if PurePath(file.removesuffix("/__init__.py")).stem not in words}
+
+
+def _is_state(statement: _Statement, names: _Definitions) -> bool:
+    """Whether it makes an object that changes with use: an empty container, a generator or a running mean."""
+    if not isinstance(statement.node, ast.Assign | ast.AnnAssign) or statement.node.value is None:
+        return False
+    value = statement.node.value
+    if isinstance(value, ast.List | ast.Dict):
+        return ast.unparse(value) in ("[]", "{}")
+    if not isinstance(value, ast.Call):
+        return False
+    maker = ast.unparse(value.func).rpartition(".")[2]
+    if maker in _GENERATORS or (maker in _CONTAINERS and not value.args):
+        return True
+    parts = [node for other in names.reached([statement]) for node in ast.walk(other.node)]
+    methods = (node for node in parts if isinstance(node, _Function) and not node.name.endswith("init__"))
+    return any(isinstance(node, ast.Nonlocal) for node in parts) or any(
+        "self" in _mutated(m) for m in methods
+    )
 
 
 def _imports_a_library(node: ast.stmt, own_modules: Collection[str]) -> bool:
@@ -215,8 +259,8 @@ def _foreign(statement: ast.stmt) -> Iterator[str]:
             yield node.attr
         elif isinstance(node, ast.ImportFrom):
             yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.Constant) and re.fullmatch(r"[\w.:/]+", str(node.value)):
-            yield from re.findall(r"\w+", str(node.value))  # as in getattr(module, "name")
+        elif isinstance(node, ast.Constant) and _NAMES_IN_TEXT.match(str(node.value)):
+            yield from re.findall(r"\w+", str(node.value))
 
 
 def _mutated(statement: ast.stmt) -> Iterator[str]:

@@ -22,9 +22,10 @@ _INSTALLED = ("/site-packages/", "/dist-packages/", "/huggingface/modules/")
 _TRAINING_LIBRARIES = frozenset({"torch", "transformers", "trl", "peft", "accelerate", "datasets", "vllm"})
 # They read source files and list folders for reasons of their own.
 _MACHINERY = (
-    *("importlib._boot", "importlib.metadata", "_frozen_importlib", "pkgutil", "zipimport", "site"),
-    *("linecache", "inspect", "tempfile", "sysconfig"),
+    *("importlib._boot", "importlib.metadata", "_frozen_importlib", "zipimport", "site"),
+    *("inspect", "tempfile", "sysconfig", "gettext", "locale"),
 )
+_MACHINERY_OF_OTHERS = ("pkgutil", "linecache")  # the same, unless the user's code calls them itself
 # ablate's modules that call a component, which may come from an installed package.
 _CALLS_COMPONENTS = ("ablate.tasks.calling", "ablate.tasks.components", "ablate.spec.usercode")
 
@@ -41,11 +42,15 @@ class Callers:
     def asking(self, frame: FrameType | None) -> str:
         """Who is behind the call that `frame` is making."""
         through_library = in_product = False
+        called = ""
         while frame is not None:
             module = frame.f_globals.get("__name__") or ""
             kind = self._kind(frame.f_code.co_filename, module)
             if kind == USER:
                 return LIBRARY if through_library else USER
+            if called in _MACHINERY_OF_OTHERS and module != called:
+                return NOBODY
+            called = module
             if kind == _STANDARD:
                 if module.startswith(_MACHINERY) or (module == "runpy" and not through_library):
                     return NOBODY

@@ -7,7 +7,8 @@ import re
 
 from ablate.dependencies.callers import is_installed
 
-_SCRIPTS = (".py", ".sh", ".bash", ".yaml", ".yml", ".toml", ".cfg", ".ini", ".jinja")
+_PROGRAMS = (".py", ".sh", ".bash", ".js", ".mjs", ".ts", ".rb", ".pl", ".lua", ".R", ".jl", ".awk", ".jar")
+_SCRIPTS = (*_PROGRAMS, ".yaml", ".yml", ".toml", ".cfg", ".ini", ".jinja")
 _PATH = re.compile(r"[^\s'\"`=,;:|&<>(){}]+")
 _VARIABLE = re.compile(r"\$\{?([A-Za-z_]\w*)")
 _COMMENT = re.compile(r"(?m)^\s*#.*")

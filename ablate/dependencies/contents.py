@@ -16,7 +16,6 @@ _CLOCK_TICK_SECONDS = 2  # of the coarsest file system: a younger file may chang
 _LINE_FORMATS = (".json", ".jsonl", ".ndjson", ".yaml", ".yml", ".toml")
 _TABLE_FORMATS = (".csv", ".tsv")
 _KEY_WORD = r"(?i:key|token|secret|password|credential)"
-_KEY_LINE = re.compile(rb"\s*(#|$|(export\s+)?\w*(KEY|TOKEN|SECRET|PASSWORD)\s*=\s*['\"]?[\w+=./:-]{8})")
 _DOCUMENT = re.compile(r"(?i)(readme|licen[sc]e|notice|changelog)\b.*|.*\.(md|rst|png|jpe?g|gif|svg|pdf)")
 
 
@@ -66,8 +65,8 @@ def is_settled(changed_ns: int) -> bool:
 def _pieces(path: str, as_text: bool) -> Iterator[bytes]:
     name = os.path.basename(path).lower()
     with open(path, "rb") as content:
-        if name == ".env" or name.startswith(".env.") or name.endswith(".env"):
-            yield from (line.strip() + b"\n" for line in content if not _KEY_LINE.match(line))
+        if is_dotenv(name):
+            yield from (line + b"\n" for line in map(bytes.strip, content) if _is_setting(line))
         elif as_text or name.endswith(_LINE_FORMATS):
             yield from (line.replace(b"\r\n", b"\n") for line in content)
         elif name.endswith(_TABLE_FORMATS):
@@ -80,13 +79,31 @@ def _pieces(path: str, as_text: bool) -> Iterator[bytes]:
             yield from iter(lambda: content.read(1 << 20), b"")
 
 
+def is_dotenv(path: str) -> bool:
+    return path.endswith(".env") or os.path.basename(path).startswith(".env.")
+
+
+def _is_setting(line: bytes) -> bool:
+    """Whether a line of a `.env` file holds anything but a comment or a key."""
+    name, _, value = line.decode(errors="replace").removeprefix("export ").partition("=")
+    return bool(line) and not line.startswith(b"#") and not _is_key(name.strip(), value.strip(" '\""))
+
+
+def _is_key(name: str, value: str) -> bool:
+    from ablate.spec.secrets import is_key_variable
+
+    return is_key_variable(name, value)
+
+
 def holds_only_a_key(path: str) -> bool:
     """Whether a file is named like a key and holds one long word. A new key changes no result."""
     found = stamp(path)
     if not (found and found[0] < 512 and re.search(_KEY_WORD, os.path.basename(path))):
         return False
     with open(path, "rb") as content:
-        return bool(re.fullmatch(rb"\s*[\w+=./:-]{16,}\s*", content.read()))
+        text = content.read().decode(errors="replace").strip()
+    name = re.sub(r"\W", "_", os.path.basename(path).removesuffix(".txt"))
+    return bool(re.fullmatch(r"[\w+=./:-]{16,}", text)) and _is_key(name, text)
 
 
 def is_document(name: str) -> bool:

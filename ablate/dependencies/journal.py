@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 # A cache may have a file for each completion. From this many on, one pattern stands for them.
 MOST_OUTPUTS_IN_A_FOLDER = 100
+BUILT = b"built"  # the code had found the file missing, so it has not just added to an earlier one
 _SETTLE_SECONDS = 1
 
 
@@ -74,7 +75,7 @@ def name_of(path: str, project: str) -> str:
 
 
 def left_by_code(memo: str, name: str, fingerprint: str | None) -> str:
-    """The marker which says that the user's code has left a file with this content."""
+    """The marker which says that the user's code has left a file with this content. It may hold `BUILT`."""
     return os.path.join(memo, "written", variables.hashed(name, str(fingerprint)))
 
 
@@ -148,7 +149,9 @@ class Journal:
             stamp = contents.stamp(path)
             if stamp and stamp[0] < contents.LARGE_BYTES:
                 content = contents.fingerprint(path, False, self._memo)
-                contents.write_once(left_by_code(self._memo, name_of(path, self._project), content), b"")
+                marker = left_by_code(self._memo, name_of(path, self._project), content)
+                was_missing = any(not self._known.get((k, path), True) for k in ("exists", "bytes", "text"))
+                contents.write_once(marker, BUILT if was_missing else b"")
 
     def _is_output(self, path: str) -> bool:
         return path in self._written or self._outputs.get(_siblings(path), 0) >= MOST_OUTPUTS_IN_A_FOLDER

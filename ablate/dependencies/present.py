@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ablate.dependencies import contents, variables
 from ablate.dependencies.behaviour import Use, behaviour, imported_modules
-from ablate.dependencies.journal import left_by_code
+from ablate.dependencies.journal import BUILT, left_by_code
 from ablate.dependencies.planned import PlannedInputs
 from ablate.dependencies.records import Outputs, Record, Records
 from ablate.dependencies.snapshot import Snapshot
@@ -126,12 +126,17 @@ class Present:
         if kind == "listing":
             root = self.planned.name(self.store.root)
             different = (n for n in sorted({*now} ^ {*before}) if not f"{n}/".startswith(f"{root}/"))
-            inputs = (n for n in different if n not in outputs and not self._is_left_by_code(n))
+            inputs = (n for n in different if n not in outputs and not self._marker(n).exists())
             return [_change(n, n in before, n in now) for n in inputs]
-        return [] if now == before or self._is_left_by_code(name) else [_change(name, before, now)]
+        if now == before:
+            return []
+        # A cache that another job has added to is the same input. An index that it has built anew is not.
+        marker = self._marker(name)
+        is_same = marker.exists() and (not before or marker.read_bytes() != BUILT)
+        return [] if is_same else [_change(name, before, now)]
 
-    def _is_left_by_code(self, name: str) -> bool:
-        return Path(left_by_code(self._memo, name, self._file(name, False))).exists()
+    def _marker(self, name: str) -> Path:
+        return Path(left_by_code(self._memo, name, self._file(name, False)))
 
     def _code_changes(
         self, made: Record, entries: "list[Entry]", wanted: Record, moves: dict[str, str]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 
 from ablate.dependencies import contents
 from ablate.dependencies.callers import LIBRARY, NOBODY, USER, is_installed
@@ -20,6 +21,7 @@ _OF_THE_SYSTEM = (
     "/var/cache/",
 )
 _CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "XDG_CACHE_HOME", "TORCH_HOME")
+_OF_TOOLS = re.compile(r"/\.(git|hg|dvc|tox|hypothesis|wandb|triton|nv|\w*cache\w*)/")
 
 
 class Scope:
@@ -27,6 +29,7 @@ class Scope:
         """`covered` has the files and folders that are a part of the id already."""
         self.inside = os.path.join(project, "")  # how a path in the project begins
         self.temporaries: set[str] = set()  # what `tempfile` has made in this process
+        self._is_home = project == os.path.expanduser("~")
         self._began = began
         self._temporary = os.path.join(os.environ.get("TMPDIR", "/tmp"), "")
         self._caches = tuple(os.environ[name] for name in _CACHE_VARIABLES if os.environ.get(name))
@@ -43,11 +46,13 @@ class Scope:
             return True
         # Libraries have caches and settings of their own, in hidden folders.
         inside = path.startswith(self.inside)
-        if "/." in os.path.dirname(path[len(self.inside) - 1 :] if inside else path):
+        below = path[len(self.inside) - 1 :] if inside else path
+        is_data = inside and asker == LIBRARY and not self._is_home and not _OF_TOOLS.search(below)
+        if "/." in os.path.dirname(below) and not is_data:
             return False
         if path.startswith(self._caches):
             return False
-        hidden = os.path.basename(path).startswith(".")
+        hidden = os.path.basename(path).startswith(".") and not contents.is_dotenv(path)
         return inside or (asker == LIBRARY and not hidden and not path.startswith(_OF_THE_SYSTEM))
 
     def is_temporary(self, path: str) -> bool:

@@ -77,7 +77,8 @@ def note_files(paths: list[str]) -> None:
 def note_command(words: list[str]) -> None:
     """Count what a command names that ablate itself runs for the user."""
     if _active:
-        _active.quietly(_active.on_command, words, os.getcwd())
+        is_python = os.path.basename(words[0]).startswith(("python", "torchrun", "accelerate", "deepspeed"))
+        _active.quietly(_active.on_command, words, os.getcwd(), is_python)
 
 
 def journal_folder() -> str | None:
@@ -185,6 +186,11 @@ class Watcher:
             exec(compile(source, path, "exec", dont_inherit=True), names)
             sys.exit()
 
+    def _on_exec(self, frame: FrameType, code: CodeType) -> None:
+        """A library may load a module by itself, as pytest does, even from bytecode of its own."""
+        if code.co_name == "<module>" and not frame.f_code.co_filename.startswith("<frozen"):
+            self._source(code.co_filename, "")
+
     def _on_declared(self, names: Any, module_path: str) -> None:
         names = [names] if isinstance(names, (str, os.PathLike)) else names
         self.on_named([os.path.join(os.path.dirname(module_path), name) for name in names], USER)
@@ -269,6 +275,7 @@ class Watcher:
             "tempfile.mkdtemp": lambda _, path: self._scope.temporaries.add(_absolute(path)),
             "sqlite3.connect": self._on_database,
             "ctypes.dlopen": lambda frame, name: self._on_native_read(frame, (name,)),
+            "exec": self._on_exec,
             "import": lambda frame, _, file, *__: self._on_extension(file),
             "subprocess.Popen": lambda frame, _, words, folder, __: self._on_command(frame, words, folder),
             "os.system": lambda frame, line: self._on_command(frame, line, None),
@@ -303,13 +310,20 @@ class Watcher:
         by_library = self._callers.asking(frame) != USER and not path.endswith(".py")
         if by_library and contents.stamp(path) and not contents.is_document(os.path.basename(path)):
             self.journal.file(path)
+        elif contents.stamp(path) and self._wants_size_or_time(frame):
+            self.journal.file(path, as_text=True)  # its time would differ in each copy of the project
         elif not by_library or path.startswith(self._scope.inside):
             self.journal.exists(path)
+
+    def _wants_size_or_time(self, frame: FrameType) -> bool:
+        passes_it_on = frame.f_code.co_name in ("stat", "getsize", "getmtime", "getctime")
+        caller = frame.f_back if passes_it_on and frame.f_back else frame
+        return self._callers.is_users(caller.f_code.co_filename)
 
     def _on_listing(self, frame: FrameType, folder: Any, pattern: str | None = None) -> None:
         caller = frame.f_globals.get("__name__", "")
         for_a_glob = caller == "glob" or frame.f_code.co_name in ("_scandir", "_select_from", "scandir")
-        if (pattern is None and for_a_glob) or caller == "shutil":
+        if (pattern is None and for_a_glob) or frame.f_code.co_name.startswith("_rmtree"):
             return
         path = self._input("." if folder is None else folder, frame)
         if path and (self._callers.asking(frame) == USER or path.startswith(self._scope.inside)):
@@ -350,7 +364,8 @@ class Watcher:
             words = [words] if isinstance(words, (str, bytes, os.PathLike)) else words
             self.on_command([os.fsdecode(word) for word in words], _absolute(folder or "."))
 
-    def on_command(self, words: list[str], folder: str) -> None:
+    def on_command(self, words: list[str], folder: str, is_watched: bool = False) -> None:
+        """A file that a command names may be its output, unless the command `is_watched` and so says that."""
         named = Mentions(words, folder)
         for name in named.variables:
             self._note_variable(name)
@@ -359,7 +374,8 @@ class Watcher:
                 self.journal.file(path, as_text=True)
         for path in named.others:
             if self._scope.counts(path, LIBRARY):
-                self.journal.may_write(path)
+                if not (is_watched and contents.stamp(path)):
+                    self.journal.may_write(path)
                 if contents.stamp(path):
                     self.journal.file(path)
 

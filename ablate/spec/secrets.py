@@ -1,5 +1,7 @@
 """Keys and tokens: refused in settings, which are saved, and hidden in what a job prints."""
 
+from __future__ import annotations  # the watcher imports this module, also under Python 3.9
+
 import os
 import re
 from collections.abc import Iterable, Iterator

@@ -105,3 +105,39 @@ def test_the_main_block_of_a_script_counts():
     source = "def main():\n    return OLD\nif __name__ == '__main__':\n    main()\n"
     assert not differs(source, "OLD", "NEW")
     assert differs(source, "OLD", "NEW", use=Use(scripts=frozenset({"r.py"})))
+
+
+NORMALIZER = "class Mean:\n    def see(self, x):\n        self.total += x\nSTATE = Mean()\n"
+CLOSURE = "def counter(n=0):\n    def see(x):\n        nonlocal n\n    return see\nSTATE = counter()\n"
+
+
+@pytest.mark.parametrize(
+    ("state", "use", "counts"),
+    [
+        (NORMALIZER, "STATE.see(OLD)", True),
+        (CLOSURE, "STATE(OLD)", True),
+        ("import random\nSTATE = random.Random(0)\n", "STATE.sample(range(9), OLD)", True),
+        ("import numpy as np\nSTATE = np.random.default_rng(0)\n", "STATE.normal(size=OLD)", True),
+        ("import heapq\nSTATE = []\n", "heapq.heappush(STATE, OLD)", True),
+        ("import re\nSTATE = re.compile('a')\n", "STATE.findall(OLD)", False),
+        ("STATE = set(open('words.txt'))\n", "OLD in STATE", False),
+        ("STATE = {'a': 1}\n", "STATE.get(OLD)", False),
+        (NORMALIZER.replace("see", "__init__"), "STATE.total + OLD", False),
+    ],
+)
+def test_a_component_without_weight_counts_if_it_shares_state(state, use, counts):
+    source = state + SCORE.format("STATE") + f"def extra(completions):\n    return {use}\n"
+    assert differs(source, "OLD", "NEW") == counts
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import helper, hydra\n" + SCORE.format("hydra.utils.instantiate(settings)"),
+        "import helper, joblib\n" + SCORE.format("joblib.load('model.bin').predict(completions)"),
+        "import helper\n" + SCORE.format("run(['python', '-c', 'import helper; print(helper.grade())'])"),
+    ],
+)
+def test_a_function_that_a_library_finds_by_name_counts(source):
+    assert differs(source, "OLD", "NEW", "def grade():\n    return OLD\n")
+    assert not differs(source + "def extra():\n    return OLD\n", "OLD", "NEW")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -16,7 +17,7 @@ import tokenizers
 from ablate.dependencies import contents, journal
 from ablate.dependencies.adoption import presumed_journal
 from ablate.dependencies.present import Present, variable_hashes
-from ablate.dependencies.records import Outputs
+from ablate.dependencies.records import Outputs, Record
 from ablate.dependencies.snapshot import Snapshot
 from ablate.spec.launcher import LauncherConfig
 from ablate.store.root import Store
@@ -65,6 +66,10 @@ class Watched:
     def inputs(self, *kinds):
         outputs = Outputs(self.entries)
         return {name for kind, name, _ in self.entries if kind in kinds and name not in outputs}
+
+    def changes(self):
+        present = Present(self.store, self.project.path, LauncherConfig())
+        return present.changes(Record(settings={}), self.entries, Record(settings={}))
 
     def is_stale(self, launcher=None):
         return Present(self.store, self.project.path, launcher or LauncherConfig()).differs_from(self.entries)
@@ -249,3 +254,144 @@ def test_what_an_unwatched_result_is_taken_to_have_used(project, watched, monkey
     assert {name for _, name, _ in watched.entries} == {"words.txt", "BONUS"} and not watched.is_stale()
     monkeypatch.setenv("BONUS", "1")
     assert watched.is_stale()
+
+
+OTHER_READERS = {
+    "a new plugin": (
+        "import pkgutil, plugins\nlist(pkgutil.iter_modules(plugins.__path__))",
+        {"plugins/__init__.py": "", "plugins/a.py": ""},
+        {"plugins/b.py": ""},
+    ),
+    "a new file in a folder that is copied": (
+        "import shutil, tempfile\nshutil.copytree('cases', tempfile.mkdtemp(dir='.') + '/c')",
+        {"cases/a.txt": ""},
+        {"cases/b.txt": ""},
+    ),
+    "linecache": ("import linecache\nlinecache.getline('a.txt', 1)", {"a.txt": "1"}, {"a.txt": "2"}),
+    "a file whose time is asked for": (
+        "import os\nos.path.getmtime('a.txt')",
+        {"a.txt": "1"},
+        {"a.txt": "2"},
+    ),
+    "a file's size": ("import pathlib\npathlib.Path('a.txt').stat()", {"a.txt": "1"}, {"a.txt": "22"}),
+    "a hidden folder that a library reads": (
+        "from omegaconf import OmegaConf\nOmegaConf.load('.hydra/config.yaml')",
+        {".hydra/config.yaml": "a: 1"},
+        {".hydra/config.yaml": "a: 2"},
+    ),
+    "a library that finds .env above the project": (
+        "import numpy\nnumpy.loadtxt('../.env', dtype=str)",
+        {"../.env": "BONUS=1"},
+        {"../.env": "BONUS=2"},
+    ),
+    "a setting that is named like a key": (
+        "open('.env')",
+        {".env": "METRIC_KEY=accuracy"},
+        {".env": "METRIC_KEY=exact_match"},
+    ),
+    "a file that is named like a key": (
+        "open('answer_key.txt')",
+        {"answer_key.txt": "ABCDABCDABCDABCDAB"},
+        {"answer_key.txt": "BBCDABCDABCDABCDAB"},
+    ),
+    "a function of a module that no code imports": (
+        "import hydra._internal.utils\nhydra._internal.utils._locate(open('name.txt').read())()",
+        {"name.txt": "graders.exact", "graders.py": "def exact():\n    return 1"},
+        {"graders.py": "def exact():\n    return 2"},
+    ),
+}
+
+
+@pytest.mark.parametrize(("source", "files", "edits"), OTHER_READERS.values(), ids=list(OTHER_READERS))
+def test_other_ways_to_read(project, watched, source, files, edits):
+    for name, text in files.items():
+        project.write(name, text)
+    watched.run(source)
+    assert not watched.changes()
+    for name, text in edits.items():
+        project.write(name, text)
+    (change,) = watched.changes()
+    assert name.removeprefix("../") in change
+
+
+def test_a_folder_of_tests_that_pytest_has_compiled(project, watched, monkeypatch):
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    project.write("cases/test_a.py", "def test_a():\n    assert 1\n")
+    subprocess.run([sys.executable, "-m", "pytest", "cases"], cwd=project.path, check=True)
+    watched.run(
+        "import subprocess, sys\nsubprocess.run([sys.executable, '-m', 'pytest', 'cases'], check=True)"
+    )
+    project.write("cases/test_a.py", "def test_a():\n    assert 1  # a comment\n")
+    assert not watched.changes()
+    project.write("cases/test_a.py", "def test_a():\n    assert 0\n")
+    assert watched.changes() == ["cases/test_a.py changed"]
+
+
+@pytest.mark.parametrize(
+    "name", ["TEMP", "LANGUAGE", "PMI_WEIGHT", "TERM_BONUS", "USE_PROXY", "PYTHON_GRADER"]
+)
+def test_a_variable_that_is_named_like_one_of_the_machine(watched, monkeypatch, name):
+    watched.run(f"import os\nos.getenv({name!r})")
+    monkeypatch.setenv(name, "2")
+    assert watched.changes() == [f"the variable {name} changed"]
+
+
+BUILDS_AN_INDEX = """
+import os
+if not os.path.exists("index.txt"):
+    words = open("words.txt").read()
+    with open("index.txt", "w") as index:
+        index.write(words.upper())
+open("index.txt").read()
+"""
+
+
+@pytest.mark.parametrize("built_outside", [False, True])
+def test_a_file_that_another_job_builds_anew_counts(project, watched, built_outside):
+    def job(source=BUILDS_AN_INDEX):
+        shutil.rmtree(watched.store.path / "journal", ignore_errors=True)
+        watched.run(source)
+        return watched.entries
+
+    def changes_after(source):
+        job(source)
+        project.write("mine.py", BUILDS_AN_INDEX)
+        watched.entries = of_reader
+        return watched.changes()
+
+    project.write("words.txt", "a")
+    project.write("index.txt", "A") if built_outside else job()
+    of_reader = job()
+    assert changes_after(BUILDS_AN_INDEX + "open('index.txt', 'a').write('more')") == []
+    for words, changes in (("a", []), ("b", ["index.txt changed"])):
+        project.write("words.txt", words)
+        (project.path / "index.txt").unlink()
+        assert changes_after(BUILDS_AN_INDEX) == changes
+
+
+def test_what_the_standard_library_and_tools_look_at_for_themselves(project, watched):
+    for name in ("there.txt", ".cache/table.txt"):
+        project.write(name, "1")
+    watched.run("""
+        import argparse, numpy, os, pathlib, traceback
+
+        argparse.ArgumentParser(), traceback.format_stack()
+        os.path.isfile("there.txt"), pathlib.Path("there.txt").resolve().exists()
+        numpy.loadtxt(".cache/table.txt")
+    """)
+    assert not watched.inputs("bytes", "text", "variable")
+
+
+@pytest.mark.parametrize(
+    ("call", "name"),
+    [
+        ("subprocess.run(['cat', 'grader.js'])", "grader.js"),
+        ("watcher.note_command([sys.executable, 'train.py', '--cfg=c.json'])", "c.json"),
+    ],
+)
+def test_an_edit_while_a_command_runs_is_not_taken_for_its_output(project, watched, call, name):
+    project.write(name, "1")
+    edit = f"subprocess.run(['sh'], input=b'echo 22 > {name}')"  # unseen, like the user's editor
+    watched.run(f"import subprocess, sys\nfrom ablate.dependencies import watcher\n{call}\n{edit}")
+    assert watched.changes() == [f"{name} changed"]
