@@ -33,7 +33,10 @@ def reading_traits(readings: Readings) -> Iterator[Trait]:
 def require_typed_columns(types: Mapping[str, str], readings: Readings) -> None:
     """Raise `UserError` for an entry of `task.column_types` that would do nothing."""
     columns = sorted({name for reading in readings.values() for name in reading.columns})
-    for name in types:
+    only_csv = all(path.suffix.lower() in (".csv", ".tsv") for path, _ in readings)
+    for name, kind in types.items():
+        if kind == "text" and columns and only_csv:  # as every cell is anyway, so the starter fits any CSV
+            continue
         if plain_name(composed(name)) not in columns:
             hint = suggest(name, columns) if columns else "it is for files, and this task reads none"
             raise UserError(f"task.column_types.{name}: the data has no such column; {hint}")
