@@ -88,7 +88,7 @@ def test_the_searches_of_a_batch_are_sent_together(make_task):
         task = make_task(retriever={"kind": "remote", "url": url})
         episodes = [task.begin(ROW) for _ in range(4)]
         task.advance(episodes, ["<search>b</search>", ANSWER, "<search>a</search>", "<search>b</search>"])
-    assert requests[1:] == [{"queries": ["a", "b"], "topk": 3, "return_scores": True}]
+    assert requests[1:] == [{"queries": ["a", "b"], "topk": 3, "topk_rerank": 3, "return_scores": True}]
     assert [e.turns[0].observation and e.turns[0].observation.split()[-1][0] for e in episodes] == [
         *("b", None, "a", "b")
     ]
