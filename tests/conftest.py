@@ -46,8 +46,9 @@ def require():
 
 
 @pytest.fixture(scope="session")
-def shared_data(require):
-    require(SHARED_DATA.is_dir(), "the public data in ../shared/data is absent")
+def shared_data():
+    if not SHARED_DATA.is_dir():
+        pytest.skip("the public data in ../shared/data is absent")
     return SHARED_DATA
 
 
