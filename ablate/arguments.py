@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from ablate.planning.sweep import Request
     from ablate.store.study import Study
 
+Arguments = argparse.Namespace
+
 
 class Parser(argparse.ArgumentParser):
     """Mistakes give one line, and a flag may be spelled with `_` or `-`."""
@@ -22,10 +24,12 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}; see `{self.prog} --help`")
 
-    def parse(self, words: list[str]) -> argparse.Namespace:
+    def parse(self, words: list[str]) -> Arguments:
+        """Return the arguments, with the whole line as typed in `command_line`."""
+        typed = Arguments(command_line=[*self.prog.split(), *words])
         if self.get_default("root"):  # `root=DIR` means the same to every command
             words = [f"--{word}" if word.startswith("root=") else word for word in words]
-        return self.parse_intermixed_args([_with_underscores(word) for word in words])
+        return self.parse_intermixed_args([_with_underscores(word) for word in words], typed)
 
     def add_root(self) -> None:
         self.add_argument("--root", type=Path, default=Path("artifacts"), help="the folder of studies")
@@ -73,10 +77,10 @@ def parse_request(overrides: Sequence[str]) -> "Request":
                 f"{flag} is for the command line; ablate.plan starts nothing, and ablate.run waits"
             )
     words = list(overrides) if {"-m", "--multirun"} & set(overrides) else ["-m", *overrides]
-    return request_of(parser.parse(words), ["ablate", *words], dry_run=False)
+    return request_of(parser.parse(words), dry_run=False)
 
 
-def request_of(arguments: argparse.Namespace, command: list[str], dry_run: bool) -> "Request":
+def request_of(arguments: Arguments, dry_run: bool) -> "Request":
     """Return what the arguments of `add_request` and `add_reuse_flags` ask for."""
     from ablate.planning import folders
     from ablate.planning.hydra.overrides import quoted
@@ -102,11 +106,11 @@ def request_of(arguments: argparse.Namespace, command: list[str], dry_run: bool)
         experiments=names[:cut],
         base_model=arguments.base_model,
         reward_config=arguments.reward_config,
-        command=command,
+        command=arguments.command_line,
     )
 
 
-def open_study(arguments: argparse.Namespace) -> "Study":
+def open_study(arguments: Arguments) -> "Study":
     from ablate.store.study import Study
 
     return Study.find(arguments.study, arguments.root)

@@ -10,19 +10,19 @@ from typing import Any
 import argcomplete
 from argcomplete.completers import ChoicesCompleter
 
-from ablate.cli.commands import COMMANDS, command_module
+from ablate.cli.commands import COMMANDS
 from ablate.planning import folders
 from ablate.spec.errors import UserError
 
 Completer = Callable[[str, argparse.Namespace], Iterable[str]]
 
 
-def complete() -> None:
+def complete(parser_of: Callable[[str | None], argparse.ArgumentParser]) -> None:
     """Answer the shell, and end the process."""
     line = os.environ["COMP_LINE"]
     *_, before, _ = argcomplete.split_line(line, int(os.environ["COMP_POINT"]))
     command = before[1] if len(before) > 1 and before[1] in COMMANDS else None
-    parser: argparse.ArgumentParser = command_module(command or "run").build_parser()
+    parser = parser_of(command)
     for action in parser._actions:
         completer = _BY_METAVAR.get(str(action.metavar))
         if completer:

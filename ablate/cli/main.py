@@ -1,18 +1,30 @@
-"""The `ablate` command: picks the subcommand, and turns its end into an exit status."""
+"""The `ablate` command: runs a study or a subcommand, and turns its end into an exit status."""
 
+import argparse
 import errno
 import io
 import os
 import re
 import signal
 import sys
+import textwrap
 from collections.abc import Sequence
+from pathlib import Path
 
+from ablate.arguments import Parser, request_of
 from ablate.cli.commands import COMMANDS, command_module
 from ablate.cli.streams import discard_output, outlive_reader, restart_in_utf8
-from ablate.spec.errors import UserError
+from ablate.planning import folders
+from ablate.spec.errors import UserError, suggest
 from ablate.spec.secrets import hidden
+from ablate.spec.version import __version__
 
+DESCRIPTION = """\
+Train every variant of a reward with GRPO, evaluate them, and compare them in one table.
+
+  ablate -m reward=baseline,uniform,outcome_only seed=42,43,44
+
+The same command is always safe to run again: it does only the work that is missing."""
 FAILED = 1
 BAD_INPUT = 2
 INTERRUPTED = 130
@@ -28,18 +40,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     if "_ARGCOMPLETE" in os.environ:  # the Tab key was pressed
         from ablate.cli.completers import complete
 
-        complete()
+        complete(parser_of)
     if argv is None:
         restart_in_utf8()
     words = list(sys.argv[1:] if argv is None else argv)
-    command = words.pop(0) if words and words[0] in COMMANDS else "run"
+    command = words.pop(0) if words and words[0] in COMMANDS else None
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if argv is None and command not in _ONLY_PRINT:
         outlive_reader()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a batch job's locale may have no ±
     try:
-        status: int = command_module(command).main(words)
+        return _run_command(command, words) if command else _run_study(words)
     except UserError as error:
         return _refuse(str(error), BAD_INPUT)
     except KeyboardInterrupt:
@@ -59,7 +71,54 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         fix = _FIXES.get(error.errno or 0, "check that path, and run the command again")
         return _refuse(f"{_without_scratch(error.filename)}: {error.strerror}; {fix}", BAD_INPUT)
-    return status
+
+
+def parser_of(command: str | None) -> Parser:
+    """Return the parser of a subcommand, or for None that of a study."""
+    if command:
+        parser = Parser(f"ablate {command}", description=COMMANDS[command])
+        command_module(command).add_arguments(parser)
+        return parser
+    parser = Parser(
+        description=DESCRIPTION, epilog=_epilog(), formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_request()
+    parser.add_launch_flags()
+    parser.add_reuse_flags()
+    parser.add_argument("--version", action="version", version=f"ablate {__version__}")
+    return parser
+
+
+def _run_command(command: str, words: list[str]) -> int:
+    return int(command_module(command).main(parser_of(command).parse(words)))
+
+
+def _run_study(words: list[str]) -> int:
+    parser = parser_of(None)
+    if not words:
+        parser.print_help()
+        return 0
+    if words[0].isalpha():
+        raise UserError(f"no command {words[0]}; {suggest(words[0], COMMANDS)}")
+    misplaced = [word for word in words if word in COMMANDS]
+    if misplaced and not {"--experiments", "--retrain"} & set(words):  # an arm may have a command's name
+        raise UserError(f"the command goes first, as in `ablate {misplaced[0]} ...`")
+    arguments = parser.parse(words)
+
+    from ablate.cli.launching import carry_out  # only now, so that --help is quick
+    from ablate.planning.planner import plan_study
+
+    return carry_out(plan_study(request_of(arguments, arguments.dry_run)), arguments.detach)
+
+
+def _epilog() -> str:
+    lines = ["commands:", *(f"  {name:<12}{summary}" for name, summary in COMMANDS.items())]
+    lines += ["", "config groups, chosen as GROUP=OPTION:"]
+    for name, options in folders.choices(Path.cwd()).items():
+        lines += textwrap.wrap(
+            ", ".join(options), 100, initial_indent=f"  {name:<11} ", subsequent_indent=" " * 14
+        )
+    return "\n".join([*lines, "", "conf/, sweeps/ and launchers/ in the working directory add to these."])
 
 
 def _refuse(message: str, status: int) -> int:

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from ablate.arguments import request_of
-from ablate.cli.commands import COMMANDS, command_module
+from ablate.cli.commands import COMMANDS
+from ablate.cli.main import parser_of
 from ablate.planning.hydra.compose import Composer
 from ablate.planning.launchers import compose_launcher
 from ablate.planning.sweep import expand
@@ -34,7 +35,7 @@ HUB_PRESET = re.compile("model=(qwen|smollm)")
 
 
 def split(words):
-    return (words[1], words[2:]) if words[1] in COMMANDS else ("run", words[1:])
+    return (words[1], words[2:]) if words[1] in COMMANDS else (None, words[1:])
 
 
 def is_synopsis(words):
@@ -42,9 +43,9 @@ def is_synopsis(words):
 
 
 def compose(words, project):
-    arguments = command_module(split(words)[0]).build_parser().parse(split(words)[1])
+    arguments = parser_of(split(words)[0]).parse(split(words)[1])
     composer = Composer(project)
-    design = expand(request_of(arguments, words, dry_run=True), composer)
+    design = expand(request_of(arguments, dry_run=True), composer)
     compose_launcher(design.launcher, project)
     for variant in design.variants:
         composer.as_written(composer.settings(variant.changes))
@@ -61,8 +62,8 @@ def test_commands_name_only_what_exists(page):
             assert set(re.findall(r"(?<=[\[,])\w+", words[-1])) <= EXTRAS.keys()
         elif words[0] == "ablate":
             command, rest = split(words)
-            assert command != "run" or not rest[0].isalpha(), words
-            known = command_module(command).build_parser()._option_string_actions
+            assert command or not rest[0].isalpha(), words
+            known = parser_of(command)._option_string_actions
             assert set(re.findall(r"(?<![^ \[])--?[a-z_]+", " ".join(rest))) <= known.keys(), words
 
 
@@ -97,11 +98,11 @@ def test_the_code_blocks_run(tmp_path, ablate, monkeypatch, subtests):
     def run(words):
         command, rest = split(words)
         out_of_reach = OUT_OF_REACH.search(" ".join(rest))
-        if command == "check" or (command == "run" and out_of_reach):  # a check has no dry run
+        if command == "check" or (not command and out_of_reach):  # a check has no dry run
             compose(words, Path.cwd())
         elif out_of_reach:
-            command_module(command).build_parser().parse(rest)
-        elif command in ("run", "eval", "fork"):
+            parser_of(command).parse(rest)
+        elif command in (None, "eval", "fork"):
             stand_in = ["--base_model", models["OWNER/NAME"]] if HUB_PRESET.search(" ".join(rest)) else []
             assert "Nothing was started" in ablate(*words[1:], *stand_in, "--dry_run")
         else:

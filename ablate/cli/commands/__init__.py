@@ -1,10 +1,7 @@
-"""One module a command, each with `build_parser()` and `main(words) -> exit status`."""
+"""One module a command, each with `add_arguments(parser)` and `main(arguments) -> exit status`."""
 
 import importlib
 from types import ModuleType
-from typing import Any
-
-from ablate.arguments import Parser
 
 COMMANDS = {
     "init": "write a small project that runs as it is: data, rewards, a sweep and a SLURM profile",
@@ -27,8 +24,3 @@ COMMANDS = {
 def command_module(command: str) -> ModuleType:
     """Import a command's module. Each imports only what it needs, so that commands start quickly."""
     return importlib.import_module(f"ablate.cli.commands.{command.replace('import', 'import_')}")
-
-
-def command_parser(command: str, **options: Any) -> Parser:
-    """Return an empty parser with the command's name and summary."""
-    return Parser(f"ablate {command}", description=COMMANDS[command], **options)

@@ -5,17 +5,15 @@ import json
 import sys
 from contextlib import redirect_stdout
 
-from ablate.arguments import Parser, request_of
+from ablate.arguments import Arguments, Parser, request_of
 from ablate.check import RARELY
-from ablate.cli.commands import command_parser
 from ablate.spec import usercode
 from ablate.spec.errors import ComponentError, UserError
 
 FEWEST_GROUPS = 8
 
 
-def build_parser() -> Parser:
-    parser = command_parser("check")
+def add_arguments(parser: Parser) -> None:
     parser.add_request()
     add = parser.add_argument
     add("--strict", action="store_true", help="exit 1 if there is a warning")
@@ -23,11 +21,9 @@ def build_parser() -> Parser:
     add("--phases", action="store_true", help="show a row for each phase of a curriculum")
     add("--no_estimate", action="store_true", help="time no training step")
     parser.add_json()
-    return parser
 
 
-def main(words: list[str]) -> int:
-    arguments = build_parser().parse(words)
+def main(arguments: Arguments) -> int:
     if arguments.groups is not None and arguments.groups < FEWEST_GROUPS:
         raise UserError(
             f"--groups {arguments.groups} is too few to tell anything; give {FEWEST_GROUPS} or more"
@@ -43,7 +39,7 @@ def main(words: list[str]) -> int:
     from ablate.planning.planner import plan_study
 
     # Like a dry run, a bare `ablate check` stands for the default sweep.
-    request = request_of(arguments, ["ablate", "check", *words], dry_run=True)
+    request = request_of(arguments, dry_run=True)
     planned = plan_study(request)
     usercode.import_from(request.project)
     try:

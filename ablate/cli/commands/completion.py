@@ -2,18 +2,14 @@
 
 import argcomplete
 
-from ablate.arguments import Parser
-from ablate.cli.commands import command_parser
+from ablate.arguments import Arguments, Parser
 
 
-def build_parser() -> Parser:
-    parser = command_parser(
-        "completion", epilog='Put this line in ~/.bashrc: eval "$(ablate completion bash)"'
-    )
+def add_arguments(parser: Parser) -> None:
+    parser.epilog = 'Put this line in ~/.bashrc: eval "$(ablate completion bash)"'
     parser.add_argument("shell", choices=["bash", "zsh", "fish"])
-    return parser
 
 
-def main(words: list[str]) -> int:
-    print(argcomplete.shellcode(["ablate"], shell=build_parser().parse(words).shell))
+def main(arguments: Arguments) -> int:
+    print(argcomplete.shellcode(["ablate"], shell=arguments.shell))
     return 0

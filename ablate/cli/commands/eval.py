@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from ablate.arguments import Parser, open_study
-from ablate.cli.commands import command_parser
+from ablate.arguments import Arguments, Parser, open_study
 from ablate.cli.launching import carry_out
 from ablate.planning import folders
 from ablate.planning.amend import plan_evaluation
@@ -13,8 +12,7 @@ from ablate.planning.sweep import Request
 from ablate.store.study import META
 
 
-def build_parser() -> Parser:
-    parser = command_parser("eval")
+def add_arguments(parser: Parser) -> None:
     parser.add_argument(
         "study", metavar="STUDY|MODEL", help="a study; or a model's folder, hub name or preset"
     )
@@ -24,15 +22,10 @@ def build_parser() -> Parser:
     )
     parser.add_launch_flags()
     parser.add_root()
-    return parser
 
 
-def main(words: list[str]) -> int:
-    arguments = build_parser().parse(words)
-
-    request = Request(
-        multirun=True, probe=True, dry_run=arguments.dry_run, command=["ablate", "eval", *words]
-    )
+def main(arguments: Arguments) -> int:
+    request = Request(multirun=True, probe=True, dry_run=arguments.dry_run, command=arguments.command_line)
     if _is_model(arguments.study, arguments.root):
         request.base_model = arguments.study
         request.overrides = [*arguments.overrides, f"root={quoted(str(arguments.root))}"]

@@ -2,12 +2,10 @@
 
 from pathlib import Path
 
-from ablate.arguments import Parser, open_study
-from ablate.cli.commands import command_parser
+from ablate.arguments import Arguments, Parser, open_study
 
 
-def build_parser() -> Parser:
-    parser = command_parser("export")
+def add_arguments(parser: Parser) -> None:
     parser.add_study()
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the copy's folder")
     parser.add_argument(
@@ -17,11 +15,9 @@ def build_parser() -> Parser:
         help="whose traces to keep (compared: those of the start policy and the table's checkpoints)",
     )
     parser.add_argument("--no_plots", action="store_true", help="draw no plots, which is much quicker")
-    return parser
 
 
-def main(words: list[str]) -> int:
-    arguments = build_parser().parse(words)
+def main(arguments: Arguments) -> int:
     study = open_study(arguments)
 
     from rich.filesize import decimal

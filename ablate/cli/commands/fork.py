@@ -1,14 +1,12 @@
 """`ablate fork RUN --step N [OVERRIDES]`"""
 
-from ablate.arguments import Parser
-from ablate.cli.commands import command_parser
+from ablate.arguments import Arguments, Parser
 from ablate.cli.launching import carry_out
 from ablate.planning.fork import plan_fork
 from ablate.store.study import find_runs
 
 
-def build_parser() -> Parser:
-    parser = command_parser("fork")
+def add_arguments(parser: Parser) -> None:
     parser.add_argument(
         "run", metavar="RUN", help="an id, STUDY/ARM/seedN, or STUDY/ARM for all of its seeds"
     )
@@ -17,11 +15,9 @@ def build_parser() -> Parser:
     parser.add_argument("--name", help="the new arm's name")
     parser.add_launch_flags()
     parser.add_root()
-    return parser
 
 
-def main(words: list[str]) -> int:
-    arguments = build_parser().parse(words)
+def main(arguments: Arguments) -> int:
     study, runs = find_runs(arguments.run, arguments.root)
     planned = plan_fork(study, runs, arguments.step, arguments.overrides, arguments.name, arguments.dry_run)
     return carry_out(planned, arguments.detach)

@@ -5,16 +5,14 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
-from ablate.arguments import Parser
-from ablate.cli.commands import command_parser
+from ablate.arguments import Arguments, Parser
 from ablate.cli.console import listing, make_console, plain, print_within, say, shown
 from ablate.launch.gc import Garbage, find_garbage, free
 from ablate.spec.errors import UserError
 from ablate.store.root import Store
 
 
-def build_parser() -> Parser:
-    parser = command_parser("gc")
+def add_arguments(parser: Parser) -> None:
     parser.add_argument("--delete", action="store_true", help="really delete what is listed")
     parser.add_argument(
         "--checkpoints", action="store_true", help="also finished runs' intermediate checkpoints"
@@ -26,11 +24,9 @@ def build_parser() -> Parser:
         "--indexes", action="store_true", help="also indexes that only `ablate retriever` has used"
     )
     parser.add_root()
-    return parser
 
 
-def main(words: list[str]) -> int:
-    arguments = build_parser().parse(words)
+def main(arguments: Arguments) -> int:
     store = Store(arguments.root)
     if not store.path.is_dir():
         raise UserError(f"{arguments.root} holds no runs; give their root with --root")

@@ -4,8 +4,7 @@ import argparse
 import shlex
 from pathlib import Path
 
-from ablate.arguments import Parser
-from ablate.cli.commands import command_parser
+from ablate.arguments import Arguments, Parser
 
 LAYOUTS = """\
 SOURCE is a file, or a folder that holds any of:
@@ -21,8 +20,8 @@ SOURCE is a file, or a folder that holds any of:
 _QUESTIONS = ("unknown_direction", "not_held_out", "different_scales")  # warnings that need an answer
 
 
-def build_parser() -> Parser:
-    parser = command_parser("import", epilog=LAYOUTS, formatter_class=argparse.RawDescriptionHelpFormatter)
+def add_arguments(parser: Parser) -> None:
+    parser.epilog, parser.formatter_class = LAYOUTS, argparse.RawDescriptionHelpFormatter
     parser.add_argument("source", type=Path, metavar="SOURCE", help="it is never changed")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the new study's folder")
     parser.add_argument(
@@ -32,12 +31,9 @@ def build_parser() -> Parser:
     parser.add_argument("--baseline", metavar="ARM", help="the arm that reports compare with (the first)")
     parser.add_argument("--lower_is_better", nargs="+", default=[], metavar="METRIC")
     parser.add_argument("--higher_is_better", nargs="+", default=[], metavar="METRIC")
-    return parser
 
 
-def main(words: list[str]) -> int:
-    arguments = build_parser().parse(words)
-
+def main(arguments: Arguments) -> int:
     from ablate.report.findings import coverage_findings
     from ablate.report.importers.core.assemble import Choices, import_results
     from ablate.report.publish import publish

@@ -3,8 +3,7 @@
 import shlex
 from pathlib import Path
 
-from ablate.arguments import Parser
-from ablate.cli.commands import command_parser
+from ablate.arguments import Arguments, Parser
 from ablate.planning import folders
 from ablate.spec.errors import UserError
 
@@ -18,16 +17,15 @@ Then name your file and its columns in conf/task/mine.yaml, write a function NAM
 `ablate check`, with the same words, tries your functions on sampled completions before any run is trained."""
 
 
-def build_parser() -> Parser:
-    parser = command_parser("init", epilog="A file that exists is never changed.")
+def add_arguments(parser: Parser) -> None:
+    parser.epilog = "A file that exists is never changed."
     parser.add_argument(
         "folder", nargs="?", type=Path, default=Path(), metavar="DIR", help="where to write it (here)"
     )
-    return parser
 
 
-def main(words: list[str]) -> int:
-    project: Path = build_parser().parse(words).folder
+def main(arguments: Arguments) -> int:
+    project: Path = arguments.folder
     starter = folders.shipped("starter")
     # pip leaves bytecode beside the starter's rewards.py.
     for source in sorted(path for path in starter.rglob("*") if path.is_file() and path.suffix != ".pyc"):

@@ -5,8 +5,7 @@ import time
 from collections import deque
 from pathlib import Path
 
-from ablate.arguments import Parser
-from ablate.cli.commands import command_parser
+from ablate.arguments import Arguments, Parser
 from ablate.cli.console import shown, without_controls
 from ablate.scheduling.scheduler import run_state
 from ablate.spec.errors import UserError
@@ -17,17 +16,14 @@ from ablate.store.study import Study, find_runs, policy_of
 FOLLOW_SECONDS = 0.5
 
 
-def build_parser() -> Parser:
-    parser = command_parser("logs")
+def add_arguments(parser: Parser) -> None:
     parser.add_argument("run", metavar="RUN", help="an id, STUDY/ARM/seedN, STUDY/ARM or STUDY")
     parser.add_argument("-n", "--lines", type=int, metavar="N", help="only the last N lines of each log")
     parser.add_argument("-f", "--follow", action="store_true", help="keep printing until the runs end")
     parser.add_root()
-    return parser
 
 
-def main(words: list[str]) -> int:
-    arguments = build_parser().parse(words)
+def main(arguments: Arguments) -> int:
     study, runs = find_runs(arguments.run, arguments.root)
     printed: dict[Path, int] = {}
     latest = None

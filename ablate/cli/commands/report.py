@@ -4,13 +4,11 @@ import json
 import sys
 from pathlib import Path
 
-from ablate.arguments import Parser, open_study
-from ablate.cli.commands import command_parser
+from ablate.arguments import Arguments, Parser, open_study
 from ablate.spec.errors import UserError
 
 
-def build_parser() -> Parser:
-    parser = command_parser("report")
+def add_arguments(parser: Parser) -> None:
     parser.add_study()
     parser.add_argument("--metric", help="the metric to compare on, such as em, avg_em or nq_em")
     parser.add_argument("--higher_is_better", action="append", default=[], metavar="METRIC")
@@ -23,11 +21,9 @@ def build_parser() -> Parser:
     parser.add_argument("--out", type=Path, metavar="DIR", help="write the files here, not into the study")
     parser.add_argument("--no_plots", action="store_true", help="draw no plots, which is much quicker")
     parser.add_json()
-    return parser
 
 
-def main(words: list[str]) -> int:
-    arguments = build_parser().parse(words)
+def main(arguments: Arguments) -> int:
     if arguments.horizon is not None and arguments.horizon < 0:
         raise UserError(f"--horizon {arguments.horizon}: give a step, which is 0 or more")
     if arguments.select_on and arguments.select == "last":

@@ -1,12 +1,10 @@
 """`ablate retriever [KEY=VALUE ...]`"""
 
 import os
-from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from ablate.arguments import Parser
-from ablate.cli.commands import command_parser
+from ablate.arguments import Arguments, Parser
 from ablate.launch.environment import SETTINGS
 from ablate.retrieval.config import RetrieverConfig
 from ablate.retrieval.factory import index_of, open_retriever
@@ -21,9 +19,8 @@ from ablate.store.inputs import Inputs
 from ablate.store.root import Store
 
 
-def build_parser() -> Parser:
-    limits = f"A request holds at most {MAX_QUERIES} queries and {MAX_BODY_BYTES >> 20} MiB."
-    parser = command_parser("retriever", epilog=limits)
+def add_arguments(parser: Parser) -> None:
+    parser.epilog = f"A request holds at most {MAX_QUERIES} queries and {MAX_BODY_BYTES >> 20} MiB."
     parser.add_argument(
         "settings", nargs="*", metavar="KEY=VALUE", help="the keys of task.retriever, such as corpus=FILE"
     )
@@ -31,12 +28,9 @@ def build_parser() -> Parser:
     parser.add_argument("--port", type=int, default=8000, help="0 picks a free one")
     parser.add_argument("--index_only", action="store_true", help="build the index under the root, and exit")
     parser.add_root()
-    return parser
 
 
-def main(words: list[str]) -> int:
-    arguments = build_parser().parse(words)
-
+def main(arguments: Arguments) -> int:
     os.environ.update(SETTINGS)  # our own lines of progress are enough
     config, store = _config(arguments.settings), Store(arguments.root)
     store.create()
@@ -47,7 +41,7 @@ def main(words: list[str]) -> int:
         return _serve(config, holds, store, arguments)
 
 
-def _serve(config: RetrieverConfig, holds: dict[str, Any], store: Store, arguments: Namespace) -> int:
+def _serve(config: RetrieverConfig, holds: dict[str, Any], store: Store, arguments: Arguments) -> int:
     try:
         retriever = open_retriever(config, store, _say)
         if isinstance(retriever, Remote):

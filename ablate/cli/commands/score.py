@@ -5,25 +5,21 @@ import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from ablate.arguments import Parser
-from ablate.cli.commands import command_parser
+from ablate.arguments import Arguments, Parser
 from ablate.cli.console import listing, make_console, plain, print_within
 from ablate.planning.score import score_predictions
 
 
-def build_parser() -> Parser:
-    parser = command_parser("score")
+def add_arguments(parser: Parser) -> None:
     parser.add_argument("file", type=Path, metavar="FILE", help="traces, or rows with predictions")
     parser.add_argument(
         "overrides", nargs="*", metavar="OVERRIDE", help="such as task.data=TASKS or reward=uniform"
     )
     parser.add_argument("--task", metavar="TASK", help="the task whose scoring to use")
     parser.add_json()
-    return parser
 
 
-def main(words: list[str]) -> int:
-    arguments = build_parser().parse(words)
+def main(arguments: Arguments) -> int:
     overrides = [f"task={arguments.task}", *arguments.overrides] if arguments.task else arguments.overrides
     with redirect_stdout(sys.stderr):  # the user's components may print
         result = score_predictions(arguments.file, overrides, Path.cwd())

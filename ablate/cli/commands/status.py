@@ -13,8 +13,7 @@ from rich.live import Live
 from rich.segment import Segment, Segments
 from rich.style import Style
 
-from ablate.arguments import Parser, open_study
-from ablate.cli.commands import command_parser
+from ablate.arguments import Arguments, Parser, open_study
 from ablate.cli.console import STATE_STYLES, make_console, plain, without_controls
 from ablate.cli.progress import describe
 from ablate.launch.backends.base import QueueUnreachable, active_submissions, release_ended
@@ -30,19 +29,16 @@ WATCH_SECONDS = 2
 WATCH_SECONDS_ON_SLURM = 10
 
 
-def build_parser() -> Parser:
-    parser = command_parser("status")
+def add_arguments(parser: Parser) -> None:
     parser.add_argument(
         "study", nargs="?", metavar="STUDY", help="a folder or a name; all studies if left out"
     )
     parser.add_argument("--watch", action="store_true", help="keep looking until nothing is at work")
     parser.add_root()
     parser.add_json()
-    return parser
 
 
-def main(words: list[str]) -> int:
-    arguments = build_parser().parse(words)
+def main(arguments: Arguments) -> int:
     studies = (
         [open_study(arguments)] if arguments.study else list(map(Study.open, study_paths(arguments.root)))
     )
