@@ -76,7 +76,7 @@ EXERCISES = {
 }
 # Other tests take these from the page, and use them in a study.
 TESTED_ELSEWHERE = {
-    "docs/own-task.md": ["Noise"],  # tests/trainers/test_protocol.py
+    "docs/own-task.md": ["Noise"],  # tests/product/test_extending.py
     "docs/importing.md": ["claims", "read"],  # tests/report/test_new_importer.py
 }
 

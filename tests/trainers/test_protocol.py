@@ -1,7 +1,5 @@
 """`train.trainer` chooses a module of `ablate.trainers`, and changes nothing while it is unset."""
 
-import re
-import shutil
 import subprocess
 import sys
 
@@ -12,7 +10,7 @@ from ablate.spec.errors import UserError
 from ablate.spec.ids import identity
 from ablate.spec.schema import validate
 from ablate.trainers.base import trainer_for
-from tests.project import CHECKOUT, TOY, weights
+from tests.project import CHECKOUT
 
 SETTINGS = {"task": {"_target_": "none"}, "model": {"name": "none"}}
 
@@ -35,23 +33,6 @@ def test_naming_the_default_changes_no_stored_config():
 def test_another_trainer_is_stored_and_enters_the_id():
     stored = Config.model_validate(config(trainer="mine").model_dump())
     assert identity(stored.train, {}) == {"trainer": "mine"}
-
-
-def test_the_manuals_trainer_is_one_file_and_gives_a_table(project, tmp_path):
-    checkout = tmp_path / "checkout"
-    for name in ("ablate", "conf", "launchers"):
-        shutil.copytree(CHECKOUT / name, checkout / name)
-    manual = (CHECKOUT / "docs/own-task.md").read_text().partition("## Your own trainer\n")[2]
-    (checkout / "ablate/trainers/noise.py").write_text(re.search(r"```python\n(.*?)```", manual, re.S)[1])
-
-    words = ("-m", *TOY, "train.trainer=noise", "seed=1,2", "launcher.slots=1")
-    assert "correct" in project.run(*words, env={"PYTHONPATH": str(checkout)}).stdout
-    summary = project.summary()
-    assert [run["state"] for run in summary["runs"]] == ["done", "done"]
-    assert summary["arms"][0]["metrics"]["brevity"]["mean"] < 0
-    first, second = project.folders().values()
-    assert weights(first) != weights(second)
-    assert first.read_metrics() == []  # TRL would have logged its steps
 
 
 @pytest.mark.parametrize(
