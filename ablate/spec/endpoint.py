@@ -1,13 +1,13 @@
 """JSON over HTTP, for servers that a job needs. A fault is retried, and never passes for an answer."""
 
 import os
-import time
 from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import httpx
+import tenacity
 from pydantic import ValidationError
 
 from ablate.spec.address import LOOPBACK, resolve
@@ -35,7 +35,7 @@ class Refused(ServiceError):
 
 class Endpoint:
     def __init__(self, what: str, config: EndpointConfig) -> None:
-        """`what` names the server in messages, as in "the retriever"."""
+        """Prepare a client. `what` names the server in messages, as in "the retriever"."""
         assert config.url
         self.url, self._what, self._config = resolve(config.url), what, config
         self._key = os.environ.get(config.api_key_env, "").strip() if config.api_key_env else ""
@@ -49,31 +49,38 @@ class Endpoint:
         )
 
     def ask(self, url: str, body: Any, read: Callable[[Any], T]) -> T:
-        """POST `body`, or GET if it is None. `read` raises `ValueError` for a reply that is wrong."""
+        """POST `body`, or GET if it is None, and return `read(reply)`. A `ValueError` in it is retried."""
         attempts = self._config.retries + 1
-        for attempt in range(attempts):
-            if attempt:
-                time.sleep(min(LONGEST_PAUSE_SECONDS, FIRST_PAUSE_SECONDS * 2 ** (attempt - 1)))
-            try:
-                reply = self._client.request("GET" if body is None else "POST", url, json=body)
-                if reply.is_success:
-                    return read(reply.json())
-                fault = f"answered {reply.status_code} {self._shown(reply.text)}"
-                if reply.status_code < 500 and reply.status_code not in _PASSING_STATUSES:
-                    raise Refused(
-                        f"{self._what} at {url} {fault}; check its address and settings", reply.status_code
-                    )
-            except httpx.TimeoutException:
-                fault = f"gave no answer in {self._config.timeout:g} s"
-            except httpx.HTTPError as error:
-                fault = f"cannot be reached ({self._shown(error)})"
-            except ValidationError as error:
-                first = error.errors()[0]
-                fault = f"answered wrongly ({'.'.join(map(str, first['loc'])) or 'reply'}: {first['msg']})"
-            except ValueError as error:
-                fault = f"answered wrongly ({self._shown(error)})"
+        retrying = tenacity.Retrying(
+            stop=tenacity.stop_after_attempt(attempts),
+            wait=tenacity.wait_exponential(FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS),
+            retry=tenacity.retry_if_exception_type((httpx.HTTPError, ValueError)),
+            reraise=True,
+        )
+        try:
+            return retrying(lambda: read(self._request(url, body)))
+        except httpx.TimeoutException:
+            fault = f"gave no answer in {self._config.timeout:g} s"
+        except httpx.HTTPStatusError as error:
+            fault = str(error)
+        except httpx.HTTPError as error:
+            fault = f"cannot be reached ({self._shown(error)})"
+        except ValidationError as error:
+            first = error.errors()[0]
+            fault = f"answered wrongly ({'.'.join(map(str, first['loc'])) or 'reply'}: {first['msg']})"
+        except ValueError as error:
+            fault = f"answered wrongly ({self._shown(error)})"
         times = f", {attempts} times" if attempts > 1 else ""
         raise ServiceError(f"{self._what} at {url} {fault}{times}; once it works, run the command again")
+
+    def _request(self, url: str, body: Any) -> Any:
+        reply = self._client.request("GET" if body is None else "POST", url, json=body)
+        if reply.is_success:
+            return reply.json()
+        fault = f"answered {reply.status_code} {self._shown(reply.text)}"
+        if reply.status_code < 500 and reply.status_code not in _PASSING_STATUSES:
+            raise Refused(f"{self._what} at {url} {fault}; check its address and settings", reply.status_code)
+        raise httpx.HTTPStatusError(fault, request=reply.request, response=reply)
 
     def look(self, url: str) -> Any:
         """GET `url` once and briefly. Return its JSON, or None if the server has no such page.
@@ -94,7 +101,7 @@ class Endpoint:
             return None
 
     def _shown(self, text: object) -> str:
-        """Some servers quote the key that they reject."""
+        """Return `text` as one short line without the key, which some servers quote."""
         line = " ".join(str(text).split())
         return (line.replace(self._key, "***") if self._key else line)[:200]
 

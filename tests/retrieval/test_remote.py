@@ -1,8 +1,11 @@
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from ablate.retrieval.config import Passage
+from ablate.spec import endpoint
+from ablate.spec.config import EndpointConfig
 from ablate.spec.errors import ServiceError, UserError
 from tests.servers import scripted
 
@@ -57,6 +60,15 @@ def test_a_fault_is_retried_and_then_fails(opened, message):
             retriever.search(["a"], 3)
     with pytest.raises(ServiceError, match="cannot be reached"):
         retriever.search(["a"], 3)
+
+
+def test_the_pause_between_attempts_doubles_up_to_a_limit(monkeypatch):
+    pauses = []
+    monkeypatch.setattr(endpoint, "FIRST_PAUSE_SECONDS", 1)
+    monkeypatch.setattr("tenacity.nap.time", SimpleNamespace(sleep=pauses.append))
+    with scripted(lambda *_: (503, b"busy")) as url, pytest.raises(ServiceError, match="busy, 8 times"):
+        endpoint.Endpoint("the server", EndpointConfig(url=url, retries=7)).ask(url, {}, dict)
+    assert pauses == [1, 2, 4, 8, 16, 30, 30]
 
 
 def test_a_working_lexical_server_may_have_nothing_for_a_query(opened):
