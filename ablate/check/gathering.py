@@ -22,8 +22,8 @@ from ablate.scheduling.graph import graph_of
 from ablate.scheduling.scheduler import Scheduler, shown_state
 from ablate.spec.errors import UserError
 from ablate.spec.launcher import LauncherConfig
-from ablate.store.checks import CheckFolder
 from ablate.store.files import remove, try_json, write_json
+from ablate.store.jobs import CheckFolder
 from ablate.store.logs import MaskedLog
 from ablate.store.study import Study
 

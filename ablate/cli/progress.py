@@ -18,8 +18,7 @@ from ablate.launch.backends.base import OnPoll
 from ablate.scheduling.graph import Job
 from ablate.scheduling.scheduler import States, outstanding, shown_state
 from ablate.spec.plan import State
-from ablate.store.checks import CheckFolder
-from ablate.store.jobs import Progress
+from ablate.store.jobs import CheckFolder, Progress
 
 REFRESH_SECONDS = 0.5
 LINE_SECONDS = 30  # between two lines about the same job, where there is no terminal

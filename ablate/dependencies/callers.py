@@ -58,7 +58,7 @@ class Callers:
             if kind == _STANDARD:
                 if module.startswith(_MACHINERY) or (module == "runpy" and not through_library):
                     return NOBODY
-            elif module.startswith(_CALLS_COMPONENTS):
+            elif module in _CALLS_COMPONENTS:
                 return LIBRARY if through_library and not in_product else NOBODY
             elif module.startswith("ablate.launch."):  # a job begins here
                 return NOBODY

@@ -14,10 +14,9 @@ from ablate.dependencies.journal import name_of
 from ablate.dependencies.records import Record, Records
 from ablate.spec import usercode
 from ablate.spec.errors import UserError
-from ablate.spec.ids import digest
+from ablate.spec.ids import digest, unseal_text
 from ablate.spec.schema import Role
-from ablate.spec.sealing import unseal_text
-from ablate.spec.source_files import source_files
+from ablate.spec.usercode import source_files
 from ablate.store.inputs import Inputs
 from ablate.store.root import Store
 

@@ -18,10 +18,9 @@ from ablate.spec.address import service_variable
 from ablate.spec.launcher import LauncherConfig
 from ablate.spec.secrets import is_key_variable
 from ablate.store.files import try_json
-from ablate.store.inputs import Inputs
+from ablate.store.inputs import Inputs, describe_command
 from ablate.store.launches import Launch
 from ablate.store.root import Store
-from ablate.store.services import describe_command
 
 if TYPE_CHECKING:
     from ablate.dependencies.journal import Entry

@@ -22,9 +22,10 @@ from ablate.spec.ids import input_key
 from ablate.spec.launcher import LauncherConfig
 from ablate.spec.plan import Cell, Run
 from ablate.spec.schema import Role
-from ablate.store.files import damaged_file, discard, remove, scratch_beside, write_json
+from ablate.store.files import discard, remove, scratch_beside, write_json
 from ablate.store.jobs import ProgressClock
 from ablate.store.launches import Launch
+from ablate.store.models import damaged_file
 from ablate.store.study import policy_of
 from ablate.tasks.base import Task
 from ablate.tasks.components.arguments import Context

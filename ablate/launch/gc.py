@@ -13,10 +13,9 @@ from ablate.retrieval.factory import index_of
 from ablate.spec.errors import UserError
 from ablate.spec.plan import Run
 from ablate.store.files import SCRATCH_SUFFIX, discard, require_within
-from ablate.store.indexes import IndexFolder, index_id
 from ablate.store.jobs import JobFolder
 from ablate.store.launches import Launch
-from ablate.store.root import Store
+from ablate.store.root import IndexFolder, Store, index_id
 from ablate.store.study import Study, policy_of, study_paths
 
 # A command that has just begun has not yet said that it is alive.

@@ -14,10 +14,10 @@ from ablate.planning.hydra.groups import setting_type
 from ablate.planning.hydra.overrides import Change
 from ablate.spec.errors import UserError
 from ablate.spec.launcher import LauncherConfig
-from ablate.spec.libraries import require_extra
 from ablate.spec.reader import read_yaml
 from ablate.spec.schema import validate
 from ablate.spec.secrets import require_no_keys
+from ablate.spec.version import require_extra
 
 _HYDRA_LAUNCHERS = {"submitit_slurm": "slurm", "submitit_local": "local", "basic": "local", "joblib": "local"}
 _HYDRA_KEYS = {

@@ -17,11 +17,10 @@ from ablate.planning.launchers import compose_launcher, is_launcher_key
 from ablate.spec.config import Config
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.launcher import LauncherConfig
-from ablate.spec.libraries import require_extra
-from ablate.spec.limits import MAX_RUNS
-from ablate.spec.plan import escape
+from ablate.spec.plan import MAX_RUNS, escape
 from ablate.spec.reader import read_json, read_yaml
 from ablate.spec.schema import Number, Section, Whole, expected_type, validate
+from ablate.spec.version import require_extra
 from ablate.store.root import Store
 
 DEFAULT_SWEEP = "reward_weights"

@@ -18,8 +18,7 @@ from ablate.report.vocabulary import (
 from ablate.rewards.weights import schedule
 from ablate.spec.config import AdvantageConfig, Config
 from ablate.spec.errors import UserError, suggest
-from ablate.spec.limits import MAX_CELLS
-from ablate.spec.plan import Block, Direction
+from ablate.spec.plan import MAX_CELLS, Block, Direction
 from ablate.trainers.base import trainer_for
 from ablate.trainers.batches import require_even_split
 

@@ -8,8 +8,8 @@ from pydantic import Field, model_validator
 
 from ablate.spec.address import Address
 from ablate.spec.config import EndpointConfig
-from ablate.spec.libraries import require_extra
 from ablate.spec.schema import Count, Role, Section
+from ablate.spec.version import require_extra
 
 MAX_TOP_K = 100
 MAX_QUERY_CHARACTERS = 2000

@@ -10,9 +10,8 @@ from ablate.retrieval.indexes import StoredPassages, built_once, with_progress
 from ablate.spec.address import service_name
 from ablate.spec.ids import derive_seed
 from ablate.spec.schema import Role
-from ablate.store.indexes import IndexFolder, index_id
 from ablate.store.inputs import Inputs
-from ablate.store.root import Store
+from ablate.store.root import IndexFolder, Store, index_id
 
 
 def open_retriever(config: RetrieverConfig, store: Store, report: Report) -> Retriever:

@@ -8,7 +8,7 @@ from ablate.spec.config import CurriculumConfig
 from ablate.spec.errors import UserError
 from ablate.spec.ids import derive_seed
 from ablate.spec.reader import Row
-from ablate.spec.reader.numbers import Ambiguous, number
+from ablate.spec.reader.cells import Ambiguous, number
 
 
 def data_order(

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from transformers.integrations import is_deepspeed_zero3_enabled
 
 from ablate.spec.errors import UserError, one_line
-from ablate.store.weights import require_whole
+from ablate.store.models import require_whole
 
 WEIGHTS = "adapter_model.safetensors"
 _PREFIX = "base_model.model."

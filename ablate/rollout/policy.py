@@ -10,8 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from ablate.rollout.codec import Codec
 from ablate.spec.config import Config
 from ablate.store.files import try_json
+from ablate.store.models import load_whole
 from ablate.store.runs import RunFolder
-from ablate.store.weights import load_whole
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,10 @@ from ablate.spec.config import Config
 from ablate.spec.ids import digest
 from ablate.spec.version import FORMAT
 
+# Sizes beyond any real study, so that a slip is refused before it fills the memory.
+MAX_RUNS = 100_000
+MAX_CELLS = 2_000_000  # evaluations of a checkpoint on a benchmark
+
 State = Literal["pending", "running", "done", "failed", "diverged", "cancelled"]
 Direction = Literal["higher", "lower"]
 Stage = Literal["warm_start", "train", "evaluate"]

@@ -14,8 +14,8 @@ from typing import Any
 import xxhash
 from pydantic import ValidationError
 
-from ablate.spec import limits
 from ablate.spec.errors import UserError
+from ablate.spec.reader.text import MAX_ROW_CHARACTERS
 from ablate.spec.schema import ModelT
 
 SCRATCH_SUFFIX = ".tmp"
@@ -94,27 +94,6 @@ def try_model(schema: type[ModelT], path: Path) -> ModelT | None:
     return validated(schema, content, path) if content else None
 
 
-def damaged_file(folder: Path) -> Path | None:
-    """Return a file of a saved model that is cut short or missing, if there is one."""
-    for path in sorted(folder.glob("*.json")):
-        if try_json(path) is None:
-            return path
-    weights = sorted(folder.glob("*.safetensors"))
-    if not weights:
-        return folder / "model.safetensors"
-    return next((path for path in weights if not _holds_all_tensors(path)), None)
-
-
-def _holds_all_tensors(path: Path) -> bool:
-    from safetensors import SafetensorError, safe_open
-
-    try:
-        with safe_open(path, "numpy"):  # compares the header with the file's size, and reads no more
-            return True
-    except SafetensorError:
-        return False
-
-
 def whole_lines(path: Path) -> Iterator[bytes]:
     """Yield a file's lines, without a last one that is still being written. It may be missing."""
     try:
@@ -128,7 +107,7 @@ def read_records(path: Path) -> Iterator[dict[str, Any]]:
     """Yield the records of one of ablate's JSONL files, which may be gzipped. Damage is a `ValueError`."""
     with gzip.open(path, "rb") if path.suffix == ".gz" else path.open("rb") as lines:
         # A longer line is cut, and so fails to parse, before it has filled the memory.
-        for line in iter(lambda: lines.readline(limits.MAX_ROW_CHARACTERS), b""):
+        for line in iter(lambda: lines.readline(MAX_ROW_CHARACTERS), b""):
             try:
                 yield json.loads(line)
             except RecursionError:

@@ -13,8 +13,8 @@ from typing import Any
 from ablate.dependencies import watcher
 from ablate.spec.config import Config
 from ablate.spec.errors import UserError
+from ablate.spec.ids import unseal
 from ablate.spec.reader import read_rows
-from ablate.spec.sealing import unseal
 from ablate.store.files import try_json, write_json
 from ablate.store.logs import flush_output
 from ablate.store.runs import RunFolder

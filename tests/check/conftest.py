@@ -8,7 +8,7 @@ from ablate.check.checkup import check
 from ablate.check.worker import Worker
 from ablate.planning.planner import plan_study
 from ablate.planning.sweep import Request
-from ablate.spec import userfiles
+from ablate.spec import usercode
 
 
 class Silent:
@@ -26,7 +26,7 @@ def _always(preflight_in_process):
 @pytest.fixture
 def planned(project):
     def plan(*overrides, **flags):
-        for name in [name for name in sys.modules if name.startswith(f"{userfiles.__name__}.")]:
+        for name in [name for name in sys.modules if name.startswith(f"{usercode.__name__}.")]:
             del sys.modules[name]  # as a new process would see an edited file
         return plan_study(Request(list(overrides), multirun=True, project=project.path, **flags))
 

@@ -9,9 +9,9 @@ import pytest
 from ablate.evaluate.cell import SpooledRows
 from ablate.report.metrics import View
 from ablate.report.publish import publish
-from ablate.spec import limits
 from ablate.spec.errors import UserError
 from ablate.spec.reader import read_json, read_rows, read_yaml
+from ablate.spec.reader.json_files import MAX_DEPTH
 from ablate.store.files import read_records
 from tests.project import TOY
 from tests.report.studies import Builder, answers
@@ -48,15 +48,16 @@ def test_a_study_beyond_a_limit_is_refused(project, monkeypatch, command, words,
     ids=["a long line", "an open quote"],
 )
 def test_a_row_beyond_the_limit_is_named(tmp_path, monkeypatch, name, content):
-    monkeypatch.setattr(limits, "MAX_ROW_CHARACTERS", 100)
+    monkeypatch.setattr("ablate.spec.reader.text.MAX_ROW_CHARACTERS", 100)
+    monkeypatch.setattr("ablate.spec.reader.csv_files.MAX_ROW_CHARACTERS", 100)
     (tmp_path / name).write_text(content)
     with pytest.raises(UserError, match=":2: the row has over 100 characters"):
         list(read_rows(tmp_path / name))
 
 
 def test_a_stored_trace_and_a_json_file_have_limits_too(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_ROW_CHARACTERS", 100)
-    monkeypatch.setattr(limits, "MAX_JSON_CHARACTERS", 100)
+    monkeypatch.setattr("ablate.store.files.MAX_ROW_CHARACTERS", 100)
+    monkeypatch.setattr("ablate.spec.reader.text.MAX_JSON_CHARACTERS", 100)
     (tmp_path / "t.gz").write_bytes(gzip.compress(b'{"a": "' + b"x" * 200 + b'"}\n'))
     with pytest.raises(ValueError, match="Unterminated"):
         list(read_records(tmp_path / "t.gz"))
@@ -70,8 +71,8 @@ def test_nesting_is_read_up_to_the_limit(tmp_path, name):
         (tmp_path / name).write_text('{"a": ' + "[" * (levels - 1) + "1" + "]" * (levels - 1) + "}")
         return read_yaml(tmp_path / name) if name == "d.yaml" else next(read_rows(tmp_path / name))[1]
 
-    assert str(read(limits.MAX_DEPTH)).count("[") == limits.MAX_DEPTH - 1
-    for levels in (limits.MAX_DEPTH + 1, 100_000):
+    assert str(read(MAX_DEPTH)).count("[") == MAX_DEPTH - 1
+    for levels in (MAX_DEPTH + 1, 100_000):
         with pytest.raises(UserError, match=":1: nested too deeply"):
             read(levels)
 

@@ -22,8 +22,7 @@ from ablate.spec.errors import UserError
 from ablate.spec.ids import digest
 from ablate.spec.plan import escape
 from ablate.spec.reader import read_json, read_rows, read_yaml
-from ablate.spec.reader.cells import unpacked
-from ablate.spec.reader.numbers import Ambiguous, number, whole
+from ablate.spec.reader.cells import Ambiguous, number, unpacked, whole
 
 
 def seeded(examples):

@@ -8,8 +8,7 @@ import pytest
 
 from ablate.spec.errors import UserError
 from ablate.spec.reader import read_json, read_rows, read_text
-from ablate.spec.reader.cells import as_id, unpacked
-from ablate.spec.reader.numbers import number
+from ablate.spec.reader.cells import as_id, number, unpacked
 
 ROWS = [{"q": 'a, "b"\nc', "a": "007"}, {"q": "é x", "a": "NA"}]
 BODY = '"a, ""b""\nc",007\né x,NA\n'

@@ -9,7 +9,7 @@ import pytest
 
 import ablate
 from ablate.spec.errors import UserError
-from ablate.store.checks import CheckFolder
+from ablate.store.jobs import CheckFolder
 from ablate.store.study import META
 from tests.report.studies import answers, log
 

@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from ablate.spec.errors import UserError
-from ablate.store.hub import Hub
+from ablate.store.models import Hub
 from ablate.store.root import Store
 from tests.project import TOY
 

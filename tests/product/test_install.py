@@ -3,14 +3,14 @@
 import ast
 import sys
 import tomllib
-from importlib.metadata import PackageNotFoundError, packages_distributions
+from importlib.metadata import PackageNotFoundError, packages_distributions, version
 
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from ablate.spec import libraries
+from ablate.spec import version as versions
 from tests.project import CHECKOUT
 
 PROJECT = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
@@ -45,18 +45,20 @@ def test_all_that_the_source_imports_is_declared():
 
 
 def test_the_install_hints_repeat_the_declared_ranges():
-    assert libraries.EXTRAS == EXTRAS
-    assert set(libraries.DRIVEN) <= set(PROJECT["dependencies"])
+    assert versions.EXTRAS == EXTRAS
+    assert set(versions.DRIVEN) <= set(PROJECT["dependencies"])
 
 
 @pytest.mark.parametrize("found", ["1.19.2", "1.21.0", "1.21.0.dev0", None])
 def test_an_unsupported_trl_gives_one_line_with_the_command(starter, ablate, monkeypatch, found):
-    def version(name):
+    def installed(name):
+        if name != "trl":
+            return version(name)
         if found is None:
             raise PackageNotFoundError(name)
         return found
 
-    monkeypatch.setattr(libraries, "version", version)
+    monkeypatch.setattr("importlib.metadata.version", installed)
     (line,) = ablate("sweep=mine", status=2).splitlines()
     assert f"trl {found or 'is not installed'}; run `pip install 'trl~=" in line
 

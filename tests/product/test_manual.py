@@ -12,7 +12,7 @@ from ablate.cli.commands import COMMANDS, command_module
 from ablate.planning.hydra.compose import Composer
 from ablate.planning.launchers import compose_launcher
 from ablate.planning.sweep import expand
-from ablate.spec.libraries import EXTRAS
+from ablate.spec.version import EXTRAS
 from tests.jobs import execute
 from tests.product.manual import PAGES, REFERENCE, Page
 from tests.product.samples import write_models, write_samples

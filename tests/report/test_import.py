@@ -3,7 +3,7 @@ import json
 import pytest
 
 import ablate
-from ablate.spec.reader.numbers import number
+from ablate.spec.reader.cells import number
 from tests.report.studies import arm_of, warnings_of
 
 TIDY = "arm,seed,step,dataset,metric,value\nf1,1,10,nq,em,0.25\nf1,2,10,nq,em,0.35\nNA,1,10,nq,em,0.5\n"

@@ -11,7 +11,7 @@ from ablate.retrieval import dense
 from ablate.retrieval.corpus import read_corpus
 from ablate.retrieval.indexes import built_once
 from ablate.spec.errors import UserError
-from ablate.store.hub import Hub
+from ablate.store.models import Hub
 from ablate.store.root import Store
 from tests.tiny_models import save_model
 

@@ -7,7 +7,7 @@ import pytest
 import transformers
 
 from ablate.spec.errors import UserError
-from ablate.store.hub import Hub
+from ablate.store.models import Hub
 from ablate.store.root import Store
 from tests.jobs import execute
 from tests.project import CHECKOUT, Project

@@ -15,7 +15,7 @@ from ablate.rollout.adapters import merged
 from ablate.rollout.policy import Policy
 from ablate.spec.config import Config
 from ablate.spec.errors import UserError
-from ablate.store.weights import load_whole
+from ablate.store.models import load_whole
 from ablate.trainers.trl.grpo import EpisodeTrainer
 from tests.jobs import execute
 from tests.project import weights
@@ -269,7 +269,7 @@ def test_saving_an_adapter_of_a_hub_model_asks_no_server(project, monkeypatch):
     cached = project.path / "cache" / "models--owner--model" / "snapshots" / commit
     save_model(cached)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(project.path / "cache"))
-    monkeypatch.setattr("ablate.store.hub._download", lambda *_: cached)
+    monkeypatch.setattr("ablate.store.models._download", lambda *_: cached)
     study, asked = project.plan(*SHORT, "model=owner/model", "model.lora=true"), []
 
     def refuse(_client, request, **_):

@@ -23,8 +23,8 @@ from ablate.planning.hydra import tree
 from ablate.planning.hydra.tree import Tree
 from ablate.spec.config import Config
 from ablate.spec.errors import UserError
+from ablate.spec.ids import seal
 from ablate.spec.schema import flatten
-from ablate.spec.sealing import seal
 from ablate.spec.secrets import is_named_like_key, keys_in_environment
 from ablate.tasks.loading import built_in_class
 

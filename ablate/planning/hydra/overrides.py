@@ -18,8 +18,8 @@ from hydra.core.override_parser.types import ChoiceSweep, Glob, Override, Quote,
 from hydra.errors import HydraException
 
 from ablate.spec.errors import UserError
-from ablate.spec.limits import MAX_DEPTH, MAX_RUNS
-from ablate.spec.reader.json_files import too_deep
+from ablate.spec.plan import MAX_RUNS
+from ablate.spec.reader.json_files import MAX_DEPTH, too_deep
 from ablate.spec.secrets import require_no_keys
 from ablate.spec.usercode import split_file
 

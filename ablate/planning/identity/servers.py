@@ -14,8 +14,8 @@ from ablate.spec.config import Config, EndpointConfig, ModelServerConfig
 from ablate.spec.errors import ServiceError, UserError, suggest
 from ablate.spec.plan import Notice, Stage, Trait
 from ablate.spec.schema import flatten
+from ablate.store.inputs import describe_command, identity_of
 from ablate.store.root import Store
-from ablate.store.services import describe_command, identity_of
 from ablate.tasks.search_qa.config import SearchQAConfig
 from ablate.tasks.verify.config import JudgeConfig
 

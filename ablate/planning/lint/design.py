@@ -23,7 +23,7 @@ from ablate.rewards.weights import schedule
 from ablate.spec.config import Config, CurriculumConfig
 from ablate.spec.plan import Block, Finding, Notice, Plan
 from ablate.spec.schema import flatten
-from ablate.spec.source_files import source_files
+from ablate.spec.usercode import source_files
 from ablate.trainers.base import trainer_for
 
 ARMS = "{arms}"  # in a message that several arms may share, the place for their names

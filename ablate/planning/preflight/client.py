@@ -20,10 +20,9 @@ from ablate.launch.environment import for_jobs
 from ablate.spec.config import Config
 from ablate.spec.errors import UserError
 from ablate.spec.ids import digest
-from ablate.spec.libraries import require_supported_versions
 from ablate.spec.plan import Direction, Notice, Trait
 from ablate.spec.schema import Role
-from ablate.spec.version import library_versions
+from ablate.spec.version import library_versions, require_supported_versions
 from ablate.store.files import try_json, write_json
 from ablate.tasks.loading import built_in_class
 

@@ -11,7 +11,7 @@ from ablate.spec.errors import UserError, one_line, suggest
 from ablate.spec.plan import Notice, Trait
 from ablate.spec.reader import Row
 from ablate.store.files import try_json
-from ablate.store.hub import has_weights
+from ablate.store.models import has_weights
 from ablate.tasks.base import Task
 from ablate.trainers.base import trainer_for
 

@@ -13,8 +13,7 @@ from typing import Any
 from ablate.report.vocabulary import bookkeeping, is_share
 from ablate.spec.errors import UserError
 from ablate.spec.plan import Direction, State
-from ablate.spec.reader.cells import plain_name
-from ablate.spec.reader.numbers import Ambiguous
+from ablate.spec.reader.cells import Ambiguous, plain_name
 
 DEFAULT_DATASET = "eval"
 CUT_ADVICE = "seems cut short; if it is whole, end it with a newline"

@@ -17,7 +17,7 @@ from ablate.report.importers.core.scan import seems_cut
 from ablate.report.results import grouped
 from ablate.spec.errors import UserError
 from ablate.spec.reader import read_json, read_text, read_yaml
-from ablate.spec.reader.numbers import Ambiguous, number
+from ablate.spec.reader.cells import Ambiguous, number
 
 SCORES, CONFIG, PREDICTIONS = FILES = ("metric_score.txt", "config.yaml", "intermediate_data.json")
 

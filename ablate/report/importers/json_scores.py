@@ -11,7 +11,7 @@ from ablate.report.units import listed
 from ablate.report.vocabulary import bookkeeping, direction_of, split_of, words
 from ablate.spec.errors import UserError
 from ablate.spec.reader import read_json
-from ablate.spec.reader.numbers import number
+from ablate.spec.reader.cells import number
 
 FALLBACK = True
 _LIGHTEVAL_TASK = re.compile(r"(?:[^|]+\|)?(?P<name>[^|]+)\|(?P<shots>\d+)")  # suite|task|few-shot examples

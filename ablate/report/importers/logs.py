@@ -19,8 +19,7 @@ from ablate.report.importers.core.names import (
 from ablate.report.vocabulary import may_be_unwanted
 from ablate.spec.errors import UserError
 from ablate.spec.reader import read_json, read_text
-from ablate.spec.reader.cells import plain_name
-from ablate.spec.reader.numbers import Ambiguous, is_non_finite, number, whole
+from ablate.spec.reader.cells import Ambiguous, is_non_finite, number, plain_name, whole
 
 # The trainer's own count comes first: W&B's `_step` counts its calls.
 STEP_COLUMNS = ("train/global_step", "training/global_step", "global_step", "step", "_step")

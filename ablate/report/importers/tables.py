@@ -23,8 +23,7 @@ from ablate.report.results import grouped
 from ablate.report.vocabulary import direction_of, is_training_score, split_of, words
 from ablate.spec.errors import UserError
 from ablate.spec.reader import ROW_SUFFIXES, read_rows
-from ablate.spec.reader.cells import plain_name
-from ablate.spec.reader.numbers import Ambiguous, is_non_finite, number, whole
+from ablate.spec.reader.cells import Ambiguous, is_non_finite, number, plain_name, whole
 
 Row = dict[str, Any]
 Rows = Iterable[tuple[str, Row]]  # each with its file and line

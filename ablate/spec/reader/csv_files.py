@@ -8,11 +8,9 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 
-from ablate.spec import limits
 from ablate.spec.errors import UserError
-from ablate.spec.reader.cells import plain_name, plain_text
-from ablate.spec.reader.reading import Reading
-from ablate.spec.reader.text import read_lines, too_long
+from ablate.spec.reader.cells import Reading, plain_name, plain_text
+from ablate.spec.reader.text import MAX_ROW_CHARACTERS, read_lines, too_long
 
 _DELIMITERS = ",;\t"
 _SAMPLE_LINES = 50  # among which the header is looked for
@@ -157,7 +155,7 @@ def _records(path: Path, lines: Iterable[str], layout: _Layout) -> Iterator[tupl
     def bounded() -> Iterator[str]:
         nonlocal size
         for line in lines:
-            if (size := size + len(line)) > limits.MAX_ROW_CHARACTERS:
+            if (size := size + len(line)) > MAX_ROW_CHARACTERS:
                 raise too_long(path, begins)
             written.append(line)
             yield line

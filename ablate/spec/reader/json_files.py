@@ -7,10 +7,10 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from ablate.spec import limits
 from ablate.spec.errors import UserError
 from ablate.spec.reader.text import read_text
 
+MAX_DEPTH = 32  # lists and mappings within each other
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 # What people write where JSON does not allow it, by the text at the fault.
 _CAUSES = {
@@ -52,7 +52,7 @@ def tidied(value: Any, place: str, depth: int = 0) -> Any:
         return value if value.isascii() else _HALF_CHARACTER.sub("\ufffd", value)
     if not isinstance(value, dict | list):
         return value
-    if depth >= limits.MAX_DEPTH:
+    if depth >= MAX_DEPTH:
         raise too_deep(place)
     if isinstance(value, list):
         return [tidied(item, place, depth + 1) for item in value]
@@ -71,7 +71,7 @@ def composed(value: Any) -> Any:
 
 
 def too_deep(place: str) -> UserError:
-    return UserError(f"{place}: nested too deeply; the limit is {limits.MAX_DEPTH} levels")
+    return UserError(f"{place}: nested too deeply; the limit is {MAX_DEPTH} levels")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -15,9 +15,10 @@ from itertools import islice
 from pathlib import Path
 from typing import TextIO
 
-from ablate.spec import limits
 from ablate.spec.errors import UserError
 
+MAX_ROW_CHARACTERS = 64_000_000  # a line of JSONL, a record of CSV, a stored trace
+MAX_JSON_CHARACTERS = 1_000_000_000  # a file that must be parsed whole
 _OTHER_KINDS = {
     b"PK\x03\x04": "a workbook or a zip archive; save it as CSV UTF-8, or unpack it",
     b"\xd0\xcf\x11\xe0": "a workbook; save it as CSV UTF-8",
@@ -33,15 +34,14 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 def read_lines(path: Path) -> Iterator[str]:
     """Yield the file's lines, with every kind of line end turned into `\\n`."""
     with _opened(path) as text:
-        longest = limits.MAX_ROW_CHARACTERS
-        for number, line in enumerate(iter(lambda: text.readline(longest + 1), ""), 1):
-            if len(line) > longest:
+        for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+            if len(line) > MAX_ROW_CHARACTERS:
                 raise too_long(path, number)
             yield _checked(line, path, number)
 
 
 def read_text(path: Path, most: int | None = None) -> str:
-    most = most or limits.MAX_JSON_CHARACTERS
+    most = most or MAX_JSON_CHARACTERS
     with _opened(path) as file:  # asking for `most` at once would reserve as much memory
         text = "".join(islice(iter(lambda: file.read(_CHUNK), ""), most // _CHUNK + 1))
     if len(text) > most:
@@ -57,7 +57,7 @@ def first_character(path: Path) -> str:
 
 def too_long(path: Path, line: int) -> UserError:
     return UserError(
-        f"{path}:{line}: the row has over {limits.MAX_ROW_CHARACTERS:,} characters, the limit; "
+        f"{path}:{line}: the row has over {MAX_ROW_CHARACTERS:,} characters, the limit; "
         "check its line ends and quotes"
     )
 

@@ -11,14 +11,15 @@ from typing import Any
 
 import yaml
 
-from ablate.spec import limits
 from ablate.spec.errors import UserError
-from ablate.spec.reader.json_files import too_deep
+from ablate.spec.reader.json_files import MAX_DEPTH, too_deep
 from ablate.spec.reader.text import read_text
 
 Keys = tuple[str, ...]
 Expects = Callable[[Keys], type | None]  # `bool` or `str`, where the setting under these keys is one
 
+MAX_YAML_CHARACTERS = 4_000_000
+MAX_YAML_VALUES = 200_000  # with each alias counted as all that it stands for
 _WORDS = {"yes": True, "on": True, "no": False, "off": False}
 _CONSTANTS = {"true": True, "false": False, "null": None, "~": None, "": None}
 _DIGITS = r"[0-9]+(?:_[0-9]+)*"
@@ -47,7 +48,7 @@ def read_yaml(path: Path, expects: Expects = lambda _: None, foreign: bool = Fal
 
 
 def read_yaml_text(path: Path) -> str:
-    return read_text(path, limits.MAX_YAML_CHARACTERS)
+    return read_text(path, MAX_YAML_CHARACTERS)
 
 
 def parse_yaml(text: str, path: Path, expects: Expects, foreign: bool = False) -> Any:
@@ -148,10 +149,10 @@ class _Builder:
     def _count_in(self, event: Any, depth: int, aliased: Any = None) -> None:
         """Count one value against the limits, and for an alias all that it stands for."""
         self._count += 1
-        if depth > limits.MAX_DEPTH:
+        if depth > MAX_DEPTH:
             raise too_deep(f"{self._path}:{event.start_mark.line + 1}")
-        if self._count > limits.MAX_YAML_VALUES:
-            most = f"{limits.MAX_YAML_VALUES:,}"
+        if self._count > MAX_YAML_VALUES:
+            most = f"{MAX_YAML_VALUES:,}"
             raise self._fault(event, f"over {most} values with its aliases written out, the limit; use fewer")
         if isinstance(aliased, list | dict):
             for item in aliased.values() if isinstance(aliased, dict) else aliased:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ablate.spec.errors import UserError, one_line, suggest
-from ablate.store.weights import load_whole
+from ablate.store.models import load_whole
 from ablate.tasks.episode import Prompt
 
 

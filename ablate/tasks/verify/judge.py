@@ -13,8 +13,8 @@ from pydantic import BaseModel, Field
 from ablate.spec.address import command_variable, service_name
 from ablate.spec.errors import UserError
 from ablate.spec.ids import digest
+from ablate.store.inputs import describe_command, identity_of
 from ablate.store.root import Store
-from ablate.store.services import describe_command, identity_of
 from ablate.tasks.verify.config import JudgeConfig
 
 INSTRUCTIONS = (

@@ -19,8 +19,8 @@ from ablate.rollout.adapters import add_tensors, load_adapter_whole
 from ablate.rollout.runtime import Machine
 from ablate.spec.errors import UserError, one_line
 from ablate.store.files import remove, sync
+from ablate.store.models import load_whole
 from ablate.store.runs import Checkpoint, RunFolder
-from ablate.store.weights import load_whole
 from ablate.trainers.base import Interrupted
 from ablate.trainers.trl.compat import keep_generation_config, labelled_positions_only, redirect_checkpoints
 from ablate.trainers.trl.reference import load_reference, save_reference

@@ -13,7 +13,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from ablate.spec.errors import UserError, one_line, suggest
-from ablate.spec.libraries import require_extra
+from ablate.spec.version import require_extra
 
 Fields = Mapping[str, Any]
 

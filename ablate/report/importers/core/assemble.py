@@ -17,11 +17,10 @@ from ablate.report.importers.core.scan import scan
 from ablate.report.results import grouped
 from ablate.report.units import counted, listed
 from ablate.report.warnings import Warnings
-from ablate.spec import limits
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.ids import digest
-from ablate.spec.plan import Arm, Block, Cell, Notice, Plan, Run, run_path
-from ablate.spec.reader.numbers import Ambiguous
+from ablate.spec.plan import MAX_CELLS, MAX_RUNS, Arm, Block, Cell, Notice, Plan, Run, run_path
+from ablate.spec.reader.cells import Ambiguous
 from ablate.spec.version import __version__
 from ablate.store.cells import CellFolder, CellSummary, QuestionScores
 from ablate.store.files import write_text
@@ -97,7 +96,7 @@ def _require_room(found: Found, source: Path) -> None:
     datasets = {dataset for run in found.runs.values() for _, dataset, _ in run.cells}
     checkpoints = sum(len({(step, repeat) for step, _, repeat in run.cells}) for run in found.runs.values())
     runs, cells = len(found.runs), checkpoints * len(datasets)
-    for noun, size, most in ("runs", runs, limits.MAX_RUNS), ("cells", cells, limits.MAX_CELLS):
+    for noun, size, most in ("runs", runs, MAX_RUNS), ("cells", cells, MAX_CELLS):
         if size > most:
             raise UserError(
                 f"{source} makes {size:,} {noun}, and a study holds at most {most:,}; "

@@ -7,8 +7,7 @@ from typing import Any
 from ablate.report.importers import Place
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.plan import State
-from ablate.spec.reader.cells import plain_name
-from ablate.spec.reader.numbers import Ambiguous
+from ablate.spec.reader.cells import Ambiguous, plain_name
 
 TRAINER_STATE = "trainer_state.json"
 TABLES = (".csv", ".tsv")
