@@ -53,9 +53,8 @@ def estimate(study: Study, launcher: LauncherConfig, arms: Mapping[tuple[str, st
     jobs = [job for job in graph_of(study).values() if job.stage != "warm_start"]
     costs = {job.key: _cost(job, arms[job.run.block, job.run.arm], launcher) for job in jobs}
     training = [job for job in jobs if job.stage == "train"]
-    slots = backend_for(launcher).jobs_at_once(
-        launcher, [arm.member.config for arm in arms.values()], len(training)
-    )
+    configs = [arm.member.config for arm in arms.values()]
+    slots = backend_for(launcher).jobs_at_once(launcher, configs, len(training))
     imports = max(arm.pace.imports for arm in arms.values())
 
     def seconds(todo: list[Job]) -> float:
@@ -106,7 +105,6 @@ def _training(arm: Timed, launcher: LauncherConfig) -> tuple[float, int]:
 def _evaluation(job: Job, arm: Timed) -> tuple[float, int]:
     rows, samples = arm.member.frozen.facts.eval_rows, arm.member.config.eval.samples
     questions = sum(cell.limit or rows.get(cell.dataset, 0) for _, cell in job.cells)
-    seconds = EVALUATION_START * arm.pace.imports + questions * (
-        arm.pace.question + samples * arm.scoring_seconds
-    )
+    per_question = arm.pace.question + samples * arm.scoring_seconds
+    seconds = EVALUATION_START * arm.pace.imports + questions * per_question
     return seconds, questions * samples * (arm.pace.trace_bytes + SCORE_BYTES)

@@ -118,14 +118,13 @@ def _dead(arms: Sequence[Sampled]) -> Iterator[Finding]:
         else:
             value = "never applies" if only is None else f"is always {only:g}"
         fact = f"{AT_START} {name} {value}, so it varies in no group, and its weight does nothing{flaw.under}"
-        if phase.only_punishes_shortcuts(name):
+        is_guard = phase.only_punishes_shortcuts(name)
+        alone = sum(map(bool, phase.config.reward.weights.values())) == 1
+        last = "add a component that varies" if alone else f"set reward.weights.{name}=0"
+        fix = f"mend it, help the policy to earn it, or {last}"
+        if is_guard:
             fix = "it does punish shortcuts, so keep it as a guard"
-            yield flaw.finding("dead_component", f"{fact}; {fix}", "info")
-        else:
-            alone = sum(map(bool, phase.config.reward.weights.values())) == 1
-            last = "add a component that varies" if alone else f"set reward.weights.{name}=0"
-            fix = f"mend it, help the policy to earn it, or {last}"
-            yield flaw.finding("dead_component", f"{fact}; {fix}")
+        yield flaw.finding("dead_component", f"{fact}; {fix}", "info" if is_guard else "warning")
 
 
 def _amplified(arms: Sequence[Sampled]) -> Iterator[Finding]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Protocol
 
 from ablate.check.needs import Need
-from ablate.check.records import Pace, Sample, read
+from ablate.check.records import Pace, Sample
 from ablate.dependencies import journal
 from ablate.dependencies.planned import runs_users_code
 from ablate.dependencies.present import Present
@@ -22,7 +22,7 @@ from ablate.scheduling.graph import graph_of
 from ablate.scheduling.scheduler import Scheduler, shown_state
 from ablate.spec.errors import UserError
 from ablate.spec.launcher import LauncherConfig
-from ablate.store.files import remove, try_json, write_json
+from ablate.store.files import intact_model, remove, try_json, write_json
 from ablate.store.jobs import CheckFolder
 from ablate.store.logs import MaskedLog
 from ablate.store.study import Study
@@ -92,9 +92,9 @@ def _stored(study: Study, needs: Sequence[Need]) -> Gathered:
     found = Gathered()
     for need in needs:
         folder = study.store.check(need.samples)
-        if sample := found.sample(need) or read(Sample, folder.scored(need.scores)):
+        if sample := found.sample(need) or intact_model(Sample, folder.scored(need.scores)):
             found.samples[need.samples, need.scores] = sample
-        if need.pace and (pace := read(Pace, folder.pace(need.pace))):
+        if need.pace and (pace := intact_model(Pace, folder.pace(need.pace))):
             found.paces[need.samples, need.pace] = pace
     return found
 
@@ -103,7 +103,7 @@ def _make_start_policies(study: Study, launcher: LauncherConfig, starts: set[str
     """Run the warm starts as a launch does, under the same ids, so that the sweep finds them done."""
     first = {run.start: run for run in reversed(study.plan.runs) if run.start in starts}
     runs = [run.model_copy(update={"steps": 0, "cells": [], "start_cells": []}) for run in first.values()]
-    only_starts = study.with_runs(runs)
+    only_starts = Study(study.path, study.plan.model_copy(update={"runs": runs}))
     jobs = [job for job in graph_of(only_starts).values() if not job.done()]
     if not jobs:
         return
@@ -111,9 +111,8 @@ def _make_start_policies(study: Study, launcher: LauncherConfig, starts: set[str
 
     # A warm start is one process, and it runs here, where its model is then sampled.
     one_process = {"processes": None, "nodes": 1, "accelerate": None, "kind": "local"}
-    here = launcher.model_copy(
-        update=one_process | {"gpus_per_run": 0 if launcher.gpus_per_run == 0 else None}
-    )
+    gpus = {"gpus_per_run": 0 if launcher.gpus_per_run == 0 else None}
+    here = launcher.model_copy(update=one_process | gpus)
     backend = backend_for(here)
     backend.check_machine(only_starts, here)
     for job in jobs:

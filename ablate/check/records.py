@@ -2,14 +2,12 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from statistics import fmean
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from ablate.rewards.weights import Scores
 from ablate.spec.ids import digest
-from ablate.spec.schema import ModelT
 from ablate.tasks.episode import Episode
 
 Chosen = tuple[Episode, list[int]]  # with the tokens that `advantages` takes
@@ -82,11 +80,3 @@ class Pace(BaseModel):
     weight_bytes: int  # those that are trained
     tokenizer_bytes: int
     trace_bytes: int
-
-
-def read(schema: type[ModelT], path: Path) -> ModelT | None:
-    """Return a stored record, or None if it is missing or damaged, and so has to be made."""
-    try:
-        return schema.model_validate_json(path.read_bytes())
-    except (OSError, ValidationError):
-        return None

@@ -11,6 +11,7 @@ import numpy as np
 from ablate.check.measures import Sampled
 from ablate.check.prediction import Table
 from ablate.planning.lint import equivalence
+from ablate.report.results import grouped
 from ablate.report.units import listed
 from ablate.rewards.weights import phases
 from ablate.spec.plan import Finding
@@ -27,9 +28,8 @@ class Similarity:
 
 def similarity(arms: Sequence[Sampled]) -> Similarity:
     """Return the cosine between the advantages of each two arms that play the same episodes."""
-    cosines, places = np.full((len(arms), len(arms)), np.nan), defaultdict(list)
-    for place, arm in enumerate(arms):
-        places[arm.sample.fingerprint].append(place)
+    cosines = np.full((len(arms), len(arms)), np.nan)
+    places = grouped((arm.sample.fingerprint, place) for place, arm in enumerate(arms))
     for members in places.values():
         cosines[np.ix_(members, members)] = _cosines([arms[place] for place in members])
     return Similarity(arms, cosines)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from ablate.check import RARELY
 from ablate.check.needs import Need
-from ablate.check.records import Pace, Rollouts, Sample, read
+from ablate.check.records import Pace, Rollouts, Sample
 from ablate.check.scoring import score
 from ablate.dependencies import watcher
 from ablate.dependencies.planned import watch
@@ -25,7 +25,7 @@ from ablate.spec.config import Config
 from ablate.spec.errors import ComponentError, UserError, one_line
 from ablate.spec.launcher import LauncherConfig
 from ablate.spec.reader import read_json
-from ablate.store.files import write_json, write_text
+from ablate.store.files import intact_model, write_json, write_text
 from ablate.store.inputs import Inputs
 from ablate.store.logs import flush_output, mask_output
 from ablate.store.root import Store
@@ -51,17 +51,17 @@ class Worker:
             for key in dict.fromkeys(need.samples for need in needs):
                 self._score_all(list({need.scores: need for need in needs if need.samples == key}.values()))
             for need in needs:
-                if need.pace and not read(Pace, self._store.check(need.samples).pace(need.pace)):
+                if need.pace and not intact_model(Pace, self._store.check(need.samples).pace(need.pace)):
                     self._time(need, need.pace)
 
     def _score_all(self, needs: Sequence[Need]) -> None:
         folder = self._store.check(needs[0].samples)
-        if all(read(Sample, folder.scored(need.scores)) for need in needs):
+        if all(intact_model(Sample, folder.scored(need.scores)) for need in needs):
             return
         build_task(self._config(needs[0]).task)  # episodes may hold instances of the user's classes
         rollouts = folder.episodes() or self._sample(needs[0])
         for need in needs:
-            if not read(Sample, folder.scored(need.scores)):
+            if not intact_model(Sample, folder.scored(need.scores)):
                 config = self._config(need)
                 verdicts = StoredVerdicts(self._store, need.setup.verdicts)
                 scorer = Scorer(build_task(config.task), verdicts, config.reward)

@@ -15,7 +15,7 @@ from ablate.check.estimate import Estimate
 from ablate.check.findings import LITTLE_SIGNAL, number, percent, steps_of
 from ablate.check.measures import MANY, Earnings, Phase, Sampled
 from ablate.check.similarity import NEAR_DUPLICATE, Similarity, rounded_down
-from ablate.cli.console import duration, print_within
+from ablate.cli.console import duration, escaped, print_within
 from ablate.launch.backends.base import backend_for
 from ablate.report.render.grid import printable
 from ablate.report.units import ABSENT, counted, listed
@@ -47,11 +47,11 @@ def show(console: Console, checkup: Checkup, every_phase: bool = False) -> None:
     width = min(console.width, WIDTH)
     plan = checkup.planned.study.plan
     parts: list[RenderableType] = [
-        _text(f"{plan.name}: {counted(len(plan.arms), 'arm')} × {counted(len(plan.seeds), 'seed')}", "bold")
+        escaped(f"{plan.name}: {counted(len(plan.arms), 'arm')} × {counted(len(plan.seeds), 'seed')}", "bold")
     ]
     for label, block in checkup.blocks.items():
-        parts += ["", _text(label, "bold")] if label else []
-        parts += [_text(_caption(block.arms, every_phase), "dim"), *_tables(block, every_phase, width)]
+        parts += ["", escaped(label, "bold")] if label else []
+        parts += [escaped(_caption(block.arms, every_phase), "dim"), *_tables(block, every_phase, width)]
     parts += ["", _findings(checkup)] if checkup.findings else []
     parts += ["", _verdict(checkup)]
     print_within(console, parts, width)
@@ -85,7 +85,7 @@ def _tables(block: Similarity, every_phase: bool, width: int) -> Iterator[Text]:
     matrix = list(_matrix(block, [place for place, _ in rows]))
     names = []
     for place, phase in rows:
-        name = _text(_shortened(arms[place].member.variant.name))
+        name = escaped(_shortened(arms[place].member.variant.name))
         steps = f" {steps_of(phase)}" if every_phase and len(arms[place].phases) > 1 else ""
         row_number = f"{place + 1:<{len(str(len(arms)))}} " if matrix else ""
         names.append(Text.assemble((row_number, "dim"), name, (steps, "dim")))
@@ -101,7 +101,7 @@ def _tables(block: Similarity, every_phase: bool, width: int) -> Iterator[Text]:
         yield Text()
         yield from _lines(names, packed)
     if len(block.arms) > MOST_ARMS:
-        yield _text(f"and {len(block.arms) - MOST_ARMS} more arms, which --json has", "dim")
+        yield escaped(f"and {len(block.arms) - MOST_ARMS} more arms, which --json has", "dim")
 
 
 def _signal(phases: Sequence[Phase]) -> Iterator[_Column]:
@@ -115,7 +115,7 @@ def _shares(phases: Sequence[Phase], idle: set[str]) -> Iterator[_Column]:
     for name in dict.fromkeys(known):
         if name not in idle and any(name in phase.shares for phase in phases):
             cells = [
-                _text("dead", FLAW)
+                escaped("dead", FLAW)
                 if name in p.flat
                 else _share(p.shares.get(name), p.amplified.get(name, 0) > MANY)
                 for p in phases
@@ -129,9 +129,9 @@ def _matrix(block: Similarity, places: Sequence[int]) -> Iterator[_Column]:
     def cell(row: int, column: int) -> Text:
         cosine = block.cosines[row, column]
         if column >= row or math.isnan(cosine):
-            return _text(ABSENT if column < row else "", "dim")
+            return escaped(ABSENT if column < row else "", "dim")
         text = f"{rounded_down(cosine):z.3f}".replace("-", "−").replace("0.", ".").replace("1.000", "1")
-        return _text(text, FLAW if cosine >= NEAR_DUPLICATE else "")
+        return escaped(text, FLAW if cosine >= NEAR_DUPLICATE else "")
 
     for column in range(len(block.arms) - 1 if len(block.arms) <= MOST_IN_MATRIX else 0):
         if not all(map(math.isnan, block.cosines[column + 1 :, column])):
@@ -157,18 +157,17 @@ def _shortcuts(phases: Sequence[Phase]) -> Iterator[_Column]:
 
 
 def _share(share: float | None, flawed: bool) -> Text:
-    return _text(ABSENT, "dim") if share is None else _text(percent(share), FLAW if flawed else "")
+    return escaped(ABSENT, "dim") if share is None else escaped(percent(share), FLAW if flawed else "")
 
 
 def _reward(reward: float | None) -> Text:
-    return _text(ABSENT, "dim") if reward is None else _text(number(reward))
+    return escaped(ABSENT, "dim") if reward is None else escaped(number(reward))
 
 
 def _width(section: Sequence[_Column]) -> int:
     """Return a section's width, with the gap before it."""
-    return 3 + max(
-        len(section[0].title), sum(column.width + column.gap for column in section) - section[0].gap
-    )
+    columns = sum(column.width + column.gap for column in section) - section[0].gap
+    return 3 + max(len(section[0].title), columns)
 
 
 def _split(section: Sequence[_Column], room: int) -> Iterator[list[_Column]]:
@@ -201,15 +200,12 @@ def _lines(names: Sequence[Text], sections: Sequence[Sequence[_Column]]) -> Iter
         rule = f" {'─' * width}"[: width - len(section[0].title)].rstrip()
         parts = [Text.assemble((printable(section[0].title), "bold"), (rule, "dim"))]
         columns = [
-            [*(_text(line, "dim") for line in ([""] * depth + column.header_lines)[-depth:]), *column.cells]
+            [*(escaped(line, "dim") for line in ([""] * depth + column.header_lines)[-depth:]), *column.cells]
             for column in section
         ]
         for cells in zip(*columns, strict=True):
-            parts.append(
-                Text(" " * section[0].gap).join(
-                    _right(cell, c.width) for cell, c in zip(cells, section, strict=True)
-                )
-            )
+            aligned = (_right(cell, column.width) for cell, column in zip(cells, section, strict=True))
+            parts.append(Text(" " * section[0].gap).join(aligned))
         lines = [line + "   " + _right(part, width) for line, part in zip(lines, parts, strict=True)]
     yield from lines
 
@@ -228,20 +224,19 @@ def _findings(checkup: Checkup) -> Table:
         message = Text.assemble(
             fact + semicolon, (fix, "bold" if warns and fact else ""), style="" if warns else "dim"
         )
-        table.add_row(_text(f"{'!' if warns else '·'} {finding.code}", FLAW if warns else "dim"), message)
+        table.add_row(escaped(f"{'!' if warns else '·'} {finding.code}", FLAW if warns else "dim"), message)
     hidden = len(checkup.findings) - MOST_FINDINGS
     if hidden > 0:
-        table.add_row("", _text(f"and {hidden} more, which --json has", "dim"))
+        table.add_row("", escaped(f"and {hidden} more, which --json has", "dim"))
     return table
 
 
 def _verdict(checkup: Checkup) -> Text:
     warnings = checkup.warnings
-    verdict = (
-        _text(f"{counted(warnings, 'warning')}.", FLAW) if warnings else _text("No warnings.", "bold green")
-    )
+    summary = f"{counted(warnings, 'warning')}." if warnings else "No warnings."
     queued = backend_for(checkup.planned.launcher).has_queue
-    return Text.assemble(verdict, f" {_cost(checkup.estimate, queued)}" if checkup.estimate else "")
+    cost = f" {_cost(checkup.estimate, queued)}" if checkup.estimate else ""
+    return Text.assemble(escaped(summary, FLAW if warnings else "bold green"), cost)
 
 
 def _cost(estimate: Estimate, queued: bool) -> str:
@@ -258,17 +253,11 @@ def _cost(estimate: Estimate, queued: bool) -> str:
 
 
 def _rough(seconds: float) -> str:
-    return (
-        duration(float(f"{seconds:.2g}"))
-        if seconds < 600
-        else duration(round(seconds / 60) * 60).removesuffix(" 00s")
-    )
+    if seconds < 600:
+        return duration(float(f"{seconds:.2g}"))
+    return duration(round(seconds / 60) * 60).removesuffix(" 00s")
 
 
 def _shortened(name: str) -> str:
     name = name.replace("reward.weights.", "") if len(name) > LONGEST_NAME else name
     return name if len(name) <= LONGEST_NAME else f"…{name[1 - LONGEST_NAME :]}"
-
-
-def _text(text: str, style: str = "") -> Text:
-    return Text(printable(text), style)

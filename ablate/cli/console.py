@@ -8,6 +8,8 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from ablate.report.render.grid import printable
+
 STATE_STYLES = {"done": "green", "running": "cyan", "failed": "red", "diverged": "red", "cancelled": "yellow"}
 _CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -26,6 +28,10 @@ def listing(*columns: str) -> Table:
 
 def plain(text: object, style: str = "") -> Text:
     return Text(without_controls(text), style=style)
+
+
+def escaped(text: str, style: str = "") -> Text:
+    return Text(printable(text), style)
 
 
 def without_controls(text: object) -> str:

@@ -10,10 +10,10 @@ import sys
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from ablate.arguments import Parser, request_of
 from ablate.cli.commands import COMMANDS, command_module
-from ablate.cli.streams import discard_output, outlive_reader, restart_in_utf8
 from ablate.planning import folders
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.secrets import hidden
@@ -38,7 +38,7 @@ _FIXES = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     if "_ARGCOMPLETE" in os.environ:  # the Tab key was pressed
-        from ablate.cli.completers import complete
+        from ablate.cli.commands.completion import complete
 
         complete(parser_of)
     if argv is None:
@@ -51,7 +51,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a batch job's locale may have no ±
     try:
-        return _run_command(command, words) if command else _run_study(words)
+        if command:
+            return int(command_module(command).main(parser_of(command).parse(words)))
+        return _run_study(words)
     except UserError as error:
         return _refuse(str(error), BAD_INPUT)
     except KeyboardInterrupt:
@@ -87,10 +89,6 @@ def parser_of(command: str | None) -> Parser:
     parser.add_reuse_flags()
     parser.add_argument("--version", action="version", version=f"ablate {__version__}")
     return parser
-
-
-def _run_command(command: str, words: list[str]) -> int:
-    return int(command_module(command).main(parser_of(command).parse(words)))
 
 
 def _run_study(words: list[str]) -> int:
@@ -129,3 +127,37 @@ def _refuse(message: str, status: int) -> int:
 def _without_scratch(path: object) -> str:
     """Return the name of the file that a scratch file was to become."""
     return re.sub(r"(^|/)\.([^/]+)\.[0-9a-f]{8}\.tmp(?=/|$)", r"\1\2", str(path))
+
+
+class _Output(io.FileIO):
+    """Output whose reader may leave, as `head` does."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            discard_output(self.fileno())
+            return len(data)
+
+
+def outlive_reader() -> None:
+    """Let the work go on when nobody reads its output any more."""
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name)
+        if stream is not None and stream is getattr(sys, f"__{name}__"):
+            stream.flush()
+            buffer = io.BufferedWriter(_Output(stream.fileno(), "w", closefd=False))
+            setattr(sys, name, io.TextIOWrapper(buffer, stream.encoding, stream.errors, line_buffering=True))
+
+
+def discard_output(descriptor: int) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+
+def restart_in_utf8() -> None:
+    """Start this command again in Python's UTF-8 mode if the locale is ASCII. Jobs inherit the mode.
+
+    Names of arms become names of folders, and only at its start can Python change how it encodes those.
+    """
+    if sys.getfilesystemencoding() == "ascii" and os.environ.get("PYTHONUTF8") != "1":
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"PYTHONUTF8": "1"})

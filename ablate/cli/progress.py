@@ -1,11 +1,9 @@
 """Live progress: a table on a terminal, and plain lines anywhere else."""
 
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from types import TracebackType
 from typing import Self
 
 from rich.console import Console, Group
@@ -54,10 +52,8 @@ class ProgressDisplay:
             self._live.start()
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
-    ) -> None:
-        if error is None:
+    def __exit__(self, raised: type[BaseException] | None, *_: object) -> None:
+        if raised is None:
             self._refresh()
         if self._live:
             self._live.stop()
@@ -105,16 +101,14 @@ class ProgressDisplay:
         for job, state in self._states.items():
             if state == "running":
                 progress = job.folder.progress()
-                bar = ProgressBar(
-                    progress.total if progress else 1, progress.done if progress else 0, width=24
-                )
+                done, total = (progress.done, progress.total) if progress else (0, 1)
+                bar = ProgressBar(total, done, width=24)
                 table.add_row(plain(job.label), bar, plain(describe(job.unit, progress)))
-        runs = Counter(state for job, state in self._states.items() if job.stage == "train")
-        evaluations = Counter(state for job, state in self._states.items() if job.stage == "evaluate")
-        counts = (
-            f"runs {runs['done']}/{runs.total()}  evaluations {evaluations['done']}/{evaluations.total()}"
-        )
-        return Group(table, plain(counts, "dim"))
+        counts = []
+        for name, stage in (("runs", "train"), ("evaluations", "evaluate")):
+            states = [state for job, state in self._states.items() if job.stage == stage]
+            counts.append(f"{name} {states.count('done')}/{len(states)}")
+        return Group(table, plain("  ".join(counts), "dim"))
 
 
 @dataclass
@@ -130,10 +124,10 @@ class CheckDisplay:
     @contextmanager
     def sampling(self, folders: list[CheckFolder]) -> Iterator[Callable[[], None]]:
         def state() -> str:
-            playing = (p for folder in folders if (p := folder.progress()) and p.done < p.total)
-            return next(
-                (f"sampling  {describe('group', p)}" for p in playing), "sampling, scoring and timing"
-            )
+            for progress in (folder.progress() for folder in folders):
+                if progress and progress.done < progress.total:
+                    return f"sampling  {describe('group', progress)}"
+            return "sampling, scoring and timing"
 
         told = time.monotonic()
 

@@ -7,7 +7,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from ablate.cli.console import print_within
+from ablate.cli.console import escaped, print_within
 from ablate.report.build import Report
 from ablate.report.render.grid import Entry, Grid, folded, printable
 from ablate.report.render.layout import caption, comparison_grids, main_grid
@@ -24,16 +24,16 @@ def show(console: Console, report: Report) -> None:
     width = min(console.width, WIDTH) if console.is_terminal else WIDTH
     for table in report.tables:
         title = ", ".join(filter(None, [report.title, table.block.label]))
-        parts: list[RenderableType] = ["", _text(title, "bold"), _text(caption(table), "dim")]
+        parts: list[RenderableType] = ["", escaped(title, "bold"), escaped(caption(table), "dim")]
         for grid in _whole_if_possible(main_grid(table), width):
             parts += ["", _table(grid, width)]
         for grid in comparison_grids(table, every_benchmark=False):
             for index, part in enumerate(_whole_if_possible(grid, width)):
-                parts += ["", *([] if index else [_text(grid.title, "bold")]), _table(part, width)]
+                parts += ["", *([] if index else [escaped(grid.title, "bold")]), _table(part, width)]
         warnings = [f"{notice.message} ({notice.code})" for notice in report.warnings(table)]
         if warnings:
-            parts += ["", _text("Warnings", "bold yellow"), _list(warnings)]
-        print_within(console, [*parts, "", _text("Findings", "bold"), _list(table.findings)], width)
+            parts += ["", escaped("Warnings", "bold yellow"), _list(warnings)]
+        print_within(console, [*parts, "", escaped("Findings", "bold"), _list(table.findings)], width)
 
 
 def _list(sentences: Iterable[str]) -> Table:
@@ -41,7 +41,7 @@ def _list(sentences: Iterable[str]) -> Table:
     items.add_column(min_width=1)
     items.add_column(overflow="fold")
     for sentence in sentences:
-        items.add_row("-", _text(sentence))
+        items.add_row("-", escaped(sentence))
     return items
 
 
@@ -73,7 +73,7 @@ def _table(grid: Grid, width: int) -> Table:
         limits = [max(width - sum(w + GAP for w in others), NARROWEST_NAME), *others]
     for name, side, limit in zip(grid.header, grid.align, limits, strict=True):
         table.add_column(
-            _text(name), justify="right" if side == "r" else "left", overflow="fold", max_width=limit
+            escaped(name), justify="right" if side == "r" else "left", overflow="fold", max_width=limit
         )
     for row in grid.rows:
         table.add_row(*map(_entry, row, limits))
@@ -87,7 +87,3 @@ def _entry(entry: Entry, limit: int | None) -> Text:
     if note:
         cell.append(f"\n{note}" if limit else f" ({note})", "dim")
     return cell
-
-
-def _text(text: str, style: str = "") -> Text:
-    return Text(printable(text), style)

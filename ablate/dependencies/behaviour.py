@@ -21,6 +21,7 @@ _REFLECTION = frozenset({"globals", "getmembers", "run_path", "Fire", "__dict__"
 _READS_DOCSTRINGS = frozenset(
     {"__doc__", "getdoc", "pydoc", "get_json_schema", "apply_chat_template", "tools"}
 )
+_IS_MAIN = "__name__ == '__main__'"
 _READS_SOURCE = frozenset({"getsource", "getsourcelines"})
 _MUTATORS = frozenset({"append", "extend", "insert", "pop", "popleft", "remove", "clear", "sort", "reverse"})
 _MUTATORS |= {"add", "discard", "update", "setdefault", "seed", "manual_seed", "register"}
@@ -115,8 +116,8 @@ def _parsed(sources: Iterable[tuple[str, bytes]], use: Use) -> tuple[list[_State
             broken[file] = digest(source.hex())
             continue
         for node in body:
-            if _is_main_guard(node) and file not in use.scripts:
-                statements += [_Statement(file, other) for other in node.orelse]  # type: ignore[attr-defined]
+            if isinstance(node, ast.If) and ast.unparse(node.test) == _IS_MAIN and file not in use.scripts:
+                statements += [_Statement(file, other) for other in node.orelse]
             else:
                 statements += [_Statement(file, part, _bound(part)) for part in _one_name_each(node)]
     return statements, broken
@@ -188,7 +189,7 @@ def _unnamed_files(statements: list[_Statement], use: Use) -> set[str]:
 
 
 def _is_state(statement: _Statement, names: _Definitions) -> bool:
-    """Whether it makes an object that changes with use: an empty container, a generator or a running mean."""
+    """Return whether it makes what changes with use: an empty container, a generator or a running mean."""
     if not isinstance(statement.node, ast.Assign | ast.AnnAssign) or statement.node.value is None:
         return False
     value = statement.node.value
@@ -201,9 +202,8 @@ def _is_state(statement: _Statement, names: _Definitions) -> bool:
         return True
     parts = [node for other in names.reached([statement]) for node in ast.walk(other.node)]
     methods = (node for node in parts if isinstance(node, _Function) and not node.name.endswith("init__"))
-    return any(isinstance(node, ast.Nonlocal) for node in parts) or any(
-        "self" in _mutated(m) for m in methods
-    )
+    changes_itself = any("self" in _mutated(method) for method in methods)
+    return changes_itself or any(isinstance(node, ast.Nonlocal) for node in parts)
 
 
 def _imports_a_library(node: ast.stmt, own_modules: Collection[str]) -> bool:
@@ -211,7 +211,7 @@ def _imports_a_library(node: ast.stmt, own_modules: Collection[str]) -> bool:
 
 
 def _is_inert(node: ast.stmt, own_modules: Collection[str]) -> bool:
-    """Whether a definition that nothing names can have no effect."""
+    """Return whether a definition that nothing names can have no effect."""
     if isinstance(node, _Function):
         return not node.decorator_list and not node.name.startswith(("test", "__"))  # found by their names
     if isinstance(node, _Import):
@@ -274,7 +274,7 @@ def _mutated(statement: ast.stmt) -> Iterator[str]:
 
 
 def _reflects(statement: _Statement) -> bool:
-    """Whether it may use a top-level name that it does not spell out."""
+    """Return whether it may use a top-level name that it does not spell out."""
     if statement.words & _REFLECTION or {"sys", "modules"} <= statement.words:
         return True
     for node in ast.walk(statement.node):
@@ -288,10 +288,6 @@ def _reflects(statement: _Statement) -> bool:
             if function == "getattr" and not (on_self or isinstance(arguments[:2][-1], ast.Constant)):
                 return True
     return False
-
-
-def _is_main_guard(node: ast.stmt) -> bool:
-    return isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'"
 
 
 def _import_names(node: _Import) -> list[str]:
@@ -314,9 +310,8 @@ class _ShownDocstrings:
         self.of_module = any(statement.words & {"__doc__"} for statement in statements)
         self._everywhere = self._are_read and any("getattr" in s.words or _reflects(s) for s in statements)
         called = {id(node.func) for node in nodes if isinstance(node, ast.Call)}
-        uses = (
-            node for node in nodes if isinstance(node, ast.Name | ast.Attribute) and id(node) not in called
-        )
+        named = (node for node in nodes if isinstance(node, ast.Name | ast.Attribute))
+        uses = (node for node in named if id(node) not in called)
         self._handed_on = {node.id if isinstance(node, ast.Name) else node.attr for node in uses}
         self._from_libraries = {
             alias.asname or alias.name.partition(".")[0]

@@ -40,11 +40,11 @@ class Callers:
         self._kinds: dict[str, str] = {}
 
     def is_users(self, path: str, module: str = "") -> bool:
-        """Whether a source file is the user's own, and no part of Python, ablate or an installed library."""
+        """Return whether a source file is the user's own, and no part of Python, ablate or a library."""
         return self._kind(path, module) == USER
 
     def asking(self, frame: FrameType | None) -> str:
-        """Who is behind the call that `frame` is making."""
+        """Return who is behind the call that `frame` is making."""
         through_library = in_product = False
         called = ""
         while frame is not None:
@@ -92,6 +92,6 @@ class Callers:
 
 
 def is_installed(path: str) -> bool:
-    """Whether a file belongs to Python, ablate or an installed package."""
+    """Return whether a file belongs to Python, ablate or an installed package."""
     folders = (_STANDARD_FOLDER, _PRODUCT_FOLDER, _SCRIPTS_FOLDER)
     return path.startswith(folders) or any(part in path for part in _INSTALLED)

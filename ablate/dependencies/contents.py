@@ -20,7 +20,7 @@ _DOCUMENT = re.compile(r"(?i)(readme|licen[sc]e|notice|changelog)\b.*|.*\.(md|rs
 
 
 def stamp(path: str) -> tuple[int, int, int, int] | None:
-    """A value that changes whenever a regular file does; None for anything else.
+    """Return a value that changes whenever a regular file does; None for anything else.
 
     It holds the time of the last change to the inode, which, unlike the time of modification, nobody can set.
     """
@@ -34,7 +34,7 @@ def stamp(path: str) -> tuple[int, int, int, int] | None:
 
 
 def fingerprint(path: str, as_text: bool, memo: str) -> str | None:
-    """The fingerprint of a file, or None if it cannot be read. `memo` is a folder for those of large files.
+    """Return a file's fingerprint, or None if it cannot be read. The folder `memo` keeps large files'.
 
     `as_text` says that the file is read with Python's translation of line ends.
     """
@@ -45,21 +45,15 @@ def fingerprint(path: str, as_text: bool, memo: str) -> str | None:
     is_large = before[0] >= LARGE_BYTES
     try:
         if is_large and os.path.exists(kept):
-            with open(kept) as known:
-                return known.read()
+            return read(kept).decode()
         hashed = hashlib.sha256()
         for piece in _pieces(path, as_text):
             hashed.update(piece)
     except OSError:
         return None
-    if is_large and is_settled(before[2]):
+    if is_large and time.time() - before[2] / 1e9 > _CLOCK_TICK_SECONDS:
         write_once(kept, hashed.hexdigest()[:16].encode())
     return hashed.hexdigest()[:16]
-
-
-def is_settled(changed_ns: int) -> bool:
-    """Whether a file that last changed at this time is sure to get another stamp when it changes again."""
-    return time.time() - changed_ns / 1e9 > _CLOCK_TICK_SECONDS
 
 
 def _pieces(path: str, as_text: bool) -> Iterator[bytes]:
@@ -84,7 +78,7 @@ def is_dotenv(path: str) -> bool:
 
 
 def _is_setting(line: bytes) -> bool:
-    """Whether a line of a `.env` file holds anything but a comment or a key."""
+    """Return whether a line of a `.env` file holds anything but a comment or a key."""
     name, _, value = line.decode(errors="replace").removeprefix("export ").partition("=")
     return bool(line) and not line.startswith(b"#") and not _is_key(name.strip(), value.strip(" '\""))
 
@@ -96,28 +90,27 @@ def _is_key(name: str, value: str) -> bool:
 
 
 def holds_only_a_key(path: str) -> bool:
-    """Whether a file is named like a key and holds one long word. A new key changes no result."""
+    """Return whether a file is named like a key and holds one long word. A new key changes no result."""
     found = stamp(path)
     if not (found and found[0] < 512 and re.search(_KEY_WORD, os.path.basename(path))):
         return False
-    with open(path, "rb") as content:
-        text = content.read().decode(errors="replace").strip()
+    text = read(path).decode(errors="replace").strip()
     name = re.sub(r"\W", "_", os.path.basename(path).removesuffix(".txt"))
     return bool(re.fullmatch(r"[\w+=./:-]{16,}", text)) and _is_key(name, text)
 
 
 def is_document(name: str) -> bool:
-    """Whether a file beside a model is there for people, as a README or a picture is."""
+    """Return whether a file beside a model is there for people, as a README or a picture is."""
     return bool(_DOCUMENT.fullmatch(name))
 
 
 def listing(pattern: str) -> list[str]:
-    """The paths that a glob pattern finds, without Python's own caches."""
+    """Return the paths that a glob pattern finds, without Python's own caches."""
     return sorted(path for path in glob.glob(pattern, recursive=True) if "__pycache__" not in path)
 
 
 def files_below(folder: str) -> list[str]:
-    """Every file below a folder that is not hidden, also behind links to other folders."""
+    """Return every file below a folder that is not hidden, also behind links to other folders."""
     found, seen = [], set()
     for parent, folders, names in os.walk(folder, followlinks=True):
         real = os.path.realpath(parent)
@@ -140,6 +133,11 @@ def keep_source(folder: str, source: bytes) -> str:
     if not os.path.exists(os.path.join(folder, name)):
         write_once(os.path.join(folder, name), source)
     return name
+
+
+def read(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return file.read()
 
 
 def write_once(path: str, content: bytes) -> None:

@@ -21,13 +21,13 @@ import time
 from collections import Counter
 from collections.abc import Iterable
 
-from ablate.dependencies import contents, variables
+from ablate.dependencies import contents, scope
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    Entry = tuple[str, str, Any]
+Entry = tuple[str, str, "Any"]
 
 # A cache may have a file for each completion. From this many on, one pattern stands for them.
 MOST_OUTPUTS_IN_A_FOLDER = 100
@@ -36,7 +36,7 @@ _SETTLE_SECONDS = 1
 
 
 def read(folder: str) -> list[Entry]:
-    """The distinct entries. A line that a crash has cut is left out."""
+    """Return the distinct entries. A line that a crash has cut is left out."""
     lines: dict[bytes, None] = {}
     for name in sorted(os.listdir(folder)) if os.path.isdir(folder) else ():
         with open(os.path.join(folder, name), "rb") as file:
@@ -52,10 +52,10 @@ def read(folder: str) -> list[Entry]:
 
 
 def append(folder: str, entries: Iterable[Entry]) -> None:
-    """Appending from two machines to one file is not safe on NFS, so each has its own."""
+    """Add entries to this machine's own file, since NFS cannot append safely from two machines."""
     text = "".join(f"\n{json.dumps(entry)}\n" for entry in entries)
     os.makedirs(folder, exist_ok=True)
-    machine = variables.hashed(os.uname().nodename, "")[:8]
+    machine = scope.hashed(os.uname().nodename, "")[:8]
     with open(os.path.join(folder, f"{machine}.jsonl"), "ab", buffering=0) as file:
         file.write(text.encode())
 
@@ -69,14 +69,13 @@ def extend(folder: str, entries: Iterable[Entry]) -> None:
 
 
 def name_of(path: str, project: str) -> str:
-    """A path as it is recorded: relative to the project if it lies there, so that the project can move."""
-    inside = os.path.join(project, "")
-    return path[len(inside) :] if path.startswith(inside) else path
+    """Return a path as it is recorded: relative to the project if it lies there, so that it can move."""
+    return path.removeprefix(os.path.join(project, ""))
 
 
 def left_by_code(memo: str, name: str, fingerprint: str | None) -> str:
-    """The marker which says that the user's code has left a file with this content. It may hold `BUILT`."""
-    return os.path.join(memo, "written", variables.hashed(name, str(fingerprint)))
+    """Return the marker that the user's code has left a file with this content. It may hold `BUILT`."""
+    return os.path.join(memo, "written", scope.hashed(name, str(fingerprint)))
 
 
 class Journal:
@@ -167,6 +166,6 @@ def _siblings(path: str) -> str:
 
 
 def _with_log(path: str) -> object:
-    """SQLite may put its changes into a file beside the database. Reading leaves that one empty."""
+    """Return the stamps of a file and of the log that SQLite writes changes to. Reading leaves it empty."""
     log = contents.stamp(f"{path}-wal")
     return contents.stamp(path), log[:2] if log and log[0] else None

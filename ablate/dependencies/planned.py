@@ -12,11 +12,10 @@ from ablate.dependencies import contents, watcher
 from ablate.dependencies.commands import Mentions
 from ablate.dependencies.journal import name_of
 from ablate.dependencies.records import Record, Records
-from ablate.spec import usercode
 from ablate.spec.errors import UserError
 from ablate.spec.ids import digest, unseal_text
 from ablate.spec.schema import Role
-from ablate.spec.usercode import source_files
+from ablate.spec.usercode import source_files, split_file
 from ablate.store.inputs import Inputs
 from ablate.store.root import Store
 
@@ -27,7 +26,7 @@ _A_FILE = "(file)"  # stands for a path in the settings, since paths decide noth
 
 
 def runs_users_code(planned: Mapping[str, str]) -> bool:
-    """Whether these inputs, by `ids.input_key`, hold any code but a built-in task."""
+    """Return whether these inputs, by `ids.input_key`, hold any code but a built-in task."""
     return any(
         key.startswith(("code:", "command:")) and not key.startswith("code:ablate.") for key in planned
     )
@@ -67,10 +66,10 @@ class PlannedInputs:
         self.project = project
         self._store, self.inputs = store, inputs
         self._memo = str(store.path / "memo" / "contents")
-        self._sources = str(Records(store).sources)
+        sources = str(Records(store).sources)
         self.files_behind = cache(self._files_behind)
         self.of_file = cache(self._of_file)
-        self.source_copy = cache(self._source_copy)
+        self.source_copy = cache(lambda path: contents.keep_source(sources, path.read_bytes()))
         self.content = cache(self._content)
 
     def name(self, path: Path | str) -> str:
@@ -88,10 +87,9 @@ class PlannedInputs:
         """Refuse to work on other data, models or files than were planned. Code comes from a snapshot."""
         changed = []
         for key, expected in planned.items():
-            role, _, reference = key.partition(":")
-            if Role(role) in (Role.DATA, Role.MODEL) and not self._is_as_planned(
-                Role(role), reference, expected
-            ):
+            kind, _, reference = key.partition(":")
+            role = Role(kind)
+            if role in (Role.DATA, Role.MODEL) and not self._is_as_planned(role, reference, expected):
                 changed.append(self.name(reference))
         for name, expected_file in record.files.items() if record else ():
             if self.of_file(self.project / name)[1] != expected_file[1]:
@@ -114,11 +112,12 @@ class PlannedInputs:
             return False
 
     def _content(self, role: Role, reference: str, fingerprint: str) -> str:
-        """A data set or a model without its line ends and documents. `fingerprint` is that of its bytes."""
+        """Return a hash of data or a model without line ends and documents, given that of its bytes."""
         path = Path(reference)
         if not path.is_absolute() or (role is Role.DATA and path.is_dir()):
             return fingerprint
-        if known := self._store.recall("contents", fingerprint):
+        known = self._store.recall("contents", fingerprint)
+        if known:
             return str(known)
         if role is Role.MODEL:
             files = [file for file in path.iterdir() if file.is_file() and not file.name.startswith(".")]
@@ -129,7 +128,7 @@ class PlannedInputs:
         return found
 
     def _of_file(self, path: Path) -> list[str | None]:
-        """The fingerprints of a file or folder: when it is read as bytes, and as text."""
+        """Return the fingerprints of a file or folder: when it is read as bytes, and as text."""
         if path.is_dir():
             files = map(Path, contents.files_below(str(path)))
             return [digest({str(file.relative_to(path)): self.of_file(file)[0] for file in files})] * 2
@@ -143,11 +142,8 @@ class PlannedInputs:
             return [as_bytes, as_bytes]
         return [as_bytes, contents.fingerprint(str(path), True, self._memo)]
 
-    def _source_copy(self, path: Path) -> str:
-        return contents.keep_source(self._sources, path.read_bytes())
-
     def _files_behind(self, role: Role, reference: str) -> list[Path]:
-        """The files that a reference to code or a command shows without being run."""
+        """Return the files that a reference to code or a command shows without being run."""
         if role is Role.CODE:
             return source_files(reference, self.project)
         words = shlex.split(unseal_text(reference))
@@ -200,7 +196,7 @@ class Collector(Mapping[str, str]):
         return self._record.model_copy(update={"settings": settings, **others})
 
     def _code(self, reference: str) -> str:
-        file, name = usercode.split_file(reference)
+        file, name = split_file(reference)
         if file is None:
             return name
         self._record.places.append(self._planned.name(file))

@@ -1,29 +1,26 @@
 """Compares what a result has used with what is there now."""
 
+import ast
 import glob
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cache, cached_property
 from pathlib import Path, PurePath
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ablate.dependencies import contents, variables
+from ablate.dependencies import contents, scope
 from ablate.dependencies.behaviour import Use, behaviour, imported_modules
-from ablate.dependencies.journal import BUILT, left_by_code
+from ablate.dependencies.journal import BUILT, Entry, left_by_code
 from ablate.dependencies.planned import PlannedInputs
 from ablate.dependencies.records import Outputs, Record, Records
 from ablate.dependencies.snapshot import Snapshot
-from ablate.spec.address import service_variable
-from ablate.spec.launcher import LauncherConfig
+from ablate.spec.launcher import LauncherConfig, service_variable
 from ablate.spec.secrets import is_key_variable
 from ablate.store.files import try_json
 from ablate.store.inputs import Inputs, describe_command
 from ablate.store.launches import Launch
 from ablate.store.root import Store
-
-if TYPE_CHECKING:
-    from ablate.dependencies.journal import Entry
 
 _EXPORT = re.compile(r"\s*(?:export\s+)?([A-Za-z_]\w*)=(.*)")
 
@@ -38,9 +35,9 @@ def variable_hashes(store: Store, project: Path, launcher: LauncherConfig) -> di
         values[service_variable(name)] = repr(describe_command(service.command, store, project))
     salt = Records(store).salt
     return {
-        name: variables.KEY if is_key_variable(name, value) else variables.hashed(value, salt)
+        name: scope.KEY if is_key_variable(name, value) else scope.hashed(value, salt)
         for name, value in values.items()
-        if variables.can_count(name)
+        if scope.variable_counts(name)
     }
 
 
@@ -69,7 +66,7 @@ class Present:
             return dict(try_json(self._launch.variables))
         return variable_hashes(self.store, self.project, self.launcher)
 
-    def changes(self, made: Record, entries: "list[Entry]", wanted: Record) -> list[str]:
+    def changes(self, made: Record, entries: list[Entry], wanted: Record) -> list[str]:
         """Return why a result is not what `wanted` would give now. `made` and `entries` are its records.
 
         The settings of the two are not compared.
@@ -94,14 +91,14 @@ class Present:
                 found += self._entry_changes(kind, moves.get(name, name), before, outputs)
         return list(dict.fromkeys(found))
 
-    def differs_from(self, entries: "list[Entry]") -> bool:
-        """Whether anything in a journal has changed. Here any edit of code counts, however harmless."""
+    def differs_from(self, entries: list[Entry]) -> bool:
+        """Return whether anything in a journal has changed. Any edit of code counts, however harmless."""
         code = [(name, copy) for kind, name, copy in entries if kind in ("code", "main")]
         if any(contents.source_name(self._source(name)) != copy for name, copy in code):
             return True
         return bool(self.changes(Record(settings={}), entries, Record(settings={})))
 
-    def renewed(self, entries: "list[Entry]") -> "list[Entry]":
+    def renewed(self, entries: list[Entry]) -> list[Entry]:
         """Return a journal with the present value in each entry."""
         values = {(kind, name): self._value(kind, name) for kind, name, _ in entries}
         return [(kind, name, value) for (kind, name), value in values.items()]
@@ -110,7 +107,7 @@ class Present:
         if kind in ("code", "main"):
             return contents.keep_source(str(self._copies), self._source(name))
         if kind == "variable":
-            return variables.value_of(name, self.hashes)
+            return scope.value_of(name, self.hashes)
         if kind == "listing":
             pattern = Path(glob.escape(str(self.project)), name)
             return [self.planned.name(path) for path in contents.listing(str(pattern))]
@@ -121,7 +118,7 @@ class Present:
     def _entry_changes(self, kind: str, name: str, before: Any, outputs: Outputs) -> list[str]:
         now = self._value(kind, name)
         if kind == "variable":
-            return [] if now in (before, variables.KEY) else [f"the variable {name} changed"]
+            return [] if now in (before, scope.KEY) else [f"the variable {name} changed"]
         if kind == "listing":
             root = self.planned.name(self.store.root)
             different = (n for n in sorted({*now} ^ {*before}) if not f"{n}/".startswith(f"{root}/"))
@@ -138,7 +135,7 @@ class Present:
         return Path(left_by_code(self._memo, name, self._file(name, False)))
 
     def _code_changes(
-        self, made: Record, entries: "list[Entry]", wanted: Record, moves: dict[str, str]
+        self, made: Record, entries: list[Entry], wanted: Record, moves: dict[str, str]
     ) -> Iterator[str]:
         loaded = [(name, copy) for kind, name, copy in entries if kind in ("code", "main")]
         versions = [(moves.get(name, name), copy) for name, copy in made.code.items()]
@@ -184,7 +181,7 @@ class Present:
 
 
 def _moves(made: Record, wanted: Record) -> dict[str, str]:
-    """Where the files that were planned for one are in the other: those that it names, and their siblings."""
+    """Return where `wanted` has the files of `made`: those that it names, and their siblings."""
     moves = {old: new for old, new in zip(made.places, wanted.places, strict=False) if old != new}
     for old, new in list(moves.items()):
         for name in (*made.code, *made.files):
@@ -199,3 +196,31 @@ def _change(name: str, before: object, now: object) -> str:
     if not now:
         return f"{name} is gone"
     return f"{name} changed" if before else f"{name} is new"
+
+
+def presumed_journal(on_import: list[Entry], planned: Collection[str], present: Present) -> list[Entry]:
+    """Return a journal for a result of ablate 0.1, which watched nothing.
+
+    It holds `on_import`, and the files and variables that the code spells out, as they are now.
+    `planned` names the files that are a part of ids, and so are left out.
+    """
+    seen = {name for _, name, _ in on_import}
+    modules = [present.project / name for kind, name, _ in on_import if kind == "code"]
+    guessed = [entry for module in modules for entry in _spelled_out(module, present) if entry[1] not in seen]
+    entries = [*on_import, *present.renewed(guessed)]
+    return [entry for entry in entries if entry[1] not in planned and entry[2] != scope.KEY]
+
+
+def _spelled_out(module: Path, present: Present) -> Iterator[Entry]:
+    source = module.read_bytes()
+    asks_for_variables = b"environ" in source or b"getenv" in source
+    for node in ast.walk(ast.parse(source)):
+        text = node.value if isinstance(node, ast.Constant) else None
+        if not isinstance(text, str) or not re.fullmatch(r"[\w ./-]{1,200}", text):
+            continue
+        if asks_for_variables and text.isupper() and scope.variable_counts(text):
+            yield "variable", text, None
+        for path in (present.project / text, module.parent / text):
+            is_input = path.is_file() and path.suffix != ".log" and not contents.holds_only_a_key(str(path))
+            if is_input:
+                yield "code" if path.suffix == ".py" else "text", present.planned.name(path), None

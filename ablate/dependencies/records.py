@@ -7,16 +7,14 @@ from contextlib import suppress
 from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import BaseModel
 
 from ablate.dependencies import journal
+from ablate.dependencies.journal import Entry
 from ablate.store.files import scratch_beside, try_model, write_json
 from ablate.store.root import Store
-
-if TYPE_CHECKING:
-    from ablate.dependencies.journal import Entry
 
 _RETIRED = ".retired"
 
@@ -44,7 +42,7 @@ class Records:
         self._read: dict[str, Record | None] = {}
 
     def key_of(self, result: str) -> str | None:
-        """The hash of a result's settings and seed. Results with equal keys differ only in code and files."""
+        """Return the hash of a result's settings and seed. Under one key, only code and files differ."""
         return self._keys.get(result)
 
     def with_key(self, key: str) -> list[str]:
@@ -80,10 +78,10 @@ class Records:
     def journal(self, result: str) -> Path:
         return self.path / result
 
-    def entries(self, result: str) -> "list[Entry]":
+    def entries(self, result: str) -> list[Entry]:
         return journal.read(str(self.journal(result)))
 
-    def extend(self, result: str, entries: "Iterable[Entry]") -> None:
+    def extend(self, result: str, entries: Iterable[Entry]) -> None:
         journal.extend(str(self.journal(result)), entries)
 
     @cached_property
@@ -123,7 +121,7 @@ class Records:
 class Outputs:
     """The files that a journal shows to be written by the code itself."""
 
-    def __init__(self, entries: "Iterable[Entry]") -> None:
+    def __init__(self, entries: Iterable[Entry]) -> None:
         self._names = {name for kind, name, _ in entries if kind == "wrote"}
         self._patterns = [name for name in self._names if "/*" in name]
 
@@ -131,7 +129,7 @@ class Outputs:
         return name in self._names or any(fnmatch(name, pattern) for pattern in self._patterns)
 
 
-def disagreements(entries: "list[Entry]") -> list[str]:
+def disagreements(entries: list[Entry]) -> list[str]:
     """Return the files and variables that have more than one value in the journals of several results."""
     outputs, values = Outputs(entries), defaultdict(set)
     for kind, name, value in entries:

@@ -1,9 +1,11 @@
-"""Which files can be inputs of a result: not those of the machine, of libraries, or of the job itself."""
+"""Which files and variables can be inputs: not those of the machine, of libraries, or of the job itself."""
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
+from collections.abc import Mapping
 
 from ablate.dependencies import contents
 from ablate.dependencies.callers import LIBRARY, NOBODY, USER, is_installed
@@ -22,6 +24,24 @@ _OF_THE_SYSTEM = (
 )
 _CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "XDG_CACHE_HOME", "TORCH_HOME")
 _OF_TOOLS = re.compile(r"/\.(git|hg|dvc|tox|hypothesis|wandb|triton|nv|\w*cache\w*)/")
+KEY = "key"  # stands for the value of a key or token, which never counts
+
+# A launcher sets them, or they describe the machine or the terminal. They differ between equal launches.
+_OF_THE_MACHINE = re.compile(
+    r"(SLURM|SLURMD|SRUN|SBATCH|SUBMITIT|PBS|LSB|OMPI|PMIX|TORCHELASTIC|CUDA|NVIDIA|NCCL|GLOO|ROCR|OMP|MKL"
+    r"|OPENBLAS|XDG|SSH|SSL_CERT|DBUS|CONDA|TMUX|VSCODE|PYTEST)_.*|PYTHON[A-Z]*|.*_CA_BUNDLE|LC_(ALL|CTYPE)"
+    r"|.*_proxy|(.*_)?(HTTPS?|FTP|SOCKS|ALL|NO)_PROXY|LD_(LIBRARY_PATH|PRELOAD)|PMI_(RANK|SIZE)|TERM_PROGRAM"
+    r"|(LOCAL_|GROUP_|NODE_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|HF_(HOME|.*_CACHE|.*_OFFLINE)|PATH|HOME"
+    r"|PWD|OLDPWD|USER|LOGNAME|USERNAME|HOSTNAME|SHELL|SHLVL|_|TMPDIR|TMP|LANG|TERM|TMUX|STY"
+    r"|COLORTERM|COLUMNS|LINES|NO_COLOR|FORCE_COLOR|DISPLAY|EDITOR|PAGER|VIRTUAL_ENV|NETRC"
+    r"|TOKENIZERS_PARALLELISM"
+)
+# The libraries' own switches, which count only where the user's code asks for one itself.
+_OF_LIBRARIES = re.compile(
+    r"(HF|HUGGINGFACE|TRANSFORMERS|DATASETS|TOKENIZERS|ACCELERATE|DEEPSPEED|DS|TORCH[A-Z]*|PYTORCH|TRITON|TRL"
+    r"|(PY)?ARROW|PANDAS|NUMPY|NPY|SCIPY|SYMPY|FSSPEC|KMP|NUMEXPR|RAYON|WANDB"
+    r"|TQDM|JPY|COVERAGE|GIT|PIP|UV|PMI|LD|LC|SSL|TERM|PYTHON)_.*|.*_PROXY|MPL.*|CI|TZ|TEMP|LANGUAGE"
+)
 
 
 class Scope:
@@ -37,7 +57,7 @@ class Scope:
         self._left_out = (*_NO_FILES, *(os.path.join(path, "") for path in left_out))
 
     def counts(self, path: str, asker: str) -> bool:
-        """Whether an absolute path is an input when `asker` reads it."""
+        """Return whether an absolute path is an input when `asker` reads it."""
         if asker == NOBODY or f"{path}/".startswith(self._left_out) or is_installed(f"{path}/"):
             return False
         if "__pycache__" in path or self.is_temporary(path):
@@ -56,7 +76,7 @@ class Scope:
         return inside or (asker == LIBRARY and not hidden and not path.startswith(_OF_THE_SYSTEM))
 
     def is_temporary(self, path: str) -> bool:
-        """Whether this job has made the file for a moment's use, in this process or in another."""
+        """Return whether this job has made the file for a moment's use, in this process or in another."""
         parent = path
         while self.temporaries and parent != os.sep:
             if parent in self.temporaries:
@@ -68,3 +88,19 @@ class Scope:
             return False
         stamp = contents.stamp(path)
         return stamp is not None and stamp[2] / 1e9 > self._began
+
+
+def variable_counts(name: str, by_library: bool = False) -> bool:
+    return not (_OF_THE_MACHINE.fullmatch(name) or (by_library and _OF_LIBRARIES.fullmatch(name)))
+
+
+def hashed(value: str, salt: str) -> str:
+    return hashlib.sha256(f"{salt}\0{value}".encode(errors="surrogateescape")).hexdigest()[:16]
+
+
+def value_of(name: str, hashes: Mapping[str, str]) -> str | None:
+    """Return a variable's hash, or None if it is unset. `PREFIX*` stands for all variables that begin so."""
+    if not name.endswith("*"):
+        return hashes.get(name)
+    found = sorted(item for item in hashes.items() if item[0].startswith(name[:-1]) and item[1] != KEY)
+    return hashed(repr(found), "") if found else None

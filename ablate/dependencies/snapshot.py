@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from importlib.machinery import ModuleSpec
 from importlib.util import spec_from_file_location
 
-from ablate.dependencies.contents import keep_source, write_once
+from ablate.dependencies import contents
 
 # A project may be a home folder. The files nearest to its top are taken, besides those known to be needed.
 MOST_FILES, MOST_ENTRIES, MOST_BYTES = 2000, 100_000, 1 << 20
@@ -33,22 +33,17 @@ class Snapshot:
         index = {}
         for path, origin in ({path: path for path in _sources(project)} | dict(copies)).items():
             try:
-                with open(origin, "rb") as source:
-                    index[os.path.realpath(path)] = keep_source(self._folder, source.read())
+                index[os.path.realpath(path)] = contents.keep_source(self._folder, contents.read(origin))
             except OSError:
                 continue
-        write_once(os.path.join(self._folder, _INDEX), json.dumps(index).encode())
+        contents.write_once(os.path.join(self._folder, _INDEX), json.dumps(index).encode())
 
     def read(self, path: str) -> bytes | None:
-        """The text that a file had, or None if the snapshot lacks it."""
+        """Return the text that a file had, or None if the snapshot lacks it."""
         if self._index is None:
-            with open(os.path.join(self._folder, _INDEX), "rb") as index:
-                self._index = json.load(index)
+            self._index = json.loads(contents.read(os.path.join(self._folder, _INDEX)))
         name = self._index.get(os.path.realpath(path))
-        if name is None:
-            return None
-        with open(os.path.join(self._folder, name), "rb") as source:
-            return source.read()
+        return None if name is None else contents.read(os.path.join(self._folder, name))
 
     def find_spec(self, name: str, folders: Sequence[str] | None, _: object = None) -> ModuleSpec | None:
         for folder in folders or sys.path:

@@ -17,11 +17,10 @@ from collections.abc import Callable, Iterator
 from importlib.machinery import SourceFileLoader
 from types import CodeType, FrameType, ModuleType
 
-from ablate.dependencies import contents, native, variables
+from ablate.dependencies import contents, native, scope
 from ablate.dependencies.callers import LIBRARY, NOBODY, USER, Callers
 from ablate.dependencies.commands import Mentions
 from ablate.dependencies.journal import Journal
-from ablate.dependencies.scope import Scope
 from ablate.dependencies.snapshot import Snapshot
 
 TYPE_CHECKING = False
@@ -94,12 +93,13 @@ class _Thread(_thread._local):
 class Watcher:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.journal = Journal(settings["journal"], settings["project"], settings["store"])
-        self._callers = Callers(settings["project"])
+        project, store = settings["project"], settings["store"]
+        self.journal = Journal(settings["journal"], project, store)
+        self._callers = Callers(project)
         self._snapshot = Snapshot(settings["snapshot"]) if settings["snapshot"] else None
         self._thread = _Thread()
         self._hashes: dict[str, str] | None = None
-        self._scope = Scope(settings["project"], settings["store"], settings["covered"], settings["began"])
+        self._scope = scope.Scope(project, store, settings["covered"], settings["began"])
 
     def install(self) -> None:
         self._wrap_loader()
@@ -161,16 +161,14 @@ class Watcher:
         io.open_code = watched_open_code
 
     def _source(self, path: str, module: str) -> bytes | None:
-        """The text to run for a file of the user's, which goes into the journal. None for any other."""
+        """Return the text to run for a file of the user's, and put it in the journal. Else None."""
         path = _absolute(path)
-        if not (path.endswith(".py") and self._callers.is_users(path, module)) or self._scope.is_temporary(
-            path
-        ):
+        is_users = path.endswith(".py") and self._callers.is_users(path, module)
+        if not is_users or self._scope.is_temporary(path):
             return None
         source = self._snapshot.read(path) if self._snapshot else None
         if source is None:
-            with open(path, "rb") as file:
-                source = file.read()
+            source = contents.read(path)
         else:
             _show_in_tracebacks(path, source)
         as_main = module == "__main__" or sys._getframe(3).f_globals.get("__name__") == "runpy"
@@ -180,7 +178,7 @@ class Watcher:
     def _run_script(self, path: str) -> None:
         """The interpreter reads a script itself. One that was edited since the snapshot is run from here."""
         source = self.quietly(self._source, path, "__main__")
-        if source is not None and source != self.quietly(_read, path):
+        if source is not None and source != self.quietly(contents.read, path):
             names = vars(sys.modules["__main__"])
             names["__file__"] = path
             exec(compile(source, path, "exec", dont_inherit=True), names)
@@ -219,8 +217,8 @@ class Watcher:
 
     def _on_variable(self, name: Any, frame: FrameType) -> None:
         name = os.fsdecode(name)
-        asker = self._callers.asking(frame) if variables.can_count(name) else NOBODY
-        if asker in (USER, LIBRARY) and variables.can_count(name, by_library=asker == LIBRARY):
+        asker = self._callers.asking(frame) if scope.variable_counts(name) else NOBODY
+        if asker in (USER, LIBRARY) and scope.variable_counts(name, by_library=asker == LIBRARY):
             self._note_variable(name)
 
     def _on_all_variables(self, frame: FrameType) -> None:
@@ -230,16 +228,16 @@ class Watcher:
             import re
 
             path = _absolute(user.f_code.co_filename)
-            source = (self._snapshot and self._snapshot.read(path)) or _read(path)
+            source = (self._snapshot and self._snapshot.read(path)) or contents.read(path)
             for name in set(re.findall(rb"['\"]([A-Z][A-Z0-9_]{2,})['\"]", source)):
                 self._note_variable(f"{name.decode()}*")
 
     def _note_variable(self, name: str) -> None:
         """The value is the one that the command had, since that is where the next command will look."""
         if self._hashes is None:
-            self._hashes = json.loads(_read(self.settings["variables"]))
-        value = variables.value_of(name, self._hashes)
-        if value != variables.KEY and variables.can_count(name):
+            self._hashes = json.loads(contents.read(self.settings["variables"]))
+        value = scope.value_of(name, self._hashes)
+        if value != scope.KEY and scope.variable_counts(name):
             self.journal.variable(name, value)
 
     # Files
@@ -406,7 +404,7 @@ class Watcher:
                 self.journal.file(file)
 
     def _input(self, file: Any, frame: FrameType) -> str | None:
-        """The absolute path of a file that can be an input; None for any other."""
+        """Return the absolute path of a file that can be an input; None for any other."""
         if isinstance(file, int):
             return None
         path = _absolute(file)
@@ -416,14 +414,9 @@ class Watcher:
 
 
 def _absolute(file: Any) -> str:
-    """Links are kept, since one may be pointed elsewhere, unless `..` follows one."""
+    """Return the absolute path. A link is kept, since it may be pointed elsewhere, unless `..` follows."""
     path = os.fsdecode(file)
     return os.path.realpath(path) if ".." in path.split(os.sep) else os.path.abspath(path)
-
-
-def _read(path: str) -> bytes:
-    with open(path, "rb") as file:
-        return file.read()
 
 
 def _paths_among(arguments: tuple[Any, ...]) -> list[Any]:

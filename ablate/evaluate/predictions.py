@@ -10,7 +10,7 @@ from ablate.evaluate.traces import make_trace, means, question_scores
 from ablate.rewards.weights import total_reward
 from ablate.rollout.codec import Codec
 from ablate.spec.config import Config
-from ablate.spec.errors import ComponentError, UserError
+from ablate.spec.errors import ComponentError, UserError, errors_at
 from ablate.spec.plan import Notice
 from ablate.spec.reader import Row
 from ablate.spec.reader.cells import unpacked
@@ -128,13 +128,11 @@ class _Join(Mapping[str, Row]):
 def _episodes(task: Task, path: Path, rows: dict[str, list[Row]], codec: Codec | None) -> Iterator[Episode]:
     join = _Join(task, rows)
     for number, (place, given) in enumerate(read_file(task, path, "test", also=["completion"])):
-        try:
+        with errors_at(place):
             trace = as_task_row(given, number)
             join.move_to(trace)
             episode = _episode(task, trace, join)
             _add_tokens(episode, trace, task, codec)
-        except UserError as error:
-            raise UserError(f"{place}: {error}") from None
         yield episode
     join.require_all_paired(path)
 

@@ -12,7 +12,7 @@ from ablate.launch.environment import outside_slurm_job
 from ablate.launch.outcome import Outcome
 from ablate.launch.processes import free_port
 from ablate.scheduling.graph import Job
-from ablate.spec.address import LOOPBACK
+from ablate.spec.launcher import LOOPBACK
 from ablate.spec.reader import read_yaml
 from ablate.store.files import remove, scratch_beside, write_text
 from ablate.store.launches import Launch

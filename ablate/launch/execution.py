@@ -34,7 +34,7 @@ from ablate.tasks.components.trainer_state import Course
 from ablate.tasks.loading import benchmarks, build_task, trained_part, with_task_schema
 from ablate.tasks.scorer import Scorer
 from ablate.trainers.base import Interrupted, Training, trainer_for
-from ablate.trainers.batches import default_micro_batch
+from ablate.trainers.batches import planned_micro_batch
 from ablate.trainers.resume import checkpoint_to_resume, register_family
 from ablate.trainers.trl.sft import warm_start
 
@@ -97,11 +97,10 @@ class Execution:
             self._prepare(built.task, config, "train")
             return built
 
-        trainer.train(
-            Training(
-                config=config, folder=folder, start=start, scorer=scorer, resume=resume, hub_base=hub_base
-            )
+        given = Training(
+            config=config, folder=folder, start=start, scorer=scorer, resume=resume, hub_base=hub_base
         )
+        trainer.train(given)
         self._complete_journal()
 
     def finish_training(self) -> None:
@@ -207,9 +206,7 @@ class Execution:
     def _trainer_state(self, run: Run, config: Config) -> Any:
         """Return the state of `run` at the checkpoint under evaluation."""
         rows, log = self.study.plan.setup_of(run).train_rows, self.study.run_folder(run).read_metrics
-        share = config.train.completions_per_step // self.launcher.world_size
-        micro_batch = config.train.micro_batch or default_micro_batch(config, share)
-        return Course(config.train, rows, log, micro_batch).state_at(self.job.step)
+        return Course(config.train, rows, log, planned_micro_batch(config)).state_at(self.job.step)
 
     def _scorer(self, run: Run, config: Config) -> Scorer:
         # Held-out judges are not even imported in training, so they are no input of it.

@@ -47,12 +47,11 @@ def find_garbage(store: Store, checkpoints: bool, set_aside: bool, indexes: bool
     live = live_launches(store, active_submissions(store))
     studies = list(map(Study.open, study_paths(store.root)))
     studies = [study for study in studies if not (study.plan.standalone or study.is_copy)]
-    wanted = [
-        (study, run) for study in (*studies, *(launch.study for launch in live)) for run in study.plan.runs
-    ]
-    needs = _Needs(
-        wanted + [(study, run) for study in studies if not set_aside for run in _kept_aside(study)]
-    )
+    in_use = [*studies, *(launch.study for launch in live)]
+    wanted = [(study, run) for study in in_use for run in study.plan.runs]
+    if not set_aside:
+        wanted += [(study, run) for study in studies for run in _kept_aside(study)]
+    needs = _Needs(wanted)
 
     garbage = [*_unused_runs(store, needs), *_unused_evaluations(store, needs)]
     checks = [store.check(path.name) for path in _folders(store.checks)]
@@ -118,10 +117,8 @@ class _Needs:
 
 
 def _unused_runs(store: Store, needs: _Needs) -> Iterator[Garbage]:
-    for parent, kind, folder_of in (
-        (store.runs, "run", store.run),
-        (store.starts, "warm start", store.start),
-    ):
+    kinds = [(store.runs, "run", store.run), (store.starts, "warm start", store.start)]
+    for parent, kind, folder_of in kinds:
         for folder in (folder_of(path.name) for path in _folders(parent)):
             if folder.path.name not in needs.policies and not needs.holds_a_model(folder.path):
                 yield Garbage(folder.path, f"a {kind} that no study has", folder)

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 import psutil
 
-from ablate.spec.address import LOOPBACK
+from ablate.spec.launcher import LOOPBACK
 
 
 def note_signals(*numbers: int) -> set[int]:

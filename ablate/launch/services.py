@@ -15,9 +15,8 @@ from urllib.request import ProxyHandler, build_opener
 import psutil
 
 from ablate.launch import processes
-from ablate.spec.address import LOOPBACK, command_variable, service_variable
 from ablate.spec.errors import ServiceError, UserError
-from ablate.spec.launcher import ServiceConfig
+from ablate.spec.launcher import LOOPBACK, ServiceConfig, command_variable, service_variable
 from ablate.store.jobs import JobFolder
 from ablate.store.logs import MaskedLog
 from ablate.trainers.base import Killed

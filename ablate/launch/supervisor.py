@@ -200,9 +200,8 @@ class _StallWatch:
         if self._minutes is None:
             return None
         allowed = max(60 * self._minutes, 0 if self._started else STARTUP_SECONDS)
-        return (
-            f"no progress for {self._minutes:g} minutes" if time.monotonic() - self._since > allowed else None
-        )
+        is_stalled = time.monotonic() - self._since > allowed
+        return f"no progress for {self._minutes:g} minutes" if is_stalled else None
 
     def _read_stamp(self) -> float:
         return self._folder.progress_stamp() if self._reports_progress else modified(self._folder.log)

@@ -52,11 +52,9 @@ def send_results(study: Study, summary: dict[str, Any]) -> str | None:
             log = study.path / "wandb" / "mirror.log"
             return f"W&B did not get all results; the same command sends them again. See {log}"
         study.store.remember("tracked", stamp, True)
-    return (
-        f"To upload to W&B: wandb sync '{study.path}'/wandb/offline-run-*"
-        if _mode(tracking) == "offline"
-        else None
-    )
+    if _mode(tracking) == "offline":
+        return f"To upload to W&B: wandb sync '{study.path}'/wandb/offline-run-*"
+    return None
 
 
 def _tracking(study: Study) -> TrackingConfig:
@@ -76,21 +74,11 @@ def _start(study: Study, action: str, runs: list[Run]) -> "subprocess.Popen[byte
     if not _is_on(tracking):
         return None
     environment = {name: value for name, value in os.environ.items() if name not in _OF_ONE_RUN}
+    environment["WANDB_ERROR_REPORTING"] = "false"
     # An offline table is staged until it is synced, perhaps from another node.
-    environment |= {
-        "WANDB_ERROR_REPORTING": "false",
-        "WANDB_DATA_DIR": str(folder),
-        "WANDB_CACHE_DIR": str(folder),
-    }
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "ablate.launch.wandb_mirror",
-        str(study.path),
-        tracking.model_dump_json(),
-    ]
-    command += [_mode(tracking), action, *(run.path for run in runs)]
+    environment["WANDB_DATA_DIR"] = environment["WANDB_CACHE_DIR"] = str(folder)
+    command = [sys.executable, "-P", "-m", "ablate.launch.wandb_mirror", str(study.path)]
+    command += [tracking.model_dump_json(), _mode(tracking), action, *(run.path for run in runs)]
     try:
         folder.mkdir(exist_ok=True)
         with MaskedLog.open(folder / "mirror.log") as log:

@@ -73,10 +73,8 @@ class Mirror:
         for step, scores in sorted(by_step.items()):
             self._remote.log({"eval/step": step, **scores})
         rows = [row for _, row in read_rows(ReportFolder(self._study.path).table("csv"))]
-        table = (
-            wandb.Table(columns=list(rows[0]), data=[list(row.values()) for row in rows]) if rows else None
-        )
-        self._remote.log({"ablation_table": table})
+        data = [list(row.values()) for row in rows]
+        self._remote.log({"ablation_table": wandb.Table(columns=list(rows[0]), data=data) if rows else None})
         self._remote.summary["_cells"] = sent
 
     def close(self) -> None:

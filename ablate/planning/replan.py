@@ -156,9 +156,8 @@ class History:
             return None
         if parent and not (parent.steps or 0) >= old.fork.step < new.config.train.max_steps:
             return None
-        lineage = old.fork.model_copy(
-            update={"run": parent.id if parent else old.fork.run, "changes": changes}
-        )
+        parent_id = parent.id if parent else old.fork.run
+        lineage = old.fork.model_copy(update={"run": parent_id, "changes": changes})
         return plan_fork_run(new, lineage, (parent or old).start, old, self._again(old.block, old.arm))
 
     def _changes_of(self, fork: Run) -> list[str] | None:
@@ -197,9 +196,8 @@ def relocated(plan: Plan, study: Study) -> Plan:
     depth = len(root.relative_to(was).parts)
     now = [study.store.root, *study.store.root.parents][min(depth, len(study.store.root.parents))]
     old, new = (json.dumps(f"{path}/")[1:-1] for path in (was, now))
-    text = (
-        json.dumps(plan.model_dump(mode="json")).replace(f'"{old}', f'"{new}').replace(f":{old}", f":{new}")
-    )
+    text = json.dumps(plan.model_dump(mode="json"))
+    text = text.replace(f'"{old}', f'"{new}').replace(f":{old}", f":{new}")
     moved = Plan.model_validate_json(text).model_copy(update={"project": str(now)})
     setups = [moved.setup_of(run) for run in moved.runs]
     references = {key.partition(":")[2] for setup in setups for key in setup.inputs | setup.eval_inputs}

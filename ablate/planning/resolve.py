@@ -7,8 +7,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from ablate.dependencies.adoption import presumed_journal
-from ablate.dependencies.present import Present
+from ablate.dependencies.present import Present, presumed_journal
 from ablate.planning.identity.ids import Dependencies, run_identity, training_stages, with_traits
 from ablate.planning.identity.matcher import Matcher
 from ablate.planning.identity.results import ResolvedConfig

@@ -15,7 +15,7 @@ from ablate.planning.hydra.overrides import Axis, Change, from_file, parse
 from ablate.planning.hydra.tree import Tree
 from ablate.planning.launchers import compose_launcher, is_launcher_key
 from ablate.spec.config import Config
-from ablate.spec.errors import UserError, suggest
+from ablate.spec.errors import UserError, errors_at, suggest
 from ablate.spec.launcher import LauncherConfig
 from ablate.spec.plan import MAX_RUNS, escape
 from ablate.spec.reader import read_json, read_yaml
@@ -208,10 +208,8 @@ def _reward_file_axes(request: Request) -> list[Axis]:
         raise UserError(f'{path}: expected weights by component, as in {{"format": 1, "outcome": 3}}')
     if "weights" not in content:
         content = {"curriculum_steps": content.pop("curriculum_steps", None), "weights": content}
-    try:
+    with errors_at(path):
         reward = validate(RewardFile, content)
-    except UserError as error:
-        raise UserError(f"{path}: {error}") from None
     axes = [Axis.fixed(f"reward.weights.{name}", weight) for name, weight in reward.weights.items()]
     steps = reward.curriculum_steps
     return axes if steps is None else [*axes, Axis.fixed("curriculum.steps", steps)]

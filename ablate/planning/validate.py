@@ -6,15 +6,8 @@ from typing import Any
 from ablate.evaluate.traces import pass_sizes
 from ablate.planning.identity.servers import check_servers
 from ablate.planning.preflight.client import Facts
+from ablate.report import vocabulary
 from ablate.report.metrics import stated_directions
-from ablate.report.vocabulary import (
-    direction_of,
-    held_out,
-    is_cost,
-    is_training_score,
-    may_be_unwanted,
-    words,
-)
 from ablate.rewards.weights import schedule
 from ablate.spec.config import AdvantageConfig, Config
 from ablate.spec.errors import UserError, suggest
@@ -146,8 +139,9 @@ def _directions(config: Config, facts: Facts) -> dict[str, Direction | None]:
     directions = dict(facts.directions)
     for name in (*facts.components, *config.task.components):
         weight = config.reward.weights.get(name, 0)
-        rewarded_penalty = weight > 0 and "penalty" in words(name)  # its values are negative
-        doubtful = (may_be_unwanted(name) and not rewarded_penalty) or (weight < 0 and not direction_of(name))
+        rewarded_penalty = weight > 0 and "penalty" in vocabulary.words(name)  # its values are negative
+        is_punished = weight < 0 and not vocabulary.direction_of(name)
+        doubtful = (vocabulary.may_be_unwanted(name) and not rewarded_penalty) or is_punished
         if doubtful and directions.get(name) == "higher":
             directions[name] = None
     evaluation = config.eval
@@ -168,7 +162,7 @@ def require_rankable(block: Block, config: Config, facts: Facts, arms: int) -> N
             f"set eval.lower_is_better=[{metric}] or eval.higher_is_better=[{metric}], or rank on {other}"
         )
     chosen = config.eval.metric or metric in (*config.eval.lower_is_better, *config.eval.higher_is_better)
-    if not chosen and scores and is_cost(metric) and directions[metric] == "lower":
+    if not chosen and scores and vocabulary.is_cost(metric) and directions[metric] == "lower":
         raise UserError(
             f"the arms would be ranked on {metric}, the task's first metric, which is a cost; "
             f"set {other}, or eval.metric={metric} to keep it"
@@ -179,12 +173,12 @@ def _ranked_benchmarks(datasets: list[str], used_for_choosing: list[str] | None)
     for name in used_for_choosing or ():
         if name not in datasets:
             raise UserError(f"eval.used_for_choosing: no benchmark {name}; {suggest(name, datasets)}")
-    ranked_on = held_out(datasets, used_for_choosing)
+    ranked_on = vocabulary.held_out(datasets, used_for_choosing)
     if not ranked_on:
         raise UserError(
             "eval.used_for_choosing leaves no benchmark for the verdict; add one as eval.benchmarks.NAME=FILE"
         )
-    if used_for_choosing is None and any(map(is_training_score, ranked_on)):
+    if used_for_choosing is None and any(map(vocabulary.is_training_score, ranked_on)):
         raise UserError(
             f"the benchmark {ranked_on[0]} is named like training data, and there is no other; "
             "add a held-out one, or set eval.used_for_choosing=[] if it is held out"

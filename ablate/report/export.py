@@ -49,7 +49,7 @@ def export(study: Study, out: Path, traces: Traces = "compared") -> Study:
                 if results in weights:
                     copy.run_folder(run).add_provenance(**{PROVENANCE_KEY: weights[results]})
                 if traces == "all":
-                    kept = results.trajectories
+                    kept = results.folder.trajectories
                     copy.run_folder(run).trajectories.share_from(kept, max(kept.steps(), default=0))
                 compared = {c.step for c in (results.start, table.selection.chosen.get(results)) if c}
                 originals = results.run.start_cells + results.run.cells

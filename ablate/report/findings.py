@@ -6,7 +6,7 @@ from ablate.report.results import grouped
 from ablate.report.table import Comparison, Row, Table
 from ablate.report.units import counted, listed, p_value, percent
 from ablate.report.verdicts import seeds_ahead
-from ablate.stats.power import MOST_SEEDS
+from ablate.stats.effects import MOST_SEEDS
 from ablate.stats.significance import Verdict
 
 MOST_IN_FULL = 4  # comparisons; more are summed up by verdict

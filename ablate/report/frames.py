@@ -156,10 +156,10 @@ class Results:
             best = max(results.iter_trajectories(), key=lambda episode: episode["advantage"])
         """
         picked = self._picked(arm, seed)
-        if not any(results.trajectories.steps() for results in self._runs):
+        if not any(results.folder.trajectories.steps() for results in self._runs):
             raise UserError("the study has no training trajectories; train with train.keep_trajectories=true")
         for results in picked:
-            kept = results.trajectories
+            kept = results.folder.trajectories
             for number in (number for number in kept.steps() if step in (None, number)):
                 where = _where(results) | {"step": number}
                 try:

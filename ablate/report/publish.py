@@ -7,10 +7,9 @@ import xxhash
 
 from ablate.report.build import Report
 from ablate.report.metrics import View, block_metrics
-from ablate.report.probe import is_probe, trajectory_records
+from ablate.report.render import spreadsheet
 from ablate.report.render.latex import latex
 from ablate.report.render.markdown import markdown
-from ablate.report.render.spreadsheet import columns_of, curve_csv, table_csv, write_csv
 from ablate.spec.errors import UserError
 from ablate.spec.version import __version__
 from ablate.store.files import json_text, replacing, write_text
@@ -37,11 +36,11 @@ def publish(
 
 def _write(report: Report, folder: ReportFolder, figures: bool) -> None:
     texts = {folder.summary: json_text(report.summary)}
-    for suffix, render in (("md", markdown), ("tex", latex), ("csv", table_csv)):
+    for suffix, render in (("md", markdown), ("tex", latex), ("csv", spreadsheet.table_csv)):
         texts[folder.table(suffix)] = render(report)
     curves = _curves(report, folder)
     # The traces are read twice, since there may be too many to hold.
-    columns = columns_of(trajectory_records(report)) if is_probe(report) else []
+    columns = spreadsheet.probe_columns(report)
     folder.require_own([*texts, *curves, folder.page, *([folder.trajectories] if columns else [])])
 
     for path, text in (texts | curves).items():
@@ -51,7 +50,7 @@ def _write(report: Report, folder: ReportFolder, figures: bool) -> None:
             replacing(folder.trajectories) as scratch,
             scratch.open("w", encoding="utf-8", errors="backslashreplace") as lines,
         ):
-            write_csv(lines, columns, trajectory_records(report))
+            spreadsheet.write_csv(lines, columns, spreadsheet.trajectory_records(report))
     stamp = _stamp(report)
     drawn, undrawn = f"{stamp} with plots", f"{stamp} without plots"
     if folder.stamp() in ([drawn] if figures else [drawn, undrawn]):
@@ -97,7 +96,8 @@ def _stamp(report: Report) -> str:
                 e.folder.traces_file for checkpoint in browsed for e in table.metric.evaluations(checkpoint)
             ]
             sizes = [path.stat().st_size for path in traces if path.exists()]
-            stamp.update(json.dumps([results.training, cells, sizes, results.trajectories.steps()]).encode())
+            kept = results.folder.trajectories.steps()
+            stamp.update(json.dumps([results.training, cells, sizes, kept]).encode())
     return stamp.hexdigest()
 
 
@@ -107,5 +107,5 @@ def _curves(report: Report, folder: ReportFolder) -> dict[Path, str]:
         metrics = list(block_metrics(table.block, table.runs).values())
         for results in table.runs:
             if results.checkpoints:
-                curves[folder.curve(results.run)] = curve_csv(results, metrics)
+                curves[folder.curve(results.run)] = spreadsheet.curve_csv(results, metrics)
     return curves

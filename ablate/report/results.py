@@ -14,7 +14,7 @@ from ablate.dependencies.records import Records
 from ablate.scheduling.scheduler import run_state
 from ablate.spec.plan import Arm, Cell, Run, Setup, State
 from ablate.store.cells import CellFolder, CellSummary
-from ablate.store.runs import RunFolder, Trajectories
+from ablate.store.runs import RunFolder
 from ablate.store.study import Study
 
 TRACE_FAULTS = (OSError, EOFError, ValueError, TypeError, zlib.error)  # of reading a damaged file of traces
@@ -62,7 +62,6 @@ class RunResults:
     gaps: list[Gap]
     folder: RunFolder
     provenance: dict[str, Any]
-    trajectories: Trajectories
     records: Records
 
     @cached_property
@@ -112,7 +111,6 @@ def collect_run(study: Study, run: Run) -> RunResults:
         gaps=start_gaps + gaps,
         folder=folder,
         provenance=folder.provenance(),
-        trajectories=folder.trajectories,
         records=Records(study.store),
     )
 

@@ -81,7 +81,7 @@ def disagreements(table: Table, budget: int) -> Disagreements:
 
 def sample_rollouts(runs: Sequence[RunResults], budget: int) -> Rollouts:
     """Return at most `budget` bytes of training groups, spread evenly over the runs and their steps."""
-    kept = {results: steps for results in runs if (steps := results.trajectories.steps())}
+    kept = {results: steps for results in runs if (steps := results.folder.trajectories.steps())}
     found = Rollouts()
     for done, (results, steps) in enumerate(kept.items()):
         room = budget // (len(kept) - done)
@@ -105,7 +105,9 @@ def _groups(results: RunResults, step: int, found: Rollouts) -> list[dict[str, A
     """Return the groups of one step. Those with an advantage come first."""
     label = results.run.label
     try:
-        groups = [list(g) for _, g in groupby(results.trajectories.read(step), key=lambda t: t["group"])]
+        groups = [
+            list(g) for _, g in groupby(results.folder.trajectories.read(step), key=lambda t: t["group"])
+        ]
         groups.sort(key=lambda group: not any(trace["advantage"] for trace in group))
         return [
             {

@@ -6,7 +6,7 @@ from statistics import fmean
 from ablate.report.metrics import Metric
 from ablate.report.table import Comparison, Effect, Gain, RankFlip, Row, Table
 from ablate.spec.plan import Arm
-from ablate.stats import effects, power, significance
+from ablate.stats import effects, significance
 from ablate.stats.effects import Estimate, Term
 
 
@@ -129,8 +129,10 @@ def _comparison(
         seeds_won=len(seeds_ahead(table, row, table.baseline)),
         seeds_lost=len(seeds_ahead(table, table.baseline, row)),
         seeds_shared=len(ours.values.keys() & theirs.values.keys()),
-        seeds_needed=power.seeds_needed(ours.sample, theirs.sample, questions, tests) if undecided else None,
-        needs_questions=undecided and power.questions_too_few(estimate.delta, questions, tests),
+        seeds_needed=effects.seeds_needed(ours.sample, theirs.sample, questions, tests)
+        if undecided
+        else None,
+        needs_questions=undecided and effects.questions_too_few(estimate.delta, questions, tests),
         question_variance=effects.combined(questions).variance,
     )
 

@@ -145,7 +145,7 @@ def _trajectories(study: Study, table: Table) -> Warnings:
         run, train = results.run, study.plan.setup_of(results.run).config.get("train", {})
         if train.get("keep_trajectories") and results.state == "done":
             batches = range(1, (run.steps or 0) + 1, train["trl"].get("num_iterations", 1))
-            absent = set(batches) - set(results.trajectories.steps())
+            absent = set(batches) - set(results.folder.trajectories.steps())
             if absent:
                 lacking.append(f"{run.label} ({len(absent)} of {len(batches)} batches)")
     if lacking:

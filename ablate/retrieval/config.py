@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Protocol, Self
 
 from pydantic import Field, model_validator
 
-from ablate.spec.address import Address
 from ablate.spec.config import EndpointConfig
+from ablate.spec.launcher import Address
 from ablate.spec.schema import Count, Role, Section
 from ablate.spec.version import require_extra
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from ablate.retrieval.config import Passage, Report, Retriever, RetrieverConfig
 from ablate.retrieval.corpus import invented_corpus, read_corpus
 from ablate.retrieval.indexes import StoredPassages, built_once, with_progress
-from ablate.spec.address import service_name
 from ablate.spec.ids import derive_seed
+from ablate.spec.launcher import service_name
 from ablate.spec.schema import Role
 from ablate.store.inputs import Inputs
 from ablate.store.root import IndexFolder, Store, index_id

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, Field, TypeAdapter, model_validator
 
 from ablate.retrieval.config import IDENTITY_FIELD, IDENTITY_PATH, Passage, RetrieverConfig
-from ablate.spec.address import service_name
 from ablate.spec.endpoint import LOOK_SECONDS, Endpoint, Refused
 from ablate.spec.errors import ServiceError, UserError
 from ablate.spec.ids import digest
+from ablate.spec.launcher import service_name
 from ablate.store.root import Store
 
 QUERIES_PER_REQUEST = 512

@@ -7,9 +7,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
-from ablate.spec.address import Address
 from ablate.spec.errors import SecretInConfig
-from ablate.spec.launcher import LauncherConfig, cpu_cores
+from ablate.spec.launcher import Address, LauncherConfig, cpu_cores
 from ablate.spec.schema import Count, Number, Positive, Role, Section, Whole
 
 Seed = Annotated[Whole, Field(lt=2**32)]

@@ -10,9 +10,9 @@ import httpx
 import tenacity
 from pydantic import ValidationError
 
-from ablate.spec.address import LOOPBACK, resolve
 from ablate.spec.config import EndpointConfig
 from ablate.spec.errors import ServiceError, UserError
+from ablate.spec.launcher import LOOPBACK, resolve
 
 FIRST_PAUSE_SECONDS = 1.0  # doubled for each further attempt
 LONGEST_PAUSE_SECONDS = 30.0

@@ -1,7 +1,8 @@
 """Errors that a user can act on."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class UserError(Exception):
@@ -24,6 +25,15 @@ class ServiceError(Exception):
 
 class SecretInConfig(ValueError):
     """A config value that is refused without being shown."""
+
+
+@contextmanager
+def errors_at(place: object) -> Iterator[None]:
+    """Put `place`, such as a file and its line, before the message of a `UserError` from the block."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{place}: {error}") from None
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

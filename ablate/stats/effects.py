@@ -1,6 +1,7 @@
-"""Effects with their intervals, which allow for two sources of noise: the seeds and the questions."""
+"""Effects with their intervals and power, under two sources of noise: the seeds and the questions."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -10,11 +11,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import stdtr, stdtrit  # scipy.stats takes a second longer to import
 
-from ablate.stats.significance import ALPHA, same
+from ablate.stats.significance import ALPHA, POWER, same
 
 _SMALLEST_P = 1e-100
 
 Sample = Sequence[float]
+MOST_SEEDS = 1000
 
 
 class Term(NamedTuple):
@@ -121,3 +123,30 @@ def _p_value(gap: float, sources: Sequence[Term]) -> float:
         else:
             high = middle
     return high
+
+
+def seeds_needed(arm: Sample, baseline: Sample, questions: Sequence[Term], tests: int) -> int | None:
+    """Return how many seeds per arm would detect the observed gap, as one of `tests` comparisons.
+
+    Return None if `MOST_SEEDS` would not.
+    """
+    gap, spreads = abs(fmean(arm) - fmean(baseline)), (variance(arm), variance(baseline))
+
+    def enough(n: int) -> bool:
+        seeds = combined([Term(spread / n, n - 1) for spread in spreads])
+        return _detectable(gap, [seeds, combined(questions)], tests)
+
+    counts = range(min(len(arm), len(baseline)) + 1, MOST_SEEDS + 1)
+    index = bisect_left(counts, True, key=enough)
+    return counts[index] if index < len(counts) else None
+
+
+def questions_too_few(gap: float, questions: Sequence[Term], tests: int) -> bool:
+    """Return whether the noise of the questions alone hides a gap, however many seeds are run."""
+    noise = combined(questions)
+    return bool(gap and noise.variance) and not _detectable(abs(gap), [noise], tests)
+
+
+def _detectable(gap: float, sources: Sequence[Term], tests: int) -> bool:
+    """Return whether a true `gap` would be significant in `POWER` of all studies."""
+    return gap >= half_width(sources, ALPHA / tests) + half_width(sources, 2 * (1 - POWER))

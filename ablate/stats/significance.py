@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean, variance
 from typing import Literal
 
-ALPHA = 0.05
+ALPHA, POWER = 0.05, 0.8
 _ROUNDING = 1e-12  # relative; scores closer than this differ only by the order of a sum
 
 Verdict = Literal["better", "worse", "inconclusive"]

@@ -11,15 +11,7 @@ import yaml
 from pydantic import BaseModel, FiniteFloat, ValidationError
 
 from ablate.spec.version import FORMAT, require_known_format
-from ablate.store.files import (
-    json_line,
-    read_records,
-    replacing,
-    try_json,
-    whole_lines,
-    write_json,
-    write_text,
-)
+from ablate.store import files
 
 Point = tuple[FiniteFloat, FiniteFloat]
 
@@ -71,7 +63,7 @@ class CellFolder:
 
     def summary(self) -> CellSummary | None:
         """Return the summary, or None if the evaluation is unfinished or the file is damaged."""
-        content = try_json(self.summary_file)
+        content = files.try_json(self.summary_file)
         require_known_format(self.summary_file, content)
         try:
             return CellSummary.model_validate(content)
@@ -79,23 +71,20 @@ class CellFolder:
             return None
 
     def scores(self) -> QuestionScores | None:
-        try:
-            return QuestionScores.model_validate_json(self.scores_file.read_bytes())
-        except (OSError, ValidationError):
-            return None
+        return files.intact_model(QuestionScores, self.scores_file)
 
     @property
     def traces_file(self) -> Path:
         return self._compressed if self._compressed.exists() else self._plain
 
     def traces(self) -> Iterator[dict[str, Any]]:
-        return read_records(self.traces_file)
+        return files.read_records(self.traces_file)
 
     def resume(self, multiple_of: int) -> int:
         """Cut an interrupted evaluation back to whole batches, and return how many traces it keeps."""
         self.path.mkdir(parents=True, exist_ok=True)
         kept = size = offset = 0
-        for count, line in enumerate(whole_lines(self._partial), 1):
+        for count, line in enumerate(files.whole_lines(self._partial), 1):
             offset += len(line)
             if count % multiple_of == 0:
                 kept, size = count, offset
@@ -105,13 +94,13 @@ class CellFolder:
 
     def append(self, traces: list[dict[str, Any]]) -> None:
         with self._partial.open("ab") as partial:
-            partial.write(b"".join(map(json_line, traces)))
+            partial.write(b"".join(map(files.json_line, traces)))
 
     def appended_bytes(self) -> int:
         return self._partial.stat().st_size if self._partial.exists() else 0
 
     def appended(self) -> Iterator[dict[str, Any]]:
-        return map(json.loads, whole_lines(self._partial))
+        return map(json.loads, files.whole_lines(self._partial))
 
     def close_traces(self, compress: bool) -> None:
         self._compressed.unlink(missing_ok=True)
@@ -119,7 +108,7 @@ class CellFolder:
             self._partial.replace(self._plain)
             return
         with (
-            replacing(self._compressed) as scratch,
+            files.replacing(self._compressed) as scratch,
             gzip.open(scratch, "wb") as packed,
             self._partial.open("rb") as partial,
         ):
@@ -136,8 +125,9 @@ class CellFolder:
 
     def finish(self, summary: CellSummary, scores: QuestionScores | None, config: dict[str, Any]) -> None:
         if scores:
-            write_text(self.scores_file, scores.model_dump_json())
-        write_text(self.path / "config.yaml", yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+            files.write_text(self.scores_file, scores.model_dump_json())
+        settings = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
+        files.write_text(self.path / "config.yaml", settings)
         lines = [f"{name}: {value}\n" for name, value in summary.metrics.items() if value is not None]
-        write_text(self.path / "metric_score.txt", "".join(lines))
-        write_json(self.summary_file, summary.model_dump())
+        files.write_text(self.path / "metric_score.txt", "".join(lines))
+        files.write_json(self.summary_file, summary.model_dump())

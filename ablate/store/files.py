@@ -94,6 +94,14 @@ def try_model(schema: type[ModelT], path: Path) -> ModelT | None:
     return validated(schema, content, path) if content else None
 
 
+def intact_model(schema: type[ModelT], path: Path) -> ModelT | None:
+    """Return a JSON file as `schema`, or None if it is missing or damaged in any way."""
+    try:
+        return schema.model_validate_json(path.read_bytes())
+    except (OSError, ValidationError):
+        return None
+
+
 def whole_lines(path: Path) -> Iterator[bytes]:
     """Yield a file's lines, without a last one that is still being written. It may be missing."""
     try:

@@ -5,16 +5,16 @@ import re
 import shlex
 import time
 from collections.abc import Callable, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ablate.spec import usercode
 from ablate.spec.errors import ServiceError, UserError, suggest
 from ablate.spec.ids import digest, input_key, map_inputs, unseal, unseal_text
 from ablate.spec.reader import is_table
 from ablate.spec.reader.rows import saved_files, saved_split
 from ablate.spec.schema import ModelT, Role
-from ablate.spec.usercode import source_files
+from ablate.spec.usercode import source_files, split_file
 from ablate.store.files import checksum
 from ablate.store.models import Hub
 from ablate.store.root import Store
@@ -39,7 +39,7 @@ class Inputs:
         self.hub = Hub(store)
         self._store = store
         self._project = project
-        self._known: dict[tuple[Role, str, str | None], str] = {}
+        self._known = cache(self._fingerprint)
 
     def anchor(self, role: Role, reference: str, key: str) -> str:
         """Return `reference` as it is frozen: an absolute path that exists, a hub name or an import path."""
@@ -47,7 +47,7 @@ class Inputs:
             return reference
         reference = unseal_text(reference)  # the name of data or of a model is part of the experiment
         if role is Role.CODE:
-            file, name = usercode.split_file(reference)
+            file, name = split_file(reference)
             if file is None:
                 return reference
             path = self._existing(str(file), key)
@@ -71,9 +71,7 @@ class Inputs:
         return str(path)
 
     def fingerprint(self, role: Role, reference: str, revision: str | None = None) -> str:
-        if (role, reference, revision) not in self._known:
-            self._known[role, reference, revision] = self._fingerprint(role, reference, revision)
-        return self._known[role, reference, revision]
+        return self._known(role, reference, revision)
 
     def verify(self, planned: Mapping[str, str]) -> None:
         """Raise `UserError` if an input has changed since it was planned."""
@@ -112,7 +110,7 @@ class Inputs:
             return self._command(reference)
         if role is Role.CODE:
             sources = [self._content(file) for file in source_files(reference, self._project)]
-            name = usercode.split_file(reference)[1]
+            name = split_file(reference)[1]
             return f"{name}@{digest(sources)}" if sources else name
         if role is Role.DATA and path.is_absolute() and path.is_dir():
             return digest([self._content(file) for file in saved_files(path)])

@@ -87,11 +87,8 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
 
     try:
         with disable_progress_bars() if patterns == _SMALL_FILES else nullcontext():
-            return Path(
-                snapshot_download(
-                    name, revision=revision, allow_patterns=patterns, ignore_patterns=_OTHER_FOLDERS
-                )
-            )
+            chosen: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": _OTHER_FOLDERS}
+            return Path(snapshot_download(name, revision=revision, **chosen))
     except Exception as error:  # the client's own errors, and those of whichever HTTP library it uses
         raise UserError(
             f"{name} is no folder here, and neither the hub nor its cache has it ({type(error).__name__}); "

@@ -75,9 +75,9 @@ class Store:
         self._marker = self.path / "format.json"
         require_known_format(self._marker, try_json(self._marker))
         # A folder holds nothing but paths, and building those is most of what `status` would do.
-        self.run = cache(self._run)
-        self.start = cache(self._start)
-        self.cell = cache(self._cell)
+        self.run = cache(lambda run_id: RunFolder(self.runs / run_id))
+        self.start = cache(lambda start_id: RunFolder(self.starts / start_id))
+        self.cell = cache(lambda policy_id, step, cell_id: CellFolder(self._step(policy_id, step) / cell_id))
 
     def create(self) -> None:
         try:
@@ -86,18 +86,9 @@ class Store:
         except OSError as error:
             raise UserError(f"root={self.root}: {error.strerror}; choose a folder you can write to") from None
 
-    def _run(self, run_id: str) -> RunFolder:
-        return RunFolder(self.runs / run_id)
-
-    def _start(self, start_id: str) -> RunFolder:
-        return RunFolder(self.starts / start_id)
-
     def evaluation(self, policy_id: str, step: int) -> JobFolder:
         """Return the folder of the job that evaluates one checkpoint on all of its benchmarks."""
         return JobFolder(self._step(policy_id, step), "eval.log")
-
-    def _cell(self, policy_id: str, step: int, cell_id: str) -> CellFolder:
-        return CellFolder(self._step(policy_id, step) / cell_id)
 
     def _step(self, policy_id: str, step: int) -> Path:
         return self.evals.joinpath(policy_id, f"step_{step}")

@@ -13,19 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ablate.spec.plan import State
-from ablate.store.files import (
-    checksum,
-    json_line,
-    read_records,
-    remove,
-    replacing,
-    share,
-    sync,
-    try_json,
-    whole_lines,
-    write_json,
-    write_text,
-)
+from ablate.store import files
 from ablate.store.jobs import JobFolder
 
 MANIFEST = "manifest.json"
@@ -50,54 +38,52 @@ class Checkpoint:
 
     def seal(self, staged: Path, resumable: bool) -> None:
         """Turn a fully written folder into this checkpoint."""
-        files = {str(p.relative_to(staged)): p for p in sorted(staged.rglob("*")) if p.is_file()}
-        for path in files.values():
-            sync(path)
-        sums = {name: checksum(path) for name, path in files.items()}
-        write_json(staged / MANIFEST, {"resumable": resumable, "files": sums})
-        sync(staged / MANIFEST)
-        remove(self.path)
+        paths = {str(p.relative_to(staged)): p for p in sorted(staged.rglob("*")) if p.is_file()}
+        for path in paths.values():
+            files.sync(path)
+        sums = {name: files.checksum(path) for name, path in paths.items()}
+        files.write_json(staged / MANIFEST, {"resumable": resumable, "files": sums})
+        files.sync(staged / MANIFEST)
+        files.remove(self.path)
         self.path.parent.mkdir(parents=True, exist_ok=True)
         staged.rename(self.path)
 
     @property
     def resumable(self) -> bool:
         """Whether it was saved with all that training needs. `damage` tells whether that is still there."""
-        return bool((try_json(self.path / MANIFEST) or {}).get("resumable"))
+        return bool((files.try_json(self.path / MANIFEST) or {}).get("resumable"))
 
     def damage(self, weights_only: bool = False) -> str | None:
         """Return the name of the first file that is not as it was saved, or None."""
-        manifest = try_json(self.path / MANIFEST)
+        manifest = files.try_json(self.path / MANIFEST)
         if not manifest:
             return MANIFEST
         for name, expected in manifest["files"].items():
             if weights_only and _matches(name, _TRAINER_FILES):
                 continue
-            if not (self.path / name).is_file() or checksum(self.path / name) != expected:
+            if not (self.path / name).is_file() or files.checksum(self.path / name) != expected:
                 return str(name)
         return None
 
-    def training_state(self) -> list[Path]:
-        return [path for path in self.path.iterdir() if _matches(path.name, _TRAINING_STATE)]
-
     def drop_training_state(self) -> None:
-        manifest = try_json(self.path / MANIFEST) or {"files": {}}
+        manifest = files.try_json(self.path / MANIFEST) or {"files": {}}
         kept = {name: sums for name, sums in manifest["files"].items() if not _matches(name, _TRAINING_STATE)}
-        write_json(self.path / MANIFEST, {"resumable": False, "files": kept})
-        for path in self.training_state():
-            remove(path)
+        files.write_json(self.path / MANIFEST, {"resumable": False, "files": kept})
+        for path in list(self.path.iterdir()):
+            if _matches(path.name, _TRAINING_STATE):
+                files.remove(path)
 
     def copy_to(self, other: "Checkpoint") -> None:
-        with replacing(other.path) as scratch:
-            shutil.copytree(self.path, scratch, copy_function=share)
+        with files.replacing(other.path) as scratch:
+            shutil.copytree(self.path, scratch, copy_function=files.share)
 
     def export_weights(self, target: Path) -> None:
         """Make `target` a folder that plain `transformers` or `peft` loads."""
-        with replacing(target) as scratch:
-            for name in try_json(self.path / MANIFEST)["files"]:
+        with files.replacing(target) as scratch:
+            for name in files.try_json(self.path / MANIFEST)["files"]:
                 if not _matches(name, _TRAINER_FILES):
                     (scratch / name).parent.mkdir(parents=True, exist_ok=True)
-                    share(self.path / name, scratch / name)
+                    files.share(self.path / name, scratch / name)
 
 
 _NAME = re.compile(r"step_(\d+)\.jsonl\.gz")
@@ -116,24 +102,25 @@ class Trajectories:
         return sorted(int(found[1]) for path in self.path.glob("*") if (found := _NAME.fullmatch(path.name)))
 
     def read(self, step: int) -> Iterator[dict[str, Any]]:
-        return read_records(self.file(step))
+        return files.read_records(self.file(step))
 
     def write(self, step: int, records: Iterable[dict[str, Any]]) -> None:
-        with replacing(self.file(step)) as scratch:
-            scratch.write_bytes(gzip.compress(b"".join(map(json_line, records)), compresslevel=6, mtime=0))
-            sync(scratch)  # a checkpoint must never be ahead of it
+        lines = b"".join(map(files.json_line, records))
+        with files.replacing(self.file(step)) as scratch:
+            scratch.write_bytes(gzip.compress(lines, compresslevel=6, mtime=0))
+            files.sync(scratch)  # a checkpoint must never be ahead of it
 
     def drop_after(self, step: int) -> None:
         """Delete the steps after `step`, and whatever an interrupted write left."""
         kept = {self.file(earlier) for earlier in self.steps() if earlier <= step}
         for path in set(self.path.glob("*")) - kept:
-            remove(path)
+            files.remove(path)
 
     def share_from(self, source: "Trajectories", last_step: int) -> None:
         for step in source.steps():
             if step <= last_step:
-                with replacing(self.file(step)) as scratch:
-                    share(source.file(step), scratch)
+                with files.replacing(self.file(step)) as scratch:
+                    files.share(source.file(step), scratch)
 
 
 class RunFolder(JobFolder):
@@ -176,7 +163,7 @@ class RunFolder(JobFolder):
     def read_metrics(self) -> list[dict[str, Any]]:
         """Return one record for each step. A damaged line is left out."""
         records = []
-        for line in whole_lines(self.metrics):
+        for line in files.whole_lines(self.metrics):
             with suppress(ValueError, RecursionError):
                 records.append(json.loads(line))
         return records
@@ -186,7 +173,7 @@ class RunFolder(JobFolder):
             lines.write(_metrics_line(record))
 
     def write_metrics(self, records: list[dict[str, Any]]) -> None:
-        write_text(self.metrics, b"".join(map(_metrics_line, records)).decode())
+        files.write_text(self.metrics, b"".join(map(_metrics_line, records)).decode())
 
     def provenance(self) -> dict[str, Any]:
         """Return how the run was made: `start` (its start policy's id), `numerics`, `numerics_changed`.
@@ -194,15 +181,14 @@ class RunFolder(JobFolder):
         `numerics` holds `hardware`, `versions`, `backend`, `precision`, `threads`, `processes` and
         `micro_batch`. `numerics_changed` lists `{"step", "keys"}` for each resume that could not keep them.
         """
-        content = try_json(self._provenance)
+        content = files.try_json(self._provenance)
         return content if isinstance(content, dict) else {}
 
     def add_provenance(self, **entries: Any) -> None:
-        write_json(self._provenance, self.provenance() | entries)
+        files.write_json(self._provenance, self.provenance() | entries)
 
 
 def _metrics_line(record: dict[str, Any]) -> bytes:
     """Return a record as a line, with null for NaN and infinity, which JSON lacks."""
-    return json_line(
-        {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
-    )
+    finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
+    return files.json_line(finite)

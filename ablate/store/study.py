@@ -31,7 +31,11 @@ class Study:
     @classmethod
     def open(cls, path: Path) -> "Study":
         study = cls(path, read_plan(path / META))
-        study._require_results()
+        if not (study._holds_results or study.store.path.is_dir()):  # as after `cp -r` to another place
+            raise UserError(
+                f"{study.path} has only links to results in {study.store.path}, which is not there; "
+                "copy the whole root, or copy the study with `cp -rL` or `ablate export`"
+            )
         return study
 
     @classmethod
@@ -43,9 +47,6 @@ class Study:
         names = [path.name for path in study_paths(root)]
         hint = suggest(reference, names) if names else "give its folder, or its root with --root"
         raise UserError(f"no study {reference} here or under {root}; {hint}")
-
-    def with_runs(self, runs: list[Run]) -> "Study":
-        return Study(self.path, self.plan.model_copy(update={"runs": runs}))
 
     def save(self) -> None:
         write_json(self.path / META, self.plan.model_dump(mode="json"))
@@ -78,14 +79,6 @@ class Study:
     @cached_property
     def _holds_results(self) -> bool:
         return self.plan.standalone or self.is_copy
-
-    def _require_results(self) -> None:
-        """Refuse a study whose links lead to a store that is not there, as after `cp -r` to another place."""
-        if not (self._holds_results or self.store.path.is_dir()):
-            raise UserError(
-                f"{self.path} has only links to results in {self.store.path}, which is not there; "
-                "copy the whole root, or copy the study with `cp -rL` or `ablate export`"
-            )
 
     @property
     def results(self) -> Path:
@@ -183,9 +176,8 @@ def find_runs(reference: str, root: Path) -> tuple[Study, list[Run]]:
                 return study, _below(study, "/".join(parts[cut:]))
     if re.fullmatch(r"[0-9a-f]{6,12}", reference):
         # Studies share runs. The one that was launched last is the likeliest to be meant.
-        studies = sorted(
-            map(Study.open, study_paths(root)), key=lambda s: (not s.plan.dry_run, s.plan.created)
-        )
+        studies = list(map(Study.open, study_paths(root)))
+        studies.sort(key=lambda study: (not study.plan.dry_run, study.plan.created))
         for study in reversed(studies):
             if run := next((run for run in study.plan.runs if run.id.startswith(reference)), None):
                 return study, [run]

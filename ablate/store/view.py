@@ -21,12 +21,9 @@ def write_configs(study: Study) -> None:
 def link_run(study: Study, run: Run, expected: bool = False) -> None:
     """Link what exists. With `expected`, also the log and metrics to come, so that `tail -F` can wait."""
     view, folder = study.path / run.path, study.run_folder(run)
-    targets = {
-        view / path.name: path
-        for path in (folder.log, folder.metrics, folder.final, folder.trajectories.path)
-    }
-    targets[view / "checkpoints"] = folder.checkpoint(0).path.parent
-    for path, target in targets.items():
+    checkpoints = folder.checkpoint(0).path.parent
+    for target in (folder.log, folder.metrics, folder.final, folder.trajectories.path, checkpoints):
+        path = view / target.name
         if target.exists() or (expected and run.steps and target in (folder.log, folder.metrics)):
             link(path, target)
         elif path.is_symlink():

@@ -8,7 +8,7 @@ from rich.console import Console
 from trl import GRPOConfig
 
 from ablate.check import sampling
-from ablate.check.document import document
+from ablate.check.checkup import document
 from ablate.check.needs import SAMPLING_DEFAULTS
 from ablate.check.prediction import Prediction
 from ablate.check.records import Rollouts

@@ -7,7 +7,7 @@ import pytest
 
 from ablate.cli.main import main
 from ablate.launch.gc import find_garbage, free
-from ablate.planning.fork import plan_fork
+from ablate.planning.amend import plan_fork
 from ablate.planning.planner import save
 from ablate.scheduling.graph import graph_of
 from ablate.scheduling.scheduler import Scheduler, states, take_snapshot

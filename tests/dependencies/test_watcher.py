@@ -15,8 +15,7 @@ import safetensors.numpy
 import tokenizers
 
 from ablate.dependencies import contents, journal
-from ablate.dependencies.adoption import presumed_journal
-from ablate.dependencies.present import Present, variable_hashes
+from ablate.dependencies.present import Present, presumed_journal, variable_hashes
 from ablate.dependencies.records import Outputs, Record
 from ablate.dependencies.snapshot import Snapshot
 from ablate.spec.launcher import LauncherConfig

@@ -14,7 +14,7 @@ from omegaconf import OmegaConf
 from omegaconf.basecontainer import BaseContainer
 
 from ablate import trainers
-from ablate.planning.fork import plan_fork
+from ablate.planning.amend import plan_fork
 from ablate.spec.errors import UserError
 from tests.project import TOY, Project
 

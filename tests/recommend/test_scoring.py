@@ -5,7 +5,7 @@ import math
 
 import pytest
 
-from ablate.planning.score import score_predictions
+from ablate.cli.commands.score import score_predictions
 from ablate.spec.errors import UserError
 from ablate.tasks import Episode, Turn
 

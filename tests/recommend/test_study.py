@@ -8,7 +8,7 @@ from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from ablate.planning.score import score_predictions
+from ablate.cli.commands.score import score_predictions
 from ablate.report.publish import publish
 from ablate.spec.errors import UserError
 from ablate.trainers.trl.grpo import EpisodeTrainer

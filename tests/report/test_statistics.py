@@ -4,8 +4,17 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from ablate.stats.effects import Term, combined, contrast, gain, half_width, question_terms, variance
-from ablate.stats.power import questions_too_few, seeds_needed
+from ablate.stats.effects import (
+    Term,
+    combined,
+    contrast,
+    gain,
+    half_width,
+    question_terms,
+    questions_too_few,
+    seeds_needed,
+    variance,
+)
 from ablate.stats.significance import ALPHA, holm
 
 

@@ -12,7 +12,7 @@ from trl.chat_template_utils import qwen3_chat_template
 
 from ablate.check.sampling import sample
 from ablate.check.scoring import score
-from ablate.planning.score import score_predictions
+from ablate.cli.commands.score import score_predictions
 from ablate.rollout.policy import Policy
 from ablate.spec import usercode
 from ablate.tasks.loading import build_task, with_task_schema

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ablate.planning.score import score_predictions
+from ablate.cli.commands.score import score_predictions
 from ablate.spec.errors import UserError
 from tests.tiny_models import save_model
 

@@ -6,8 +6,7 @@ import shutil
 from ablate.launch.cancel import cancel_runs
 from ablate.launch.gc import find_garbage
 from ablate.launch.session import begin
-from ablate.planning.amend import plan_evaluation
-from ablate.planning.fork import plan_fork
+from ablate.planning.amend import plan_evaluation, plan_fork
 from ablate.planning.planner import plan_study, save
 from ablate.planning.sweep import Request
 from ablate.scheduling.scheduler import run_state

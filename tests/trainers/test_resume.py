@@ -4,8 +4,7 @@ import os
 
 import pytest
 
-from ablate.planning.amend import plan_evaluation
-from ablate.planning.fork import plan_fork
+from ablate.planning.amend import plan_evaluation, plan_fork
 from ablate.report.health import run_flags
 from ablate.scheduling.graph import graph_of
 from ablate.spec.errors import ComponentError, UserError

@@ -6,7 +6,7 @@ import pytest
 
 import ablate
 from ablate.launch.gc import find_garbage, free
-from ablate.planning.fork import plan_fork
+from ablate.planning.amend import plan_fork
 from ablate.planning.planner import save
 from ablate.report.export import export
 from ablate.report.publish import publish

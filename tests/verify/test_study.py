@@ -8,8 +8,7 @@ from itertools import islice
 import pytest
 
 import ablate
-from ablate.planning.amend import plan_evaluation
-from ablate.planning.fork import plan_fork
+from ablate.planning.amend import plan_evaluation, plan_fork
 from ablate.report.publish import publish
 from ablate.spec.errors import UserError
 from ablate.spec.reader import read_rows

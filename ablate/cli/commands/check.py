@@ -30,8 +30,7 @@ def main(arguments: Arguments) -> int:
         )
 
     gc.set_threshold(RARELY)
-    from ablate.check.checkup import check
-    from ablate.check.document import document
+    from ablate.check.checkup import check, document
     from ablate.check.gathering import CheckFailed
     from ablate.cli.checkup import show
     from ablate.cli.console import make_console
@@ -44,9 +43,8 @@ def main(arguments: Arguments) -> int:
     usercode.import_from(request.project)
     try:
         with redirect_stdout(sys.stderr):  # for the progress, and whatever the user's advantage prints
-            checkup = check(
-                planned, CheckDisplay(make_console()), arguments.groups, not arguments.no_estimate
-            )
+            display = CheckDisplay(make_console())
+            checkup = check(planned, display, arguments.groups, not arguments.no_estimate)
             content = document(checkup)
     except ComponentError as error:
         raise UserError(str(error)) from None

@@ -2,7 +2,7 @@
 
 from ablate.arguments import Arguments, Parser
 from ablate.cli.launching import carry_out
-from ablate.planning.fork import plan_fork
+from ablate.planning.amend import plan_fork
 from ablate.store.study import find_runs
 
 

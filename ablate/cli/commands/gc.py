@@ -43,10 +43,8 @@ def main(arguments: Arguments) -> int:
         _require_writable(garbage)
         say(console, f"Freed {decimal(sum(item.size for item in garbage if free(item)))}.")
     else:
-        say(
-            console,
-            f"--delete would free {decimal(sum(item.size for item in garbage))}. Nothing was deleted.",
-        )
+        size = sum(item.size for item in garbage)
+        say(console, f"--delete would free {decimal(size)}. Nothing was deleted.")
     return 0
 
 

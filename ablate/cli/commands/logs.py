@@ -35,9 +35,8 @@ def main(arguments: Arguments) -> int:
             require_within(log, study.results)
             with log.open("rb") as text:
                 text.seek(printed.get(log, 0))
-                lines = deque(
-                    text, None if log in printed or arguments.lines is None else abs(arguments.lines)
-                )
+                last = None if log in printed or arguments.lines is None else abs(arguments.lines)
+                lines = deque(text, last)
                 printed[log] = text.tell()
             if lines and len(logs) > 1 and log != latest:
                 print(f"==> {shown(log)} <==")

@@ -11,9 +11,9 @@ from ablate.retrieval.factory import index_of, open_retriever
 from ablate.retrieval.indexes import holding
 from ablate.retrieval.remote import Remote
 from ablate.retrieval.server import MAX_BODY_BYTES, MAX_QUERIES, RetrievalServer
-from ablate.spec.address import LOOPBACK
 from ablate.spec.errors import ServiceError, UserError
 from ablate.spec.ids import identity, input_key, map_inputs
+from ablate.spec.launcher import LOOPBACK
 from ablate.spec.schema import Role, validate
 from ablate.store.inputs import Inputs
 from ablate.store.root import Store

@@ -4,10 +4,21 @@ import json
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
+from typing import Any
 
 from ablate.arguments import Arguments, Parser
 from ablate.cli.console import listing, make_console, plain, print_within
-from ablate.planning.score import score_predictions
+from ablate.evaluate.predictions import score_file
+from ablate.planning.hydra.compose import Composer
+from ablate.planning.hydra.overrides import single_changes
+from ablate.planning.preflight.prompts import load_codec
+from ablate.planning.resolve import Resolver
+from ablate.planning.validate import with_all_weights
+from ablate.spec import usercode
+from ablate.spec.errors import UserError
+from ablate.store.root import Store
+from ablate.tasks.loading import build_task
+from ablate.tasks.scorer import Scorer
 
 
 def add_arguments(parser: Parser) -> None:
@@ -33,3 +44,16 @@ def main(arguments: Arguments) -> int:
         table.add_row(plain(name), "does not apply" if value is None else f"{value:.4f}")
     print_within(make_console(), [table])
     return 0
+
+
+def score_predictions(path: Path, overrides: list[str], project: Path) -> dict[str, Any]:
+    """Score a file of predictions with the task that the overrides choose, and return the summary."""
+    composer = Composer(project)
+    config = composer.config(single_changes(overrides, composer.groups, project))
+    config = Resolver(Store(project / config.root), project, quick_test=False).on_disk(config)
+    usercode.import_from(project)
+    scorer = Scorer(build_task(config.task), reward=config.reward)
+    if not scorer.directions:
+        raise UserError("the task has nothing to score with; set task.rewards=rewards.py")
+    codec = load_codec(config) if scorer.added and config.model.name else None
+    return score_file(path, scorer, with_all_weights(config, scorer.components), codec)

@@ -96,10 +96,9 @@ def _view(study: Study) -> RenderableType:
         state, error = run_state(study, run)
         states[state] += 1
         notes = [error, *(f"{flag.code} from step {flag.step}" for flag in run_flags(study, run))]
-        notes += [
-            f"forked from {run.fork.arm} at step {run.fork.step}" if run.fork else None,
-            run.reused and "reused",
-        ]
+        if run.fork:
+            notes.append(f"forked from {run.fork.arm} at step {run.fork.step}")
+        notes.append(run.reused and "reused")
         if state in ("pending", "running") and training_key(run.id) in waiting:
             notes.append(f"SLURM job {waiting[training_key(run.id)]}")
         lines.append((run.label, run.id, state, _progress(study, run, state), "; ".join(filter(None, notes))))

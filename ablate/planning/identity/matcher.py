@@ -100,10 +100,8 @@ class Matcher:
         if made is None or not made.settings:
             return None
         names = made.data | wanted.data
-        return [
-            *setting_changes(made.settings, wanted.settings, names, self.reasons),
-            *self.changes(result, wanted),
-        ]
+        settings = setting_changes(made.settings, wanted.settings, names, self.reasons)
+        return settings + self.changes(result, wanted)
 
     def remember(self, choice: str, result: str, wanted: Record) -> None:
         """Store under `choice` that `result` will do for `wanted`, while its inputs stay as they are now."""
@@ -129,9 +127,8 @@ class Matcher:
         code = dict(self.loaded)
         for record in self.wanted.values():
             code |= record.code
-        return {
-            str(self.present.project / name): str(self.records.sources / copy) for name, copy in code.items()
-        }
+        project, sources = self.present.project, self.records.sources
+        return {str(project / name): str(sources / copy) for name, copy in code.items()}
 
     @cached_property
     def evaluated(self) -> set[str]:
@@ -191,6 +188,5 @@ def setting_changes(
             shown = ("the default" if v is None else names.get(str(v), v) for v in (was, now))
             changes.append("{} changed from {} to {}".format(key, *shown))
     had, has = before.get("traits", {}), after.get("traits", {})
-    return changes + [
-        reasons.get(name, f"{name} changed") for name in had | has if had.get(name) != has.get(name)
-    ]
+    traits = (name for name in had | has if had.get(name) != has.get(name))
+    return changes + [reasons.get(name, f"{name} changed") for name in traits]

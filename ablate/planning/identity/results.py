@@ -132,10 +132,8 @@ class ResolvedConfig:
         policy = folder.path.name
         if folder.done:
             return Progress.DONE
-        is_scored = policy in self.matcher.evaluated and any(
-            self._store.evals.glob(f"{policy}/*/*/summary.json")
-        )
-        if is_scored and not folder.checkpoints():
+        scores = self._store.evals.glob(f"{policy}/*/*/summary.json")
+        if policy in self.matcher.evaluated and any(scores) and not folder.checkpoints():
             return Progress.LOST
         return Progress.BEGUN if folder.log.exists() or folder.config.exists() else Progress.NONE
 
@@ -167,9 +165,8 @@ class ResolvedConfig:
         if not (record.data or record.files or self.dependencies.services or self._runs_users_code):
             return self.matcher.choose_plain(cell.id, lambda found: progress(found) > Progress.NONE, again)
         key = digest([policy, cell.step, cell.limit, settings])
-        return self.matcher.choose(
-            Wanted(cell.id, key, record, progress, accepts, self.presumed_journal), again
-        )
+        wanted = Wanted(cell.id, key, record, progress, accepts, self.presumed_journal)
+        return self.matcher.choose(wanted, again)
 
     def _verdicts(self, again: bool) -> dict[str, str]:
         def progress(verdicts: str) -> Progress:
@@ -180,9 +177,8 @@ class ResolvedConfig:
             if options.cache and name in self.facts.own_components:
                 record = self.dependencies.of_verdicts(name)
                 first_id = digest([record.settings, list(record.code.values()), list(record.files.values())])
-                found[name] = self.matcher.choose(
-                    Wanted(first_id, digest(record.settings), record, progress), again
-                )
+                wanted = Wanted(first_id, digest(record.settings), record, progress)
+                found[name] = self.matcher.choose(wanted, again)
         return found
 
     def _has_the_same_servers(self, stored: dict[str, Any] | None, stage: str) -> bool:

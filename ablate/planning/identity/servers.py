@@ -9,9 +9,9 @@ from pydantic import BaseModel
 
 from ablate.planning.preflight.client import Facts
 from ablate.retrieval.config import RetrieverConfig
-from ablate.spec.address import service_name
 from ablate.spec.config import Config, EndpointConfig, ModelServerConfig
 from ablate.spec.errors import ServiceError, UserError, suggest
+from ablate.spec.launcher import service_name
 from ablate.spec.plan import Notice, Stage, Trait
 from ablate.spec.schema import flatten
 from ablate.store.inputs import describe_command, identity_of

@@ -18,18 +18,19 @@ from ablate.planning.lint.inert import inert_settings, why_shared
 from ablate.planning.sweep import Variant
 from ablate.report.definitions import ONE_FUNCTION, scoring_differences
 from ablate.report.metrics import averaged
+from ablate.report.results import grouped
 from ablate.report.units import counted, listed
 from ablate.rewards.weights import schedule
 from ablate.spec.config import Config, CurriculumConfig
 from ablate.spec.plan import Block, Finding, Notice, Plan
 from ablate.spec.schema import flatten
 from ablate.spec.usercode import source_files
+from ablate.stats.significance import ALPHA, POWER
 from ablate.trainers.base import trainer_for
 
 ARMS = "{arms}"  # in a message that several arms may share, the place for their names
 _BUDGET = ("max_steps", "prompts_per_step", "num_generations")
 ENOUGH_SEEDS = 3
-ALPHA, POWER = 0.05, 0.8  # as in the report, whose module would import SciPy
 DISAGREEMENT = 0.1  # the share of questions that one of two arms is taken to solve without the other
 
 
@@ -242,9 +243,7 @@ def _never_named(name: str, arm: Member, project: Path) -> bool:
 
 
 def _equivalent(arms: Sequence[Member]) -> Iterator[Finding]:
-    groups = defaultdict(list)
-    for arm in arms:
-        groups[arm.training_key].append(arm)
+    groups = grouped((arm.training_key, arm) for arm in arms)
     for group in (group for group in groups.values() if len(group) > 1):
         labels = [arm.label for arm in group]
         if len({arm.results_key for arm in group}) == 1:
@@ -285,9 +284,7 @@ def _confounded(arms: Sequence[Member], baseline: Member) -> Iterator[Finding]:
 
 def _unequal_budgets(arms: Sequence[Member]) -> Iterator[Finding]:
     for key in _BUDGET:
-        labels = defaultdict(list)
-        for arm in arms:
-            labels[getattr(arm.config.train, key)].append(arm.label)
+        labels = grouped((getattr(arm.config.train, key), arm.label) for arm in arms)
         if len(labels) > 1:
             spellings = {"train.max_steps", "train.epochs"} if key == "max_steps" else {f"train.{key}"}
             values = listed(f"{value} ({listed(names, most=2)})" for value, names in labels.items())

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from ablate.planning.preflight.prompts import Sources, check_prompts, inert, stages_that_play
-from ablate.spec.address import service_name
 from ablate.spec.config import Config
 from ablate.spec.errors import UserError, one_line, suggest
+from ablate.spec.launcher import service_name
 from ablate.spec.plan import Notice, Trait
 from ablate.spec.reader import Row
 from ablate.store.files import try_json

@@ -8,11 +8,12 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
+from ablate.report.results import grouped
 from ablate.rollout.codec import Codec, TemplateRefusal
 from ablate.rollout.loop import require_room
 from ablate.rollout.templates import lost_message, lost_text, marked
 from ablate.spec.config import Config, ModelConfig
-from ablate.spec.errors import UserError, one_line
+from ablate.spec.errors import UserError, errors_at, one_line
 from ablate.spec.plan import Notice, Stage, Trait
 from ablate.spec.reader import Row
 from ablate.tasks.base import Task
@@ -112,13 +113,8 @@ class _Reader:
         self._shown: set[str] = set()  # the shapes of dialogue of which the template shows every message
 
     def read(self, source: str, rows: Sequence[Row]) -> Iterator[Notice]:
-        suspect: dict[str, list[Any]] = {}
-        for row in rows:
-            try:
-                for doubt in self._doubts(row):
-                    suspect.setdefault(doubt, []).append(row["id"])
-            except UserError as error:
-                raise UserError(f"{source}: {error}") from None
+        with errors_at(source):
+            suspect = grouped((doubt, row["id"]) for row in rows for doubt in self._doubts(row))
         for doubt, ids in suspect.items():
             where = f"in {len(ids):,} of {len(rows):,} rows, such as {ids[0]}"
             yield Notice(code="suspect_rows", message=f"{Path(source).name}: {where}, {doubt}")

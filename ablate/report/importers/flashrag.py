@@ -9,10 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ablate.report.importers import CUT_ADVICE, File, Found, FoundCell, Place
-from ablate.report.importers.core.names import (
-    STEP_FOLDER,
-    run_place,
-)
+from ablate.report.importers.core.names import STEP_FOLDER, run_place
 from ablate.report.importers.core.scan import seems_cut
 from ablate.report.results import grouped
 from ablate.spec.errors import UserError

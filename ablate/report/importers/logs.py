@@ -8,14 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ablate.report.importers import File, Found, Place
-from ablate.report.importers.core.names import (
-    TRAINER_STATE,
-    OneArm,
-    column_called,
-    name_column,
-    named_place,
-    unfinished,
-)
+from ablate.report.importers.core import names
 from ablate.report.vocabulary import may_be_unwanted
 from ablate.spec.errors import UserError
 from ablate.spec.reader import read_json, read_text
@@ -56,7 +49,7 @@ _NO_SCORE = re.compile(
 
 def claims(file: File) -> bool:
     is_json = file.named and file.path.suffix.lower() == ".json"
-    return file.path.name == TRAINER_STATE or (is_json and '"log_history"' in read_text(file.path))
+    return file.path.name == names.TRAINER_STATE or (is_json and '"log_history"' in read_text(file.path))
 
 
 def read(found: Found, file: File) -> None:
@@ -86,7 +79,7 @@ def _reached_end(state: Any) -> bool | None:
 
 def is_log(columns: list[str]) -> bool:
     """Whether a table's columns are those of a training log. `tables.py` hands it over if so."""
-    may_be_chart = not column_called(("name", "run_name", "seed"), columns)
+    may_be_chart = not names.column_called(("name", "run_name", "seed"), columns)
     return any(
         _ONLY_IN_LOGS.fullmatch(plain_name(name.rpartition(" - ")[2])) or (may_be_chart and " - " in name)
         for name in columns
@@ -103,19 +96,19 @@ def _add_rows(found: Found, rows: Iterable[tuple[str, dict[str, Any]]], place: P
     """Add a log's rows. Return how many overwrote an earlier one, as those after a resume do."""
     repeated = 0
     unread: dict[str, str] = {}
-    one_arm = OneArm()
+    one_arm = names.OneArm()
     for where, row in rows:
-        column, seed_column = column_called(STEP_COLUMNS, row), column_called(["seed"], row)
-        run_column = name_column(row)
-        labels = (seed_column, run_column, column_called(["state"], row))
+        column, seed_column = names.column_called(STEP_COLUMNS, row), names.column_called(["seed"], row)
+        run_column = names.name_column(row)
+        labels = (seed_column, run_column, names.column_called(["state"], row))
         try:
             seed = whole(row[seed_column], f"{where}, column {seed_column}") if seed_column else None
             step = whole(row[column], f"{where}, column {column}") if column else None
         except UserError as error:
             found.skipped.append(str(error))
             continue
-        own = Place(seed=seed).over(named_place(row[run_column] if run_column else None)).over(place)
-        state = unfinished(row) if run_column or seed_column else None
+        own = Place(seed=seed).over(names.named_place(row[run_column] if run_column else None)).over(place)
+        state = names.unfinished(row) if run_column or seed_column else None
         if state:
             found.add_unfinished(own, state, where)
             continue
@@ -137,12 +130,12 @@ def _add_rows(found: Found, rows: Iterable[tuple[str, dict[str, Any]]], place: P
             # A chart's export has `RUN - KEY` for each run.
             run, _, key = ("", "", name) if run_column or seed_column else name.rpartition(" - ")
             if value is not None or is_non_finite(cell):
-                owner = named_place(run.removeprefix("Group: ")) if run else own
+                owner = names.named_place(run.removeprefix("Group: ")) if run else own
                 if owner.arm and row.get(f"{name}__MIN") != row.get(f"{name}__MAX"):
                     found.means.add(owner.arm)
                 overwrote |= _add(found, owner, step, key, math.nan if value is None else value)
         # In a table of runs, a second row for a step is another run and no resume.
-        if overwrote and (column_called(["state", "created"], row) or (seed_column and not run_column)):
+        if overwrote and (names.column_called(["state", "created"], row) or (seed_column and not run_column)):
             raise Ambiguous(
                 f"{where}: this run has the arm, seed and step of an earlier row; "
                 "tell them apart with the columns arm and seed, or name the runs like ARM_s1"

@@ -1,16 +1,21 @@
-"""`ablation_table.csv` and `csv/<run>.csv`, with numbers at full precision."""
+"""`ablation_table.csv`, `csv/<run>.csv` and a probe's `summary.csv`, with numbers at full precision."""
 
 import csv
 import io
-from collections.abc import Iterable
-from itertools import chain
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain, islice
 from typing import Any, TextIO
 
 from ablate.report.build import Report
 from ablate.report.metrics import Metric
 from ablate.report.render.grid import printable
-from ablate.report.results import RunResults
+from ablate.report.results import TRACE_FAULTS, RunResults
 from ablate.report.table import Row, Table
+from ablate.spec.plan import Cell
+
+MISSING = "missing"  # the ending of a trajectory that was planned, and has not been played or cannot be read
+_LONGEST_TEXT = 200
 
 Record = dict[str, Any]
 
@@ -30,14 +35,12 @@ def table_csv(report: Report) -> str:
 
 def curve_csv(results: RunResults, metrics: list[Metric]) -> str:
     """Return a line for each evaluated checkpoint. `n_complete` counts the benchmarks with a score."""
-    return as_csv(
-        [
-            {"step": checkpoint.step}
-            | {metric.name: metric.of(checkpoint) for metric in metrics}
-            | {"n_complete": sum(map(bool, checkpoint.scores.values()))}
-            for checkpoint in results.history
-        ]
-    )
+    records = []
+    for checkpoint in results.history:
+        scores = {metric.name: metric.of(checkpoint) for metric in metrics}
+        complete = sum(map(bool, checkpoint.scores.values()))
+        records.append({"step": checkpoint.step, **scores, "n_complete": complete})
+    return as_csv(records)
 
 
 def _arm(table: Table, row: Row) -> Record:
@@ -79,3 +82,70 @@ def _inert(value: Any) -> Any:
         return value
     text = printable(value)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def probe_columns(report: Report) -> list[str]:
+    """Return the columns of `summary.csv`, or none if the study is no probe."""
+    plan = report.study.plan
+    is_probe = all(run.steps == 0 for run in plan.runs) and all(arm.setup for arm in plan.arms)
+    return columns_of(trajectory_records(report)) if is_probe else []
+
+
+def trajectory_records(report: Report) -> Iterator[Record]:
+    """Yield a record for each question and sample that any run of the block has played, in every run."""
+    for table in report.tables:
+        for row in table.rows:
+            head = {"block": table.block.label} if table.block.label else {}
+            head |= {"arm": row.name, **row.arm.swept}
+            for results in row.runs:
+                for cell in results.run.cells:
+                    where = head | {"seed": results.run.seed, "dataset": cell.dataset}
+                    yield from (where | record for record in _with_missing(report, table, results, cell))
+
+
+def _with_missing(report: Report, table: Table, results: RunResults, cell: Cell) -> Iterator[Record]:
+    """Yield a cell's records, then those that it lacks. Cells play their questions in the same order."""
+    count = 0
+    for record in _played(report, results, cell):
+        count += 1
+        yield record
+    summary = report.study.cell_folder(results.run, cell).summary()
+    if summary and count >= (summary.n or 0) * summary.settings.get("samples", 1):
+        return
+    questions = _questions(report, results, cell.dataset)
+    for other in table.runs:
+        for own in (c for c in other.run.cells if _questions(report, other, c.dataset) == questions):
+            for record in islice(_played(report, other, own), count, None):
+                count += 1
+                yield {"id": str(record["id"]), "sample": record["sample"], "ending": MISSING}
+
+
+def _questions(report: Report, results: RunResults, dataset: str) -> str:
+    """Return what decides which questions and samples a cell has."""
+    config = report.study.plan.setup_of(results.run).config
+    task, settings = config.get("task", {}), config.get("eval", {})
+    sources = [task.get("eval_data"), settings.get("benchmarks", {}).get(dataset)]
+    return repr([dataset, sources, settings.get("limit"), settings.get("samples")])
+
+
+def _played(report: Report, results: RunResults, cell: Cell) -> Iterator[Record]:
+    """Yield the records that a cell has so far."""
+    folder = report.study.cell_folder(results.run, cell)
+    with suppress(*TRACE_FAULTS, KeyError, AttributeError):
+        yield from map(_flat, folder.traces() if folder.traces_file.exists() else folder.appended())
+
+
+def _flat(trace: dict[str, Any]) -> Record:
+    own = {
+        name: value[:_LONGEST_TEXT] if isinstance(value, str) else value
+        for name, value in trace.items()
+        if name != "prompt" and not isinstance(value, list | dict)
+    }
+    return {
+        "id": trace["id"],
+        "sample": trace["sample"],
+        **own,
+        "turns": len(trace["turns"]),
+        **trace["metrics"],
+        **trace["components"],
+    }

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ablate.spec.errors import UserError
+from ablate.spec.errors import UserError, errors_at
 from ablate.spec.reader.cells import Reading, is_plain_number, plain_name, typed
 from ablate.spec.reader.csv_files import csv_rows
 from ablate.spec.reader.json_files import composed, parse_json, read_json, tidied
@@ -138,10 +138,8 @@ def saved_split(folder: Path, key: str) -> Path:
         names = [key.removeprefix("eval.benchmarks."), "test"] if held_out else ["train"]
         splits = _splits(folder)
         folder = next((folder / name for name in names if name in splits), folder)
-    try:
+    with errors_at(key):
         saved_files(folder)
-    except UserError as error:
-        raise UserError(f"{key}: {error}") from None
     return folder
 
 

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ablate.spec.errors import UserError
+from ablate.spec.errors import UserError, errors_at
 from ablate.spec.reader import read_json, read_lines
 from ablate.spec.reader.cells import as_id, plain_text
 
@@ -53,10 +53,8 @@ def read_catalogue(index: str | None, info: str | None) -> Catalogue:
     catalogue = Catalogue(Path(index or info or "").name, _read_index(Path(index)) if index else {})
     if info:
         for number, line in enumerate(read_lines(Path(info)), 1):
-            try:
+            with errors_at(f"{info}:{number}"):
                 _add_line(catalogue, unicodedata.normalize("NFC", line), indexed=bool(index))
-            except UserError as error:
-                raise UserError(f"{info}:{number}: {error}") from None
     if not catalogue.sid_of:
         raise UserError(f"{index or info} lists no items; check the file")
     return catalogue

@@ -25,6 +25,7 @@ FIELDS = {
     "CR": "security",
     "*": "computer science",
 }
+_SPLITS = {0: "test", 1: "dev"}  # a seventh of the requests each
 OPENINGS = ("", "please ", "now ", "could you ", "kindly ", "I need you to ")
 CLOSINGS = (".", ", thanks.", " for me.", " right away.")
 
@@ -124,7 +125,7 @@ def generate_tasks(split: str, size: int, papers: Sequence[Paper]) -> list[Row]:
         kind = rng.choice(kinds)
         request = kind()
         text = rng.choice(OPENINGS) + request.pop("task") + rng.choice(CLOSINGS)
-        if _split_of(text) != split:
+        if _SPLITS.get(derive_seed("split", text) % 7, "train") != split:
             continue
         calls, setup = request.pop("calls"), request.pop("setup", [])
         key = f"{text}{setup}"
@@ -210,7 +211,3 @@ class _Requests:
 
 def _request(wording: str, text: str, calls: list[Call], difficulty: str) -> Row:
     return {"wording": wording, "task": text, "calls": calls, "difficulty": difficulty}
-
-
-def _split_of(text: str) -> str:
-    return {0: "test", 1: "dev"}.get(derive_seed("split", text) % 7, "train")

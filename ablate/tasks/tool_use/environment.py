@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ablate.spec.errors import UserError
+from ablate.spec.errors import UserError, errors_at
 from ablate.spec.reader import Row, read_rows
 from ablate.spec.reader.cells import as_text, is_missing, with_plain_names
 from ablate.tasks.data import column
@@ -157,10 +157,8 @@ def read_papers(path: Path) -> list[Paper]:
     """Return a file's papers, newest first. Rows have `id`, `title`, `categories` and maybe `published`."""
     found = []
     for place, row in read_rows(path, _COLUMNS):
-        try:
+        with errors_at(place):
             found.append(_entry(with_plain_names(row)))
-        except UserError as error:
-            raise UserError(f"{place}: {error}") from None
     if not found:
         raise UserError(f"{path} has no papers")
     newest = max((published for *_, published in found if published), default=date.min)

@@ -64,11 +64,8 @@ class ToolUse(Task):
         return known | validate(TaskRow, known).model_dump()
 
     def row_warnings(self, rows: Sequence[Row]) -> Iterable[str]:
-        failing = [
-            str(row["id"])
-            for row in rows
-            if not can_be_served(_setup(row) + reference_calls(row), self._papers)
-        ]
+        calls = ((row["id"], _setup(row) + reference_calls(row)) for row in rows)
+        failing = [str(row_id) for row_id, expected in calls if not can_be_served(expected, self._papers)]
         if failing:
             more = ", ..." if len(failing) > 3 else ""
             yield (

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field
 
-from ablate.spec.address import command_variable, service_name
 from ablate.spec.errors import UserError
 from ablate.spec.ids import digest
+from ablate.spec.launcher import command_variable, service_name
 from ablate.store.inputs import describe_command, identity_of
 from ablate.store.root import Store
 from ablate.tasks.verify.config import JudgeConfig

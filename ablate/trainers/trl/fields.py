@@ -100,7 +100,9 @@ def check_fields(trl: Fields) -> None:
     types = {field.name: field.type for field in dataclasses.fields(GRPOConfig)}
     for name, value in trl.items():
         if name not in types:
-            raise UserError(f"train.trl.{name} is no field of GRPOConfig; {_closest(name)}")
+            hint = suggest(name, sorted(HONOURED))
+            hint = hint if hint.endswith("?") else "see TRL's documentation for the fields of this version"
+            raise UserError(f"train.trl.{name} is no field of GRPOConfig; {hint}")
         if name not in HONOURED:
             reasons = (reason for prefixes, reason in _REFUSALS.items() if name.startswith(prefixes))
             raise UserError(f"train.trl.{name} is refused: {next(reasons, 'it would have no effect here')}")
@@ -153,11 +155,6 @@ def _check_vllm(trl: Fields) -> None:
             "drop them, or set train.trl.vllm_importance_sampling_correction=false"
         )
     require_extra("vllm", "train.trl.use_vllm")
-
-
-def _closest(name: str) -> str:
-    hint = suggest(name, sorted(HONOURED))
-    return hint if hint.endswith("?") else "see TRL's documentation for the fields of this version"
 
 
 def _check_value(name: str, value: Any, annotation: Any) -> None:

@@ -9,9 +9,7 @@ from pathlib import Path
 
 from ablate.report.destination import check_destination, new_study
 from ablate.report.importers import Found, FoundCell, FoundRun
-from ablate.report.importers.core.names import (
-    Pattern,
-)
+from ablate.report.importers.core.names import Pattern
 from ablate.report.importers.core.ranking import directions_of, main_metric
 from ablate.report.importers.core.scan import scan
 from ablate.report.results import grouped
