@@ -39,12 +39,10 @@ def test_what_a_command_leaves_out_is_kept_and_what_it_replaces_is_garbage(proje
         "a run that no study has",
         *["an evaluation that no study has"] * 4,
     ]
-    assert (
-        garbage(save(planned(project, "seed=1,2", "train.learning_rate=0.5"))).count(
-            "a run that no study has"
-        )
-        == 2
-    )
+    replacing = save(planned(project, "seed=1,2", "train.learning_rate=0.5"))
+    assert "a run that no study has" not in garbage(replacing)  # until the new ones are finished
+    execute(replacing)
+    assert garbage(replacing).count("a run that no study has") == 2
 
 
 def test_a_fork_returns_with_its_block_and_leaves_with_its_folder(project):
