@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,7 @@ from ablate.report.build import Report
 from ablate.scheduling.graph import Job, graph_of
 from ablate.scheduling.scheduler import OUTSTANDING, UNSUCCESSFUL, Scheduler, States, is_finished
 from ablate.spec.errors import UserError as UserError
+from ablate.spec.secrets import hidden
 from ablate.store.launches import Launch
 from ablate.store.study import Study
 
@@ -84,11 +86,24 @@ class RunsFailed(Exception):
     """
 
     def __init__(self, results: "Results", causes: dict[str, str]) -> None:
-        lines = [f"{label}: {cause}" for label, cause in causes.items()]
-        super().__init__("\n".join(["some jobs did not finish; the same call tries them again", *lines]))
+        super().__init__(results, causes)  # so that it can be pickled, as a process pool does
         self.results, self.causes = results, causes
 
+    def __str__(self) -> str:
+        lines = [f"{label}: {cause}" for label, cause in self.causes.items()]
+        return "\n".join(["some jobs did not finish; the same call retries all but diverged runs", *lines])
 
+
+@contextmanager
+def _hiding_keys() -> Iterator[None]:
+    """Keep keys out of an error's message, as the command does. A notebook saves what it shows."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(hidden(str(error))) from None
+
+
+@_hiding_keys()
 def plan(overrides: Sequence[str]) -> Plan:
     """Compose and check a study, and return what running it would do. This starts no job.
 
@@ -114,6 +129,7 @@ def plan(overrides: Sequence[str]) -> Plan:
     return Plan(study.plan.name, study.path, runs, warnings, request, frozenset(shown_results(study.plan)))
 
 
+@_hiding_keys()
 def run(plan_or_overrides: Plan | Sequence[str]) -> "Results":
     """Do the work that a study lacks, write its table, and return its results as `ablate.load` does.
 

@@ -66,7 +66,7 @@ class Parser(argparse.ArgumentParser):
 
 def parse_request(overrides: Sequence[str]) -> "Request":
     """Return what a Python caller's words ask for. They may sweep without `-m`."""
-    if isinstance(overrides, str) or not all(isinstance(word, str) for word in overrides):
+    if not isinstance(overrides, list | tuple) or not all(isinstance(word, str) for word in overrides):
         raise UserError(f"expected a list of words, such as ['reward=a,b', 'seed=1,2'], not {overrides!r}")
     parser = Parser(add_help=False)
     parser.add_request()

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -26,6 +27,8 @@ from ablate.store.study import Study
 from ablate.store.view import link_run
 from ablate.tasks.loading import with_task_schema
 
+_ONE_REPORT_AT_A_TIME = threading.Lock()  # plots change matplotlib's global style, and then put it back
+
 
 def begin(
     study: Study, launcher: LauncherConfig, train: list[str] | None, sources: Mapping[str, str] | None = None
@@ -46,7 +49,11 @@ def begin(
     for run in study.plan.runs:
         link_run(study, run, expected=train is None or run.id in train)
     launch = create_launch(study, launcher, train, sources or {})
-    backend_for(launcher).submit(launch)
+    try:
+        backend_for(launcher).submit(launch)
+    except BaseException:
+        launch.clear_driver()  # a notebook's process lives on
+        raise
     return launch
 
 
@@ -85,7 +92,8 @@ def wrap_up(study: Study) -> tuple[Report, str | None]:
     """Write the study's links and report, and send it to the tracker. Return it, and any word on tracking."""
     for run in study.plan.runs:
         link_run(study, run)
-    report = publish(study)
+    with _ONE_REPORT_AT_A_TIME:
+        report = publish(study)
     return report, tracking.send_results(study, report.summary)
 
 

@@ -2,12 +2,19 @@
 
 import json
 import os
+import pickle
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 
 import ablate
+from ablate.launch import session
+from ablate.launch.backends.local import Local
+from ablate.store.launches import Launch
 from tests.project import CHECKOUT, REWARDS, TOY
 
 STUDY = [*TOY, "reward.weights.brevity=1,2", "launcher.slots=1"]
@@ -101,6 +108,8 @@ def test_a_plan_that_an_edit_has_outdated_is_not_run(here):
     [
         ("seed=1,2", "expected a list of words"),
         ([1], "expected a list of words"),
+        (None, "expected a list of words"),
+        (iter(["train.max_step=1"]), "expected a list of words"),  # once read, it asks for the default study
         (["--dry-run"], "--dry_run is for the command line"),
         (["--help"], "--help is for the command line"),
         (["--no_such_flag"], "unrecognized arguments"),
@@ -112,3 +121,44 @@ def test_a_mistake_raises_a_user_error_and_never_exits(here, capsys, overrides, 
     with pytest.raises(ablate.UserError, match=message):
         ablate.run(overrides)
     assert capsys.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("call", [ablate.plan, ablate.run])
+def test_an_error_shows_no_key(here, monkeypatch, call):
+    monkeypatch.setenv("JUDGE_API_KEY", "made-up-4f9a1c77")
+    with pytest.raises(ablate.UserError, match="cannot read the override") as caught:
+        call(["made-up-4f9a1c77"])
+    assert "4f9a1c77" not in str(caught.value)
+
+
+def test_failed_runs_can_be_raised_through_a_process_pool():
+    error = pickle.loads(pickle.dumps(ablate.RunsFailed("results", {"uniform/seed1": "no verdict"})))
+    assert (error.results, error.causes) == ("results", {"uniform/seed1": "no verdict"})
+    assert str(error).endswith("\nuniform/seed1: no verdict")
+
+
+def test_a_launch_that_was_refused_does_not_count_as_at_work(here, monkeypatch):
+    def refuse(self, launch):
+        raise ablate.UserError("the queue is closed")
+
+    monkeypatch.setattr(Local, "submit", refuse)
+    with pytest.raises(ablate.UserError, match="the queue is closed"):
+        ablate.run(STUDY)
+    assert [launch.driver_alive() for launch in Launch.all(here.study().store)] == [False]
+
+
+def test_threads_write_their_reports_in_turn(monkeypatch):
+    """Two that drew at once would leave the plots' style in the caller's matplotlib."""
+    events = []
+
+    def publish(study):
+        events.append("begins")
+        time.sleep(0.05)
+        events.append("ends")
+        return Mock()
+
+    monkeypatch.setattr(session, "publish", publish)
+    monkeypatch.setattr(session.tracking, "send_results", Mock())
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(session.wrap_up, [Mock(plan=Mock(runs=[]))] * 2))
+    assert events == ["begins", "ends"] * 2
