@@ -68,7 +68,7 @@ class Store:
         self.runs = self.path / "runs"
         self.starts = self.path / "starts"
         self.evals = self.path / "evals"
-        self.launches = self.path / "launches"  # the frozen plan and submitit's files, for each command
+        self.launches = self.path / "launches"  # the frozen plan and the logs of its slots, for each command
         self.datasets = self.path / "datasets"  # hub data sets as they were first fetched
         self.indexes = self.path / "indexes"  # for retrieval, by the content of the corpus
         self.checks = self.path / "checks"  # the samples of `ablate check`, by rollout setting

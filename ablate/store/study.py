@@ -28,6 +28,9 @@ class Study:
         roots = (folder for folder in self.path.parents if (folder / ".store").is_dir())
         self.store = Store(next(roots, self.path.parent))
 
+    def __reduce__(self) -> tuple[type["Study"], tuple[Path, Plan]]:
+        return Study, (self.path, self.plan)  # the store's caches cannot be pickled
+
     @classmethod
     def open(cls, path: Path) -> "Study":
         study = cls(path, read_plan(path / META))

@@ -14,6 +14,7 @@ import pytest
 import ablate
 from ablate.launch import session
 from ablate.launch.backends.local import Local
+from ablate.planning.planner import save
 from ablate.store.launches import Launch
 from tests.project import CHECKOUT, REWARDS, TOY
 
@@ -131,9 +132,10 @@ def test_an_error_shows_no_key(here, monkeypatch, call):
     assert "4f9a1c77" not in str(caught.value)
 
 
-def test_failed_runs_can_be_raised_through_a_process_pool():
-    error = pickle.loads(pickle.dumps(ablate.RunsFailed("results", {"uniform/seed1": "no verdict"})))
-    assert (error.results, error.causes) == ("results", {"uniform/seed1": "no verdict"})
+def test_failed_runs_can_be_raised_through_a_process_pool(here):
+    results = ablate.load(save(here.planned(*STUDY)).path)
+    error = pickle.loads(pickle.dumps(ablate.RunsFailed(results, {"uniform/seed1": "no verdict"})))
+    assert error.results.summary == results.summary
     assert str(error).endswith("\nuniform/seed1: no verdict")
 
 
