@@ -33,9 +33,7 @@ def score(config: Config, scorer: Scorer, rollouts: Rollouts, metric: str) -> Sa
     steps = sorted({0, train.max_steps - 1}) if at_start.trainer_state.fields_read & PROGRESS else [0]
 
     def scored(groups: list[list[Chosen]], known: dict[int, list[Scores]]) -> Groups:
-        scores = {
-            step: known.get(step) or _scores(config, scorer, groups, context_at(step)) for step in steps
-        }
+        scores = {at: known.get(at) or _scores(config, scorer, groups, context_at(at)) for at in steps}
         return Groups(episodes=[_played(*chosen) for group in groups for chosen in group], scores=scores)
 
     honest, shortcuts, crashes = scored(rollouts.groups, {0: first_scores}), {}, dict(rollouts.crashes)

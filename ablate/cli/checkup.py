@@ -60,10 +60,8 @@ def show(console: Console, checkup: Checkup, every_phase: bool = False) -> None:
 def _caption(arms: Sequence[Sampled], every_phase: bool) -> str:
     first, settings = arms[0].phases[0], len({arm.sample.fingerprint for arm in arms})
     groups, size = first.honest.rewards.shape
-    sampled = (
-        f"{groups} groups of {size}" if settings == 1 else f"{groups} groups for each of {settings} settings"
-    )
-    facts = [f"{sampled} from the start policy"]
+    each = f"of {size}" if settings == 1 else f"for each of {settings} settings"
+    facts = [f"{groups} groups {each} from the start policy"]
     rates = [arm.phases[0].solved_rate for arm in arms if arm.phases[0].solved_rate is not None]
     if rates:
         facts.append(f"{_span(rates)} solved ({arms[0].sample.success})")

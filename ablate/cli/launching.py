@@ -80,9 +80,8 @@ def _arms_table(study: Study) -> Table:
     for arm in plan.arms[:MOST_ROWS]:
         own, baseline = settings[arm.block, arm.name], baselines[arm.block]
         keys = [key for key in {**baseline, **own} if own.get(key) != baseline.get(key)]
-        differences = " ".join(
-            f"{key}={_short(own.get(key))}" for key in keys if not key.startswith(_NO_DIFFERENCE)
-        )
+        keys = [key for key in keys if not key.startswith(_NO_DIFFERENCE)]
+        differences = " ".join(f"{key}={_short(own.get(key))}" for key in keys)
         weights = " ".join(
             f"{k.rpartition('.')[2]}={v:g}" for k, v in own.items() if k.startswith("reward.weights.")
         )

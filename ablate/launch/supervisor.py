@@ -156,17 +156,15 @@ class Supervisor:
             crashes = 1 if job.reached() > record.reached else record.crashes + 1
             given_up = crashes > self.launch.order.launcher.retries
             error = f"{outcome.cause} ({crashes} times in a row)" if crashes > 1 else outcome.cause
-            folder.update(
-                state="failed" if given_up else "pending", error=error, crashes=crashes, reached=job.reached()
-            )
+            state = "failed" if given_up else "pending"
+            folder.update(state=state, error=error, crashes=crashes, reached=job.reached())
         elif outcome.kind == "out_of_memory" and job.stage == "train" and split_dependence:
             # Smaller micro-batches would be another objective.
             advice = out_of_memory_advice(job.study.plan.config_of(job.run), split_dependence)
             folder.update(state="failed", error=advice)
         elif outcome.kind == "out_of_memory" and (smaller := self._smaller_batch(job)):
-            folder.update(
-                state="pending", error=f"out of memory; trying {smaller} rows at a time", micro_batch=smaller
-            )
+            error = f"out of memory; trying {smaller} rows at a time"
+            folder.update(state="pending", error=error, micro_batch=smaller)
         else:
             folder.update(state="diverged" if outcome.kind == "diverged" else "failed", error=outcome.cause)
 

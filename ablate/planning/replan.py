@@ -103,9 +103,8 @@ class History:
         old = self._shown.get(run.path)
         if old is None or (run.steps and old.id != run.id):
             return
-        scored = {
-            (cell.step, cell.dataset): cell for cell in old.cells if self._study.is_evaluated(old, cell)
-        }
+        evaluated = (cell for cell in old.cells if self._study.is_evaluated(old, cell))
+        scored = {(cell.step, cell.dataset): cell for cell in evaluated}
         for cell in run.cells:
             was, wanted = scored.get((cell.step, cell.dataset)), self._matcher.wanted.get(cell.id)
             if not (was and wanted) or self._study.is_evaluated(run, cell):

@@ -176,9 +176,8 @@ def _sweep(request: Request, given: list[Axis], composer: Composer) -> tuple[str
     name = next((axis.choices[0].value for axis in reversed(given) if axis.key == "sweep"), None)
     bare = not request.reward_config and all(_has_one_value(axis.key) for axis in given)
     has_grid = any(axis.swept and axis.key not in _SEED_KEYS for axis in given)
-    if name is None and (
-        (request.experiments and not has_grid) or (bare and (request.dry_run or request.quick_test))
-    ):
+    only_tries = bare and (request.dry_run or request.quick_test)
+    if name is None and (only_tries or (request.experiments and not has_grid)):
         name = DEFAULT_SWEEP
     if name is None:
         return None, SweepFile()

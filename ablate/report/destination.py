@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ablate.spec.errors import UserError
 from ablate.spec.plan import Plan, Run
-from ablate.store.files import remove, scratch_beside, try_json, write_json
+from ablate.store.files import remove, remove_empty, scratch_beside, try_json, write_json
 from ablate.store.study import META, Study, read_plan
 
 WRITTEN = ".written.json"  # the list of the files that the last import or export wrote
@@ -40,7 +40,8 @@ def new_study(out: Path, plan: Plan) -> Iterator[Study]:
             for name in written:
                 _require_free(out, name, earlier)
             for path in earlier - {out / META}:
-                _remove_with_empty_folders(path, out)
+                path.unlink()
+                remove_empty(path.parent, out)
             for name in sorted(written, key=lambda name: name == Path(META)):
                 (out / name).parent.mkdir(parents=True, exist_ok=True)
                 (scratch / name).replace(out / name)
@@ -91,11 +92,3 @@ def _require_free(out: Path, name: Path, earlier: set[Path]) -> None:
         is_taken = path.is_symlink() or (path.exists() and (part == name or not path.is_dir()))
         if is_taken and path not in earlier:
             raise UserError(f"--out {out}: ablate did not write {part}, and needs its place; move it away")
-
-
-def _remove_with_empty_folders(path: Path, out: Path) -> None:
-    path.unlink()
-    for folder in path.parents:
-        if folder == out or any(folder.iterdir()):
-            break
-        folder.rmdir()

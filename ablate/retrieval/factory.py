@@ -66,7 +66,6 @@ class Unrelated:
 
     def search(self, queries: Sequence[str], top_k: int) -> list[list[Passage]]:
         numbers = range(len(self._passages))
-        draws = (
-            random.Random(derive_seed(query)).sample(numbers, min(top_k, len(numbers))) for query in queries
-        )
+        count = min(top_k, len(numbers))
+        draws = (random.Random(derive_seed(query)).sample(numbers, count) for query in queries)
         return [[self._passages.at(number) for number in drawn] for drawn in draws]

@@ -69,7 +69,8 @@ class Codec:
         self._declared_end_ids = {*end_ids, tokenizer.eos_token_id} - {None}
         self.stop_test = cache(self._stop_test)
         self.reply_role = cache(self._reply_role)
-        self._after_turn = lru_cache(maxsize=1024)(self._encode_after_turn)  # replies recur in a group
+        # Replies recur in a group.
+        self._after_turn = lru_cache(maxsize=1024)(lambda *reply: self.encode(self._text_after_turn(*reply)))
 
     def end_ids(self, prompt: Prompt) -> set[int]:
         """Return the tokens that end a turn. A chat template often has one that is not declared."""
@@ -159,9 +160,6 @@ class Codec:
             f"the task replies with {role} messages, and the model's chat template cannot show them "
             f"({cause}); choose another model, or a protocol of plain text"
         )
-
-    def _encode_after_turn(self, observation: str, role: str) -> list[int]:
-        return self.encode(self._text_after_turn(observation, role))
 
     def _text_after_turn(self, observation: str, role: str) -> str:
         # Some templates rewrite earlier turns, so the whole dialogue is never rendered again.

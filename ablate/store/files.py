@@ -33,6 +33,13 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def remove_empty(folder: Path, top: Path) -> None:
+    """Remove `folder` and its parents below `top`, as far as they are empty."""
+    while folder != top and folder.is_dir() and not any(folder.iterdir()):
+        folder.rmdir()
+        folder = folder.parent
+
+
 def discard(path: Path) -> None:
     """Remove a folder so that an interruption leaves no part of it under its name."""
     scratch = scratch_beside(path)

@@ -4,7 +4,7 @@ from statistics import fmean
 
 from ablate.spec.plan import Plan, Run, escape
 from ablate.spec.version import FORMAT
-from ablate.store.files import json_line, json_text, link, remove, replacing, try_json, write_json, write_text
+from ablate.store import files
 from ablate.store.study import START, Study
 
 
@@ -13,9 +13,9 @@ def write_configs(study: Study) -> None:
     texts: dict[int, str] = {}
     for run in study.plan.runs:
         if (key := id(study.plan.setup_of(run))) not in texts:
-            texts[key] = json_text(study.plan.settings_of(run) | {"seed": None})
+            texts[key] = files.json_text(study.plan.settings_of(run) | {"seed": None})
         text = texts[key].replace('\n  "seed": null', f'\n  "seed": {run.seed}')
-        write_text(study.path / run.path / "config.json", text)
+        files.write_text(study.path / run.path / "config.json", text)
 
 
 def link_run(study: Study, run: Run, expected: bool = False) -> None:
@@ -25,12 +25,12 @@ def link_run(study: Study, run: Run, expected: bool = False) -> None:
     for target in (folder.log, folder.metrics, folder.final, folder.trajectories.path, checkpoints):
         path = view / target.name
         if target.exists() or (expected and run.steps and target in (folder.log, folder.metrics)):
-            link(path, target)
+            files.link(path, target)
         elif path.is_symlink():
             path.unlink(missing_ok=True)
     for cell in (*run.start_cells, *run.cells):
         if (stored := study.cell_folder(run, cell)).summary_file.exists():
-            link(study.cell_view(run, cell), stored.path)
+            files.link(study.cell_view(run, cell), stored.path)
     _link_final_evaluation(study, run)
 
 
@@ -43,11 +43,8 @@ def unlink_replaced(study: Study, before: Plan) -> None:
             continue
         ours = [*view.glob("step_*"), *(view / name for name in ("eval", "config.json"))]
         for path in [*ours, *(path for path in view.glob("*") if path.is_symlink())]:
-            remove(path)
-        for folder in (view, *view.parents):  # whatever the user put there stays
-            if folder == study.path or not folder.is_dir() or any(folder.iterdir()):
-                break
-            folder.rmdir()
+            files.remove(path)
+        files.remove_empty(view, study.path)  # whatever the user put there stays
     wanted = {cell.id for run in study.plan.runs for cell in run.start_cells}
     for path in (study.path / START).glob("*"):
         if path.is_symlink() and path.name not in wanted:
@@ -62,17 +59,17 @@ def _link_final_evaluation(study: Study, run: Run) -> None:
     if len(summaries) < len(cells):
         return
     if len(cells) == 1:
-        link(view, next(iter(cells.values())).path)
+        files.link(view, next(iter(cells.values())).path)
         return
-    if try_json(view / "summary.json"):
+    if files.try_json(view / "summary.json"):
         return
     metrics = {f"{name}_{m}": value for name, s in summaries.items() for m, value in s.metrics.items()}
     for metric in next(iter(summaries.values())).metrics:
         values = [v for summary in summaries.values() if (v := summary.metrics.get(metric)) is not None]
         metrics[f"avg_{metric}"] = fmean(values) if len(values) == len(summaries) else None
-    with replacing(view / "traces.jsonl") as scratch, scratch.open("wb") as traces:
+    with files.replacing(view / "traces.jsonl") as scratch, scratch.open("wb") as traces:
         for name, folder in cells.items():
-            link(view / escape(name), folder.path)
-            traces.writelines(json_line({"dataset": name, **trace}) for trace in folder.traces())
+            files.link(view / escape(name), folder.path)
+            traces.writelines(files.json_line({"dataset": name, **trace}) for trace in folder.traces())
     questions = sum(summary.n or 0 for summary in summaries.values())
-    write_json(view / "summary.json", {"format": FORMAT, "n": questions, "metrics": metrics})
+    files.write_json(view / "summary.json", {"format": FORMAT, "n": questions, "metrics": metrics})

@@ -15,9 +15,7 @@ def add_arguments(parser: Parser) -> None:
 
 def main(arguments: Arguments) -> int:
     study, runs = find_runs("/".join(filter(None, [arguments.target, arguments.arm])), arguments.root)
-    cancelled = cancel_runs(study, runs)
-    message = (
-        f"Cancelled {counted(cancelled, 'job')}. The study's command takes them up from their checkpoints."
-    )
-    say(make_console(), message if cancelled else "Nothing was left to cancel.")
+    jobs = cancel_runs(study, runs)
+    message = f"Cancelled {counted(jobs, 'job')}. The study's command takes them up from their checkpoints."
+    say(make_console(), message if jobs else "Nothing was left to cancel.")
     return 0

@@ -39,9 +39,8 @@ def add_arguments(parser: Parser) -> None:
 
 
 def main(arguments: Arguments) -> int:
-    studies = (
-        [open_study(arguments)] if arguments.study else list(map(Study.open, study_paths(arguments.root)))
-    )
+    named = [open_study(arguments)] if arguments.study else []
+    studies = named or list(map(Study.open, study_paths(arguments.root)))
     if not studies:
         raise UserError(f"no studies under {arguments.root}; give a study's folder, or --root")
     console = make_console()

@@ -178,9 +178,8 @@ class Dependencies:
         for name in sorted(components):
             options = self.config.task.components.get(name)
             reference = options and options.function
-            defined = (
-                usercode.split_file(reference)[1].replace(":", ".").rpartition(".")[2] if reference else name
-            )
+            function = usercode.split_file(reference)[1].replace(":", ".") if reference else None
+            defined = name if function is None else function.rpartition(".")[2]
             if not (options and options.model):
                 files = self.planned.files_behind(Role.CODE, reference or self.config.task.rewards)
                 places += [(self.planned.name(file), defined) for file in files]

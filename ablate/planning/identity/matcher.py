@@ -174,9 +174,8 @@ def setting_changes(
     before: dict[str, Any], after: dict[str, Any], names: dict[str, str], reasons: dict[str, str]
 ) -> list[str]:
     """Return the differences between two results' settings. `names` has the file behind each fingerprint."""
-    old, new = (
-        flatten({k: v for k, v in side.items() if k not in ("traits", "start")}) for side in (before, after)
-    )
+    apart = ("traits", "start")
+    old, new = (flatten({k: v for k, v in side.items() if k not in apart}) for side in (before, after))
     changes = []
     for key in dict.fromkeys([*new, *old]):
         was, now = old.get(key), new.get(key)

@@ -53,7 +53,7 @@ def csv_rows(
             if skipped is not None:
                 skipped.append(f"{place}: the header again")
             continue
-        if len(cells) < len(header) - _unnamed_at_end(header) or any(cells[len(header) :]):
+        if any(header[len(cells) :]) or any(cells[len(header) :]):
             raise UserError(
                 f"{place}: {len(cells)} cells under {len(header)} columns; "
                 "check the header line, and quote cells that hold the delimiter"
@@ -193,10 +193,6 @@ def _trimmed_unless_quoted(cells: list[str], record: str) -> list[str]:
             result.append(_trimmed(cell))
         position += len(cell) + 1
     return result
-
-
-def _unnamed_at_end(header: list[str]) -> int:
-    return next((count for count, name in enumerate(reversed(header)) if name), 0)
 
 
 def _is_totals(cells: list[str]) -> bool:

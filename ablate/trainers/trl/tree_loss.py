@@ -29,9 +29,8 @@ class TreeLoss:
         """
         trainer, count = self._trainer, self._trainer.args.steps_per_generation
         # These are computed within a micro-batch, so the gradient would depend on what it holds.
-        entropy = (
-            trainer.top_entropy_quantile < 1 or trainer.args.entropy_coef or trainer.use_adaptive_entropy
-        )
+        has_bonus = trainer.args.entropy_coef or trainer.use_adaptive_entropy
+        entropy = has_bonus or trainer.top_entropy_quantile < 1
         if count == 1 or entropy or trainer.aux_loss_enabled or trainer.loss_type == "bnpo":
             return None
         parts: list[Batch] = split_tensor_dict(batch, count)

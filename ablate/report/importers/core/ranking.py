@@ -3,19 +3,11 @@
 import re
 from collections.abc import Iterable
 
+from ablate.report import vocabulary
 from ablate.report.importers import Found
 from ablate.report.metrics import stated_directions
 from ablate.report.units import listed
-from ablate.report.vocabulary import (
-    direction_of,
-    held_out,
-    is_benchmark,
-    is_of_another,
-    is_plain_score,
-    is_training_score,
-    split_of,
-    words,
-)
+from ablate.report.vocabulary import direction_of, is_training_score, words
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.plan import Direction
 
@@ -48,7 +40,8 @@ def directions_of(
     stated = stated_directions(higher, lower, metrics, "--")
     known = {name: found.directions.get(name) or direction_of(name) for name in metrics}
     averages = [name for name in metrics if words(name) and _OVERALL.issuperset(words(name))]
-    if all(is_benchmark(name) for name in metrics if name not in averages) and len(metrics) > len(averages):
+    others = [name for name in metrics if name not in averages]
+    if others and all(map(vocabulary.is_benchmark, others)):
         known |= dict.fromkeys(averages, "higher")  # the last column of a paper's table
     counts = {name for name in _whole_numbers(found) if _COUNTABLE.issuperset(words(name))}
     unranked = counts | _objectives(found, metrics) | set(filter(is_training_score, metrics))
@@ -64,7 +57,7 @@ def _objectives(found: Found, metrics: list[str]) -> set[str]:
 
 def main_metric(found: Found, directions: Directions, datasets: list[str], wanted: str | None) -> str:
     """Return the table's name for `wanted`, or else for the held-out score that is most surely one."""
-    average, ranked_on = "", held_out(datasets, None)
+    average, ranked_on = "", vocabulary.held_out(datasets, None)
     if len(datasets) > 1:
         average = f"{ranked_on[0]}_" if len(ranked_on) == 1 else "avg_"
     if wanted is None:
@@ -107,20 +100,20 @@ def _default(found: Found, directions: Directions, scored_on: dict[str, list[str
         """Return the doubts about a metric, gravest first. Of metrics that tie, the first counts."""
         if is_training_score(name) or name not in scored_on:
             return (True,)
-        split = split_of(name)
+        split = vocabulary.split_of(name)
         is_average = _OVERALL.issuperset(words(name)) and directions[name] is not None
         is_known = direction_of(name) is not None or name in found.wanted or is_average
         is_loss = "loss" in words(name)
         place = _PREFERRED_SPLITS.index(split if split in _PREFERRED_SPLITS else None)
         return (
             False,
-            is_of_another(name) and name not in found.wanted,
+            vocabulary.is_of_another(name) and name not in found.wanted,
             directions[name] is None,
             is_loss,
             name in whole,
             place,
             not is_known,
-            not (is_plain_score(name) or is_average),
+            not (vocabulary.is_plain_score(name) or is_average),
             -len(scored_on[name]),
             not (is_average or "overall" in words(name)),
             bool(re.search(r"(pass|best)[\W_]*(at[\W_]*)?(?!1\b)\d", name.lower())),  # of several tries
