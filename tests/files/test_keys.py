@@ -1,5 +1,6 @@
 import gzip
 import os
+import re
 import signal
 from itertools import pairwise
 
@@ -224,6 +225,7 @@ def test_no_log_holds_a_key_while_the_job_runs_or_after_a_kill(project):
     launched.kill()
     os.kill(int(noted.read_text()), signal.SIGKILL)
     wait_until(lambda: not project.processes())
-    assert f"last {'*' * 12}" in "".join(project.logs())
+    # The supervisor may note the death before the masker has let go of the last word.
+    assert re.search(r"last (Attempt 1 ended.*\n)?\*{12}", "".join(project.logs()))
     assert key[:12] not in "".join(project.logs())
     assert {log.stat().st_mode & 0o007 for log in project._log_files()} == {0}
