@@ -87,6 +87,7 @@ def prepare(folder: Path, questions: int) -> Study:
         runs=[Run(arm=arm, seed=0, id=arm, path=run_path("", arm, 0), steps=1, cells=cells) for arm in "ab"],
     )
     study = Study(folder / "study", plan)
+    study.store.create()
     study.save()
     return study
 

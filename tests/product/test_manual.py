@@ -116,6 +116,7 @@ def test_the_code_blocks_run(tmp_path, ablate, monkeypatch, subtests):
         for name, content in files.items():
             project.write(name, filled(content))
         choices = [f"{Path(f).parent.name.removesuffix('s')}={Path(f).stem}" for f in files if "/" in f]
+        choices = [f"+{choice}" if choice.startswith("experiment=") else choice for choice in choices]
         shown = set(chain(*chain(*page.sections())))
         for section in [[["ablate", choice] for choice in choices if choice not in shown], *page.sections()]:
             monkeypatch.chdir(project.path)
