@@ -51,11 +51,11 @@ def test_watching(project):
 from pathlib import Path
 from benchmarks import watching
 
-watching.write_project(Path.cwd())
+watching.write_project(Path.cwd(), watching.REWARDS["for each completion"])
 small = ["warm_start.steps=5", "train.max_steps=1", "eval.limit=2"]
-print(watching.job_seconds(Path.cwd(), True, small))
+print(watching.watchers_share(Path.cwd(), small))
 """
-    assert float(python(project, "-c", script).split()[-1]) > 0
+    assert 0 <= float(python(project, "-c", script).split()[-1]) < 1
     assert "words.txt" in "".join(path.read_text() for path in project.root.glob(".store/records/*/*"))
 
 

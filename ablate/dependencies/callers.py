@@ -43,8 +43,8 @@ class Callers:
         """Return whether a source file is the user's own, and no part of Python, ablate or a library."""
         return self._kind(path, module) == USER
 
-    def asking(self, frame: FrameType | None) -> str:
-        """Return who is behind the call that `frame` is making."""
+    def asking(self, frame: FrameType | None, past_libraries: bool = True) -> str:
+        """Return who is behind `frame`'s call. Without `past_libraries`, a library's call is nobody's."""
         through_library = in_product = False
         called = ""
         while frame is not None:
@@ -60,7 +60,7 @@ class Callers:
                     return NOBODY
             elif module in _CALLS_COMPONENTS:
                 return LIBRARY if through_library and not in_product else NOBODY
-            elif module.startswith("ablate.launch."):  # a job begins here
+            elif module.startswith("ablate.launch.") or not past_libraries:  # a job begins in `launch`
                 return NOBODY
             else:
                 through_library = True

@@ -6,6 +6,7 @@ import hashlib
 import os
 import re
 from collections.abc import Mapping
+from functools import cache
 
 from ablate.dependencies import contents
 from ablate.dependencies.callers import LIBRARY, NOBODY, USER, is_installed
@@ -34,12 +35,12 @@ _OF_THE_MACHINE = re.compile(
     r"|(LOCAL_|GROUP_|NODE_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|HF_(HOME|.*_CACHE|.*_OFFLINE)|PATH|HOME"
     r"|PWD|OLDPWD|USER|LOGNAME|USERNAME|HOSTNAME|SHELL|SHLVL|_|TMPDIR|TMP|LANG|TERM|TMUX|STY"
     r"|COLORTERM|COLUMNS|LINES|NO_COLOR|FORCE_COLOR|DISPLAY|EDITOR|PAGER|VIRTUAL_ENV|NETRC"
-    r"|TOKENIZERS_PARALLELISM"
+    r"|TOKENIZERS_PARALLELISM|FORK_LAUNCHED"
 )
 # The libraries' own switches, which count only where the user's code asks for one itself.
 _OF_LIBRARIES = re.compile(
     r"(HF|HUGGINGFACE|TRANSFORMERS|DATASETS|TOKENIZERS|ACCELERATE|DEEPSPEED|DS|TORCH[A-Z]*|PYTORCH|TRITON|TRL"
-    r"|(PY)?ARROW|PANDAS|NUMPY|NPY|SCIPY|SYMPY|FSSPEC|KMP|NUMEXPR|RAYON|WANDB"
+    r"|(PY)?ARROW|PANDAS|NUMPY|NPY|SCIPY|SYMPY|FSSPEC|KMP|NUMEXPR|RAYON|WANDB|SM_HP"
     r"|TQDM|JPY|COVERAGE|GIT|PIP|UV|PMI|LD|LC|SSL|TERM|PYTHON)_.*|.*_PROXY|MPL.*|CI|TZ|TEMP|LANGUAGE"
 )
 
@@ -90,6 +91,7 @@ class Scope:
         return stamp is not None and stamp[2] / 1e9 > self._began
 
 
+@cache
 def variable_counts(name: str, by_library: bool = False) -> bool:
     return not (_OF_THE_MACHINE.fullmatch(name) or (by_library and _OF_LIBRARIES.fullmatch(name)))
 

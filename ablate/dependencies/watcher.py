@@ -18,7 +18,7 @@ from importlib.machinery import SourceFileLoader
 from types import CodeType, FrameType, ModuleType
 
 from ablate.dependencies import contents, native, scope
-from ablate.dependencies.callers import LIBRARY, NOBODY, USER, Callers
+from ablate.dependencies.callers import LIBRARY, USER, Callers
 from ablate.dependencies.commands import Mentions
 from ablate.dependencies.journal import Journal
 from ablate.dependencies.snapshot import Snapshot
@@ -99,6 +99,7 @@ class Watcher:
         self._snapshot = Snapshot(settings["snapshot"]) if settings["snapshot"] else None
         self._thread = _Thread()
         self._hashes: dict[str, str] | None = None
+        self._noted: set[str] = set()  # variables
         self._scope = scope.Scope(project, store, settings["covered"], settings["began"])
 
     def install(self) -> None:
@@ -217,8 +218,11 @@ class Watcher:
 
     def _on_variable(self, name: Any, frame: FrameType) -> None:
         name = os.fsdecode(name)
-        asker = self._callers.asking(frame) if scope.variable_counts(name) else NOBODY
-        if asker in (USER, LIBRARY) and scope.variable_counts(name, by_library=asker == LIBRARY):
+        if name in self._noted or not scope.variable_counts(name):
+            return
+        # Libraries ask for their own switches at every step, from deep in the stack.
+        past_libraries = scope.variable_counts(name, by_library=True)
+        if self._callers.asking(frame, past_libraries) in (USER, LIBRARY):
             self._note_variable(name)
 
     def _on_all_variables(self, frame: FrameType) -> None:
@@ -239,6 +243,7 @@ class Watcher:
         value = scope.value_of(name, self._hashes)
         if value != scope.KEY and scope.variable_counts(name):
             self.journal.variable(name, value)
+        self._noted.add(name)
 
     # Files
 
