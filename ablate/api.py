@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -225,13 +226,20 @@ def finish(planned: Planned, launch: Launch | None) -> Ending:
             f"Since this command began, {'; '.join(changes[:4])}. "
             "The table is of the inputs as they were; run the command again to bring it up to date"
         )
-    # A checkpoint that was never saved cannot be evaluated. The report lists it; it is nobody's failure.
-    failures = {
-        job.label: job.folder.record().error or state
-        for job, state in Scheduler(graph_of(study, planned.train)).look().items()
-        if job.wanted and state in (*UNSUCCESSFUL, *OUTSTANDING)
-    }
-    return Ending(report, notes, failures)
+    return Ending(report, notes, _causes(Scheduler(graph_of(study, planned.train)).look()))
+
+
+def _causes(now: States) -> dict[str, str]:
+    """Return why each unfinished job ended. Jobs that share a label, as two warm starts do, get numbers."""
+    causes = {}
+    seen: Counter[str] = Counter()
+    for job, state in now.items():
+        # A checkpoint that was never saved cannot be evaluated. The report lists it; it is nobody's failure.
+        if job.wanted and state in (*UNSUCCESSFUL, *OUTSTANDING):
+            seen[job.label] += 1
+            number = f" ({seen[job.label]})" if seen[job.label] > 1 else ""
+            causes[job.label + number] = job.folder.record().error or state
+    return causes
 
 
 def _plan_again(earlier: Plan) -> Planned:

@@ -96,6 +96,16 @@ def test_a_failed_run_raises_with_the_results_of_the_others(here):
     assert caught.value.results.scores.query("step == 4")["arm"].nunique() == 1
 
 
+@pytest.mark.slow
+def test_failed_jobs_with_the_same_label_are_all_named(here):
+    here.add_rewards("def broken(completions, **kwargs):\n    raise RuntimeError('no verdict')\n")
+    sweep = ["warm_start.steps=1,2", "reward.weights.broken=1", "eval.metric=broken"]
+    with pytest.raises(ablate.RunsFailed) as caught:
+        ablate.run([*TOY, *sweep])
+    for job in ("start policy evaluation", "start policy evaluation (2)"):
+        assert "no verdict" in caught.value.causes[job]
+
+
 def test_a_plan_that_an_edit_has_outdated_is_not_run(here):
     plan = ablate.plan(STUDY)
     here.write("rewards.py", REWARDS.replace("/ 10", "/ 20"))
