@@ -25,6 +25,12 @@ def examples_independent_of_imports():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_random_variable():
+    """xdist's id for a run looks like a key, so logs would hold back other last letters in each run."""
+    os.environ.pop("PYTEST_XDIST_TESTRUNUID", None)
+
+
 @pytest.fixture(autouse=True)
 def one_thread():
     """A job that runs in a test's own process sets the threads of the whole process."""

@@ -13,7 +13,7 @@ from ablate.planning.hydra.compose import Composer
 from ablate.planning.hydra.overrides import Change
 from ablate.report.export import Anonymizer
 from ablate.spec.errors import UserError
-from ablate.spec.secrets import require_no_keys
+from ablate.spec.secrets import parts_to_hide, require_no_keys
 from ablate.store.logs import MaskedLog
 from ablate.store.masker import Mask
 from tests.project import TOY, wait_until
@@ -153,13 +153,17 @@ def test_a_key_is_masked_wherever_the_writes_divide_it(cuts):
 
 
 def test_a_log_is_whole_once_it_is_flushed_and_only_a_team_shares_it(tmp_path, monkeypatch):
+    for name, value in list(os.environ.items()):
+        if parts_to_hide(name, value):  # a last letter that may begin one of the machine's keys is held back
+            monkeypatch.delenv(name)
     monkeypatch.setenv("DATABASE", "postgres://me:correcthorse@db/x")
     for folder_mode, log_mode in [(0o755, 0o600), (0o775, 0o660)]:
         tmp_path.chmod(folder_mode)
         with MaskedLog.open(tmp_path / "a.log", append=False) as log:
             os.write(log.pipe, b"x" * 300_000 + b" correcthorse, no newline")
             log.flush()
-            assert (tmp_path / "a.log").read_bytes() == b"x" * 300_000 + b" ************, no newline"
+            written = (tmp_path / "a.log").read_bytes()
+            assert (written.count(b"x"), written.lstrip(b"x")) == (300_000, b" ************, no newline")
         assert (tmp_path / "a.log").stat().st_mode & 0o777 == log_mode
 
 
