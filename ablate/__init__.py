@@ -7,12 +7,36 @@ Example:
     print(results.scores)
 """
 
+from __future__ import annotations  # the watcher imports this package under Python 3.9 too
+
+import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ablate.api import Plan, PlannedRun, RunsFailed, UserError, load, plan, run
+    from ablate.api import Plan, PlannedRun, RunsFailed, UserError, plan, run
+    from ablate.report.frames import Results
 
 __all__ = ["Plan", "PlannedRun", "RunsFailed", "UserError", "load", "plan", "run"]
+
+
+def load(study: str | os.PathLike[str], root: str | os.PathLike[str] = "artifacts") -> Results:
+    """Return a study's results as pandas frames: `scores`, `training` and `traces()`.
+
+    Args:
+        study: Its folder, or its name under `root`.
+
+    Raises:
+        UserError: There is no such study.
+
+    Example:
+        scores = ablate.load("tool_use-reward").scores
+    """
+    from pathlib import Path
+
+    from ablate.report.frames import Results
+    from ablate.store.study import Study
+
+    return Results(Study.find(os.fspath(study), Path(root)))
 
 
 def __getattr__(name: str) -> Any:

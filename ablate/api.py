@@ -1,7 +1,6 @@
 """Plans, runs and loads a study from Python. The command line takes the same steps."""
 
 import logging
-import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,11 +8,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ablate import load
 from ablate.arguments import parse_request
 from ablate.launch import session
 from ablate.launch.backends.base import OnPoll, backend_for
 from ablate.planning.hydra.overrides import quoted
-from ablate.planning.planner import Planned, plan_study, save, shown_results
+from ablate.planning.planner import Planned, notices, plan_study, save, shown_results
 from ablate.planning.sweep import Request
 from ablate.report.build import Report
 from ablate.scheduling.graph import Job, graph_of
@@ -21,7 +21,6 @@ from ablate.scheduling.scheduler import OUTSTANDING, UNSUCCESSFUL, Scheduler, St
 from ablate.spec.errors import UserError as UserError
 from ablate.spec.secrets import hidden
 from ablate.store.launches import Launch
-from ablate.store.study import Study
 
 if TYPE_CHECKING:
     from ablate.report.frames import Results
@@ -166,23 +165,6 @@ def run(plan_or_overrides: Plan | Sequence[str]) -> "Results":
     return results
 
 
-def load(study: str | os.PathLike[str], root: str | os.PathLike[str] = "artifacts") -> "Results":
-    """Return a study's results as pandas frames: `scores`, `training` and `traces()`.
-
-    Args:
-        study: Its folder, or its name under `root`.
-
-    Raises:
-        UserError: There is no such study.
-
-    Example:
-        scores = ablate.load("tool_use-reward").scores
-    """
-    from ablate.report.frames import Results  # the command line has no use for pandas
-
-    return Results(Study.find(os.fspath(study), Path(root)))
-
-
 # The steps of `run`, which the command line takes too, with its own display between them.
 
 
@@ -191,14 +173,6 @@ class Ending:
     report: Report
     notes: list[str]
     failures: dict[str, str]  # the cause, by the job's label
-
-
-def notices(planned: Planned) -> Iterator[tuple[str, str]]:
-    """Yield what to tell before a launch, each message with `warning`, `info` or `note` before it."""
-    warnings = [notice.message for notice in planned.study.plan.warnings]
-    yield from (("warning", message) for message in warnings)
-    yield from ((f.severity, f.message) for f in planned.findings if f.message not in warnings)
-    yield from (("note", note) for note in planned.notes)
 
 
 def start(planned: Planned) -> Launch | None:

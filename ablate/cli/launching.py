@@ -5,13 +5,9 @@ import shlex
 from rich.console import Console
 from rich.table import Table
 
-from ablate import api
 from ablate.cli.console import listing, make_console, plain, print_within, say, shown
-from ablate.cli.progress import ProgressDisplay
-from ablate.cli.table import show
 from ablate.launch.backends.base import backend_for
-from ablate.launch.session import detach
-from ablate.planning.planner import Planned, save
+from ablate.planning.planner import Planned, notices, save
 from ablate.report.units import counted, listed
 from ablate.scheduling.scheduler import is_finished
 from ablate.spec.schema import flatten
@@ -28,6 +24,15 @@ def carry_out(planned: Planned, in_background: bool) -> int:
     if planned.study.plan.dry_run:
         _dry_run(console, planned)
         return 0
+    return _launch(console, planned, in_background)
+
+
+def _launch(console: Console, planned: Planned, in_background: bool) -> int:
+    from ablate import api  # only now, since a dry run has no use for the report, NumPy or SciPy
+    from ablate.cli.progress import ProgressDisplay
+    from ablate.cli.table import show
+    from ablate.launch.session import detach
+
     launch = api.start(planned)
     name = shlex.quote(shown(planned.study.path))
     if launch and in_background:
@@ -58,7 +63,7 @@ def _announce(console: Console, planned: Planned) -> None:
     size = f"{counted(len(plan.arms), 'arm')} × {counted(len(plan.seeds), 'seed')}"
     metrics = listed(dict.fromkeys(block.metric for block in plan.blocks))
     say(console, f"{plan.name}: {size} on {metrics}, {done} of {counted(len(plan.runs), 'run')} done", "bold")
-    for severity, message in api.notices(planned):
+    for severity, message in notices(planned):
         line = message if severity == "note" else f"{severity}: {message}"
         say(console, line, "dim" if severity == "info" else "yellow")
 

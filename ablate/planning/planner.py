@@ -1,6 +1,7 @@
 """Turns a request into a plan, and saves it. Every arm is checked before anything starts."""
 
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -57,6 +58,14 @@ def plan_study(request: Request) -> Planned:
         findings = lint_study(arms, study.plan)
     matcher = resolved.resolver.matcher
     return Planned(study, composed.launcher, matcher, before, notes, arms=arms, findings=findings)
+
+
+def notices(planned: Planned) -> Iterator[tuple[str, str]]:
+    """Yield what to tell before a launch, each message with `warning`, `info` or `note` before it."""
+    warnings = [notice.message for notice in planned.study.plan.warnings]
+    yield from (("warning", message) for message in warnings)
+    yield from ((f.severity, f.message) for f in planned.findings if f.message not in warnings)
+    yield from (("note", note) for note in planned.notes)
 
 
 def save(planned: Planned) -> Study:

@@ -5,8 +5,6 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
-
 from ablate.rollout.codec import Codec
 from ablate.spec.config import Config, ScratchConfig
 from ablate.spec.errors import UserError
@@ -42,7 +40,9 @@ def demonstrated_episodes(task: Task, rows: Sequence[Row], config: Config) -> li
 
 def build_codec(episodes: Iterable[Episode], config: Config, words: Sequence[str] = ()) -> Codec:
     """Train a tokenizer on the episodes, with a token for each of `words`. It can spell any bytes."""
-    from transformers import PreTrainedTokenizerFast  # slow, and most preflights need only the episodes
+    # These are slow to import, and most preflights need only the episodes.
+    from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+    from transformers import PreTrainedTokenizerFast
 
     scratch = config.model.scratch
     assert scratch is not None
