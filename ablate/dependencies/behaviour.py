@@ -86,7 +86,11 @@ def behaviour(sources: Mapping[str, bytes], use: Use) -> dict[str, str]:
 def imported_modules(sources: Mapping[str, bytes], use: Use) -> set[str]:
     """Return the parts of the module names that the code which counts imports."""
     statements, _ = _parsed(sources.items(), use)
-    imports = (n for s in _needed(statements, use) for n in ast.walk(s.node) if isinstance(n, _Import))
+    return _imported_parts(_needed(statements, use))
+
+
+def _imported_parts(statements: Iterable["_Statement"]) -> set[str]:
+    imports = (node for s in statements for node in ast.walk(s.node) if isinstance(node, _Import))
     return {part for node in imports for name in _import_names(node) for part in name.split(".")}
 
 
@@ -181,8 +185,7 @@ class _Definitions:
 def _unnamed_files(statements: list[_Statement], use: Use) -> set[str]:
     """Return the files that neither the code nor the settings name. A library has found them by itself."""
     words = {word for statement in statements for word in statement.foreign}
-    imports = (node for s in statements for node in ast.walk(s.node) if isinstance(node, _Import))
-    words |= {part for node in imports for name in _import_names(node) for part in name.split(".")}
+    words |= _imported_parts(statements)
     named = {s.file for s in statements if s.binds & use.names} | {file for file, _ in use.unweighted}
     files = {statement.file for statement in statements} - named - use.scripts
     return {file for file in files if PurePath(file.removesuffix("/__init__.py")).stem not in words}

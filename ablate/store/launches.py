@@ -12,7 +12,7 @@ from ablate.spec.launcher import LauncherConfig
 from ablate.store.claims import Holder, Process
 from ablate.store.files import try_json, try_model, validated, write_json
 from ablate.store.logs import private_mode
-from ablate.store.root import Store
+from ablate.store.root import Store, roots_above
 from ablate.store.study import Study, read_plan
 
 
@@ -54,7 +54,7 @@ class Launch:
     @classmethod
     def find(cls, study: Path, name: str) -> "Launch":
         """Return the launch `name` of the root that the folder `study` lies in."""
-        root = next(folder for folder in study.parents if (folder / ".store").is_dir())
+        root = next(roots_above(study))
         return cls(Store(root).launches / name)
 
     @classmethod

@@ -1,7 +1,7 @@
 """`<root>/.store`: every result, by id, shared by the studies beside it."""
 
 import uuid
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,11 @@ from ablate.store.jobs import CheckFolder, JobFolder
 from ablate.store.runs import RunFolder
 
 INDEX_FORMAT = 1  # raise it when what an index holds changes
+
+
+def roots_above(path: Path) -> Iterator[Path]:
+    """Yield the folders above `path` that hold a store, nearest first."""
+    return (folder for folder in path.parents if (folder / ".store").is_dir())
 
 
 def index_id(content: Any) -> str:

@@ -12,7 +12,7 @@ from ablate.spec.reader import read_json
 from ablate.spec.version import require_known_format
 from ablate.store.cells import CellFolder
 from ablate.store.files import validated, write_json
-from ablate.store.root import Store
+from ablate.store.root import Store, roots_above
 from ablate.store.runs import RunFolder
 
 META = "experiments_meta.json"
@@ -25,8 +25,7 @@ class Study:
         self.path = path.resolve()
         self.plan = plan
         # A study may have been moved into a folder below its root.
-        roots = (folder for folder in self.path.parents if (folder / ".store").is_dir())
-        self.store = Store(next(roots, self.path.parent))
+        self.store = Store(next(roots_above(self.path), self.path.parent))
 
     def __reduce__(self) -> tuple[type["Study"], tuple[Path, Plan]]:
         return Study, (self.path, self.plan)  # the store's caches cannot be pickled

@@ -12,6 +12,10 @@ REFERENCE = "docs/reference.md"
 _FILE = r"[\w/]+\.(?:yaml|py)"
 
 
+def example(page, heading):
+    return re.search(rf"## {heading}\n.*?```python\n(.*?)```", (CHECKOUT / page).read_text(), re.DOTALL)[1]
+
+
 class Page:
     def __init__(self, path):
         self.path = path

@@ -1,11 +1,11 @@
 """A task, a trainer, a launch backend and an importer are each one new file in a copy of the package."""
 
 import json
-import re
 import shutil
 import textwrap
 
 from ablate.launch.backends.base import Backend
+from tests.product.manual import example
 from tests.project import CHECKOUT, TOY, weights
 from tests.tasks.test_new_task import TASK
 
@@ -15,10 +15,6 @@ from ablate.launch.supervisor import Supervisor
 from ablate.scheduling.scheduler import Scheduler, next_jobs
 from ablate.store.launches import Launch
 """ + textwrap.dedent(Backend.__doc__.partition("Example:")[2])
-
-
-def example(page, heading):
-    return re.search(rf"## {heading}\n.*?```python\n(.*?)```", (CHECKOUT / page).read_text(), re.DOTALL)[1]
 
 
 def test_four_new_files_and_no_edit(project, tmp_path):

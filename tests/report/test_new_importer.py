@@ -1,15 +1,12 @@
 """An importer is one file, which the core finds by itself."""
 
-import re
 import sys
-from pathlib import Path
 
 import pytest
 
 from ablate.report import importers
+from tests.product.manual import example
 from tests.report.studies import arm_of, warnings_of
-
-MANUAL = Path(__file__).parents[2] / "docs/importing.md"
 
 
 @pytest.fixture
@@ -17,7 +14,7 @@ def add_importer(tmp_path, monkeypatch):
     """Adds the manual's example as `zeta.py`, whose name sorts after those of the built-in importers."""
 
     def add(suffix):
-        code = re.search(r"## Adding a format.*?```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1]
+        code = example("docs/importing.md", "Adding a format")
         (tmp_path / "more").mkdir()
         (tmp_path / "more/zeta.py").write_text(code.replace(".score", suffix))
         monkeypatch.setattr(importers, "__path__", [*importers.__path__, str(tmp_path / "more")])

@@ -22,10 +22,9 @@ from ablate.report.importers.logs import STEP_COLUMNS, is_log, read_history
 from ablate.report.results import grouped
 from ablate.report.vocabulary import direction_of, is_training_score, split_of, words
 from ablate.spec.errors import UserError
-from ablate.spec.reader import ROW_SUFFIXES, read_rows
-from ablate.spec.reader.cells import Ambiguous, is_non_finite, number, plain_name, whole
+from ablate.spec.reader import ROW_SUFFIXES, Row, read_rows
+from ablate.spec.reader.cells import BOOLEANS, Ambiguous, is_non_finite, number, plain_name, whole
 
-Row = dict[str, Any]
 Rows = Iterable[tuple[str, Row]]  # each with its file and line
 Placed = tuple[str, Row, Place]
 
@@ -44,7 +43,6 @@ _LABELLED = re.compile(r"(?:seed|s|(?:global_)?step|checkpoint|ckpt)[ _=-]?(\d+)
 _CONDITION = re.compile(
     r"(n|num|eval|test)_(samples|examples|questions|problems)|(n_|num_)?(shots?|fewshot)|limit"
 )
-_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _DERIVED = {"n_complete"}
 _STATISTICS = {"min", "max", "mean", "median", "best", "last", "final", "total"}
 
@@ -240,7 +238,7 @@ def _read_tidy(found: Found, rows: Iterable[Placed], roles: dict[str, str], stat
             except UserError as error:
                 found.skipped.append(str(error))
             found.add_score(place, metric, value, where)
-            holds = _BOOLEANS.get(_label(row.get(stated)).lower()) if stated else None
+            holds = BOOLEANS.get(_label(row.get(stated)).lower()) if stated else None
             if stated and holds is not None:
                 is_higher = holds == plain_name(stated).startswith("higher")
                 found.directions[metric] = "higher" if is_higher else "lower"

@@ -25,7 +25,7 @@ _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(?P<mark>[,. '])\d{3}((?P=mark)\d{3})
 _GROUPED = re.compile(rf"{_THOUSANDS.pattern}((?!(?P=mark))[.,]\d+|(?<=[ ']\d{{3}}))")  # 1,200.5 or 1 200
 _PLAIN_NUMBER = re.compile(r"[+-]?(0|[1-9][0-9]*)([.,][0-9]+)*([eE][+-]?[0-9]+)?")  # `007` is a name
 _INTEGER = re.compile(r"[+-]?[0-9]{1,4000}")
-_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
 @dataclass
@@ -200,9 +200,9 @@ def _integer(value: Any) -> int | None:
 
 def _boolean(value: Any) -> bool:
     text = str(value).strip().casefold().removesuffix(".0")
-    if text not in _BOOLEANS:
+    if text not in BOOLEANS:
         raise ValueError(value)
-    return _BOOLEANS[text]
+    return BOOLEANS[text]
 
 
 def _json(value: Any) -> Any:
