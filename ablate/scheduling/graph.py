@@ -102,7 +102,7 @@ def graph_of(study: Study, train: Collection[str] | None = None, runs: Iterable[
         wanted = train is None or run.id in train
         start = _add_warm_start(graph, study, run, wanted)
         if run.steps:
-            # The config of a reused run is no longer the one that its id stands for.
+            # The config of a reused run differs from the one that its id stands for.
             _add_training(graph, study, run, start, wanted and not run.reused)
         for cell in (*run.start_cells, *run.cells):
             weights = [_checkpoint(study, run, cell.step)] if cell.step else start
