@@ -313,7 +313,7 @@ class Watcher:
         by_library = self._callers.asking(frame) != USER and not path.endswith(".py")
         if by_library and contents.stamp(path) and not contents.is_document(os.path.basename(path)):
             self.journal.file(path)
-        elif contents.stamp(path) and self._wants_size_or_time(frame):
+        elif self._wants_size_or_time(frame) and contents.stamp(path):
             self.journal.file(path, as_text=True)  # its time would differ in each copy of the project
         elif not by_library or path.startswith(self._scope.inside):
             self.journal.exists(path)

@@ -44,11 +44,6 @@ class _Point:
     questions: int  # 0 where it is not known
 
 
-def run_flags(study: Study, run: Run) -> list[Flag]:
-    """Read a run from the store, and return its flags."""
-    return flags_of(collect_run(study, run), _block_of(study, run))
-
-
 def run_entry(study: Study, run: Run) -> dict[str, Any]:
     """Read a run from the store, and return its entry in `status --json`."""
     results = collect_run(study, run)

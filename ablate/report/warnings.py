@@ -170,9 +170,9 @@ def _selection(table: Table) -> Warnings:
 def _early_horizon(table: Table) -> Warnings:
     """Name the runs that stopped early, and so pull the whole table back to their step."""
     horizon = table.selection.horizon
-    ends = {r.run.label: max(table.metric.curve(r.checkpoints)) for r in table.selection.reached}
-    if horizon is None or table.view.horizon is not None or not ends:
+    if horizon is None or table.view.horizon is not None or not table.selection.reached:
         return
+    ends = {r.run.label: max(table.metric.curve(r.checkpoints)) for r in table.selection.reached}
     usual = median_high(ends.values())
     if 2 * horizon <= usual:
         short = [label for label, end in ends.items() if 2 * end <= usual]

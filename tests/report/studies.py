@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from ablate.report.build import Report
+from ablate.report.health import Flag, run_entry
 from ablate.report.metrics import View
 from ablate.spec.ids import digest
 from ablate.spec.plan import Arm, Block, Cell, Plan, Run, Setup, run_path
@@ -145,3 +146,7 @@ def warnings_of(summary: dict[str, Any]) -> dict[str, str]:
     for warning in summary["warnings"]:
         messages[warning["code"]] = messages.get(warning["code"], "") + warning["message"]
     return messages
+
+
+def run_flags(study, run):
+    return [Flag(**flag) for flag in run_entry(study, run)["health"]]

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from ablate.report.health import run_entry, run_flags, training_flags
-from tests.report.studies import Builder, log
+from ablate.report.health import run_entry, training_flags
+from tests.report.studies import Builder, log, run_flags
 
 
 def noisy(*stretches, noise=0.02):

@@ -5,12 +5,12 @@ import os
 import pytest
 
 from ablate.planning.amend import plan_evaluation, plan_fork
-from ablate.report.health import run_flags
 from ablate.scheduling.graph import graph_of
 from ablate.spec.errors import ComponentError, UserError
 from ablate.store.files import checksum
 from tests.jobs import execute
 from tests.project import REWARDS, TOY, metrics, weights
+from tests.report.studies import run_flags
 
 # Chance in the user's code, and a way to stop a run that leaves its id alone.
 TRAP = """

@@ -6,13 +6,14 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from ablate.report.health import run_flags, training_flags
+from ablate.report.health import training_flags
 from ablate.scheduling.scheduler import run_state
 from ablate.spec.errors import ComponentError, UserError
 from ablate.trainers.base import Diverged
 from ablate.trainers.trl.grpo import EpisodeTrainer
 from tests.jobs import execute
 from tests.project import TOY, weights
+from tests.report.studies import run_flags
 from tests.tiny_models import ARCHITECTURES, save_model
 
 WITNESS = """

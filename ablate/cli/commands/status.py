@@ -17,7 +17,7 @@ from ablate.arguments import Arguments, Parser, open_study
 from ablate.cli.console import STATE_STYLES, make_console, plain, without_controls
 from ablate.cli.progress import describe
 from ablate.launch.backends.base import QueueUnreachable, active_submissions, release_ended
-from ablate.report.health import run_entry, run_flags
+from ablate.report.health import run_entry
 from ablate.scheduling.graph import training_key
 from ablate.scheduling.scheduler import run_state
 from ablate.spec.errors import UserError
@@ -92,9 +92,10 @@ def _view(study: Study) -> RenderableType:
     lines = [("run", "id", "state", "progress", "notes")]
     states: Counter[str] = Counter()
     for run in study.plan.runs:
-        state, error = run_state(study, run)
+        entry = run_entry(study, run)
+        state = entry["state"]
         states[state] += 1
-        notes = [error, *(f"{flag.code} from step {flag.step}" for flag in run_flags(study, run))]
+        notes = [entry["error"], *(f"{flag['code']} from step {flag['step']}" for flag in entry["health"])]
         if run.fork:
             notes.append(f"forked from {run.fork.arm} at step {run.fork.step}")
         notes.append(run.reused and "reused")

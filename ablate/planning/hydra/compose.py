@@ -70,7 +70,7 @@ class Composer:
         defaults = _defaults(Config) | {"task": _defaults(built_in_class(target).Config)}
         settings = _changed(_with_aliases(tree.merged(defaults, composed)), values)
         if interpolation.mentions(settings, "runtime.choices"):
-            settings[interpolation.CHOICES] = self._groups.hydras_choices() | composition.choices
+            settings[interpolation.CHOICES] = self._groups.hydras_choices | composition.choices
         return settings
 
     def amended(self, settings: Tree, changes: Sequence[Change], earlier: Sequence[str]) -> Tree:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -81,8 +82,9 @@ class Groups:
                 return of_task
         return self._load(picked, partly=True)
 
+    @cached_property
     def hydras_choices(self) -> dict[str, str]:
-        """Return the default options of Hydra's own groups, such as `hydra/launcher`."""
+        """The default options of Hydra's own groups, such as `hydra/launcher`."""
         choices = self._by_hydra((), partly=True, with_hydra=True).choices
         return {group: option for group, option in choices.items() if group.startswith("hydra/")}
 

@@ -40,8 +40,8 @@ class RewardsFile:
             if name.startswith("_"):
                 continue
             signature, is_local = Signature.of(value), getattr(value, "__module__", None) == module.__name__
-            shown = parameters_of(value, follow_wrapped=True)  # as `help` shows them
-            if _takes_completions(bound.get(name)) or (is_local and "completions" in shown):
+            shown = parameters_of(value, follow_wrapped=True) if is_local else {}  # as `help` shows them
+            if _takes_completions(bound.get(name)) or "completions" in shown:
                 found.rewards.append(name)
             elif not signature.scores:
                 if is_local and signature.takes_all and name not in helpers:

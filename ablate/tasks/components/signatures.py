@@ -124,8 +124,9 @@ def _held(function: Any) -> list[Callable[..., Any]]:
         values = [*map(_content, function.__closure__ or ()), *vars(function).values()]
     else:
         values = list(getattr(function, "__dict__", {}).values())
-        if isinstance(_body(function), FunctionType):
-            values.append(_body(function))
+        body = _body(function)
+        if isinstance(body, FunctionType):
+            values.append(body)
     lists = [value for value in values if isinstance(value, list | tuple)]
     values += [item for items in lists for item in items[:100]]
     return [v for v in values if callable(v) and not inspect.isclass(v) and v is not function]

@@ -62,9 +62,10 @@ class SearchQA(Task):
 
     def check_split(self, rows: Sequence[Row], source: str | None, split: str) -> None:
         retriever = self.config.retriever_for(split)
-        bare = next((row for row in rows if not row["golden_answers"]), None)
-        if bare and split == "train":
-            raise UserError(f"{source}: row {bare['id']} has no golden_answers, and training needs them")
+        if split == "train":
+            bare = next((row for row in rows if not row["golden_answers"]), None)
+            if bare:
+                raise UserError(f"{source}: row {bare['id']} has no golden_answers, and training needs them")
         if retriever.kind == "remote":
             return
         if retriever.corpus and source is None:
@@ -203,8 +204,10 @@ class SearchQA(Task):
         texts = [turn.text for turn in episode.turns]
         searches = []
         for turn in episode.turns:
+            if turn.observation is None:
+                continue
             query = self._protocol.action(turn.text).query
-            if query and turn.observation is not None:
+            if query:
                 searches.append(Search(query, turn.observation))
         well_formed = self._protocol.well_formed(texts, self.config.template_opens_think)
         return Attempt(final_answer(texts), well_formed, searches)

@@ -119,8 +119,9 @@ def _default(found: Found, directions: Directions, scored_on: dict[str, list[str
             bool(re.search(r"(pass|best)[\W_]*(at[\W_]*)?(?!1\b)\d", name.lower())),  # of several tries
         )
 
-    chosen = min(directions, key=doubt)
-    rivals = [name for name in directions if name != chosen and doubt(name) == doubt(chosen)]
+    doubts = {name: doubt(name) for name in directions}
+    chosen = min(doubts, key=doubts.__getitem__)
+    rivals = [name for name in directions if name != chosen and doubts[name] == doubts[chosen]]
     if rivals and directions[chosen]:
         found.notes.append(f"{chosen} is the first of several scores. For {listed(rivals)}, give --metric.")
     return chosen
