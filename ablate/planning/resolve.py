@@ -174,7 +174,7 @@ def _cells_of_a_run(arm: ResolvedConfig) -> int:
 def _block(label: str, arms: dict[Variant, ResolvedConfig], baseline: str | None, picked: bool) -> Block:
     """Return the block `label`. With `picked`, `--experiments` may have left its baseline out."""
     variants = [variant for variant in arms if variant.block == label]
-    named = [v for v in variants if baseline in (v.name, v.swept.get("arm", v.name))]
+    named = [v for v in variants if baseline in v.spellings]
     if baseline and not named and not picked:
         raise UserError(f"baseline={baseline}: no such arm; {suggest(baseline, (v.name for v in variants))}")
     chosen = (named or variants)[0]

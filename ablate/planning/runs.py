@@ -76,7 +76,16 @@ def require_free_name(arm: str, block: str) -> None:
 def _arm(variant: Variant, setup: Setup) -> Arm:
     require_free_name(variant.name, variant.block)
     overrides = [str(change) for change in variant.changes]
-    return Arm(name=variant.name, block=variant.block, overrides=overrides, swept=variant.swept, setup=setup)
+    return Arm(
+        name=variant.name,
+        block=variant.block,
+        overrides=overrides,
+        swept=variant.swept,
+        setup=setup,
+        control=variant.control,
+        tuned=variant.tuned,
+        candidate_for=variant.row_name if variant.tuned else None,
+    )
 
 
 def _unwatched(study: Study, matcher: Matcher) -> list[str]:

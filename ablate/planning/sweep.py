@@ -25,7 +25,7 @@ from ablate.store.root import Store
 
 DEFAULT_SWEEP = "reward_weights"
 # They say where and how a study runs, and have one value for all of it.
-_STUDY_KEYS = ("root", "name", "sweep", "baseline", "by", "tracking")
+_STUDY_KEYS = ("root", "name", "sweep", "baseline", "by", "tune", "decide", "tracking")
 _SEED_KEYS = ("seed", "seeds")
 
 
@@ -51,10 +51,21 @@ class Request:
 class Variant:
     """An arm before its config is composed."""
 
-    name: str
+    row_name: str  # in the table. Arms that differ only in tuned keys are candidates for one row.
     block: str
     changes: list[Change]
-    swept: dict[str, str]
+    swept: dict[str, str]  # without the keys in `by` and `tune`
+    tuned: dict[str, str] = field(default_factory=dict)
+    control: str | None = None
+
+    @property
+    def name(self) -> str:
+        return ",".join([self.row_name, *(f"{key}={value}" for key, value in self.tuned.items())])
+
+    @property
+    def spellings(self) -> set[str]:
+        """The names that pick it as a baseline, or in `--experiments`."""
+        return {self.name, self.row_name, self.swept.get("arm", self.name)}
 
 
 @dataclass
@@ -283,15 +294,16 @@ def _take_seeds(axes: list[Axis]) -> list[Any] | None:
     return [seed for value in values for seed in (value if isinstance(value, list) else [value])]
 
 
-def _by(axes: list[Axis]) -> list[Any]:
-    by: Any = next((axis.choices[0].value for axis in reversed(axes) if axis.key == "by"), [])
-    return by if isinstance(by, list) else [by]
+def _keys_in(setting: str, axes: list[Axis]) -> list[Any]:
+    """Return the keys that `by` or `tune` lists."""
+    keys: Any = next((axis.choices[0].value for axis in reversed(axes) if axis.key == setting), [])
+    return keys if isinstance(keys, list) else [keys]
 
 
 def _task_axes(axes: list[Axis], arm: list[Change], composer: Composer) -> Iterator[Axis]:
     """Yield the values that the task lists, such as its data sets, for each key in `by` that has none."""
     changes = [*(axis.choices[0] for axis in axes), *arm]
-    for key in map(str, _by(axes)):
+    for key in map(str, _keys_in("by", axes)):
         if key.startswith("task.") and all(change.key != key for change in changes):
             task = composer.as_written(composer.settings(changes)).task
             values = task.blocks_by(key.removeprefix("task."), composer.project)
@@ -302,23 +314,32 @@ def _task_axes(axes: list[Axis], arm: list[Change], composer: Composer) -> Itera
 def _variants(
     axes: list[Axis], arms: dict[str, list[Change]], request: Request, composer: Composer
 ) -> list[Variant]:
-    by, keys = _by(axes), [axis.key for axis in axes]
+    by, tune, keys = _keys_in("by", axes), _keys_in("tune", axes), [axis.key for axis in axes]
     swept_keys = [axis.key for axis in axes if axis.swept]
     for key in by:
         if key and key not in keys:
             raise UserError(f"by={key}: that key is not swept; {suggest(str(key), swept_keys)}")
+    for key in tune:
+        if key not in swept_keys:
+            raise UserError(f"tune={key}: that key is not swept; give it several values, as in {key}=A,B,C")
+        if key in by:
+            raise UserError(f"{key} is in both by and tune; take it out of one")
     variants = []
     for (arm, own), picked in itertools.product(arms.items(), itertools.product(*(a.choices for a in axes))):
         changes = [*picked, *own]
         varied = [change for change, axis in zip(picked, axes, strict=True) if axis.swept]
-        grid = [change for change in varied if change.key not in by]
+        grid = [change for change in varied if change.key not in (*by, *tune)]
+        tuned = {change.key: change.value_text for change in varied if change.key in tune}
         block = ",".join(f"{change.key}={change.value_text}" for change in varied if change.key in by)
         if not arm and len(grid) == 1 and composer.is_group(grid[0]):
             name = grid[0].value_text
         else:
             name = ",".join(filter(None, [arm, *(f"{change.key}={change.value_text}" for change in grid)]))
         swept = ({"arm": arm} if arm and grid else {}) | {change.key: change.value_text for change in grid}
-        variants.append(Variant(name or _sole_name(changes, request, composer), block, changes, swept))
+        name = name or _sole_name(
+            [change for change in changes if change.key not in tuned], request, composer
+        )
+        variants.append(Variant(name, block, changes, swept, tuned))
     return variants
 
 
@@ -332,9 +353,9 @@ def _sole_name(changes: list[Change], request: Request, composer: Composer) -> s
 
 def _picked(variants: list[Variant], experiments: list[str]) -> list[Variant]:
     wanted = {part for entry in experiments for part in (entry, *entry.split(","))}
-    names = {name for variant in variants for name in (variant.name, variant.swept.get("arm")) if name}
+    names = {name for variant in variants for name in variant.spellings}
     for entry in experiments:
         for part in entry.split(","):
             if part and part not in names and entry not in names:
                 raise UserError(f"--experiments {part}: no such arm; {suggest(part, sorted(names))}")
-    return [v for v in variants if not experiments or wanted & {v.name, v.swept.get("arm")}]
+    return [v for v in variants if not experiments or wanted & v.spellings]

@@ -7,9 +7,9 @@ from ablate.evaluate.traces import pass_sizes
 from ablate.planning.identity.servers import check_servers
 from ablate.planning.launchers import require_same_precision, require_whole_4_bit_weights
 from ablate.planning.preflight.client import Facts
-from ablate.report import vocabulary
-from ablate.report.metrics import stated_directions
 from ablate.rewards.weights import schedule
+from ablate.scores import vocabulary
+from ablate.scores.metrics import stated_directions
 from ablate.spec.config import AdvantageConfig, Config
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.plan import MAX_CELLS, Block, Direction

@@ -7,22 +7,14 @@ from typing import Any
 from ablate.report import verdicts
 from ablate.report.findings import findings
 from ablate.report.health import flags_of
-from ablate.report.metrics import (
-    Metric,
-    Metrics,
-    Selection,
-    View,
-    block_metrics,
-    planned_metric,
-    select,
-    stated_directions,
-)
-from ablate.report.questions import Questions
 from ablate.report.rescore import gaming, rescore
-from ablate.report.results import RunResults, collect_run, is_number
+from ablate.report.results import RunResults, collect_run, evaluations_of, is_number
+from ablate.report.selection import Selection, View, select
 from ablate.report.summary import summary
 from ablate.report.table import START_POLICY, Coverage, Missing, Row, Scores, Table
 from ablate.report.warnings import UNREADABLE, shown_path, table_warnings
+from ablate.scores.metrics import Metric, Metrics, block_metrics, planned_metric, stated_directions
+from ablate.scores.questions import Questions
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.plan import Arm, Block, Notice
 from ablate.stats.effects import exact_mean
@@ -74,7 +66,7 @@ def build_table(study: Study, block: Block, view: View) -> Table:
     # 2. Choose the metric, and the checkpoint that stands for each run.
     directions = stated_directions(view.higher_is_better, view.lower_is_better, block.directions, "--")
     block = block.model_copy(update={"directions": block.directions | directions})
-    metrics = block_metrics(block, results, held_back=view.select_on)
+    metrics = block_metrics(block, evaluations_of(results), held_back=view.select_on)
     metric = _main_metric(block, metrics, view)
     selection = select(results, metric, _judge(block, metric, view), view)
 

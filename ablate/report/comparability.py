@@ -8,9 +8,10 @@ from typing import Any
 
 from ablate.dependencies.records import disagreements
 from ablate.report.definitions import ONE_FUNCTION, scoring_differences, without_pass
-from ablate.report.metrics import Metric
-from ablate.report.results import TRACE_FAULTS, ArmResults, Evaluation, RunResults
+from ablate.report.results import TRACE_FAULTS, ArmResults, RunResults
 from ablate.report.units import listed
+from ablate.scores.checkpoints import Evaluation
+from ablate.scores.metrics import Metric
 from ablate.spec.config import TaskConfig
 from ablate.spec.ids import digest
 from ablate.stats.significance import same

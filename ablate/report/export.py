@@ -9,8 +9,8 @@ from typing import Any, Literal
 from ablate.report.build import Report
 from ablate.report.definitions import scoring_of
 from ablate.report.destination import check_destination, new_study
-from ablate.report.metrics import View
 from ablate.report.results import RunResults, is_number
+from ablate.report.selection import View
 from ablate.report.weights import PROVENANCE_KEY, weight_digests
 from ablate.spec.plan import Arm, Plan, Run, Setup, run_path
 from ablate.spec.secrets import HIDDEN, hidden, is_key, values_to_hide

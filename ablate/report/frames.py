@@ -9,8 +9,8 @@ from typing import Any
 import pandas as pd
 
 from ablate.report.build import Report
-from ablate.report.metrics import View
 from ablate.report.results import TRACE_FAULTS, RunResults, collect_run
+from ablate.report.selection import View
 from ablate.spec.errors import UserError, suggest
 from ablate.store.study import Study
 

@@ -9,8 +9,8 @@ from dataclasses import asdict, dataclass
 from statistics import fmean, median
 from typing import Any
 
-from ablate.report.metrics import Metric, block_metrics, planned_metric
 from ablate.report.results import RunResults, collect_run, is_number, series
+from ablate.scores.metrics import Metric, block_metrics, planned_metric
 from ablate.spec.plan import Block, Run
 from ablate.spec.version import __version__
 from ablate.stats.significance import clearly_above, rate_error
@@ -53,7 +53,7 @@ def run_entry(study: Study, run: Run) -> dict[str, Any]:
 
 def flags_of(results: RunResults, block: Block) -> list[Flag]:
     """Return a run's flags, earliest first. They judge the study's own metric, whichever a report shows."""
-    metric = planned_metric(block, block_metrics(block, []))
+    metric = planned_metric(block, block_metrics(block))
     flags = _log_flags(results) + _held_out_flags(results, metric)
     for change in results.provenance.get("numerics_changed") or []:
         step, keys = change["step"], ", ".join(change["keys"])

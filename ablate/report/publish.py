@@ -6,10 +6,12 @@ from pathlib import Path
 import xxhash
 
 from ablate.report.build import Report
-from ablate.report.metrics import View, block_metrics
 from ablate.report.render import spreadsheet
 from ablate.report.render.latex import latex
 from ablate.report.render.markdown import markdown
+from ablate.report.results import evaluations_of
+from ablate.report.selection import View
+from ablate.scores.metrics import block_metrics
 from ablate.spec.errors import UserError
 from ablate.spec.version import __version__
 from ablate.store.files import json_text, replacing, write_text
@@ -104,7 +106,7 @@ def _stamp(report: Report) -> str:
 def _curves(report: Report, folder: ReportFolder) -> dict[Path, str]:
     curves = {}
     for table in report.tables:
-        metrics = list(block_metrics(table.block, table.runs).values())
+        metrics = list(block_metrics(table.block, evaluations_of(table.runs)).values())
         for results in table.runs:
             if results.checkpoints:
                 curves[folder.curve(results.run)] = spreadsheet.curve_csv(results, metrics)

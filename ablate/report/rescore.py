@@ -6,10 +6,11 @@ from itertools import product
 from statistics import fmean
 from typing import Any
 
-from ablate.report.results import TRACE_FAULTS, Checkpoint, Evaluation, grouped
+from ablate.report.results import TRACE_FAULTS, grouped
 from ablate.report.table import START_POLICY, Rescoring, Scores, Table
 from ablate.report.units import listed
 from ablate.rewards.weights import total_reward
+from ablate.scores.checkpoints import Checkpoint, Evaluation
 from ablate.spec.config import RewardConfig
 from ablate.spec.errors import UserError
 from ablate.spec.plan import Notice, Setup

@@ -1,19 +1,16 @@
-"""Reads what a run has produced so far. What cannot be read becomes a named gap."""
+"""Reads what a run has produced so far: its state, its scores and its training log."""
 
 import math
 import zlib
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
-from statistics import fmean
 from typing import Any, TypeVar
 
 from ablate.dependencies.records import Records
 from ablate.scheduling.scheduler import run_state
-from ablate.spec.plan import Arm, Cell, Run, Setup, State
-from ablate.store.cells import CellFolder, CellSummary
+from ablate.scores.checkpoints import Checkpoint, Evaluation, Gap, checkpoints_of, read_cells
+from ablate.spec.plan import Arm, Run, Setup, State
 from ablate.store.runs import RunFolder
 from ablate.store.study import Study
 
@@ -22,33 +19,6 @@ TRACE_FAULTS = (OSError, EOFError, ValueError, TypeError, zlib.error)  # of read
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    cell: Cell
-    folder: CellFolder
-    summary: CellSummary
-
-
-@dataclass(frozen=True)
-class Gap:
-    """A planned cell without a result."""
-
-    cell: Cell
-    path: Path
-    damaged: bool
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    step: int
-    evaluations: dict[str, list[Evaluation]]  # by benchmark; several only where imported repeats exist
-
-    @cached_property
-    def scores(self) -> dict[str, dict[str, float]]:
-        """Each benchmark's metrics."""
-        return {dataset: _mean_metrics(repeats) for dataset, repeats in self.evaluations.items()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,20 +69,24 @@ def collect_run(study: Study, run: Run) -> RunResults:
     """Read a run's state and the summaries of its evaluations. Its log and traces are read on demand."""
     folder = study.run_folder(run)
     state, error = run_state(study, run)
-    start, start_gaps = _read_cells(study, run, run.start_cells)
-    own, gaps = _read_cells(study, run, run.cells)
+    start, start_gaps = read_cells(study, run, run.start_cells)
+    own, gaps = read_cells(study, run, run.cells)
     return RunResults(
         run=run,
         state=state,
         error=error,
-        start=next(iter(_checkpoints(start)), None),
-        checkpoints=_checkpoints(own),
+        start=next(iter(checkpoints_of(start)), None),
+        checkpoints=checkpoints_of(own),
         evaluations=start + own,
         gaps=start_gaps + gaps,
         folder=folder,
         provenance=folder.provenance(),
         records=Records(study.store),
     )
+
+
+def evaluations_of(runs: Iterable[RunResults]) -> list[Evaluation]:
+    return [evaluation for results in runs for evaluation in results.evaluations]
 
 
 def is_number(value: Any) -> bool:
@@ -131,31 +105,3 @@ def grouped(pairs: Iterable[tuple[Key | None, Value]]) -> dict[Key, list[Value]]
         if key is not None:
             groups.setdefault(key, []).append(value)
     return groups
-
-
-def _read_cells(study: Study, run: Run, cells: list[Cell]) -> tuple[list[Evaluation], list[Gap]]:
-    evaluations, gaps = [], []
-    for cell in cells:
-        folder = study.cell_folder(run, cell)
-        summary = folder.summary()
-        if summary:
-            evaluations.append(Evaluation(cell, folder, summary))
-        else:
-            gaps.append(Gap(cell, folder.path, damaged=folder.summary_file.exists()))
-    return evaluations, gaps
-
-
-def _checkpoints(evaluations: list[Evaluation]) -> list[Checkpoint]:
-    steps: dict[int, dict[str, list[Evaluation]]] = defaultdict(dict)
-    # Different question sets are never pooled: of a subsample and the whole, the whole counts.
-    for evaluation in sorted(evaluations, key=lambda e: -(e.cell.limit or math.inf)):
-        repeats = steps[evaluation.cell.step].setdefault(evaluation.cell.dataset, [])
-        if not repeats or repeats[0].cell.limit == evaluation.cell.limit:
-            repeats.append(evaluation)
-    return [Checkpoint(step, steps[step]) for step in sorted(steps)]
-
-
-def _mean_metrics(repeats: list[Evaluation]) -> dict[str, float]:
-    scores = (item for evaluation in repeats for item in evaluation.summary.metrics.items())
-    values = grouped((name, value) for name, value in scores if value is not None and math.isfinite(value))
-    return {name: fmean(found) for name, found in values.items()}

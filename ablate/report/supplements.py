@@ -5,9 +5,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from ablate.report.metrics import Metric
-from ablate.report.results import Checkpoint, grouped
+from ablate.report.results import grouped
 from ablate.report.units import listed
+from ablate.scores.checkpoints import Checkpoint
+from ablate.scores.metrics import Metric
 from ablate.stats.effects import exact_mean
 from ablate.store.cells import CellSummary, Chart, Point
 

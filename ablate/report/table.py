@@ -8,11 +8,13 @@ from statistics import fmean
 from ablate.report.comparability import Comparability, Obstacle
 from ablate.report.definitions import config_differences
 from ablate.report.health import Flag
-from ablate.report.metrics import Metric, Selection, View
-from ablate.report.questions import Questions
-from ablate.report.results import ArmResults, Checkpoint, RunResults
+from ablate.report.results import ArmResults, RunResults
+from ablate.report.selection import Selection, View
 from ablate.report.supplements import MergedChart, Reference, charts, references
 from ablate.report.units import Units
+from ablate.scores.checkpoints import Checkpoint
+from ablate.scores.metrics import Metric
+from ablate.scores.questions import Questions
 from ablate.spec.plan import Block, Notice
 from ablate.stats.effects import variance
 from ablate.stats.significance import Verdict, same
@@ -219,6 +221,10 @@ class Table:
 
     def score(self, row: Row) -> Scores:
         return row.scores[self.metric.name]
+
+    def compared(self, row: Row) -> tuple[dict[RunResults, Checkpoint], dict[RunResults, Checkpoint]]:
+        """Return the checkpoints that a row's verdict rests on: its own, and the baseline's."""
+        return row.counted, self.baseline.counted
 
     def obstacle(self, row: Row, other: Row, metric: Metric | None = None) -> Obstacle | None:
         """Return why two arms cannot be compared, by default on the main metric."""

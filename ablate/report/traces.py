@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from ablate.report.questions import Answers
-from ablate.report.results import TRACE_FAULTS, Evaluation, RunResults
+from ablate.report.results import TRACE_FAULTS, RunResults
 from ablate.report.table import START_POLICY, Table
 from ablate.report.units import as_text
+from ablate.scores.checkpoints import Evaluation
+from ablate.scores.questions import Answers
 
 MOST_TRACES = 4000
 MOST_FILES = 600

@@ -3,8 +3,8 @@
 from itertools import combinations
 from statistics import fmean
 
-from ablate.report.metrics import Metric
 from ablate.report.table import Comparison, Effect, Gain, RankFlip, Row, Table
+from ablate.scores.metrics import Metric
 from ablate.spec.plan import Arm
 from ablate.stats import effects, significance
 from ablate.stats.effects import Estimate, Term

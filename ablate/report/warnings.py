@@ -8,11 +8,11 @@ from typing import Any
 
 from ablate.report.comparability import ONE_SCALE, mixed_scales
 from ablate.report.definitions import as_texts
-from ablate.report.metrics import averaged
 from ablate.report.results import grouped
 from ablate.report.table import Table
 from ablate.report.units import counted, listed
 from ablate.report.weights import twins
+from ablate.scores.metrics import averaged
 from ablate.spec.plan import Cell, Notice, Run
 from ablate.store.study import Study
 

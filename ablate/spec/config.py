@@ -12,6 +12,7 @@ from ablate.spec.launcher import Address, LauncherConfig, cpu_cores
 from ablate.spec.schema import Count, Number, Positive, Role, Section, Whole
 
 Seed = Annotated[Whole, Field(lt=2**32)]
+LOOKS = (3, 5, 8, 12, 16, 24, 32)  # the numbers of seeds at which a staged study tests its comparisons
 
 
 class EndpointConfig(Section):
@@ -359,6 +360,31 @@ class TrackingConfig(Section):
     mode: Literal["online", "offline"] | None = None
 
 
+class DecideConfig(Section):
+    """How a study comes to its verdicts. With a margin, it adds seeds until each comparison is decided."""
+
+    margin: Positive | None = None  # the smallest gap that matters, in the metric's own units
+    max_seeds: Count = 16
+    tuning_seeds: Annotated[list[Seed], Field(min_length=1)] = [
+        1001,
+        1002,
+    ]  # they choose the values of `tune`
+
+    @field_validator("max_seeds")
+    @classmethod
+    def _is_a_look(cls, seeds: int) -> int:
+        if seeds not in LOOKS:
+            raise ValueError(
+                f"expected one of {', '.join(map(str, LOOKS))}, where the comparisons are tested"
+            )
+        return seeds
+
+    @field_validator("tuning_seeds", mode="before")
+    @classmethod
+    def _one_as_list(cls, value: Any) -> Any:
+        return value if isinstance(value, list) else [value]
+
+
 class Config(Section):
     """Everything about one run, and the study that asks for it."""
 
@@ -367,6 +393,8 @@ class Config(Section):
     sweep: str | None = None
     baseline: str | None = None
     by: list[str] = []
+    tune: list[str] = []
+    decide: DecideConfig = DecideConfig()
     seeds: Annotated[list[Seed], Field(min_length=1)] = [42]
     seed: Seed = 42
     task: SerializeAsAny[TaskConfig]
@@ -381,7 +409,7 @@ class Config(Section):
     tracking: TrackingConfig = TrackingConfig()
     variables: dict[str, Any] = {}  # top-level keys added with `+`
 
-    @field_validator("by", "seeds", mode="before")
+    @field_validator("by", "tune", "seeds", mode="before")
     @classmethod
     def _one_as_list(cls, value: Any) -> Any:
         return value if isinstance(value, list) else [value]

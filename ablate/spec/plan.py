@@ -107,6 +107,14 @@ class Arm(BaseModel):
     overrides: list[str] = []
     swept: dict[str, str] = {}  # this arm's value of each key that is swept as a grid
     setup: Setup | None = None  # None in an imported study
+    control: str | None = None  # the kind, if it is one
+    # With `tune`, it is one of several candidates for a row of the table.
+    tuned: dict[str, str] = {}  # its value of each tuned key
+    candidate_for: str | None = None
+
+    @property
+    def row_name(self) -> str:
+        return self.candidate_for or self.name
 
 
 class Block(BaseModel):

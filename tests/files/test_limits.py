@@ -7,8 +7,8 @@ import tracemalloc
 import pytest
 
 from ablate.evaluate.cell import SpooledRows
-from ablate.report.metrics import View
 from ablate.report.publish import publish
+from ablate.report.selection import View
 from ablate.spec.errors import UserError
 from ablate.spec.reader import read_json, read_rows, read_yaml
 from ablate.spec.reader.json_files import MAX_DEPTH

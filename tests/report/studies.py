@@ -7,7 +7,7 @@ from typing import Any
 
 from ablate.report.build import Report
 from ablate.report.health import Flag, run_entry
-from ablate.report.metrics import View
+from ablate.report.selection import View
 from ablate.spec.ids import digest
 from ablate.spec.plan import Arm, Block, Cell, Plan, Run, Setup, run_path
 from ablate.store.cells import CellFolder, CellSummary, QuestionScores

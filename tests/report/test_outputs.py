@@ -11,8 +11,8 @@ from rich.cells import cell_len
 from rich.console import Console
 
 from ablate.cli.table import show
-from ablate.report.metrics import View
 from ablate.report.publish import publish
+from ablate.report.selection import View
 from ablate.spec.plan import Lineage
 from tests.report.studies import Builder, answers, log
 

@@ -30,8 +30,8 @@ def main(arguments: Arguments) -> int:
         raise UserError("--select_on picks a best checkpoint; leave out --select last")
     study = open_study(arguments)
 
-    from ablate.report.metrics import View
     from ablate.report.publish import publish
+    from ablate.report.selection import View
 
     arguments.select = arguments.select or ("best" if arguments.select_on else "last")
     view = View(

@@ -17,10 +17,10 @@ from ablate.planning.lint import equivalence
 from ablate.planning.lint.inert import inert_settings, why_shared
 from ablate.planning.sweep import Variant
 from ablate.report.definitions import ONE_FUNCTION, scoring_differences
-from ablate.report.metrics import averaged
 from ablate.report.results import grouped
 from ablate.report.units import counted, listed
 from ablate.rewards.weights import schedule
+from ablate.scores.metrics import averaged
 from ablate.spec.config import Config, CurriculumConfig
 from ablate.spec.plan import Block, Finding, Notice, Plan
 from ablate.spec.schema import flatten

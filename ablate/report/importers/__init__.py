@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from ablate.report.vocabulary import bookkeeping, is_share
+from ablate.scores.vocabulary import bookkeeping, is_share
 from ablate.spec.errors import UserError
 from ablate.spec.plan import Direction, State
 from ablate.spec.reader.cells import Ambiguous, plain_name

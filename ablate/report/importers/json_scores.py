@@ -8,7 +8,7 @@ from typing import Any
 
 from ablate.report.importers import File, Found, NotScores, Place, tables
 from ablate.report.units import listed
-from ablate.report.vocabulary import bookkeeping, direction_of, split_of, words
+from ablate.scores.vocabulary import bookkeeping, direction_of, split_of, words
 from ablate.spec.errors import UserError
 from ablate.spec.reader import read_json
 from ablate.spec.reader.cells import number

@@ -9,7 +9,7 @@ from typing import Any
 
 from ablate.report.importers import File, Found, Place
 from ablate.report.importers.core import names
-from ablate.report.vocabulary import may_be_unwanted
+from ablate.scores.vocabulary import may_be_unwanted
 from ablate.spec.errors import UserError
 from ablate.spec.reader import read_json, read_text
 from ablate.spec.reader.cells import Ambiguous, is_non_finite, number, plain_name, whole

@@ -20,7 +20,7 @@ from ablate.report.importers.core.names import (
 )
 from ablate.report.importers.logs import STEP_COLUMNS, is_log, read_history
 from ablate.report.results import grouped
-from ablate.report.vocabulary import direction_of, is_training_score, split_of, words
+from ablate.scores.vocabulary import direction_of, is_training_score, split_of, words
 from ablate.spec.errors import UserError
 from ablate.spec.reader import ROW_SUFFIXES, Row, read_rows
 from ablate.spec.reader.cells import BOOLEANS, Ambiguous, is_non_finite, number, plain_name, whole

@@ -6,10 +6,11 @@ from statistics import fmean
 from typing import Any
 
 from ablate.report.render.grid import Entry, Grid
-from ablate.report.results import Checkpoint, grouped, is_number
+from ablate.report.results import grouped, is_number
 from ablate.report.supplements import summaries
 from ablate.report.table import Table
 from ablate.report.units import ABSENT, as_text
+from ablate.scores.checkpoints import Checkpoint
 
 MOST_ROWS = 500
 Rows = list[dict[str, Any]]

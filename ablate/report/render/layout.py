@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ablate.report.findings import remedy
-from ablate.report.metrics import Metric, averaged
 from ablate.report.render.grid import Entry, Grid
 from ablate.report.table import START_POLICY, Gain, Row, Table
 from ablate.report.units import ABSENT, Units, listed, p_value, percent
 from ablate.report.verdicts import grid_rows
+from ablate.scores.metrics import Metric, averaged
 from ablate.stats.significance import same
 
 BLANK = Entry("")

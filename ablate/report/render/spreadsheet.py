@@ -8,10 +8,10 @@ from itertools import chain, islice
 from typing import Any, TextIO
 
 from ablate.report.build import Report
-from ablate.report.metrics import Metric
 from ablate.report.render.grid import printable
 from ablate.report.results import TRACE_FAULTS, RunResults
 from ablate.report.table import Row, Table
+from ablate.scores.metrics import Metric
 from ablate.spec.plan import Cell
 
 MISSING = "missing"  # the ending of a trajectory that was planned, and has not been played or cannot be read

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterable
 
-from ablate.report import vocabulary
 from ablate.report.importers import Found
-from ablate.report.metrics import stated_directions
 from ablate.report.units import listed
-from ablate.report.vocabulary import direction_of, is_training_score, words
+from ablate.scores import vocabulary
+from ablate.scores.metrics import stated_directions
+from ablate.scores.vocabulary import direction_of, is_training_score, words
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.plan import Direction
 

@@ -12,7 +12,7 @@ from types import ModuleType
 from ablate.report import importers
 from ablate.report.importers import File, Found, NotScores, Place
 from ablate.report.importers.core.names import TABLES, TRAINER_STATE, Pattern, run_place
-from ablate.report.vocabulary import is_benchmark, split_of, words
+from ablate.scores.vocabulary import is_benchmark, split_of, words
 from ablate.spec.errors import UserError
 
 _MERE_FOLDERS = {"csv"}

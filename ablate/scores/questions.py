@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from ablate.report.metrics import Metric
-from ablate.report.results import Checkpoint, Evaluation
+from ablate.scores.checkpoints import Checkpoint, Evaluation
+from ablate.scores.metrics import Metric
 from ablate.stats.effects import Term, question_gaps, question_terms
 
 Seeds = Sequence[Checkpoint]  # an arm's checkpoint at each seed

@@ -1,28 +1,16 @@
-"""The scores that a table shows: how metrics are named, and which checkpoint stands for each run."""
+"""How metrics are named over several benchmarks, and a checkpoint's score on each."""
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Literal
+from typing import TypeVar
 
-from ablate.report.results import Checkpoint, Evaluation, Key, RunResults, grouped
-from ablate.report.vocabulary import held_out, is_training_score
+from ablate.scores.checkpoints import Checkpoint, Evaluation
+from ablate.scores.vocabulary import held_out, is_training_score
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.plan import Block, Direction
 
-
-@dataclass(frozen=True)
-class View:
-    """The choices of `ablate report`. The default is what a launch writes."""
-
-    metric: str | None = None
-    baseline: str | None = None
-    horizon: int | None = None
-    select: Literal["last", "best"] = "last"
-    select_on: str | None = None
-    rescore: bool = False
-    higher_is_better: tuple[str, ...] = ()
-    lower_is_better: tuple[str, ...] = ()
+Key = TypeVar("Key")
 
 
 @dataclass(frozen=True)
@@ -68,17 +56,11 @@ class Metric:
 Metrics = dict[str, Metric]  # by name
 
 
-@dataclass(frozen=True)
-class Selection:
-    horizon: int | None
-    own_ends: bool  # the budget was swept, so each arm has its own horizon
-    chosen: dict[RunResults, Checkpoint]  # finished runs only
-    reached: dict[RunResults, int]  # the last step that each trained run could be judged at
-
-
-def block_metrics(block: Block, results: Iterable[RunResults], held_back: str | None = None) -> Metrics:
+def block_metrics(
+    block: Block, evaluations: Iterable[Evaluation] = (), held_back: str | None = None
+) -> Metrics:
     """Return every metric that is planned or was found. Averages leave out the benchmark `held_back`."""
-    found = (name for run in results for e in run.evaluations for name in e.summary.metrics)
+    found = (name for evaluation in evaluations for name in evaluation.summary.metrics)
     bases = list(dict.fromkeys([*block.columns, *block.directions, *found]))
     scopes = {"": tuple(block.datasets)}
     if len(block.datasets) > 1:
@@ -118,45 +100,3 @@ def stated_directions(
             if stated.setdefault(name, direction) != direction:
                 raise UserError(f"{key}: {name} is in {prefix}higher_is_better too; take it out of one")
     return stated
-
-
-def select(results: list[RunResults], metric: Metric, judge: Metric, view: View) -> Selection:
-    """Choose the checkpoint that stands for each run. A best checkpoint is picked on the metric `judge`."""
-    finished = [run for run in results if run.state == "done"]
-    steps = {run: set(metric.curve(run.checkpoints)) for run in finished}
-    own_ends = view.horizon is None and len({run.run.steps for run in results if run.run.steps}) > 1
-    groups = grouped((run.run.arm if own_ends else "", run) for run in finished)
-
-    horizon, chosen, reached = view.horizon, {}, {}
-    for group in groups.values():
-        horizon = view.horizon if view.horizon is not None else _common_step([steps[run] for run in group])
-        for run in group:
-            within = [c for c in run.checkpoints if horizon is None or c.step <= horizon]
-            scored = [c for c in within if c.step in steps[run]]
-            if scored and scored[-1].step:
-                reached[run] = scored[-1].step
-            if scored and view.select == "best":
-                merits = {step: judge.sign * score for step, score in judge.curve(scored).items()}
-                candidates = [c for c in scored if c.step in merits]
-                if candidates:
-                    chosen[run] = max(candidates, key=lambda c: merits[c.step])  # a tie goes to the earlier
-            elif scored:
-                chosen[run] = scored[-1]
-            elif within and horizon in (None, within[-1].step):
-                chosen[run] = within[-1]  # it lacks this metric, but its other scores can be shown
-    return Selection(None if own_ends else horizon, own_ends, chosen, reached)
-
-
-def _common_step(runs: list[set[int]]) -> int | None:
-    """Return the largest step that all runs were evaluated at. Untrained and unscored runs have no say.
-
-    Without one, return the shortest run's end, if the others have a checkpoint by then.
-    """
-    trained = [steps - {0} for steps in runs if steps - {0}]
-    if not trained:
-        return None
-    common = set.intersection(*trained)
-    if common:
-        return max(common)
-    shortest = min(map(max, trained))
-    return shortest if all(min(steps) <= shortest for steps in trained) else None
