@@ -252,6 +252,11 @@ class Task:
         """What the reader has noticed, by file and by the split that it was read for."""
         return {}
 
+    @classmethod
+    def _dev_split(cls, config: Any) -> str | None:
+        """Return the `task.held_out` with which a built-in task generates development rows, if any."""
+        return None
+
     def _scoring_traits(self, rows: Sequence[Row], stages: list[Stage]) -> list[Trait]:
         """Return the rules of a built-in task's scoring that only some data meets, for these stages."""
         return []

@@ -6,7 +6,7 @@ from ablate.spec.errors import UserError
 from ablate.spec.schema import validate
 from ablate.tasks.base import Task
 
-DEFAULT_BENCHMARK = "test"
+DEFAULT_BENCHMARK, DEV_BENCHMARK = "test", "dev"
 
 
 def build_task(config: TaskConfig) -> Task:
@@ -42,6 +42,30 @@ def benchmarks(config: Config) -> dict[str, str | None]:
     if config.task.eval_data or not named:
         return {DEFAULT_BENCHMARK: config.task.eval_data} | named
     return named
+
+
+def has_own_dev_split(config: Config) -> bool:
+    """Return whether `eval.benchmarks.dev=null` gives rows that the task generates for development."""
+    return _dev_split(config) is not None
+
+
+def for_benchmark(config: Config, name: str) -> Config:
+    """Return the config that gives a benchmark its rows and ids: for the task's own `dev`, another split."""
+    is_dev = name == DEV_BENCHMARK and benchmarks(config)[name] is None
+    split = _dev_split(config) if is_dev else None
+    if split is None:
+        return config
+    return config.model_copy(update={"task": config.task.model_copy(update={"held_out": split})})
+
+
+def benchmark_task(task: Task, config: Config, name: str) -> Task:
+    """Return the task that has a benchmark's rows. For most it is `task`, which was built from `config`."""
+    own = for_benchmark(config, name)
+    return task if own is config else build_task(own.task)
+
+
+def _dev_split(config: Config) -> str | None:
+    return built_in_class(config.task.target)._dev_split(with_task_schema(config).task)
 
 
 def trained_part(task: TaskConfig, keep: str | None = None) -> TaskConfig:

@@ -19,7 +19,7 @@ from ablate.spec.config import Config, TaskConfig
 from ablate.spec.ids import digest, identity, input_key
 from ablate.spec.plan import Stage, Trait
 from ablate.spec.schema import Role
-from ablate.tasks.loading import benchmarks, built_in_class, trained_part
+from ablate.tasks.loading import benchmarks, built_in_class, for_benchmark, trained_part
 from ablate.trainers.base import trainer_for
 from ablate.trainers.batches import split_identity
 
@@ -125,7 +125,9 @@ class Dependencies:
     def of_evaluation(self, dataset: str, seed: int | None) -> Record:
         """Return the record of a cell. Give `seed` where it decides the samples, as in a probe."""
         inputs, source = Collector(self.planned, self.fingerprints), benchmarks(self.config)[dataset]
-        task, decoding, precision = evaluation_identity(self.config, inputs, seed=seed)
+        task, decoding, precision = evaluation_identity(
+            for_benchmark(self.config, dataset), inputs, seed=seed
+        )
         self._apply_roles(task, inputs, Role.TRAIN_ONLY)
         settings = {
             "task": task,

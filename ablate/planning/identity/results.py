@@ -17,7 +17,7 @@ from ablate.spec.plan import Cell, Lineage, Run, Setup
 from ablate.spec.schema import Role, flatten
 from ablate.store.files import try_json
 from ablate.store.runs import RunFolder
-from ablate.tasks.loading import benchmarks
+from ablate.tasks.loading import benchmarks, for_benchmark
 from ablate.trainers.resume import family_of
 
 
@@ -70,21 +70,25 @@ class ResolvedConfig:
     def first_cells(self, policy: str, steps: list[int], last: int, seed: int | None = None) -> list[Cell]:
         """Return a cell for each step and benchmark, with the id that it has in an empty store."""
         config, inputs, cells = self.config, self.setup.eval_inputs, []
-        shared = self.evaluation
-        if seed is not None:
-            shared = evaluation_identity(config, inputs, self.facts.traits, seed)
+        shared = {dataset: self._shared_by_cells(dataset, seed) for dataset in benchmarks(config)}
         for step in steps:
             limits = [config.eval.limit, config.eval.intermediate_limit if 0 < step < last else None]
             for dataset, source in benchmarks(config).items():
                 limit = min((n for n in limits if n and n < self.facts.eval_rows[dataset]), default=None)
                 data = source and inputs[input_key(Role.DATA, source)]
-                cell_id = digest([policy, step, data, limit, shared])
+                cell_id = digest([policy, step, data, limit, shared[dataset]])
                 cells.append(Cell(id=cell_id, step=step, dataset=dataset, limit=limit))
         return cells
 
     @cached_property
     def evaluation(self) -> list[Any]:
         return evaluation_identity(self.config, self.setup.eval_inputs, self.facts.traits)
+
+    def _shared_by_cells(self, dataset: str, seed: int | None) -> list[Any]:
+        config = for_benchmark(self.config, dataset)
+        if config is self.config and seed is None:
+            return self.evaluation
+        return evaluation_identity(config, self.setup.eval_inputs, self.facts.traits, seed)
 
     @cached_property
     def start_id(self) -> str:

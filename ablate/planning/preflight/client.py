@@ -93,7 +93,7 @@ def _relevant(config: Config) -> dict[str, Any]:
         "curriculum": {"order_by", "levels"},
         "advantage": {"function", "args"},
         "train": {"trl", "command", "precision", "device"},
-        "eval": {"benchmarks": True, "temperature": True, "server": {"url"}},
+        "eval": {"benchmarks": True, "used_for_choosing": True, "temperature": True, "server": {"url"}},
     }
     if config.train.trainer:  # its `validate` may look at any of these
         parts |= dict.fromkeys(["train", "reward", "curriculum", "advantage", "variables"], True)

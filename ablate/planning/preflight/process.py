@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from ablate.planning.validate import check_ranked_fields
 from ablate.report.units import listed
 from ablate.rewards.advantage import own_function
 from ablate.rewards.order import difficulties
+from ablate.scores import vocabulary
 from ablate.spec import usercode
 from ablate.spec.config import Config
 from ablate.spec.errors import UserError, one_line
@@ -31,7 +33,15 @@ from ablate.store.inputs import Inputs
 from ablate.store.root import Store
 from ablate.tasks.base import Task
 from ablate.tasks.data_checks import data_warnings, traits_of
-from ablate.tasks.loading import benchmarks, build_task, built_in_class, with_task_schema
+from ablate.tasks.loading import (
+    benchmark_task,
+    benchmarks,
+    build_task,
+    built_in_class,
+    for_benchmark,
+    has_own_dev_split,
+    with_task_schema,
+)
 from ablate.tasks.scorer import Scorer
 from ablate.trainers.base import trainer_for
 from ablate.trainers.start_policy import demonstrated_episodes
@@ -50,13 +60,15 @@ def examine(question: Question, inputs: Inputs) -> Facts:
 
     needs_training_rows = question.trains or config.has_warm_start
     train_rows = task.rows(config.task.data, "train") if needs_training_rows else []
-    eval_rows = {name: task.rows(source, "test") for name, source in benchmarks(config).items()}
+    files = benchmarks(config)
+    eval_rows = {name: benchmark_task(task, config, name).rows(files[name], "test") for name in files}
     sources = {config.task.data or "the training data": train_rows} if train_rows else {}
-    sources |= {benchmarks(config)[name] or "the held-out data": rows for name, rows in eval_rows.items()}
+    sources |= {_source_of(config, name): rows for name, rows in eval_rows.items()}
     if question.trains:
         task.check_split(train_rows, config.task.data, "train")
     for name, rows in eval_rows.items():
-        task.check_split(rows, benchmarks(config)[name], "test")
+        task.check_split(rows, files[name], "test")
+    _require_other_rows_for_choosing(config, eval_rows)
     ranks = difficulties(train_rows, config.curriculum)
     if config.advantage.function and question.trains:
         own_function(config.advantage)
@@ -94,6 +106,33 @@ def examine(question: Question, inputs: Inputs) -> Facts:
     )
 
 
+def _source_of(config: Config, benchmark: str) -> str:
+    """Return what messages call a benchmark's rows."""
+    own = "the held-out data" if for_benchmark(config, benchmark) is config else "the development data"
+    return benchmarks(config)[benchmark] or own
+
+
+def _require_other_rows_for_choosing(config: Config, eval_rows: Sources) -> None:
+    """Raise `UserError` if a benchmark that is used for choosing has the rows of one in the verdict."""
+    ranked = vocabulary.held_out(list(eval_rows), config.eval.used_for_choosing)
+    named = config.eval.used_for_choosing or ()
+    left_out = (name for name in eval_rows if name not in ranked)
+    choosing = [name for name in left_out if name in named or not vocabulary.is_training_score(name)]
+    for name, other in product(choosing, ranked):
+        ours, theirs = eval_rows[name], eval_rows[other]
+        if len(ours) != len(theirs) or set(map(_content, ours)) != set(map(_content, theirs)):
+            continue
+        fix = f"set eval.benchmarks.{name} to a file of other rows"
+        if for_benchmark(config, name) is not config and benchmarks(config)[other] is None:
+            fix = "leave out task.held_out"
+        elif has_own_dev_split(config) and "dev" not in eval_rows:
+            fix += ", or take the task's own as eval.benchmarks.dev=null"
+        raise UserError(
+            f"eval.benchmarks.{name} is used for choosing, and has the same rows as {other}, "
+            f"which gives the verdict; {fix}"
+        )
+
+
 def _of_vllm(config: Config) -> Iterator[Trait]:
     trl = config.train.trl
     is_corrected = trl.get("use_vllm") and trl.get("vllm_importance_sampling_correction", True)
@@ -113,7 +152,7 @@ def _leaks(config: Config, task: Task, train_rows: Sequence[Row], eval_rows: Sou
         leaked = [row["id"] for row in _leaked_rows(task, train_rows, rows)]
         if not leaked:
             continue
-        held_out, trained = benchmarks(config)[name] or "the held-out data", config.task.data or "training"
+        held_out, trained = _source_of(config, name), config.task.data or "training"
         parts = 2 if Path(held_out).name == Path(trained).name else 1  # as train/x.csv and test/x.csv
         held_out, trained = ("/".join(Path(file).parts[-parts:]) for file in (held_out, trained))
         verb, ids = ("occurs", "id") if len(leaked) == 1 else ("occur", "ids")

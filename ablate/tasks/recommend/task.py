@@ -48,6 +48,10 @@ class Recommend(Task):
             return self._shop.rows(split, self.config.train_size)
         return self._shop.rows(self.config.held_out, self.config.eval_size)
 
+    @classmethod
+    def _dev_split(cls, config: RecommendConfig) -> str | None:
+        return "valid" if config.generated else None
+
     def check_row(self, row: Row) -> Row:
         return checked_row(row, self.catalogue)
 

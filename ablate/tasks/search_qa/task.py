@@ -57,6 +57,11 @@ class SearchQA(Task):
     def generate_rows(self, split: str) -> list[Row]:
         return data.generate_questions(split if split == "train" else self.config.held_out)
 
+    @classmethod
+    def _dev_split(cls, config: SearchQAConfig) -> str | None:
+        retriever = config.retriever_for("test")  # the generated questions are about no corpus of the user's
+        return None if retriever.corpus and retriever.kind != "remote" else "dev"
+
     def check_row(self, row: Row) -> Row:
         return checked_row(row)
 

@@ -59,6 +59,10 @@ class ToolUse(Task):
             return generate_tasks(split, self.config.train_size, self._papers)
         return generate_tasks(self.config.held_out, self.config.eval_size, self._papers)
 
+    @classmethod
+    def _dev_split(cls, config: ToolUseConfig) -> str | None:
+        return "dev"
+
     def check_row(self, row: Row) -> Row:
         known = with_plain_names(row)
         return known | validate(TaskRow, known).model_dump()

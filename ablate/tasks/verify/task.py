@@ -69,6 +69,10 @@ class Verify(Task):
             return iter(self._split(source, held_out=False))
         return super().iter_rows(source, split)
 
+    @classmethod
+    def _dev_split(cls, config: VerifyConfig) -> str | None:
+        return None if config.data else "dev"
+
     def check_row(self, row: Row) -> Row:
         return self._arranged(checked_row(row))
 
