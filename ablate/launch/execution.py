@@ -35,7 +35,7 @@ from ablate.tasks.base import Task
 from ablate.tasks.components.arguments import Context
 from ablate.tasks.components.cache import StoredVerdicts
 from ablate.tasks.components.trainer_state import Course
-from ablate.tasks.loading import benchmarks, build_task, trained_part, with_task_schema
+from ablate.tasks.loading import benchmark_task, benchmarks, build_task, trained_part, with_task_schema
 from ablate.tasks.scorer import Scorer
 from ablate.trainers.base import Interrupted, Training, trainer_for
 from ablate.trainers.batches import planned_micro_batch
@@ -132,7 +132,8 @@ class Execution:
                 scorers[run.path] = self._scorer(run, config)
                 self._prepare(scorers[run.path].task, config, "test")
             scorer = scorers[run.path]
-            rows = benchmark_rows(scorer.task, benchmarks(config)[cell.dataset], cell.limit, job.folder.path)
+            task = benchmark_task(scorer.task, config, cell.dataset)
+            rows = benchmark_rows(task, benchmarks(config)[cell.dataset], cell.limit, job.folder.path)
             batch_size = job.folder.record().micro_batch or config.eval.batch_size
             if config.eval.server.url:
                 batch_size = max(batch_size, config.eval.server.concurrency)
