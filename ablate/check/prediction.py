@@ -1,6 +1,6 @@
 """The rewards and advantages that an arm would give to sampled groups."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from ablate.check.records import Groups
 from ablate.rewards.advantage import EPSILON, advantages
-from ablate.rewards.weights import CAP, total_reward, weights_at
+from ablate.rewards.controls import paid_scores
+from ablate.rewards.weights import CAP, Scores, total_reward, weights_at
 from ablate.spec.config import Config
 
 Table = NDArray[np.float64]  # a row for each group, and a column for each of its episodes
@@ -30,22 +31,24 @@ class Prediction:
     def advantages(self) -> Table:
         """Each episode's advantage, by the trainer's own function, on batches of the trainer's size."""
         scores, tokens = self.groups.scores_at(self.step), [e.tokens for e in self.groups.episodes]
-        size = self.config.train.completions_per_step
-        batches = (slice(first, first + size) for first in range(0, len(scores), size))
-        found = (advantages(self.config, scores[batch], self.weights, tokens[batch]) for batch in batches)
+        config, weights = self.config, self.weights
+        found = (
+            advantages(config, scores[batch], weights, tokens[batch], at) for at, batch in self._batches()
+        )
         return self._table([value for batch in found for value in batch.values])
 
     @cached_property
     def rewards(self) -> Table:
         """Each episode's total reward, or NaN if it has none."""
-        scores = self.groups.scores_at(self.step)
-        return self._table([total_reward(score, self.weights, self.config.reward) for score in scores])
+        scores, weights = self._paid
+        return self._table([total_reward(score, weights, self.config.reward) for score in scores])
 
     @cached_property
     def terms(self) -> dict[str, Table]:
         """What each weighted component adds to what is compared within a group, and what a cap takes off."""
-        weights = {name: weight for name, weight in self.weights.items() if weight}
-        values = {name: self.values(name) for name in weights}
+        scores, paid_weights = self._paid
+        weights = {name: weight for name, weight in paid_weights.items() if weight}
+        values = {name: self._table([score.get(name) for score in scores]) for name in weights}
         if self.config.train.scales_each_component:
             return {name: weights[name] * _standardized(values[name]) for name in weights}
         scale = sum(abs(weights[name]) * ~np.isnan(values[name]) for name in weights)
@@ -68,6 +71,19 @@ class Prediction:
 
     def values(self, name: str) -> Table:
         return self._table([score.get(name) for score in self.groups.scores_at(self.step)])
+
+    @cached_property
+    def _paid(self) -> tuple[list[Scores], Mapping[str, float]]:
+        """The scores that the episodes are paid for, and their weights. A control replaces their own."""
+        scores = self.groups.scores_at(self.step)
+        paid = [paid_scores(self.config, scores[batch], self.weights, at) for at, batch in self._batches()]
+        return [score for batch, _ in paid for score in batch], paid[0][1] if paid else self.weights
+
+    def _batches(self) -> Iterator[tuple[int, slice]]:
+        """Yield batches of the trainer's size, each with the step at which a run would come to it."""
+        size, updates = self.config.train.completions_per_step, self.config.train.updates_per_batch
+        for number, first in enumerate(range(0, len(self.groups.episodes), size)):
+            yield self.step + number * updates, slice(first, first + size)
 
     def _table(self, values: Sequence[float | None]) -> Table:
         return np.array(values, dtype=np.float64).reshape(-1, self.config.train.num_generations)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ablate.dependencies.present import Present, presumed_journal
+from ablate.planning.designs import baseline_among
 from ablate.planning.identity.ids import Dependencies, run_identity, training_stages, with_traits
 from ablate.planning.identity.matcher import Matcher
 from ablate.planning.identity.results import ResolvedConfig
@@ -174,10 +175,9 @@ def _cells_of_a_run(arm: ResolvedConfig) -> int:
 def _block(label: str, arms: dict[Variant, ResolvedConfig], baseline: str | None, picked: bool) -> Block:
     """Return the block `label`. With `picked`, `--experiments` may have left its baseline out."""
     variants = [variant for variant in arms if variant.block == label]
-    named = [v for v in variants if baseline in v.spellings]
-    if baseline and not named and not picked:
+    chosen = baseline_among(variants, baseline)
+    if baseline and baseline not in chosen.spellings and not picked:
         raise UserError(f"baseline={baseline}: no such arm; {suggest(baseline, (v.name for v in variants))}")
-    chosen = (named or variants)[0]
     block = describe_block(label, chosen.name, arms[chosen].config, arms[chosen].facts)
     for variant in variants:
         own = describe_block(label, chosen.name, arms[variant].config, arms[variant].facts)

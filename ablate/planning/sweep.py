@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ablate.planning import folders
+from ablate.planning.designs import AskedArms, control_arms
 from ablate.planning.hydra.compose import Composer
 from ablate.planning.hydra.groups import setting_type
 from ablate.planning.hydra.interpolation import refers_to
@@ -25,7 +26,7 @@ from ablate.store.root import Store
 
 DEFAULT_SWEEP = "reward_weights"
 # They say where and how a study runs, and have one value for all of it.
-_STUDY_KEYS = ("root", "name", "sweep", "baseline", "by", "tune", "decide", "tracking")
+_STUDY_KEYS = ("root", "name", "sweep", "baseline", "by", "tune", "decide", "tracking", "controls")
 _SEED_KEYS = ("seed", "seeds")
 
 
@@ -96,6 +97,7 @@ class SweepFile(Section):
     baseline: str | None = None
     seeds: list[Whole] | None = None
     by: dict[str, list[Any]] | list[str] | str = []
+    controls: list[str] | str = []
     probe: bool = False  # train nothing, as with `ablate eval MODEL`
 
 
@@ -128,6 +130,7 @@ def compose_study(request: Request) -> ComposedStudy:
         tree |= {"name": name, "seeds": seeds, "root": str(store.root)}
         for seed in seeds if refers_to(tree, "seed") else seeds[:1]:
             configs[variant, seed] = composer.validated(tree, seed)
+        variant.control = configs[variant, seeds[0]].reward.control  # also where an arm sets it by hand
     path, trains = store.root / escape(name), not design.probe
     return ComposedStudy(name, path, store, launcher, seeds, first.baseline, trains, settings, configs)
 
@@ -167,6 +170,8 @@ def expand(request: Request, composer: Composer) -> Design:
     task = composer.choice("task", variants[0].changes)
     words = [*([] if "task" in swept else [task]), *swept, *(["probe"] if request.probe else [])]
     name = Path(sweep_name).stem if sweep_name else "-".join(words)
+    asked = composer.part(AskedArms, variants[0].changes)
+    variants += control_arms(variants, asked)
     return Design(name, _picked(variants, request.experiments), seeds, launcher, request.probe)
 
 
@@ -236,6 +241,7 @@ def _merge(
         ]
     by = [sweep.by] if isinstance(sweep.by, str) else list(sweep.by)
     settings: dict[str, Any] = {"sweep": name, "baseline": sweep.baseline, "by": by}
+    settings["controls"] = sweep.controls
     if not any(axis.key in _SEED_KEYS for axis in given):
         settings["seeds"] = sweep.seeds
     shared += [Axis.fixed(key, value) for key, value in settings.items() if value]

@@ -97,6 +97,12 @@ def _check_reward(config: Config, facts: Facts) -> None:
     for name in (name for point in schedule(config.curriculum) for name in point.factors):
         if name not in weights:
             raise UserError(f"the curriculum names {name}, which is no component; {suggest(name, weights)}")
+    if config.reward.control and not trainer_for(config).can.use_rollouts:
+        key = "train.trainer" if config.train.trainer else "train.command"
+        raise UserError(
+            f"the control {config.reward.control} replaces the reward inside ablate's trainer, and your own "
+            f"{key} would train on the real one; leave out controls and reward.control"
+        )
     if config.reward.caps and not facts.has_cap:
         raise UserError("reward.caps=true, but this task has no caps; leave it off")
     if config.train.scales_each_component and (config.reward.caps or config.advantage != AdvantageConfig()):

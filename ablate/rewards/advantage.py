@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
+from ablate.rewards.controls import paid_scores
 from ablate.rewards.weights import Scores, total_reward
 from ablate.spec import usercode
 from ablate.spec.config import AdvantageConfig, Config
@@ -22,20 +23,27 @@ Tokens = Sequence[int]
 @dataclass(frozen=True)
 class Advantages:
     values: list[float]
+    rewards: list[float | None]  # what each episode was paid: under a control, not its own reward
     logs: dict[str, float] = field(default_factory=dict)  # further entries for the step's log
 
 
 def advantages(
-    config: Config, scores: Sequence[Scores], weights: Mapping[str, float], tokens: Sequence[Tokens]
+    config: Config,
+    scores: Sequence[Scores],
+    weights: Mapping[str, float],
+    tokens: Sequence[Tokens],
+    step: int,
 ) -> Advantages:
     """Return the advantage of each episode of whole, adjacent groups. `tokens` holds what the model chose.
 
-    An episode without a reward gets 0, and the others are compared as if it were not there.
+    An episode without a reward gets 0, and the others are compared as if it were not there. `step` counts
+    the finished updates, and seeds a control.
     """
     settings, size = config.advantage, config.train.num_generations
-    if config.train.scales_each_component:
-        return Advantages(_component_wise(scores, weights, size))
+    scores, weights = paid_scores(config, scores, weights, step)
     rewards = [total_reward(score, weights, config.reward) for score in scores]
+    if config.train.scales_each_component:
+        return Advantages(_component_wise(scores, weights, size), rewards)
     groups = _groups(rewards, size)
     batch_sd = sample_sd([reward for group in groups for reward in group.values()])
     values, branches = [0.0] * len(scores), 0
@@ -58,7 +66,7 @@ def advantages(
         "sibling_advantage_std": sample_sd(siblings),
         "sibling_group_count": branches * size / len(scores),
     }
-    return Advantages(values, logs if settings.kind == "sibling" else {})
+    return Advantages(values, rewards, logs if settings.kind == "sibling" else {})
 
 
 def sample_sd(values: Sequence[float]) -> float:

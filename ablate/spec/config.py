@@ -5,13 +5,23 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SerializeAsAny,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from ablate.spec.errors import SecretInConfig
 from ablate.spec.launcher import Address, LauncherConfig, cpu_cores
 from ablate.spec.schema import Count, Number, Positive, Role, Section, Whole
 
 Seed = Annotated[Whole, Field(lt=2**32)]
+Control = Literal["random", "shuffled"]
+Controls = Annotated[list[Control], BeforeValidator(lambda v: v if isinstance(v, list) else [v])]
 LOOKS = (3, 5, 8, 12, 16, 24, 32)  # the numbers of seeds at which a staged study tests its comparisons
 
 
@@ -190,6 +200,13 @@ class RewardConfig(Section):
     default_weight: Annotated[Number, Role.UNHASHED] = 1.0  # planning writes it into `weights`
     normalize: bool = False
     caps: bool = False
+    # What training pays in place of this reward. A stored config holds it only if it is set.
+    control: Annotated[Control | None, Field(exclude_if=lambda kind: kind is None)] = None
+
+    @property
+    def teaches_nothing(self) -> bool:
+        """Whether a completed reward is a control, or has no weight left, as an arm of a design may."""
+        return bool(self.control) or not any(self.weights.values())
 
 
 class CurriculumPoint(Section):
@@ -394,6 +411,7 @@ class Config(Section):
     baseline: str | None = None
     by: list[str] = []
     tune: list[str] = []
+    controls: Controls = []
     decide: DecideConfig = DecideConfig()
     seeds: Annotated[list[Seed], Field(min_length=1)] = [42]
     seed: Seed = 42

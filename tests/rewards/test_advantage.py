@@ -17,7 +17,7 @@ def of(rewards, tokens=None, size=4, **advantage):
     config = Config(
         task={"_target_": "any"}, model={"name": "any"}, train={"num_generations": size}, advantage=advantage
     )
-    return advantages(config, [{"r": r} for r in rewards], {"r": 1}, tokens or [[0]] * len(rewards))
+    return advantages(config, [{"r": r} for r in rewards], {"r": 1}, tokens or [[0]] * len(rewards), 0)
 
 
 def close(values):

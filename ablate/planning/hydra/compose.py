@@ -15,7 +15,7 @@ from ablate.planning.hydra.overrides import TRL_ALIASES, Change
 from ablate.planning.hydra.tree import Tree
 from ablate.spec.config import Config, TaskConfig
 from ablate.spec.errors import UserError
-from ablate.spec.schema import flatten, validate
+from ablate.spec.schema import ModelT, flatten, validate
 from ablate.spec.secrets import require_no_keys
 from ablate.tasks.loading import built_in_class, with_task_schema
 
@@ -73,6 +73,13 @@ class Composer:
             settings[interpolation.CHOICES] = self._groups.hydras_choices | composition.choices
         return settings
 
+    def part(self, schema: type[ModelT], changes: Sequence[Change]) -> ModelT:
+        """Return the top-level settings that `schema` has. The others need not be valid yet."""
+        settings = self.settings(changes)
+        if interpolation.mentions({key: settings.get(key) for key in schema.model_fields}, "${"):
+            settings = interpolation.resolved(settings, self.project, self._now)
+        return validate(schema, {key: settings[key] for key in schema.model_fields if key in settings})
+
     def amended(self, settings: Tree, changes: Sequence[Change], earlier: Sequence[str]) -> Tree:
         """Return a stored config with further overrides. A group's option replaces that group's section.
 
@@ -96,6 +103,7 @@ class Composer:
         task, named = config.task.located(self.project).split_benchmarks()
         evaluation = config.eval.model_copy(update={"benchmarks": config.eval.benchmarks | named})
         task, reward = task.with_reward(config.reward, config.curriculum)
+        reward = reward.model_copy(update={"control": config.reward.control})  # a task cannot turn it off
         return config.model_copy(update={"task": task, "reward": reward, "eval": evaluation})
 
     def as_written(self, settings: Tree, seed: int | None = None) -> Config:

@@ -19,9 +19,10 @@ from trl import GRPOConfig
 from trl.models import unwrap_model_for_generation
 
 from ablate.evaluate.traces import make_trace
-from ablate.rewards.advantage import advantages
+from ablate.rewards.advantage import Advantages, advantages
+from ablate.rewards.controls import counted_weights
 from ablate.rewards.order import data_order, difficulties
-from ablate.rewards.weights import total_reward, weights_at
+from ablate.rewards.weights import weights_at
 from ablate.rollout.adapters import base_tensors
 from ablate.rollout.backends.base import NonFiniteOutput
 from ablate.rollout.backends.selection import local_backend
@@ -198,20 +199,21 @@ class EpisodeTrainer(HookedGRPOTrainer):
     # 3. Scores and 4. advantages
 
     def rewards_and_advantages(self) -> tuple[Sequence[float | None], Sequence[float]]:
-        config, group_size = self._config, self.num_generations
-        weights = weights_at(config.reward.weights, config.curriculum, self.state.global_step)
+        config, group_size, step = self._config, self.num_generations, self.state.global_step
+        weights = weights_at(config.reward.weights, config.curriculum, step)
         own_scores = self._scorer.score(self._episodes, group_size, self._reward_context())
         own = []
         for episode, scores in zip(self._episodes, own_scores, strict=True):
-            reward, tokens = total_reward(scores, weights, config.reward), self._codec.chosen_ids(episode)
-            own.append(Scored(scores, reward, episode.truncated, sum(episode.model_mask), tokens))
+            tokens = self._codec.chosen_ids(episode)
+            own.append(Scored(scores, episode.truncated, sum(episode.model_mask), tokens))
         batch: list[Scored] = gather_object(own)  # of all processes
 
-        found = advantages(config, [item.scores for item in batch], weights, [item.tokens for item in batch])
-        self._batch_record = batch_record(batch, weights, group_size) | found.logs
+        found = advantages(config, [s.scores for s in batch], weights, [s.tokens for s in batch], step)
+        record = batch_record(batch, found.rewards, counted_weights(config, weights), group_size)
+        self._batch_record = record | found.logs
         if config.train.keep_trajectories:
-            self._write_trajectories(batch, found.values)
-        return [item.reward for item in batch], found.values
+            self._write_trajectories(batch, found)
+        return found.rewards, found.values
 
     def _reward_context(self) -> Context:
         """Return what rewards are told. TRL's own state counts epochs over the placeholder data set."""
@@ -233,15 +235,15 @@ class EpisodeTrainer(HookedGRPOTrainer):
             if self.accelerator.is_main_process:
                 self._folder.add_provenance(reads_budget=True)
 
-    def _write_trajectories(self, batch: Sequence[Scored], values: Sequence[float]) -> None:
+    def _write_trajectories(self, batch: Sequence[Scored], found: Advantages) -> None:
         """Gather the episodes of all processes, and write them with their rewards and advantages."""
         first, step = self.accelerator.process_index * len(self._episodes), self.state.global_step + 1
         own = [make_trace(self._scorer, e, batch[first + n].scores) for n, e in enumerate(self._episodes)]
         traces = gather_object(own)
         if self.accelerator.is_main_process:
             records = (
-                trace | {"step": step, "group": n // self.num_generations, "reward": s.reward, "advantage": a}
-                for n, (trace, s, a) in enumerate(zip(traces, batch, values, strict=True))
+                trace | {"step": step, "group": n // self.num_generations, "reward": r, "advantage": a}
+                for n, (trace, r, a) in enumerate(zip(traces, found.rewards, found.values, strict=True))
             )
             self._folder.trajectories.write(step, records)
 

@@ -56,17 +56,15 @@ class Scored:
     """What the other processes need to know of a scored episode."""
 
     scores: Scores
-    reward: float | None
     truncated: bool
     length: int  # the model's own tokens
     tokens: list[int]  # the same, without an end token
 
 
 def batch_record(
-    batch: Sequence[Scored], weights: Mapping[str, float], group_size: int
+    batch: Sequence[Scored], rewards: Sequence[float | None], weights: Mapping[str, float], group_size: int
 ) -> dict[str, float | None]:
     """Return the figures of a step's episodes: rewards, lengths, and each component's mean and weight."""
-    rewards = [item.reward for item in batch]
     known = _known(rewards)
     groups = [_known(rewards[first : first + group_size]) for first in range(0, len(rewards), group_size)]
     record = {
