@@ -18,6 +18,7 @@ from ablate.rewards.weights import Scores
 from ablate.rollout.backends.base import Backend, Ranker, Stream
 from ablate.rollout.codec import Codec
 from ablate.rollout.loop import Batch, play_batches
+from ablate.scores.counts import COUNTS
 from ablate.spec.config import EvalConfig
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.ids import derive_seed
@@ -67,6 +68,7 @@ class CellEvaluation:
         """Write the scores and the summary of the traces. Then the cell is done."""
         task, folder = self.scorer.task, self.folder
         directions = self.scorer.directions | GENERATION_METRICS
+        directions |= {name: way for name, way in COUNTS.items() if name not in directions}
         scores = question_scores(folder.appended(), directions, self.settings.samples)
         decoding = self.settings.model_dump(include={"samples", "temperature", "top_p", "top_k"})
         decoding |= task.config.model_dump(include={"max_completion_length", "max_turn_length", "max_turns"})

@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from ablate.rewards.weights import Scores
+from ablate.scores.counts import counts_of
 from ablate.spec.plan import Direction
 from ablate.store.cells import QuestionScores
 from ablate.tasks.episode import Episode
@@ -60,7 +61,7 @@ def question_scores(
         name = str(group[0]["id"])
         seen[name] += 1
         ids.append(name if seen[name] == 1 else f"{name}#{seen[name]}")
-        scores = [trace["components"] | trace["metrics"] for trace in group]
+        scores = [counts_of(trace) | trace["components"] | trace["metrics"] for trace in group]
         for metric, direction in directions.items():
             values = [score[metric] for score in scores if score.get(metric) is not None]
             columns[metric].append(shared(fmean(values)) if values else None)

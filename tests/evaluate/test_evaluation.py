@@ -139,3 +139,15 @@ def test_what_cannot_be_scored_is_named(project, monkeypatch, capsys, row, messa
     settings = ["task=prompts", "task.rewards=rewards.py", "task.data=rows.jsonl"]
     assert main(["score", str(project.write_rows("out.jsonl", [row])), *settings]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_every_task_gets_its_length_turns_and_tool_calls(tmp_path):
+    task = TwoTurns(TaskConfig(target="test", max_turn_length=3))
+    task.ends_when_cut = False
+    rows = [{"id": 1, "prompt": "?"}]
+    evaluation = CellEvaluation(CellFolder(tmp_path), rows, Scorer(task), EvalConfig())
+    backend = InProcessBackend(build_model(), byte_codec(), {"temperature": 0}, 1)
+    evaluation.generate(backend, byte_codec(), lambda questions: None)
+    evaluation.finish({}, {}, compress=False)
+    metrics = evaluation.folder.summary().metrics
+    assert (metrics["completion_tokens"], metrics["turns"], metrics["tool_calls"]) == (6, 2, 1)
