@@ -9,6 +9,7 @@ from ablate.report.findings import findings
 from ablate.report.health import flags_of
 from ablate.report.rescore import gaming, rescore
 from ablate.report.results import RunResults, collect_run, evaluations_of, is_number
+from ablate.report.secondary import secondary_results
 from ablate.report.selection import Selection, View, select
 from ablate.report.summary import summary
 from ablate.report.table import START_POLICY, Coverage, Missing, Row, Scores, Table
@@ -64,7 +65,8 @@ def build_table(study: Study, block: Block, view: View) -> Table:
     results = [collect_run(study, run) for run in study.plan.runs if run.block == block.label]
 
     # 2. Choose the metric, and the checkpoint that stands for each run.
-    directions = stated_directions(view.higher_is_better, view.lower_is_better, block.directions, "--")
+    known = [metric.base for metric in block_metrics(block, evaluations_of(results)).values()]
+    directions = stated_directions(view.higher_is_better, view.lower_is_better, dict.fromkeys(known), "--")
     block = block.model_copy(update={"directions": block.directions | directions})
     metrics = block_metrics(block, evaluations_of(results), held_back=view.select_on)
     metric = _main_metric(block, metrics, view)
@@ -97,6 +99,7 @@ def build_table(study: Study, block: Block, view: View) -> Table:
         row.vs_start = verdicts.compare_with_start(table, row)
     table.effects = verdicts.main_effects(table)
     table.flips = verdicts.rank_flips(table)
+    table.secondary = secondary_results(table)
 
     # 5. Say why the table may mislead, and what it shows.
     table.warnings = table_warnings(study, table)

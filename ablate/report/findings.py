@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from ablate.report.results import grouped
+from ablate.report.secondary import cost_findings
 from ablate.report.table import Comparison, Row, Table
 from ablate.report.units import counted, listed, p_value, percent
 from ablate.report.verdicts import seeds_ahead
@@ -30,7 +31,7 @@ _NO_VERDICT = {
 
 def findings(table: Table) -> list[str]:
     """Return what a table shows, as sentences, with the most important first."""
-    comparisons = (_harm, coverage_findings, _verdicts, _extremes, _effects)
+    comparisons = (_harm, coverage_findings, _verdicts, cost_findings, _extremes, _effects)
     runs = (_gains, _spread, _best_checkpoint, _health)
     return [sentence for part in (*comparisons, *runs) for sentence in part(table)]
 

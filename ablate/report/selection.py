@@ -20,6 +20,7 @@ class View:
     rescore: bool = False
     higher_is_better: tuple[str, ...] = ()
     lower_is_better: tuple[str, ...] = ()
+    threshold: float | None = None  # for the speed of learning
 
 
 @dataclass(frozen=True)

@@ -78,4 +78,8 @@ def _arm(table: Table, row: Row, best: dict[str, list[Row]]) -> dict[str, Any]:
         "metrics": metrics,
         "vs_baseline": row.vs_baseline,
         "vs_start": row.vs_start,
+        "secondary": {
+            "metrics": table.secondary.changes.get(row.name, {}),
+            "speed": table.secondary.speeds.get(row.name),
+        },
     }

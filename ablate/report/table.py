@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean
 
+from ablate.report.changes import Secondary
 from ablate.report.comparability import Comparability, Obstacle
 from ablate.report.definitions import config_differences
 from ablate.report.health import Flag
@@ -171,6 +172,7 @@ class Table:
     warnings: list[Notice] = field(default_factory=list)
     findings: list[str] = field(default_factory=list)
     rescoring: Rescoring | None = None
+    secondary: Secondary = field(default_factory=Secondary)
 
     @property
     def runs(self) -> list[RunResults]:

@@ -1,6 +1,6 @@
 """A cell's `scores.json` as arrays. Each file is parsed once, however many metrics are asked of it."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,7 +20,7 @@ class Sheet:
     order: NDArray[np.intp]  # each question's place in the files
     columns: dict[str, NDArray[np.float64]]
 
-    def add(self, metric: str, values: Iterable[float | None]) -> None:
+    def add(self, metric: str, values: Sequence[float | None] | NDArray[np.float64]) -> None:
         """Add a column, whose values come in the order of the files."""
         self.columns[metric] = np.array(values, dtype=float)[self.order]
 

@@ -1,6 +1,7 @@
 """`ablate report STUDY`."""
 
 import json
+import math
 import sys
 from pathlib import Path
 
@@ -17,6 +18,7 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument("--horizon", type=int, metavar="STEP", help="take no checkpoint after this step")
     parser.add_argument("--select", choices=["last", "best"], help="which checkpoint stands for a run (last)")
     parser.add_argument("--select_on", metavar="DATASET", help="pick the best checkpoint on this benchmark")
+    parser.add_argument("--threshold", type=float, metavar="X", help="count the steps to reach this score")
     parser.add_argument("--rescore", action="store_true", help="score every arm under every arm's reward")
     parser.add_argument("--out", type=Path, metavar="DIR", help="write the files here, not into the study")
     parser.add_argument("--no_plots", action="store_true", help="draw no plots, which is much quicker")
@@ -28,6 +30,8 @@ def main(arguments: Arguments) -> int:
         raise UserError(f"--horizon {arguments.horizon}: give a step, which is 0 or more")
     if arguments.select_on and arguments.select == "last":
         raise UserError("--select_on picks a best checkpoint; leave out --select last")
+    if not math.isfinite(arguments.threshold or 0):
+        raise UserError(f"--threshold {arguments.threshold}: give a score, such as 0.8")
     study = open_study(arguments)
 
     from ablate.report.publish import publish
@@ -43,6 +47,7 @@ def main(arguments: Arguments) -> int:
         arguments.rescore,
         tuple(arguments.higher_is_better),
         tuple(arguments.lower_is_better),
+        threshold=arguments.threshold,
     )
     report = publish(study, figures=not arguments.no_plots, view=view, out=arguments.out)
     if arguments.json:

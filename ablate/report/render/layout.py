@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from ablate.report.findings import remedy
 from ablate.report.render.grid import Entry, Grid
+from ablate.report.render.secondary import secondary_grids
 from ablate.report.table import START_POLICY, Gain, Row, Table
 from ablate.report.units import ABSENT, Units, listed, p_value, percent
 from ablate.report.verdicts import grid_rows
@@ -65,6 +66,10 @@ def main_grid(table: Table) -> Grid:
 
 def comparison_grids(table: Table, every_benchmark: bool) -> list[Grid]:
     """Return the grids that follow the main one. `every_benchmark` breaks down the other metrics too."""
+    return [*_score_grids(table, every_benchmark), *secondary_grids(table, every_benchmark)]
+
+
+def _score_grids(table: Table, every_benchmark: bool) -> list[Grid]:
     grids = [*_seed_grid(table), *_sweep_grids(table), *_rescored_grid(table)]
     metrics = list(table.metrics.values())
     shown = [m for m in metrics if m.base in table.block.columns]

@@ -176,7 +176,12 @@ def learning_curves(table: Table) -> Figure | None:
     if len({e.cell.limit for results in table.runs for e in results.evaluations}) > 1:
         figure.supxlabel(f"{figure.get_supxlabel()}; some checkpoints are scored on a subsample")
     horizon = table.selection.horizon
+    threshold = table.secondary.threshold
     for row, axes in panels.items():
+        if threshold is not None:
+            axes.axhline(threshold, color=GREY, linestyle="-.", linewidth=0.7)
+            place = ("axes fraction", "data")
+            axes.annotate(" threshold", (0, threshold), xycoords=place, color=GREY, va="bottom")
         if horizon is not None and any(step > horizon for curve in curves.values() for step in curve):
             axes.axvline(horizon, color=GREY, linestyle="--", linewidth=0.9)
             axes.annotate(

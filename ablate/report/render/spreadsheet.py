@@ -8,6 +8,7 @@ from itertools import chain, islice
 from typing import Any, TextIO
 
 from ablate.report.build import Report
+from ablate.report.changes import Change
 from ablate.report.render.grid import printable
 from ablate.report.results import TRACE_FAULTS, RunResults
 from ablate.report.table import Row, Table
@@ -30,7 +31,8 @@ def table_csv(report: Report) -> str:
             means = {f"{name}_mean": value for name, value in scores.items()}
             records.append(dict.fromkeys(arms[0]) | shared | {"arm": label} | means | marks)
         records += arms
-    return as_csv(records)
+    columns = sorted(columns_of(records), key=lambda name: name.startswith("secondary_"))
+    return as_csv([{name: record.get(name) for name in columns} for record in records])
 
 
 def curve_csv(results: RunResults, metrics: list[Metric]) -> str:
@@ -57,7 +59,28 @@ def _arm(table: Table, row: Row) -> Record:
     record["flags"] = " ".join(dict.fromkeys(flag.code for r in row.runs for flag in table.flags[r]))
     for name in sorted(row.scores, key=lambda name: name != table.metric.name):
         record |= {f"{name}_mean": row.scores[name].mean, f"{name}_sd": row.scores[name].sd}
-    return record
+    return record | _secondary(table, row)
+
+
+def _secondary(table: Table, row: Row) -> Record:
+    record: Record = {}
+    for name, change in table.secondary.changes.get(row.name, {}).items():
+        record |= _change(name, change)
+    speed = table.secondary.speeds.get(row.name)
+    if speed:
+        record |= {"area": speed.area, "first_step": speed.steps[0], "last_step": speed.steps[-1]}
+        record |= _change("area", speed.area_change)
+    if speed and speed.threshold is not None:
+        record |= {"threshold": speed.threshold, "reached": speed.reached, "watched": len(speed.reached_at)}
+        record |= {"steps_to_reach": speed.steps_to_reach} | _change("steps_to_reach", speed.steps_change)
+    return {f"secondary_{name}": value for name, value in record.items()}
+
+
+def _change(name: str, change: Change | None) -> Record:
+    if change is None:
+        return {}
+    low, high = change.ci or (None, None)
+    return {f"{name}_delta": change.delta, f"{name}_ci_low": low, f"{name}_ci_high": high}
 
 
 def as_csv(records: list[Record]) -> str:
