@@ -58,7 +58,7 @@ def check(planned: Planned, display: Display, groups: int | None = None, timed: 
     cost = _estimate(planned, needs, found)
     findings = [
         *planned.findings,
-        *sampled_findings([arm for arms in sampled.values() for arm in arms]),
+        *sampled_findings([arm for arms in sampled.values() for arm in arms if arm.is_judged]),
         *(finding for block in alike.values() for finding in near_duplicates(block)),
         *_limits(planned, needs, found, cost),
     ]
@@ -153,7 +153,7 @@ def _memory(needs: Needs) -> dict[str, Any]:
 
 def _tables_in_words(arms: list[Sampled]) -> Iterator[Finding]:
     """Yield the terminal's columns as findings, for a program that reads only those."""
-    last = {arm.label: arm.phases[-1] for arm in arms}
+    last = {arm.label: arm.phases[-1] for arm in arms if arm.is_judged}
     if last:
         shares = ", ".join(f"{label} {percent(phase.no_signal)}" for label, phase in last.items())
         message = f"groups with equal rewards {AT_START}: {shares}"
@@ -172,6 +172,7 @@ def _tables_in_words(arms: list[Sampled]) -> Iterator[Finding]:
 def _arm(arm: Sampled) -> dict[str, Any]:
     return {
         "name": arm.label,
+        "control": arm.member.config.reward.control,
         "groups": len(arm.phases[0].honest.rewards),
         "success": arm.sample.success,
         "solved": arm.phases[0].solved_rate,

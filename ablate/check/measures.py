@@ -52,13 +52,19 @@ class Phase:
         reward = self.config.reward.model_copy(update={"weights": weights})
         return replace(self, config=self.config.model_copy(update={"reward": reward}))
 
+    @property
+    def is_judged(self) -> bool:
+        """Whether the reward is meant to teach. That of a control is not, so it has no flaws."""
+        return not self.config.reward.teaches_nothing
+
     @cached_property
     def honest(self) -> Prediction:
         return Prediction(self.config, self.sample.honest, self.steps.start)
 
     @cached_property
     def scripted(self) -> dict[str, Prediction]:
-        return {name: replace(self.honest, groups=groups) for name, groups in self.sample.shortcuts.items()}
+        shortcuts = self.sample.shortcuts if self.is_judged else {}
+        return {name: replace(self.honest, groups=groups) for name, groups in shortcuts.items()}
 
     @cached_property
     def no_signal(self) -> float:
@@ -71,6 +77,8 @@ class Phase:
 
         Groups count by the size of their advantages. The shares sum to 1; a term that opposes is negative.
         """
+        if not self.is_judged:
+            return {}
         total, live = self.honest.total, _varies(self.honest.total)
         mass = abs(self.honest.advantages[live]).sum(axis=1)
         if not mass.any():
@@ -156,7 +164,7 @@ class Phase:
     @property
     def inverted(self) -> float | None:
         """The share of inverted groups among those that hold both a solved and a failed episode."""
-        return len(self.inversions) / self.mixed_groups if self.mixed_groups else None
+        return len(self.inversions) / self.mixed_groups if self.mixed_groups and self.is_judged else None
 
     @property
     def often_inverted(self) -> bool:
@@ -219,7 +227,7 @@ class Phase:
 
     @property
     def _components(self) -> list[str]:
-        return [name for name in self.honest.terms if name != CAP]
+        return [name for name in self.honest.terms if name != CAP and self.is_judged]
 
 
 @dataclass(frozen=True, eq=False)
@@ -233,6 +241,10 @@ class Sampled:
     @property
     def label(self) -> str:
         return self.member.label
+
+    @property
+    def is_judged(self) -> bool:
+        return self.phases[0].is_judged
 
     @cached_property
     def idle(self) -> set[str]:

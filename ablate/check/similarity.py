@@ -65,7 +65,7 @@ def near_duplicates(alike: Similarity) -> Iterator[Finding]:
     """Find sets of arms whose advantages are all alike, and that differ in nothing else."""
     sets: dict[str, list[list[int]]] = defaultdict(list)
     distinct = {arm.member.training_key: place for place, arm in reversed(list(enumerate(alike.arms)))}
-    for place in sorted(distinct.values()):
+    for place in sorted(place for place in distinct.values() if alike.arms[place].is_judged):
         rivals = sets[_all_else(alike.arms[place])]
         joined = next((s for s in rivals if (alike.cosines[place, s] >= NEAR_DUPLICATE).all()), None)
         if joined is None:

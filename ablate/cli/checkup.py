@@ -103,7 +103,8 @@ def _tables(block: Similarity, every_phase: bool, width: int) -> Iterator[Text]:
 
 
 def _signal(phases: Sequence[Phase]) -> Iterator[_Column]:
-    yield _Column("groups", "no signal", [_share(p.no_signal, p.no_signal >= LITTLE_SIGNAL) for p in phases])
+    silent = [_share(p.no_signal, p.is_judged and p.no_signal >= LITTLE_SIGNAL) for p in phases]
+    yield _Column("groups", "no signal", silent)
     if any(phase.mixed_groups for phase in phases):
         yield _Column("groups", "inverted", [_share(p.inverted, p.often_inverted) for p in phases])
 

@@ -130,7 +130,8 @@ def plan_fork(
     changes = [str(change) for change in amendment.changes]
     forks = [_fork(parent, new, step, name, changes) for parent, new in zip(parents, configs, strict=True)]
     overrides = [*arm.overrides, *changes]
-    _join(plan, Arm(name=name, block=arm.block, overrides=overrides, setup=forks[0].setup), forks)
+    setup, control = forks[0].setup, configs[0].config.reward.control
+    _join(plan, Arm(name=name, block=arm.block, overrides=overrides, setup=setup, control=control), forks)
     for parent, fork in zip(parents, forks, strict=True):
         # Now, since a parent that is still training drops its older optimizer states.
         if not dry_run and not study.run_folder(fork).checkpoints():

@@ -2,8 +2,10 @@
 
 import os
 from pathlib import Path
+from typing import get_args
 
 from ablate.spec.errors import UserError, suggest
+from ablate.spec.kinds import Control, DesignKind
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _SUFFIXES = (".yaml", ".yml")
@@ -43,8 +45,11 @@ def groups(project: Path) -> dict[str, list[str]]:
 
 
 def choices(project: Path) -> dict[str, list[str]]:
-    """Return all that `KEY=OPTION` can choose: the config groups, sweeps and launchers."""
-    return groups(project) | {key: list(options(f"{key}s", project)) for key in ("sweep", "launcher")}
+    """Return all that `KEY=OPTION` can choose: the config groups, designs, controls, sweeps and launchers."""
+    found = groups(project)
+    for key, kinds in (("design", DesignKind), ("controls", Control)):
+        found[key] = list(dict.fromkeys([*found.get(key, []), *get_args(kinds)]))
+    return found | {key: list(options(f"{key}s", project)) for key in ("sweep", "launcher")}
 
 
 def find(folder: str, key: str, choice: str, project: Path) -> Path:

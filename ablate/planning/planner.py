@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from ablate.planning.identity.matcher import Matcher
 from ablate.planning.lint.design import Member, lint_study
 from ablate.planning.memory.findings import Needs, memory_findings, memory_of
 from ablate.planning.replan import relocated
-from ablate.planning.resolve import resolve_study
+from ablate.planning.resolve import complete_weights, resolve_study
 from ablate.planning.runs import plan_runs
 from ablate.planning.sweep import Request, compose_study
 from ablate.spec.errors import UserError
@@ -49,7 +50,7 @@ def plan_study(request: Request) -> Planned:
     """
     with _ONE_AT_A_TIME:
         # 1. The sweep becomes arms, each with a validated config.
-        composed = compose_study(request)
+        composed = compose_study(request, partial(complete_weights, request))
         before = _earlier_plan(composed.path)
         # 2. Their inputs are pinned, and the preflight tries their code, data and model.
         resolved = resolve_study(request, composed, shown_results(before) if before else {})

@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from ablate.dependencies.present import Present, presumed_journal
-from ablate.planning.designs import baseline_among
+from ablate.planning.designs import baseline_among, with_full_reward
 from ablate.planning.identity.ids import Dependencies, run_identity, training_stages, with_traits
 from ablate.planning.identity.matcher import Matcher
 from ablate.planning.identity.results import ResolvedConfig
 from ablate.planning.identity.servers import describe_services, with_passage_counts
 from ablate.planning.preflight.client import Facts, run_preflight
-from ablate.planning.sweep import ComposedStudy, Request, Variant
+from ablate.planning.sweep import ComposedStudy, Request, Variant, store_of
 from ablate.planning.validate import complete, describe_block, require_few_cells, require_rankable
 from ablate.rollout.generators import why_not_vllm
-from ablate.spec.config import Config
+from ablate.spec.config import Config, DesignConfig
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.ids import identity as identity_of
 from ablate.spec.ids import input_key, map_inputs
@@ -49,6 +49,15 @@ def resolve_study(request: Request, study: ComposedStudy, shown: dict[str, Any])
     labels = dict.fromkeys(variant.block for variant in arms)
     blocks = [_block(label, arms, study.baseline, picked=bool(request.experiments)) for label in labels]
     return ResolvedStudy(arms, configs, blocks, resolver)
+
+
+def complete_weights(request: Request, configs: Sequence[Config]) -> list[dict[str, float]]:
+    """Return each config's weight for every component that the preflight finds."""
+    store = store_of(configs[0], request.project)
+    resolver = Resolver(store, request.project, request.quick_test, configs[0].launcher)
+    # Only the arms that a design makes may have no reward, and not one that it starts from.
+    plain = [config.model_copy(update={"design": DesignConfig()}) for config in configs]
+    return [resolved.config.reward.weights for resolved in resolver.resolve(plain)]
 
 
 class Resolver:
@@ -178,7 +187,9 @@ def _block(label: str, arms: dict[Variant, ResolvedConfig], baseline: str | None
     chosen = baseline_among(variants, baseline)
     if baseline and baseline not in chosen.spellings and not picked:
         raise UserError(f"baseline={baseline}: no such arm; {suggest(baseline, (v.name for v in variants))}")
-    block = describe_block(label, chosen.name, arms[chosen].config, arms[chosen].facts)
+    # A negative weight tells which way a component is better, also where the baseline leaves it out.
+    full = with_full_reward(arms[chosen].config, chosen)
+    block = describe_block(label, chosen.name, full, arms[chosen].facts)
     for variant in variants:
         own = describe_block(label, chosen.name, arms[variant].config, arms[variant].facts)
         if own.datasets != block.datasets or block.columns[0] not in own.directions:

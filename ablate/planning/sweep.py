@@ -2,14 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from ablate.planning import folders
-from ablate.planning.designs import AskedArms, control_arms
-from ablate.planning.hydra.compose import Composer
+from ablate.planning.designs import AskedArms, Weigh, control_arms, stated_weights, with_design
+from ablate.planning.hydra.compose import NEWER_KEYS, Composer
 from ablate.planning.hydra.groups import setting_type
 from ablate.planning.hydra.interpolation import refers_to
 from ablate.planning.hydra.overrides import Axis, Change, from_file, parse
@@ -26,7 +26,8 @@ from ablate.store.root import Store
 
 DEFAULT_SWEEP = "reward_weights"
 # They say where and how a study runs, and have one value for all of it.
-_STUDY_KEYS = ("root", "name", "sweep", "baseline", "by", "tune", "decide", "tracking", "controls")
+_STUDY_KEYS = ("root", "name", "sweep", "baseline", "by", "tune", "decide", "tracking")
+_ARM_MAKERS = ("design", "controls")  # study keys too
 _SEED_KEYS = ("seed", "seeds")
 
 
@@ -58,6 +59,9 @@ class Variant:
     swept: dict[str, str]  # without the keys in `by` and `tune`
     tuned: dict[str, str] = field(default_factory=dict)
     control: str | None = None
+    # In an arm of a design: the weights that it has set to 0, and the parts of its name.
+    left_out: dict[str, float] = field(default_factory=dict)
+    aliases: set[str] = field(default_factory=set)
 
     @property
     def name(self) -> str:
@@ -66,7 +70,7 @@ class Variant:
     @property
     def spellings(self) -> set[str]:
         """The names that pick it as a baseline, or in `--experiments`."""
-        return {self.name, self.row_name, self.swept.get("arm", self.name)}
+        return {self.name, self.row_name, self.swept.get("arm", self.name), *self.aliases}
 
 
 @dataclass
@@ -97,6 +101,7 @@ class SweepFile(Section):
     baseline: str | None = None
     seeds: list[Whole] | None = None
     by: dict[str, list[Any]] | list[str] | str = []
+    design: dict[str, Any] | str | None = None
     controls: list[str] | str = []
     probe: bool = False  # train nothing, as with `ablate eval MODEL`
 
@@ -106,10 +111,10 @@ class RewardFile(Section):
     curriculum_steps: Whole | None = None
 
 
-def compose_study(request: Request) -> ComposedStudy:
+def compose_study(request: Request, weigh: Weigh) -> ComposedStudy:
     """Return the arms that a request asks for, each with a validated config."""
     composer = Composer(request.project)
-    design = expand(request, composer)
+    design = expand(request, composer, weigh)
     launcher = compose_launcher(design.launcher, request.project)
     shared = [Change("launcher", launcher.model_dump())]
     if design.seeds:
@@ -122,8 +127,7 @@ def compose_study(request: Request) -> ComposedStudy:
     seeds = list(dict.fromkeys(first.seeds))
     _require_few_runs(len(settings) * len(seeds))
     name = (first.name or design.name) + ("-quick" if request.quick_test else "")
-    store = Store(request.project / Path(first.root).expanduser())
-    store.create()
+    store = store_of(first, request.project)
 
     configs = {}
     for variant, tree in settings.items():
@@ -135,8 +139,18 @@ def compose_study(request: Request) -> ComposedStudy:
     return ComposedStudy(name, path, store, launcher, seeds, first.baseline, trains, settings, configs)
 
 
-def expand(request: Request, composer: Composer) -> Design:
-    """Return the arms and seeds of the grid that the overrides, the flags and the sweep file span."""
+def store_of(config: Config, project: Path) -> Store:
+    """Return the store at the config's root, which is made if need be."""
+    store = Store(project / Path(config.root).expanduser())
+    store.create()
+    return store
+
+
+def expand(request: Request, composer: Composer, weigh: Weigh = stated_weights) -> Design:
+    """Return the arms and seeds of the grid that the overrides, the flags and the sweep file span.
+
+    `weigh` tells a `design` the components of a reward.
+    """
     given = [parse(text, composer.groups, composer.project) for text in request.overrides]
     sweep_name, sweep = _sweep(request, given, composer)
     request = replace(request, probe=request.probe or sweep.probe)
@@ -156,7 +170,7 @@ def expand(request: Request, composer: Composer) -> Design:
 
     seeds = _take_seeds(axes)
     for axis in axes:
-        if axis.swept and _has_one_value(axis.key):
+        if axis.swept and _is_for_the_study(axis, composer):
             raise UserError(f"{axis.key} cannot be swept: it has one value for the whole study")
     launcher = [axis.choices[0] for axis in axes if is_launcher_key(axis.key)]
     axes = [axis for axis in axes if not is_launcher_key(axis.key)]
@@ -170,9 +184,25 @@ def expand(request: Request, composer: Composer) -> Design:
     task = composer.choice("task", variants[0].changes)
     words = [*([] if "task" in swept else [task]), *swept, *(["probe"] if request.probe else [])]
     name = Path(sweep_name).stem if sweep_name else "-".join(words)
+
+    def compose(changes: Sequence[Change]) -> Config:
+        where = Change("launcher", compose_launcher(launcher, composer.project).model_dump())
+        return composer.config([*changes, where])
+
     asked = composer.part(AskedArms, variants[0].changes)
-    variants += control_arms(variants, asked)
-    return Design(name, _picked(variants, request.experiments), seeds, launcher, request.probe)
+    if request.probe and (asked.design.kind or asked.controls):
+        raise UserError(
+            "design and controls change what training pays, and a probe trains nothing; drop them"
+        )
+    variants = with_design(variants, asked.design, compose, weigh)
+    controls = control_arms(variants, asked, compose)
+    if asked.design.kind and not (sweep.design and all(axis.key != "design" for axis in given)):
+        name += f"-{asked.design.kind}"
+    picked = _picked([*variants, *controls], request.experiments)
+    # `--experiments` picks among a sweep file's controls. Those that the command itself asks for stay.
+    if any(axis.key == "controls" for axis in given) and not set(picked) & set(controls):
+        picked += [control for control in controls if any(arm.block == control.block for arm in picked)]
+    return Design(name, picked, seeds, launcher, request.probe)
 
 
 def _require_few_runs(size: int) -> None:
@@ -181,17 +211,24 @@ def _require_few_runs(size: int) -> None:
 
 
 def is_study_key(key: str) -> bool:
-    return key.partition(".")[0] in _STUDY_KEYS
+    return key.partition(".")[0] in (*_STUDY_KEYS, *_ARM_MAKERS)
 
 
 def _has_one_value(key: str) -> bool:
     return is_study_key(key) or is_launcher_key(key)
 
 
+def _is_for_the_study(axis: Axis, composer: Composer) -> bool:
+    """Return whether this sets a key with one value, and not a group of the user's that has its name."""
+    return _has_one_value(axis.key) and not (axis.key in NEWER_KEYS and composer.is_group(axis.choices[0]))
+
+
 def _sweep(request: Request, given: list[Axis], composer: Composer) -> tuple[str | None, SweepFile]:
     name = next((axis.choices[0].value for axis in reversed(given) if axis.key == "sweep"), None)
-    bare = not request.reward_config and all(_has_one_value(axis.key) for axis in given)
+    shared = (axis for axis in given if axis.key.partition(".")[0] not in _ARM_MAKERS)
+    bare = not request.reward_config and sum(_is_for_the_study(a, composer) for a in shared) == len(given)
     has_grid = any(axis.swept and axis.key not in _SEED_KEYS for axis in given)
+    has_grid |= any(a.key in ("design", "design.kind") and _is_for_the_study(a, composer) for a in given)
     only_tries = bare and (request.dry_run or request.quick_test)
     if name is None and (only_tries or (request.experiments and not has_grid)):
         name = DEFAULT_SWEEP
@@ -241,7 +278,7 @@ def _merge(
         ]
     by = [sweep.by] if isinstance(sweep.by, str) else list(sweep.by)
     settings: dict[str, Any] = {"sweep": name, "baseline": sweep.baseline, "by": by}
-    settings["controls"] = sweep.controls
+    settings |= {"design": sweep.design, "controls": sweep.controls}
     if not any(axis.key in _SEED_KEYS for axis in given):
         settings["seeds"] = sweep.seeds
     shared += [Axis.fixed(key, value) for key, value in settings.items() if value]
@@ -250,12 +287,15 @@ def _merge(
         if earlier.key == later.key and earlier.swept:
             raise UserError(f"{earlier.key} is swept and then set again; give it once")
     axes = [axis for axis in shared if all(axis.key != other.key for other in given)] + given
+    for axis in (*shared, *given):
+        composer.refuse_own_variable(axis.choices[0])
 
     arms: dict[str, list[Change]] = {}
     for arm, entries in sweep.arms.items():
         own = from_file(entries, composer.groups, composer.project)
         for axis in own:
-            if axis.swept or axis.key in _SEED_KEYS or _has_one_value(axis.key):
+            composer.refuse_own_variable(axis.choices[0])
+            if axis.swept or axis.key in _SEED_KEYS or _is_for_the_study(axis, composer):
                 raise UserError(
                     f"sweep={name}: the arm {arm} cannot set or sweep {axis.key}; move it to `overrides`"
                 )
@@ -358,8 +398,8 @@ def _sole_name(changes: list[Change], request: Request, composer: Composer) -> s
 
 
 def _picked(variants: list[Variant], experiments: list[str]) -> list[Variant]:
-    wanted = {part for entry in experiments for part in (entry, *entry.split(","))}
     names = {name for variant in variants for name in variant.spellings}
+    wanted = {part for entry in experiments for part in ([entry] if entry in names else entry.split(","))}
     for entry in experiments:
         for part in entry.split(","):
             if part and part not in names and entry not in names:

@@ -90,7 +90,7 @@ def _fitted_to_choices(config: Config, choices: int, trains: bool) -> Config:
 
 def _check_reward(config: Config, facts: Facts) -> None:
     weights = config.reward.weights
-    if not any(weights.values()):
+    if not (any(weights.values()) or config.design.kind):  # a design may switch every component off
         raise UserError(
             f"reward.weights are all zero, so nothing would be learned; raise one of {', '.join(weights)}"
         )

@@ -23,6 +23,8 @@ EMPTY_TOKENS = 4
 KL_FLOOR, KL_FACTOR = 1.0, 10
 GRADIENT_FLOOR, GRADIENT_FACTOR = 10.0, 20  # the floor lets a run find its signal after a silent start
 LEAST_WEIGHT, WIDEST_GAP = 0.9, 0.1  # of vLLM's correction; rounding alone gives 1 and about 0.01
+# They judge what a reward has taught, and a control is meant to teach nothing.
+_OF_THE_REWARD = ("no_signal", "collapse", "reward_hacking", "truncated")
 SMALLEST_FALL = 0.05  # where the number of questions cannot say what noise is
 
 
@@ -55,6 +57,8 @@ def flags_of(results: RunResults, block: Block) -> list[Flag]:
     """Return a run's flags, earliest first. They judge the study's own metric, whichever a report shows."""
     metric = planned_metric(block, block_metrics(block))
     flags = _log_flags(results) + _held_out_flags(results, metric)
+    if results.learns_nothing:
+        flags = [flag for flag in flags if flag.code not in _OF_THE_REWARD]
     for change in results.provenance.get("numerics_changed") or []:
         step, keys = change["step"], ", ".join(change["keys"])
         flags.append(Flag("numerics_changed", step, f"was resumed at step {step} with other {keys}"))

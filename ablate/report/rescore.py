@@ -39,6 +39,8 @@ def rescore(table: Table) -> Rescoring:
     if not setups:
         raise UserError("--rescore needs each arm's reward, which an imported study lacks; leave it out")
     rewards = {name: _Reward.of(setup) for name, setup in setups.items()}
+    # A control's policy is scored like any other, but it has no reward to score with.
+    rewards = {name: reward for name, reward in rewards.items() if not reward.config.teaches_nothing}
     starts = {r.run.start: r.start for r in table.baseline.runs if r.start}
     policies = {START_POLICY: (table.baseline.name, dict(enumerate(starts.values())))} if starts else {}
     for row in table.scored_rows:

@@ -33,6 +33,7 @@ class RunResults:
     folder: RunFolder
     provenance: dict[str, Any]
     records: Records
+    learns_nothing: bool = False  # by design: it is a control, or has no reward left
 
     @cached_property
     def training(self) -> list[dict[str, Any]]:
@@ -82,7 +83,13 @@ def collect_run(study: Study, run: Run) -> RunResults:
         folder=folder,
         provenance=folder.provenance(),
         records=Records(study.store),
+        learns_nothing=_learns_nothing(study.plan.arm_of(run)),
     )
+
+
+def _learns_nothing(arm: Arm) -> bool:
+    weights = arm.setup.config.get("reward", {}).get("weights") if arm.setup else None
+    return bool(arm.control or (weights and not any(weights.values())))
 
 
 def evaluations_of(runs: Iterable[RunResults]) -> list[Evaluation]:

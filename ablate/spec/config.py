@@ -16,11 +16,11 @@ from pydantic import (
 )
 
 from ablate.spec.errors import SecretInConfig
+from ablate.spec.kinds import Control, DesignKind
 from ablate.spec.launcher import Address, LauncherConfig, cpu_cores
 from ablate.spec.schema import Count, Number, Positive, Role, Section, Whole
 
 Seed = Annotated[Whole, Field(lt=2**32)]
-Control = Literal["random", "shuffled"]
 Controls = Annotated[list[Control], BeforeValidator(lambda v: v if isinstance(v, list) else [v])]
 LOOKS = (3, 5, 8, 12, 16, 24, 32)  # the numbers of seeds at which a staged study tests its comparisons
 
@@ -377,6 +377,30 @@ class TrackingConfig(Section):
     mode: Literal["online", "offline"] | None = None
 
 
+class DesignConfig(Section):
+    """Arms that are made from the reward, by switching its components on and off."""
+
+    kind: DesignKind | None = None
+    components: list[str] = []  # those to switch; empty for all that are rewarded
+    core: list[str] | None = None  # those that every arm keeps
+
+    @field_validator("components", "core", mode="before")
+    @classmethod
+    def _one_as_list(cls, names: Any) -> Any:
+        return [names] if isinstance(names, str) else names
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        if self.kind is None and (self.components or self.core):
+            raise ValueError("`components` and `core` need a design; add one, as in design=leave_one_out")
+        if self.kind == "add_one" and self.core is None:
+            raise ValueError("add_one starts from a core; name its components, as in design.core=[outcome]")
+        for name in self.components:
+            if name in (self.core or ()):
+                raise ValueError(f"{name} is in both `core` and `components`; take it out of one")
+        return self
+
+
 class DecideConfig(Section):
     """How a study comes to its verdicts. With a margin, it adds seeds until each comparison is decided."""
 
@@ -411,6 +435,7 @@ class Config(Section):
     baseline: str | None = None
     by: list[str] = []
     tune: list[str] = []
+    design: DesignConfig = DesignConfig()
     controls: Controls = []
     decide: DecideConfig = DecideConfig()
     seeds: Annotated[list[Seed], Field(min_length=1)] = [42]

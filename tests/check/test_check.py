@@ -299,3 +299,32 @@ def test_a_probe_is_not_sampled(project, checked, samplings):
     project.write("sweeps/look.yaml", "probe: true")
     checkup = checked(*TOY, "sweep=look")
     assert ([finding.code for finding in checkup.findings], samplings) == (["not_sampled"], [])
+
+
+def test_controls_and_an_arm_without_reward_are_shown_and_not_judged(project, checked):
+    plant_flaws(project)
+    words = (*SKILLED, "design=factorial", "reward.weights.constant=0")
+    plain, checkup = checked(*words), checked(*words, "controls=[random,shuffled]")
+    unjudged = {"random", "shuffled", "no_correct+no_brevity"}
+    flaws = [f for f in checkup.findings if f.code not in ("train_eval_overlap", "smallest_gap", "no_reward")]
+    assert flaws and not any(unjudged.intersection(flaw.arms) for flaw in flaws)
+    assert [f.code for f in checkup.findings] == [f.code for f in plain.findings]
+
+    content = json.loads(json.dumps(document(checkup), allow_nan=False))
+    arms = {arm["name"]: arm for arm in content["arms"]}
+    silent = {name: arm["phases"][0]["no_signal"] for name, arm in arms.items()}
+    assert (silent["random"], silent["shuffled"], silent["no_correct+no_brevity"]) == (0, silent["full"], 1)
+    assert arms["random"]["control"] == "random"
+    assert all(abs(content["similarity"]["full"][control]) < 0.4 for control in ("random", "shuffled"))
+    console = Console(file=io.StringIO(), width=120)
+    show(console, checkup)
+    lines = [line for line in console.file.getvalue().splitlines() if line.startswith("5 random")]
+    assert lines and not any("dead" in line for line in lines)
+
+
+def test_a_controls_noise_is_predicted_as_training_pays_it(project, checked):
+    words = (*TOY, "reward.control=random", "train.keep_trajectories=true", "train.trl.num_iterations=2")
+    checkup = checked(*words)
+    (folder,) = execute(checkup.planned.study)
+    trained = [episode["advantage"] for step in (1, 3) for episode in folder.trajectories.read(step)]
+    assert checkup.blocks[""].arms[0].phases[0].honest.advantages.ravel()[:16].tolist() == trained

@@ -224,7 +224,7 @@ def test_the_task_of_an_experiment_brings_its_own_presets_also_to_a_fork(project
     experiment(project, "defaults: [{override /task: search_qa}]")
     assert config_of(project, "+experiment=e") == config_of(project, "task=search_qa")
     forked = Composer(project.path).amended({"train": {}}, [Change("reward", "em_only")], ["+experiment=e"])
-    assert forked["reward"] == config_of(project, "task=search_qa", "reward=em_only").reward.model_dump()
+    assert forked["reward"] == dict(config_of(project, "task=search_qa", "reward=em_only").reward)
 
 
 def test_a_models_name_leaves_the_rest_of_the_experiments_model(project):

@@ -76,3 +76,13 @@ def test_damaged_traces_are_named(tmp_path):
 def test_a_study_without_rewards(tmp_path):
     with pytest.raises(UserError, match="needs each arm's reward"):
         Builder(tmp_path).arm("a", [0.5]).report(rescore=True)
+
+
+def test_a_control_is_scored_and_has_no_reward_to_be_accused_of(tmp_path):
+    build = study_of(tmp_path, honest=HONEST, random=TERSE, empty=({"em": 0, "short": 0}, 0.5, 0.2))
+    build.study.plan.arms[1].setup.config["reward"]["control"] = "random"
+    summary = build.summary(rescore=True)
+    assert list(summary["rescored"]) == ["start policy", "honest", "random", "empty"]
+    assert all(list(found) == ["honest"] for found in summary["rescored"].values())
+    assert summary["findings"][-1].startswith("No arm's reward clearly prefers")
+    assert "not_rescored" not in warnings_of(summary)

@@ -5,9 +5,12 @@ from statistics import fmean, stdev
 
 import pytest
 
+from ablate.planning.amend import plan_fork
+from ablate.planning.planner import save
 from ablate.rewards.controls import paid_scores
 from tests.jobs import execute
 from tests.project import TOY, metrics, weights
+from tests.report.studies import run_flags
 from tests.trainers.test_resume import TRAP, same, stopped
 
 KEPT = (*TOY, "train.keep_trajectories=true")
@@ -84,3 +87,31 @@ def test_the_noise_follows_the_seed_and_not_the_micro_batch_or_the_weights(proje
     (other,) = execute(project.plan(*run, "seed=1", "train.micro_batch=2", "reward.weights.brevity=-3"))
     assert paid(first) == paid(other) != paid(second)
     assert paid(first)[0] != paid(first)[1]
+
+
+@pytest.mark.parametrize("normalize", ["false", "true"])
+def test_the_corner_of_a_factorial_without_a_reward_ends_as_it_began(project, normalize):
+    words = (*TOY, "design=factorial", f"reward.normalize={normalize}")
+    study = project.plan(*words, experiments=["no_correct+no_brevity"])
+    (folder,), (run,) = execute(study), study.plan.runs
+    assert weights(folder) == weights(study.store.start(run.start))
+    assert run_flags(study, run) == []
+
+
+def test_a_fork_may_become_a_control_and_stays_one(project):
+    study = save(project.planned(*KEPT))
+    execute(study)
+    forked = save(plan_fork(study, study.plan.runs, 2, ["reward.control=random"], "noise", dry_run=False))
+    real, noise = execute(forked)
+    assert paid(noise)[:2] == paid(real)[:2]
+    assert all(0 < reward < 1 for reward in paid(noise)[2])
+    assert [arm.control for arm in project.plan(*KEPT).plan.arms] == [None, "random"]
+
+
+@pytest.mark.slow
+def test_two_processes_pay_the_noise_of_one(project):
+    words = (*KEPT, "reward.control=random", "train.max_steps=2")
+    project.run(*words, "launcher=accelerate", "launcher.processes=2")
+    (spread,), (single,) = project.folders().values(), execute(project.plan(*words, "root=single"))
+    assert spread.provenance()["numerics"]["processes"] == 2
+    assert paid(spread) == paid(single)

@@ -73,7 +73,8 @@ def _config_keys(given: argparse.Namespace) -> Iterable[str]:
     from ablate.spec.schema import flatten
 
     composer = Composer(Path.cwd())
-    first = expand(Request(_typed(given), multirun=True), composer).variants[0]
+    words = [word for word in _typed(given) if not word.startswith(("design=", "design.", "controls="))]
+    first = expand(Request(words, multirun=True), composer).variants[0]  # a design may be half typed
     return flatten(composer.settings(first.changes))
 
 
@@ -89,7 +90,22 @@ def _arms(_: str, given: argparse.Namespace) -> Iterable[str]:
     from ablate.planning.sweep import Request, expand
 
     design = expand(Request(_typed(given), multirun=True, dry_run=True), Composer(Path.cwd()))
-    return (variant.name for variant in design.variants)
+    names = [variant.name for variant in design.variants]
+    if any(variant.aliases for variant in design.variants):
+        names += _planned_arms(design.name, given)
+    return dict.fromkeys(names)
+
+
+def _planned_arms(name: str, given: argparse.Namespace) -> list[str]:
+    """Return the arms that the study has had. Only planning finds the components in a user's code."""
+    from ablate.spec.config import Config
+    from ablate.store.study import Study
+
+    typed = dict(word.split("=", 1) for word in _typed(given))
+    root = Path(given.root or typed.get("root", Config.model_fields["root"].default)).expanduser()
+    with suppress(UserError):
+        return [arm.name for arm in Study.find(typed.get("name", name), root).plan.arms]
+    return []
 
 
 def _studies(_: str, given: argparse.Namespace) -> Iterable[str]:

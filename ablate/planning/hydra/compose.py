@@ -5,22 +5,25 @@ import json
 from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
-from pydantic import BaseModel
+from pydantic import BaseModel, create_model
 
 from ablate.planning.hydra import interpolation, tree
 from ablate.planning.hydra.groups import Composition, Groups
 from ablate.planning.hydra.overrides import TRL_ALIASES, Change
 from ablate.planning.hydra.tree import Tree
-from ablate.spec.config import Config, TaskConfig
-from ablate.spec.errors import UserError
-from ablate.spec.schema import ModelT, flatten, validate
+from ablate.spec.config import Config, DesignConfig, TaskConfig
+from ablate.spec.errors import UserError, suggest
+from ablate.spec.kinds import DesignKind
+from ablate.spec.schema import ModelT, Section, flatten, validate
 from ablate.spec.secrets import require_no_keys
 from ablate.tasks.loading import built_in_class, with_task_schema
 
 ANY_MODEL = "pretrained"
 _KEPT_BY_EVAL_OPTIONS = ("benchmarks", "metric", "batch_size", "server")
+# The first release left these names to the user's own variables and groups.
+NEWER_KEYS = ("design", "controls", "tune", "decide")
 
 
 class Composer:
@@ -40,6 +43,8 @@ class Composer:
         """Return whether this picks a group's option, as `seeds=three` does and `seeds=[1,2]` does not."""
         if change.key.partition("@")[0] not in self.groups or isinstance(change.value, dict):
             return False
+        if change.key == "design" and change.value in get_args(DesignKind):
+            return change.value in self.groups["design"]
         return change.key != "seeds" or isinstance(change.value, str)
 
     def choice(self, group: str, changes: Sequence[Change]) -> str:
@@ -63,6 +68,9 @@ class Composer:
         composition = self._composed(changes)
         composed = {key: value for key, value in composition.settings.items() if key != "seed"}
         composed["seeds"] = self.seeds(changes)
+        if "design" in composed and not isinstance(composed["design"], dict):
+            composed["design"] = {"kind": composed["design"]}
+        _refuse_own_values(composed)
         values = [change for change in changes if not self.is_group(change)]
         target = next(
             (c.value for c in values if c.key == "task._target_"), tree.select(composed, "task._target_")
@@ -72,6 +80,15 @@ class Composer:
         if interpolation.mentions(settings, "runtime.choices"):
             settings[interpolation.CHOICES] = self._groups.hydras_choices | composition.choices
         return settings
+
+    def refuse_own_variable(self, change: Change) -> None:
+        """Raise `UserError` if this adds a variable under the name of one of ablate's newer keys."""
+        name = change.key.partition(".")[0]
+        if name in NEWER_KEYS and change.action == "add" and not self.is_group(change):
+            raise UserError(
+                f"+{change.key}: {name} is one of ablate's own keys; leave out the +, or for a variable of "
+                f"yours write +variables.{change.key} and ${{variables.{change.key}}}"
+            )
 
     def part(self, schema: type[ModelT], changes: Sequence[Change]) -> ModelT:
         """Return the top-level settings that `schema` has. The others need not be valid yet."""
@@ -122,13 +139,18 @@ class Composer:
         return self.validated(self.settings(changes))
 
     def _normalized(self, changes: Sequence[Change]) -> list[Change]:
-        """Turn `model=OWNER/NAME`, `model=FOLDER` or a lone `model.name` into `ANY_MODEL` and a name."""
+        """Turn `model=OWNER/NAME`, `model=FOLDER` or a lone `model.name` into `ANY_MODEL` and a name.
+
+        `design=KIND` becomes `design.kind=KIND`.
+        """
         result = []
         for change in changes:
             name = str(change.value)
             is_model = change.key == "model" and change.action == "set" and name not in self.groups["model"]
             if is_model and self.is_group(change) and ("/" in name or (self.project / name).is_dir()):
                 result += [Change("model", ANY_MODEL), Change("model.name", name)]
+            elif change.key == "design" and not (self.is_group(change) or isinstance(change.value, dict)):
+                result += _design_changes(change)
             else:
                 result.append(change)
         if any(change.key == "model.name" for change in result):  # a model from scratch has no name
@@ -154,7 +176,7 @@ class Composer:
         for text in overrides:
             key, _, option = text.partition("=")
             group = key.lstrip("+")
-            if group in self.groups and (group == "task" or group not in Config.model_fields):
+            if group in self.groups and (group in ("task", *NEWER_KEYS) or group not in Config.model_fields):
                 value = json.loads(option) if option.startswith(('["', '{"')) else option
                 picked.append(Change(group, value, "set" if group == key else "add"))
         task = self._groups.outline(self._picked(picked)).choices.get("task")
@@ -165,6 +187,32 @@ class Composer:
 
     def _composed(self, changes: Sequence[Change]) -> Composition:
         return self._groups.compose(self._picked(changes), changes)
+
+
+def _design_changes(change: Change) -> list[Change]:
+    if change.value in (None, "none"):
+        return [Change("design", dict(DesignConfig()))]
+    if change.value not in get_args(DesignKind):
+        raise UserError(f"{change}: no such design; {suggest(change.value_text, get_args(DesignKind))}")
+    return [Change("design.kind", change.value)]
+
+
+def _refuse_own_values(composed: Tree) -> None:
+    """Refuse what a file in `conf/` holds under one of the newer keys, if that is no value for it."""
+    for name in (name for name in NEWER_KEYS if name in composed):
+        field = Config.model_fields[name]
+        definition: Any = {name: (field.annotation, field)}
+        value = composed[name]
+        if name == "design" and value.get("kind") in (None, *get_args(DesignKind)):
+            value = value | {"kind": "factorial"}  # the command line may complete it
+        try:
+            if not interpolation.mentions({name: value}, "${"):
+                validate(create_model("Key", __base__=Section, **definition), {name: value})
+        except UserError as error:
+            raise UserError(
+                f"a file in conf/ sets {name}, which is one of ablate's own keys ({error}); for a variable "
+                f"of yours, move it below `variables` and write ${{variables.{name}}}"
+            ) from None
 
 
 def _defaults(schema: type[BaseModel]) -> Tree:

@@ -24,6 +24,7 @@ from ablate.spec.secrets import require_no_keys
 from ablate.spec.usercode import split_file
 
 _NAMES = ("root", "name", "baseline")  # never swept, and never a number or a list
+_LISTS = ("controls", "design.components", "design.core")  # never swept, so `a,b` is `[a,b]`
 _MOST_COMMAS = 8  # in one path
 _ODD = re.compile(r"[^\w./~+-]")
 _NUMBERS = re.compile(r"[\d.,eE+-]*")
@@ -92,6 +93,8 @@ def parse(text: str, groups: Mapping[str, list[str]], project: Path = Path()) ->
     values = list(_values(override, groups))
     if not values:
         raise UserError(f"{text} has no values; see `ablate --help` for each group's options")
+    if key in _LISTS and key not in groups:
+        return Axis((replace(first, value=values),))
     distinct: dict[str, Change] = {}
     for value in values:  # 1 and 1.0 are one value
         distinct.setdefault(repr(float(value) if type(value) is int else value), replace(first, value=value))

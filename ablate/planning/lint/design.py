@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from statistics import NormalDist
 
+from ablate.planning.designs import with_full_reward
 from ablate.planning.hydra.interpolation import keys_from_clock, refers_to
 from ablate.planning.hydra.tree import Tree
 from ablate.planning.identity.results import ResolvedConfig
@@ -71,15 +72,17 @@ def lint_study(arms: Sequence[Member], plan: Plan) -> list[Finding]:
     """Return the flaws of a design, and advice on its size. The plan keeps the warnings, for the report."""
     project = Path(plan.project or ".")
     findings = [*_of_arms(arms), *_idle_curriculum_keys(arms), *_unread_swept_keys(arms, project)]
-    findings += [*_shared_results(arms), *_from_the_clock(arms, project)]
+    findings += [*_shared_results(arms), *_from_the_clock(arms, project), *_without_reward(arms)]
     advice: list[Finding] = []  # the finished table says this from its data, so the plan does not keep it
     for block in plan.blocks:
         members = [arm for arm in arms if arm.variant.block == block.label]
         baseline = next(arm for arm in members if arm.variant.name == block.baseline)
-        findings += _equivalent(members)
+        real = [arm for arm in members if not arm.config.reward.control]
+        findings += _equivalent(real)
         advice += _different_scoring(members, baseline, metric=block.columns[0])
         if baseline.frozen.trains:
-            findings += [*_confounded(members, baseline), *_unequal_budgets(members)]
+            findings += [] if baseline.config.reward.control else _confounded(real, baseline)
+            findings += _unequal_budgets(members)
     plan.warnings = [Notice(code=f.code, message=f.message) for f in findings if f.severity == "warning"]
     if arms[0].frozen.trains and not plan.quick_test:
         advice += _size_advice(arms, plan)
@@ -157,8 +160,32 @@ def _of_arm(arm: Member, swept: Collection[str]) -> Iterator[tuple[str, str]]:
     for name in config.variables:
         if not refers_to(arm.settings, name):
             yield "unused_key", f"nothing reads {name}; refer to it as ${{{name}}}, or check its spelling"
-    if arm.frozen.trains:
-        yield from _of_curriculum(config, quick_test="quick_test" in arm.frozen.setup.identity)
+    if arm.frozen.trains and config.reward.control:
+        yield from _of_control(arm)
+    elif arm.frozen.trains:
+        # A design leaves the curriculum as it is, so that its arms differ in the weights alone.
+        full = with_full_reward(config, arm.variant)
+        yield from _of_curriculum(full, quick_test="quick_test" in arm.frozen.setup.identity)
+        if arm.variant.left_out and config.reward.normalize and equivalence.scale_counts(config):
+            message = (
+                f"under reward.normalize, the other components weigh more in {ARMS}, and here the reward's "
+                "scale counts; set reward.normalize=false, so that a gap has one cause"
+            )
+            yield "rescaled_reward", message
+
+
+def _of_control(arm: Member) -> Iterator[tuple[str, str]]:
+    """Find weights that are swept under noise. An arm of `controls` is on no grid, and has none."""
+    if arm.config.reward.control == "random":
+        for key in (key for key in arm.variant.swept if key.startswith("reward.weights.")):
+            yield "inert_setting", f"{key} has no effect on what {ARMS} is paid; use controls=[random]"
+
+
+def _without_reward(arms: Sequence[Member]) -> Iterator[Finding]:
+    empty = [arm for arm in arms if arm.variant.left_out and not any(arm.config.reward.weights.values())]
+    if empty:
+        message = f"no component is left in {named(empty, arms)}, so it is trained without any reward"
+        yield Finding(code="no_reward", severity="info", arms=[arm.label for arm in empty], message=message)
 
 
 def _from_the_clock(arms: Sequence[Member], project: Path) -> Iterator[Finding]:
@@ -220,6 +247,7 @@ def _idle_curriculum_keys(arms: Sequence[Member]) -> Iterator[Finding]:
 def _unread_swept_keys(arms: Sequence[Member], project: Path) -> Iterator[Finding]:
     """Find swept keys whose values all give the same run, or that a user's task never names."""
     first = arms[0]
+    arms = [arm for arm in arms if arm.variant.swept]  # a control is on no grid
     for key in (key for key in first.variant.swept if key != "arm" and key not in first.config.variables):
         alike = defaultdict(list)
         for arm in arms:

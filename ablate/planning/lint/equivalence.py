@@ -77,8 +77,17 @@ def choice_of(key: str) -> str:
     return next((name for prefix, name in _CHOICES.items() if f"{key}.".startswith(f"{prefix}.")), key)
 
 
+def scale_counts(config: Config) -> bool:
+    """Return whether training would change if every total reward were multiplied by one number."""
+    return not (_advantage_undoes_scale(config) or _adam_undoes_scale(config))
+
+
 def _scale_drops_out(config: Config) -> bool:
-    if config.reward.normalize or config.train.scales_each_component:
+    return config.reward.normalize or _advantage_undoes_scale(config)
+
+
+def _advantage_undoes_scale(config: Config) -> bool:
+    if config.train.scales_each_component:
         return True
     return config.advantage.scale != "none" and not (config.reward.caps or config.advantage.function)
 
