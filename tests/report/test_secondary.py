@@ -2,6 +2,7 @@ import csv
 import json
 import math
 import random
+from dataclasses import replace
 from statistics import fmean
 
 import numpy as np
@@ -11,6 +12,7 @@ from scipy import stats
 from ablate.report.render.latex import latex
 from ablate.report.render.markdown import markdown
 from ablate.report.render.spreadsheet import table_csv
+from ablate.report.secondary import cost_findings
 from ablate.report.table import Table
 from ablate.spec.plan import Lineage
 from ablate.stats.learning import first_step_at, mean_score, restricted
@@ -130,6 +132,15 @@ def test_a_clear_cost_of_a_win_is_a_finding(build, scores, tokens, weights, is_n
     add_scores(build, "long", length=tokens)
     claim = "long is better than base, but pays for it on secondary metrics"
     assert costs_of(build) == [f"{claim}: length +50.0 (+50.0%, 95% CI [+47.7, +52.3])."] * is_named
+
+
+def test_an_equivalent_arm_that_learns_later_pays_for_it(build):
+    curves(build, "base", *([score] * 3 for score in WON))
+    curves(build, "late", *([0.1, 0.1, score] for score in WON))
+    (table,) = build.report().tables
+    table.rows[1].vs_baseline = replace(table.rows[1].vs_baseline, verdict="equivalent")
+    (finding,) = cost_findings(table)
+    assert finding.startswith("late is equivalent to base") and "area under the curve −49.7 pp" in finding
 
 
 def test_a_loss_on_one_benchmark_is_a_cost(tmp_path):

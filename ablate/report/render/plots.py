@@ -181,7 +181,7 @@ def learning_curves(table: Table) -> Figure | None:
         if threshold is not None:
             axes.axhline(threshold, color=GREY, linestyle="-.", linewidth=0.7)
             place = ("axes fraction", "data")
-            axes.annotate(" threshold", (0, threshold), xycoords=place, color=GREY, va="bottom")
+            axes.annotate("threshold", (1, threshold), xycoords=place, color=GREY, ha="right", va="bottom")
         if horizon is not None and any(step > horizon for curve in curves.values() for step in curve):
             axes.axvline(horizon, color=GREY, linestyle="--", linewidth=0.9)
             axes.annotate(
