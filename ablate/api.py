@@ -16,8 +16,8 @@ from ablate.planning.hydra.overrides import quoted
 from ablate.planning.planner import Planned, notices, plan_study, save, shown_results
 from ablate.planning.sweep import Request
 from ablate.report.build import Report
-from ablate.scheduling.graph import Job, graph_of
-from ablate.scheduling.scheduler import OUTSTANDING, UNSUCCESSFUL, Scheduler, States, is_finished
+from ablate.scheduling.graph import Job
+from ablate.scheduling.scheduler import OUTSTANDING, UNSUCCESSFUL, Scheduler, States, is_finished, needed_runs
 from ablate.spec.errors import UserError as UserError
 from ablate.spec.secrets import hidden
 from ablate.store.launches import Launch
@@ -38,6 +38,7 @@ class PlannedRun:
         seed: The seed.
         id: The id of its result.
         done: Whether it was trained and evaluated already when the plan was made.
+        needed: False if only results still to come may ask for it, as with `decide.margin` or `tune`.
         config: Its resolved settings, as in its `config.json`.
     """
 
@@ -46,6 +47,7 @@ class PlannedRun:
     seed: int
     id: str
     done: bool
+    needed: bool
     config: dict[str, Any] = field(repr=False, compare=False)
 
 
@@ -60,7 +62,7 @@ class Plan:
         warnings: Flaws in the design, and why finished runs would be made again.
 
     Example:
-        missing = [run for run in ablate.plan(["seed=1,2,3"]).runs if not run.done]
+        missing = [run for run in ablate.plan(["seed=1,2,3"]).runs if run.needed and not run.done]
     """
 
     name: str
@@ -121,8 +123,17 @@ def plan(overrides: Sequence[str]) -> Plan:
     request = parse_request(overrides)
     planned = plan_study(request)
     study = planned.study
+    needed = {run.path for run in needed_runs(study)}
     runs = [
-        PlannedRun(run.block, run.arm, run.seed, run.id, is_finished(study, run), study.plan.settings_of(run))
+        PlannedRun(
+            run.block,
+            run.arm,
+            run.seed,
+            run.id,
+            is_finished(study, run),
+            run.path in needed,
+            study.plan.settings_of(run),
+        )
         for run in study.plan.runs
     ]
     warnings = [message for severity, message in notices(planned) if severity != "info"]
@@ -200,7 +211,7 @@ def finish(planned: Planned, launch: Launch | None) -> Ending:
             f"Since this command began, {'; '.join(changes[:4])}. "
             "The table is of the inputs as they were; run the command again to bring it up to date"
         )
-    return Ending(report, notes, _causes(Scheduler(graph_of(study, planned.train)).look()))
+    return Ending(report, notes, _causes(Scheduler.of_study(study, planned.train).look()))
 
 
 def _causes(now: States) -> dict[str, str]:

@@ -6,11 +6,13 @@ from rich.console import Console
 from rich.table import Table
 
 from ablate.cli.console import listing, make_console, plain, print_within, say, shown
+from ablate.cli.standing import outlook, size
 from ablate.launch.backends.base import backend_for
 from ablate.planning.placement import placement
 from ablate.planning.planner import Planned, notices, save
 from ablate.report.units import counted, listed
-from ablate.scheduling.scheduler import is_finished
+from ablate.scheduling.needs import run_range
+from ablate.scheduling.scheduler import is_finished, needed_runs
 from ablate.spec.schema import flatten
 from ablate.store.study import Study
 
@@ -42,7 +44,7 @@ def _launch(console: Console, planned: Planned, in_background: bool) -> int:
         return 0
     if launch:
         try:
-            with ProgressDisplay(console) as display:
+            with ProgressDisplay(console, launch.study) as display:
                 api.follow(launch, display.poll)
         except KeyboardInterrupt:
             message = "Stopped. The same command carries on from here."
@@ -60,11 +62,14 @@ def _launch(console: Console, planned: Planned, in_background: bool) -> int:
 
 def _announce(console: Console, planned: Planned) -> None:
     plan = planned.study.plan
-    done = sum(is_finished(planned.study, run) for run in plan.runs)
-    size = f"{counted(len(plan.arms), 'arm')} × {counted(len(plan.seeds), 'seed')}"
+    needed, (fewest, most) = needed_runs(planned.study), run_range(plan)
+    done = sum(is_finished(planned.study, run) for run in needed)
     metrics = listed(dict.fromkeys(block.metric for block in plan.blocks))
-    say(console, f"{plan.name}: {size} on {metrics}, {done} of {counted(len(plan.runs), 'run')} done", "bold")
-    for line in placement(planned) if plan.dry_run or done < len(plan.runs) else []:
+    runs = ("at least " if plan.margin and done < len(needed) < most else "") + counted(
+        max(len(needed), fewest), "run"
+    )
+    say(console, f"{plan.name}: {size(plan)} on {metrics}, {done} of {runs} done", "bold")
+    for line in [*outlook(plan), *placement(planned)] if plan.dry_run or done < len(needed) else []:
         say(console, line)
     for severity, message in notices(planned):
         line = message if severity == "note" else f"{severity}: {message}"
@@ -81,7 +86,7 @@ def _dry_run(console: Console, planned: Planned) -> None:
 
 
 def _arms_table(study: Study) -> Table:
-    plan = study.plan
+    plan, needed = study.plan, needed_runs(study)
     settings = {(arm.block, arm.name): flatten(arm.setup.config) for arm in plan.arms if arm.setup}
     baselines = {block.label: settings[block.label, block.baseline] for block in plan.blocks}
     table = listing("arm", "done", "differs from the baseline in")
@@ -93,7 +98,7 @@ def _arms_table(study: Study) -> Table:
         weights = " ".join(
             f"{k.rpartition('.')[2]}={v:g}" for k, v in own.items() if k.startswith("reward.weights.")
         )
-        runs = [run for run in plan.runs if (run.block, run.arm) == (arm.block, arm.name)]
+        runs = [run for run in needed if (run.block, run.arm) == (arm.block, arm.name)]
         done = sum(is_finished(study, run) for run in runs)
         text = plain(f"(baseline) {weights}", "dim") if own is baseline else plain(differences or "nothing")
         table.add_row(plain("/".join(filter(None, [arm.block, arm.name]))), f"{done}/{len(runs)}", text)

@@ -12,11 +12,13 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 
 from ablate.cli.console import duration, plain, say, shown
+from ablate.cli.standing import progress_lines
 from ablate.launch.backends.base import OnPoll
 from ablate.scheduling.graph import Job
-from ablate.scheduling.scheduler import States, outstanding, shown_state
+from ablate.scheduling.scheduler import States, needs_of, outstanding, shown_state
 from ablate.spec.plan import State
 from ablate.store.jobs import CheckFolder, Progress
+from ablate.store.study import Study
 
 REFRESH_SECONDS = 0.5
 LINE_SECONDS = 30  # between two lines about the same job, where there is no terminal
@@ -34,10 +36,12 @@ def describe(unit: str, progress: Progress | None) -> str:
 
 
 class ProgressDisplay:
-    """Shows the jobs that are outstanding when it first hears of them."""
+    """Shows each job that it finds outstanding, and the choices and looks of `study` as they are made."""
 
-    def __init__(self, console: Console) -> None:
+    def __init__(self, console: Console, study: Study | None = None) -> None:
         self._console = console
+        self._needs = needs_of(study) if study and study.plan.is_adaptive else None
+        self._standing = progress_lines(self._needs.standing()) if self._needs else []
         self._latest: States = {}
         self._states: dict[Job, State] = {}
         self._restarts_told: dict[str, int] = {}
@@ -59,9 +63,10 @@ class ProgressDisplay:
             self._live.stop()
 
     def poll(self, now: States) -> None:
-        if not self._latest:
-            self._states = dict.fromkeys(outstanding(now), "pending")
-            self._restarts_told = {job.key: len(job.folder.record().restarts) for job in self._states}
+        for job in outstanding(now):
+            if job not in self._states:
+                self._states[job] = "pending"
+                self._restarts_told[job.key] = len(job.folder.record().restarts)
         self._latest = now
         if time.monotonic() - self._refreshed >= REFRESH_SECONDS:
             self._refresh()
@@ -71,6 +76,10 @@ class ProgressDisplay:
         for job, state in self._states.items():
             if state in ("pending", "running"):
                 self._follow(job)
+        if self._needs:
+            before, self._standing = self._standing, progress_lines(self._needs.standing())
+            for line in (line for line in self._standing if line not in before):
+                say(self._console, line, "bold")
         if self._live:
             self._live.update(self._table(), refresh=True)
 

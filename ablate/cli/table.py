@@ -9,6 +9,7 @@ from rich.text import Text
 
 from ablate.cli.console import escaped, print_within
 from ablate.report.build import Report
+from ablate.report.findings import going_on
 from ablate.report.render.grid import Entry, Grid, folded, printable
 from ablate.report.render.layout import caption, comparison_grids, main_grid
 
@@ -16,7 +17,14 @@ WIDTH = 100
 GAP = 2
 NARROWEST_NAME = 18
 WIDEST_NOTE = 15
-_STYLES = {"best": "bold", "muted": "dim", "better": "green", "worse": "red", "inconclusive": "yellow"}
+_STYLES = {
+    "best": "bold",
+    "muted": "dim",
+    "better": "green",
+    "worse": "red",
+    "equivalent": "cyan",
+    "inconclusive": "yellow",
+}
 
 
 def show(console: Console, report: Report) -> None:
@@ -33,7 +41,12 @@ def show(console: Console, report: Report) -> None:
         warnings = [f"{notice.message} ({notice.code})" for notice in report.warnings(table)]
         if warnings:
             parts += ["", escaped("Warnings", "bold yellow"), _list(warnings)]
-        print_within(console, [*parts, "", escaped("Findings", "bold"), _list(table.findings)], width)
+        commands = going_on(table)
+        said = [sentence for sentence in table.findings if sentence not in commands]
+        print_within(console, [*parts, "", escaped("Findings", "bold"), _list(said)], width)
+        for sentence, command in commands.items():  # each on one line, however long, so that it can be copied
+            print_within(console, [_list([sentence.removesuffix(command).strip()])], width)
+            console.print(escaped(f"    {command}"), soft_wrap=True)
 
 
 def _list(sentences: Iterable[str]) -> Table:

@@ -24,7 +24,7 @@ def cancel_runs(study: Study, runs: list[Run]) -> int:
         shared = job.stage != "train" and not job.step
         return job.run.start not in wanted_starts if shared else job.run.id in ids
 
-    now = Scheduler(graph_of(study)).look()
+    now = Scheduler.of_study(study).look()
     active = active_submissions(study.store)
     of_other_studies = {
         key
@@ -32,8 +32,11 @@ def cancel_runs(study: Study, runs: list[Run]) -> int:
         if launch.order.study != study.path.name
         for key in graph_of(launch.study)
     }
-    chosen = [job for job in outstanding(now) if belongs(job) and job.key not in of_other_studies]
-    for job in chosen:
+    ours = {job for job in now if belongs(job) and job.key not in of_other_studies}
+    chosen = [job for job in outstanding(now) if job in ours]
+    # A look that is just ending must not start the next seeds.
+    spare = [job for job in ours if chosen and now[job] == "spare" and job.stage == "train"]
+    for job in (*chosen, *spare):
         job.folder.cancel()  # first, so that a collector does not resubmit what the queue ends
 
     keys = {job.key for job in chosen}

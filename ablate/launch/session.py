@@ -17,8 +17,7 @@ from ablate.launch import tracking
 from ablate.launch.backends.base import backend_for, release_ended
 from ablate.report.build import Report
 from ablate.report.publish import publish
-from ablate.scheduling.graph import graph_of
-from ablate.scheduling.scheduler import Scheduler, outstanding
+from ablate.scheduling.scheduler import Scheduler, needed_runs, outstanding
 from ablate.spec.launcher import LauncherConfig
 from ablate.store.inputs import Inputs
 from ablate.store.launches import Launch
@@ -40,14 +39,14 @@ def begin(
         sources: The copy that planning made of each file of code, by the file's path.
     """
     release_ended(study)
-    graph = graph_of(study, train)
-    for job in graph.values():
+    scheduler = Scheduler.of_study(study, train)
+    for job in scheduler.graph.values():
         if job.wanted and not job.done():
             job.folder.reopen()
-    if not outstanding(Scheduler(graph).look()):
+    if not outstanding(scheduler.look()):
         return None
     backend_for(launcher).check_gpus(study, launcher)
-    for run in study.plan.runs:
+    for run in needed_runs(study):
         link_run(study, run, expected=train is None or run.id in train)
     launch = create_launch(study, launcher, train, sources or {})
     try:
@@ -91,7 +90,7 @@ def detach(launch: Launch) -> None:
 
 def wrap_up(study: Study) -> tuple[Report, str | None]:
     """Write the study's links and report, and send it to the tracker. Return it, and any word on tracking."""
-    for run in study.plan.runs:
+    for run in needed_runs(study):
         link_run(study, run)
     with _ONE_REPORT_AT_A_TIME:
         report = publish(study)

@@ -9,7 +9,7 @@ from typing import Any
 
 from ablate.launch import processes
 from ablate.scheduling.graph import Job
-from ablate.scheduling.scheduler import run_state
+from ablate.scheduling.scheduler import needed_runs, run_state
 from ablate.spec.config import TrackingConfig
 from ablate.spec.ids import digest
 from ablate.spec.plan import Run
@@ -44,7 +44,7 @@ def send_results(study: Study, summary: dict[str, Any]) -> str | None:
     tracking = _tracking(study)
     if not _is_on(tracking):
         return None
-    runs = [run for run in study.plan.runs if run_state(study, run)[0] not in ("pending", "running")]
+    runs = [run for run in needed_runs(study) if run_state(study, run)[0] not in ("pending", "running")]
     stamp = digest([str(study.path), tracking.model_dump(), _mode(tracking), summary])
     if not study.store.recall("tracked", stamp):
         mirror = _start(study, "results", runs)

@@ -14,6 +14,7 @@ from ablate.planning.resolve import Resolver
 from ablate.planning.runs import require_free_name
 from ablate.planning.sweep import is_study_key
 from ablate.planning.validate import describe_block
+from ablate.scheduling.scheduler import needed_runs
 from ablate.spec.config import Config
 from ablate.spec.errors import UserError
 from ablate.spec.plan import Arm, Lineage, Plan, Run, Setup, run_path
@@ -114,6 +115,9 @@ def plan_fork(
     """Plan a run that goes on from the checkpoint at `step` of each parent, with further overrides."""
     if len({(run.block, run.arm) for run in parents}) > 1:
         raise UserError(f"fork takes one run or one arm, such as {study.plan.name}/{parents[0].label}")
+    if len(parents) > 1 and study.plan.is_adaptive:  # of a whole arm, the runs that its row shows
+        shown = {run.path for run in needed_runs(study) if run.seed in study.plan.seeds}
+        parents = [run for run in parents if run.path in shown] or parents
     amendment = Amendment(study, overrides, dry_run)
     _require_changeable(amendment.changes)
     for parent in parents:

@@ -14,6 +14,7 @@ from ablate.planning.replan import relocated
 from ablate.planning.resolve import complete_weights, resolve_study
 from ablate.planning.runs import plan_runs
 from ablate.planning.sweep import Request, compose_study
+from ablate.scheduling.scheduler import needed_runs
 from ablate.spec.errors import UserError
 from ablate.spec.launcher import LauncherConfig
 from ablate.spec.plan import Finding, Plan, Run
@@ -118,7 +119,10 @@ def _save(planned: Planned) -> Study:
     if before:
         unlink_replaced(study, before)
     study.save()
-    write_configs(study)
+    needed = {run.path for run in needed_runs(study)}
+    write_configs(
+        study, [run for run in study.plan.runs if run.path in needed or (study.path / run.path).exists()]
+    )
     return study
 
 

@@ -44,8 +44,8 @@ def resolve_study(request: Request, study: ComposedStudy, shown: dict[str, Any])
     resolver = Resolver(study.store, request.project, request.quick_test, study.launcher, shown)
     resolved = resolver.resolve(list(study.configs.values()), study.trains)
     configs = dict(zip(study.configs, resolved, strict=True))
-    arms = {variant: configs[variant, study.seeds[0]] for variant in study.settings}
-    require_few_cells(len(study.seeds) * sum(map(_cells_of_a_run, arms.values())))
+    arms = {variant: configs[variant, study.seeds.all[0]] for variant in study.settings}
+    require_few_cells(len(study.seeds.all) * sum(map(_cells_of_a_run, arms.values())))
     labels = dict.fromkeys(variant.block for variant in arms)
     blocks = [_block(label, arms, study.baseline, picked=bool(request.experiments)) for label in labels]
     return ResolvedStudy(arms, configs, blocks, resolver)

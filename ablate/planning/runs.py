@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from ablate.dependencies.planned import runs_users_code
+from ablate.planning.deciding import require_decidable
 from ablate.planning.identity.matcher import Matcher
 from ablate.planning.replan import History
 from ablate.planning.resolve import ResolvedStudy
@@ -25,7 +26,9 @@ def plan_runs(
 ) -> tuple[Study, list[str]]:
     """Return the study with all its runs, and notes on the results of its earlier plan, `before`."""
     arms, resolver = resolved.arms, resolved.resolver
-    places = [(v, seed, resolved.configs.get((v, seed), arms[v])) for v in arms for seed in composed.seeds]
+    places = [
+        (v, seed, resolved.configs.get((v, seed), arms[v])) for v in arms for seed in composed.seeds.all
+    ]
     again = _to_retrain(request.retrain, list(arms), before)
     # These go first, so that no other arm takes what they share, such as the start policy's scores.
     for variant, seed, config in places:
@@ -45,11 +48,14 @@ def plan_runs(
         versions=library_versions(),
         dry_run=request.dry_run,
         quick_test=request.quick_test,
-        seeds=composed.seeds,
+        seeds=composed.seeds.counted,
+        margin=composed.margin,
+        tuning_seeds=composed.seeds.tuning,
         blocks=resolved.blocks,
         arms=[_arm(variant, config.setup) for variant, config in arms.items()],
         runs=runs,
     )
+    require_decidable(plan)
     study = Study(composed.path, plan)
     notes = History(study, before, resolver, request.reuse, again).carry_over() if before else []
     return study, notes + _unwatched(study, resolver.matcher)
@@ -61,11 +67,17 @@ def _to_retrain(
     """Return a test of whether `--retrain` means an arm, which is given by its block and its name."""
     arms = [(variant.block, variant.name) for variant in variants]
     arms += [(run.block, run.arm) for run in before.runs if run.fork] if before else []
-    known = {spelling for block, name in arms for spelling in (name, f"{block}/{name}".removeprefix("/"))}
+    rows = {(variant.block, variant.name): variant.row_name for variant in variants}
+
+    def spellings(block: str, name: str) -> set[str]:
+        own = (name, rows.get((block, name), name))
+        return {*own, *(f"{block}/{each}".removeprefix("/") for each in own)}
+
+    known = {spelling for arm in arms for spelling in spellings(*arm)}
     for name in names or ():
         if name not in known:
             raise UserError(f"--retrain {name}: no such arm; {suggest(name, sorted(known))}")
-    return lambda block, name: names == [] or bool({name, f"{block}/{name}"}.intersection(names or ()))
+    return lambda block, name: names == [] or bool(spellings(block, name).intersection(names or ()))
 
 
 def require_free_name(arm: str, block: str) -> None:

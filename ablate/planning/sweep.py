@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ablate.planning import folders
+from ablate.planning.deciding import Seeds, add_dev_benchmark, seeds_of
 from ablate.planning.designs import AskedArms, Weigh, control_arms, stated_weights, with_design
 from ablate.planning.hydra.compose import NEWER_KEYS, Composer
 from ablate.planning.hydra.groups import setting_type
@@ -15,12 +16,12 @@ from ablate.planning.hydra.interpolation import refers_to
 from ablate.planning.hydra.overrides import Axis, Change, from_file, parse
 from ablate.planning.hydra.tree import Tree
 from ablate.planning.launchers import compose_launcher, is_launcher_key
-from ablate.spec.config import Config
+from ablate.spec.config import Config, DecideConfig
 from ablate.spec.errors import UserError, errors_at, suggest
 from ablate.spec.launcher import LauncherConfig
 from ablate.spec.plan import MAX_RUNS, escape
 from ablate.spec.reader import read_json, read_yaml
-from ablate.spec.schema import Number, Section, Whole, expected_type, validate
+from ablate.spec.schema import Number, Section, Whole, expected_type, flatten, validate
 from ablate.spec.version import require_extra
 from ablate.store.root import Store
 
@@ -88,7 +89,8 @@ class ComposedStudy:
     path: Path  # its folder
     store: Store
     launcher: LauncherConfig
-    seeds: list[int]
+    seeds: Seeds
+    margin: float | None
     baseline: str | None
     trains: bool
     settings: dict[Variant, Tree]  # with their interpolations still in them
@@ -103,6 +105,8 @@ class SweepFile(Section):
     by: dict[str, list[Any]] | list[str] | str = []
     design: dict[str, Any] | str | None = None
     controls: list[str] | str = []
+    tune: list[str] | str = []
+    decide: DecideConfig = DecideConfig()
     probe: bool = False  # train nothing, as with `ablate eval MODEL`
 
 
@@ -124,19 +128,23 @@ def compose_study(request: Request, weigh: Weigh) -> ComposedStudy:
     first = composer.validated(settings[design.variants[0]])
     if first.tracking.backend == "wandb":
         require_extra("wandb", "tracking=wandb")
-    seeds = list(dict.fromkeys(first.seeds))
-    _require_few_runs(len(settings) * len(seeds))
+    seeds = seeds_of(first, design.variants[0].changes, request.quick_test, trains=not design.probe)
+    _require_few_runs(len(settings) * len(seeds.all))
     name = (first.name or design.name) + ("-quick" if request.quick_test else "")
     store = store_of(first, request.project)
 
     configs = {}
     for variant, tree in settings.items():
-        tree |= {"name": name, "seeds": seeds, "root": str(store.root)}
-        for seed in seeds if refers_to(tree, "seed") else seeds[:1]:
+        tree |= {"name": name, "seeds": seeds.counted, "root": str(store.root)}
+        if first.tune:
+            add_dev_benchmark(tree, composer.validated(tree))
+        for seed in seeds.all if refers_to(tree, "seed") else seeds.all[:1]:
             configs[variant, seed] = composer.validated(tree, seed)
-        variant.control = configs[variant, seeds[0]].reward.control  # also where an arm sets it by hand
+        variant.control = configs[variant, seeds.all[0]].reward.control  # also where an arm sets it by hand
     path, trains = store.root / escape(name), not design.probe
-    return ComposedStudy(name, path, store, launcher, seeds, first.baseline, trains, settings, configs)
+    return ComposedStudy(
+        name, path, store, launcher, seeds, first.decide.margin, first.baseline, trains, settings, configs
+    )
 
 
 def store_of(config: Config, project: Path) -> Store:
@@ -278,7 +286,8 @@ def _merge(
         ]
     by = [sweep.by] if isinstance(sweep.by, str) else list(sweep.by)
     settings: dict[str, Any] = {"sweep": name, "baseline": sweep.baseline, "by": by}
-    settings |= {"design": sweep.design, "controls": sweep.controls}
+    settings |= {"design": sweep.design, "controls": sweep.controls, "tune": sweep.tune}
+    settings |= flatten(sweep.decide.model_dump(exclude_unset=True), "decide.")
     if not any(axis.key in _SEED_KEYS for axis in given):
         settings["seeds"] = sweep.seeds
     shared += [Axis.fixed(key, value) for key, value in settings.items() if value]

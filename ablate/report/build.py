@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ablate.report import verdicts
+from ablate.report import factors, verdicts
+from ablate.report.advice import Adviser
 from ablate.report.findings import findings
 from ablate.report.health import flags_of
 from ablate.report.rescore import gaming, rescore
@@ -12,13 +13,17 @@ from ablate.report.results import RunResults, collect_run, evaluations_of, is_nu
 from ablate.report.secondary import secondary_results
 from ablate.report.selection import Selection, View, select
 from ablate.report.summary import summary
-from ablate.report.table import START_POLICY, Coverage, Missing, Row, Scores, Table
+from ablate.report.table import START_POLICY, Coverage, Missing, Row, Scores, Table, Tuning
+from ablate.report.tuning import arms_of_rows
 from ablate.report.warnings import UNREADABLE, shown_path, table_warnings
+from ablate.scheduling.needs import Standing
+from ablate.scheduling.scheduler import needs_of
 from ablate.scores.metrics import Metric, Metrics, block_metrics, planned_metric, stated_directions
 from ablate.scores.questions import Questions
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.plan import Arm, Block, Notice
 from ablate.stats.effects import exact_mean
+from ablate.stats.sequential import Rule
 from ablate.store.study import Study
 
 SMOKE_TEST = Notice(
@@ -37,7 +42,9 @@ class Report:
     @classmethod
     def of(cls, study: Study, view: View) -> "Report":
         """Build the report from what the store holds now. Nothing is written."""
-        return cls(study, [build_table(study, block, view) for block in study.plan.blocks])
+        standing = needs_of(study).standing()
+        adviser = Adviser(study, standing)
+        return cls(study, [build_table(study, block, view, standing, adviser) for block in study.plan.blocks])
 
     @property
     def title(self) -> str:
@@ -59,10 +66,12 @@ class Report:
         return summary(self.study.plan, {table: self.warnings(table) for table in self.tables})
 
 
-def build_table(study: Study, block: Block, view: View) -> Table:
+def build_table(study: Study, block: Block, view: View, standing: Standing, adviser: Adviser) -> Table:
     """Compare the arms of one block."""
-    # 1. Read what each run has produced so far.
-    results = [collect_run(study, run) for run in study.plan.runs if run.block == block.label]
+    # 1. Read what each run has produced so far. The runs that chose an arm's tuned values do not count.
+    plan = study.plan
+    runs = [run for run in standing.runs if run.fork or run.seed not in plan.tuning_seeds]
+    results = [collect_run(study, run) for run in runs if run.block == block.label]
 
     # 2. Choose the metric, and the checkpoint that stands for each run.
     known = [metric.base for metric in block_metrics(block, evaluations_of(results)).values()]
@@ -73,9 +82,11 @@ def build_table(study: Study, block: Block, view: View) -> Table:
     selection = select(results, metric, _judge(block, metric, view), view)
 
     # 3. Gather each arm's scores into a row. Note the runs' health, and the scores that are missing.
-    arms = [arm for arm in study.plan.arms if arm.block == block.label]
-    rows = {arm.name: _row(arm, results, selection, metric, metrics) for arm in arms}
-    baseline = view.baseline or block.baseline
+    rows = {
+        name: _row(arm, tuning, results, selection, metric, metrics)
+        for name, (arm, tuning) in arms_of_rows(plan, block.label, standing).items()
+    }
+    baseline, margin = view.baseline or plan.baseline_row(block), view.margin or plan.margin
     if baseline not in rows:
         raise UserError(f"--baseline {baseline}: no such arm{_within(block)}; {suggest(baseline, rows)}")
     table = Table(
@@ -89,15 +100,24 @@ def build_table(study: Study, block: Block, view: View) -> Table:
         baseline=rows[baseline],
         flags={run: flags_of(run, block) for run in results},
         coverage=_coverage(study, results, metric),
-        keys=verdicts.grid_keys(arms),
+        keys=factors.grid_keys([row.arm for row in rows.values()]),
+        margin=margin,
+        tuning_seeds=plan.tuning_seeds,
     )
+    if margin and plan.margin:
+        table.rule = Rule(margin, plan.seeds, len(plan.candidates(block.label)) - 1, metric.sign)
+    if view.margin and view.margin >= 1 and table.units.rate and table.scored_rows:
+        raise UserError(
+            f"--margin {view.margin:g} is more than any gap in {metric.name}, which lies between 0 and 1; "
+            f"for {view.margin:g} points, give {view.margin / 100:g}"
+        )
 
     # 4. Test the differences. The formulas are in `ablate.stats`.
-    for row, comparison in verdicts.compare_with_baseline(table).items():
+    for row, comparison in verdicts.compare_with_baseline(table, adviser).items():
         row.vs_baseline = comparison
     for row in table.scored_rows:
         row.vs_start = verdicts.compare_with_start(table, row)
-    table.effects = verdicts.main_effects(table)
+    table.effects, table.interactions = factors.main_effects(table), factors.interactions(table)
     table.flips = verdicts.rank_flips(table)
     table.secondary = secondary_results(table)
 
@@ -133,7 +153,14 @@ def _judge(block: Block, metric: Metric, view: View) -> Metric:
     return Metric(metric.name, metric.base, (view.select_on,), metric.direction)
 
 
-def _row(arm: Arm, results: list[RunResults], selection: Selection, main: Metric, metrics: Metrics) -> Row:
+def _row(
+    arm: Arm,
+    tuning: Tuning | None,
+    results: list[RunResults],
+    selection: Selection,
+    main: Metric,
+    metrics: Metrics,
+) -> Row:
     runs = [run for run in results if run.run.arm == arm.name]
     shown = {run: selection.chosen[run] for run in runs if run in selection.chosen}
     scores, start = {}, {}
@@ -145,7 +172,7 @@ def _row(arm: Arm, results: list[RunResults], selection: Selection, main: Metric
         if starts:
             start[name] = exact_mean(list(starts.values()))
     counted = {run: checkpoint for run, checkpoint in shown.items() if main.of(checkpoint) is not None}
-    return Row(arm, runs, counted, scores, start)
+    return Row(arm.model_copy(update={"name": arm.row_name}), runs, counted, scores, start, tuning)
 
 
 def _coverage(study: Study, results: list[RunResults], metric: Metric) -> Coverage:

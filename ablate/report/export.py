@@ -9,9 +9,10 @@ from typing import Any, Literal
 from ablate.report.build import Report
 from ablate.report.definitions import scoring_of
 from ablate.report.destination import check_destination, new_study
-from ablate.report.results import RunResults, is_number
+from ablate.report.results import RunResults, collect_run, is_number
 from ablate.report.selection import View
 from ablate.report.weights import PROVENANCE_KEY, weight_digests
+from ablate.scheduling.scheduler import needed_runs
 from ablate.spec.plan import Arm, Plan, Run, Setup, run_path
 from ablate.spec.secrets import HIDDEN, hidden, is_key, values_to_hide
 from ablate.store.cells import CellFolder, CellSummary
@@ -38,25 +39,30 @@ def export(study: Study, out: Path, traces: Traces = "compared") -> Study:
     _require_own_files(study)
     report = Report.of(study, View())
     anonymize = Anonymizer([str(study.store.root), study.plan.project or "", str(Path.home())])
-    plan = _plan(study.plan, anonymize)
-    copies = dict(zip((run.path for run in study.plan.runs), plan.runs, strict=True))
+    original = study.plan.model_copy(update={"runs": needed_runs(study)})
+    plan = _plan(original, anonymize)
+    shown = {results.run.path: results for table in report.tables for results in table.runs}
+    chosen = {results: found for table in report.tables for results, found in table.selection.chosen.items()}
+    weights = {
+        results: digest for table in report.tables for results, digest in weight_digests(table.runs).items()
+    }
     with new_study(out, plan) as copy:
-        for table in report.tables:
-            weights = weight_digests(table.runs)
-            for results in table.runs:
-                run = copies[results.run.path]
-                _copy_run(results, copy, run, anonymize)
-                if results in weights:
-                    copy.run_folder(run).add_provenance(**{PROVENANCE_KEY: weights[results]})
-                if traces == "all":
-                    kept = results.folder.trajectories
-                    copy.run_folder(run).trajectories.share_from(kept, max(kept.steps(), default=0))
-                compared = {c.step for c in (results.start, table.selection.chosen.get(results)) if c}
-                originals = results.run.start_cells + results.run.cells
-                for old, new in zip(originals, run.start_cells + run.cells, strict=True):
-                    with_traces = traces == "all" or (traces == "compared" and old.step in compared)
-                    source = study.cell_folder(results.run, old)
-                    _copy_cell(source, copy.cell_folder(run, new), anonymize, with_traces)
+        for source_run, run in zip(original.runs, plan.runs, strict=True):
+            results = shown.get(source_run.path) or collect_run(
+                study, source_run
+            )  # tuning runs are in no row
+            _copy_run(results, copy, run, anonymize)
+            if results in weights:
+                copy.run_folder(run).add_provenance(**{PROVENANCE_KEY: weights[results]})
+            if traces == "all":
+                kept = results.folder.trajectories
+                copy.run_folder(run).trajectories.share_from(kept, max(kept.steps(), default=0))
+            compared = {c.step for c in (results.start, chosen.get(results)) if c}
+            originals = source_run.start_cells + source_run.cells
+            for old, new in zip(originals, run.start_cells + run.cells, strict=True):
+                with_traces = traces == "all" or (traces == "compared" and old.step in compared)
+                source = study.cell_folder(source_run, old)
+                _copy_cell(source, copy.cell_folder(run, new), anonymize, with_traces)
     return Study.open(out)
 
 

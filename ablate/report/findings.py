@@ -2,23 +2,29 @@
 
 from collections.abc import Iterator
 
+from ablate.report.advice import commands
+from ablate.report.contrasts import STILL_OPEN
 from ablate.report.results import grouped
 from ablate.report.secondary import cost_findings
-from ablate.report.table import Comparison, Row, Table
+from ablate.report.table import Advice, Comparison, Row, Table
 from ablate.report.units import counted, listed, p_value, percent
-from ablate.report.verdicts import seeds_ahead
-from ablate.stats.effects import MOST_SEEDS
+from ablate.report.verdicts import beat_control, beat_start, seeds_ahead
+from ablate.stats.power import MOST_SEEDS
 from ablate.stats.significance import Verdict
 
 MOST_IN_FULL = 4  # comparisons; more are summed up by verdict
 MOST_FLAGS = 12
+MOST_COMMANDS = 4
 
 _SUMMED_UP: dict[Verdict, str] = {
     "better": "Better than {}",
     "worse": "Worse than {}",
+    "equivalent": "Equivalent to {}, within the margin",
     "inconclusive": "Inconclusive against {}, which is not to say equal",
 }
 _NO_VERDICT = {
+    STILL_OPEN: "the runs of the next look have not all ended. The study's command goes on with them",
+    "lost runs": "half of an arm's runs, or more, have failed or diverged",
     "one seed": "one run an arm gives no interval. Run at least 3 seeds",
     "zero variance": "no score varies, so there is no interval",
     "no better direction": "it is not known which way is better for this metric",
@@ -31,9 +37,10 @@ _NO_VERDICT = {
 
 def findings(table: Table) -> list[str]:
     """Return what a table shows, as sentences, with the most important first."""
-    comparisons = (_harm, coverage_findings, _verdicts, cost_findings, _extremes, _effects)
-    runs = (_gains, _spread, _best_checkpoint, _health)
-    return [sentence for part in (*comparisons, *runs) for sentence in part(table)]
+    first = (_start, _controls, coverage_findings)
+    comparisons = (_verdicts, cost_findings, _extremes, _effects, _interactions)
+    runs = (_gains, _spread, _best_checkpoint, _health, going_on)
+    return [sentence for part in (*first, *comparisons, *runs) for sentence in part(table)]
 
 
 def coverage_findings(table: Table) -> Iterator[str]:
@@ -56,18 +63,60 @@ def coverage_findings(table: Table) -> Iterator[str]:
         yield f"The baseline, {table.baseline.name}, has no score. Name another with --baseline."
 
 
-def remedy(comparison: Comparison) -> str:
+def remedy(advice: Advice) -> str:
     """Return what it would take to settle an inconclusive comparison, such as `12 seeds`."""
-    if comparison.needs_questions:
-        return "more questions"
-    if comparison.seeds_needed:
-        return f"{comparison.seeds_needed} seeds"
-    return f"over {MOST_SEEDS:,} seeds" if comparison.delta else ""
+    if advice.seeds is None:
+        return f"over {MOST_SEEDS:,} seeds"
+    return f"{advice.seeds} seeds" + (f" and {advice.questions:,} questions" if advice.questions else "")
 
 
-def _harm(table: Table) -> Iterator[str]:
+def going_on(table: Table) -> dict[str, str]:
+    """Return the cheapest commands that would decide a row, by the sentence that gives each."""
+    sentences = {}
+    for command, rows in list(commands(table).items())[:MOST_COMMANDS]:
+        advice = rows[0].vs_baseline and rows[0].vs_baseline.advice
+        first = (
+            f"bring the benchmark to {advice.questions:,} questions, and then "
+            if advice and advice.needs_rows
+            else ""
+        )
+        sentences[f"To decide {listed(row.name for row in rows)}, {first}run: {command}"] = command
+    return sentences
+
+
+def _start(table: Table) -> Iterator[str]:
+    """Say so if training has not helped, since then it matters little which arm is ahead."""
+    rows = [row for row in table.scored_rows if not row.arm.control]
+    harm = list(_harm(table, rows))
+    yield from harm
+    if (
+        table.metric.direction
+        and beat_start(table, rows) == []
+        and not any(s.startswith("Every") for s in harm)
+    ):
+        yield f"No arm is shown to beat the start policy on {table.metric.name}."
+
+
+def _controls(table: Table) -> Iterator[str]:
+    rows = [row for row in table.scored_rows if not row.arm.control]
+    controls = [row for row in table.scored_rows if row.arm.control]
+    for control in controls if rows else ():
+        winners = beat_control(table, rows, control)
+        if winners == []:
+            yield f"No arm is shown to beat the control {control.name}, so gains may not be the reward's."
+        elif winners:
+            rest = [row.name for row in rows if row not in winners]
+            who = f"{listed(row.name for row in winners)} beat" if rest else "Every arm beats"
+            but = f". That is not shown for {listed(rest)}" if rest else ""
+            yield f"{who} the control {control.name}{but}."
+        if control.vs_start and beat_start(table, [control]):
+            gain = table.units.worded(control.vs_start.delta)
+            yield f"The control {control.name} itself beats the start policy ({gain})."
+
+
+def _harm(table: Table, rows: list[Row]) -> Iterator[str]:
     """Say which arms end worse than the start policy. An arm that is "better" may only have lost less."""
-    metric, units, rows = table.metric, table.units, table.scored_rows
+    metric, units = table.metric, table.units
     changes = {row: row.vs_start.delta for row in rows if row.vs_start}
     losses = [row for row, change in changes.items() if metric.sign * change < 0]
     better = [row for row in losses if row.vs_baseline and row.vs_baseline.verdict == "better"]
@@ -102,15 +151,22 @@ def _verdict(table: Table, row: Row, comparison: Comparison) -> str:
         gap += f" ({percent(comparison.relative)})"
     if comparison.verdict is None:
         return f"{row.name} is {gap} against {baseline} on {table.metric.name}."
-    evidence = f"{gap}, 95% CI {units.interval(comparison.ci)}, Holm p {p_value(comparison.p_holm)}"
+    evidence = f"{gap}, 95% CI {units.interval(comparison.ci)}"
+    if comparison.p_holm is not None:
+        evidence += f", Holm p {p_value(comparison.p_holm)}"
     if comparison.seeds_shared and comparison.delta:
         ahead = table.metric.sign * comparison.delta > 0
         side = "higher" if comparison.delta > 0 else "lower"
         seeds = comparison.seeds_won if ahead else comparison.seeds_lost
         evidence += f", {side} at {seeds} of {counted(comparison.seeds_shared, 'seed')}"
+    if comparison.verdict == "equivalent" and table.margin:
+        margin = units.worded(table.margin, signed=False)
+        return f"{row.name} is equivalent to {baseline}, within {margin}: {evidence}."
     if comparison.verdict != "inconclusive":
         return f"{row.name} is {comparison.verdict} than {baseline}: {evidence}."
-    needs = f" A gap of this size needs {remedy(comparison)}." if remedy(comparison) else ""
+    advice, needs = comparison.advice, ""
+    if advice:
+        needs = f" A gap of {units.worded(advice.gap, signed=False)} needs {remedy(advice)}."
     return f"{row.name} against {baseline} is inconclusive: {evidence}.{needs}"
 
 
@@ -140,11 +196,20 @@ def _extremes(table: Table) -> Iterator[str]:
 def _effects(table: Table) -> Iterator[str]:
     units = table.units
     for effect in table.effects:
-        if effect.verdict in ("better", "worse"):
+        if effect.verdict in ("better", "worse", "equivalent"):
             others = listed(key for key in table.keys if key != effect.key)
             gap = f"{units.worded(effect.delta)}, 95% CI {units.interval(effect.ci)}"
-            claim = f"{effect.key}={effect.value} is {effect.verdict} than {effect.reference}"
+            link = "to" if effect.verdict == "equivalent" else "than"
+            claim = f"{effect.key}={effect.value} is {effect.verdict} {link} {effect.reference}"
             yield f"Averaged over {others}, {claim}: {gap}."
+
+
+def _interactions(table: Table) -> Iterator[str]:
+    units = table.units
+    for found in table.interactions:
+        if found.verdict == "interact":
+            gap = f"{units.worded(found.delta)}, 95% CI {units.interval(found.ci)}"
+            yield f"{listed(found.settings)} interact: both differ from the sum of each alone by {gap}."
 
 
 def _gains(table: Table) -> Iterator[str]:

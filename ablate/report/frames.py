@@ -11,6 +11,7 @@ import pandas as pd
 from ablate.report.build import Report
 from ablate.report.results import TRACE_FAULTS, RunResults, collect_run
 from ablate.report.selection import View
+from ablate.scheduling.scheduler import needed_runs
 from ablate.spec.errors import UserError, suggest
 from ablate.store.study import Study
 
@@ -32,7 +33,7 @@ class Results:
 
     def __repr__(self) -> str:
         plan = self.study.plan
-        return f"<Results of {plan.name}: {len(plan.arms)} arms, {len(plan.runs)} runs>"
+        return f"<Results of {plan.name}: {len(plan.arms)} arms, {len(needed_runs(self.study))} runs>"
 
     @cached_property
     def summary(self) -> dict[str, Any]:
@@ -173,7 +174,7 @@ class Results:
 
     @cached_property
     def _runs(self) -> list[RunResults]:
-        return [collect_run(self.study, run) for run in self.study.plan.runs]
+        return [collect_run(self.study, run) for run in needed_runs(self.study)]
 
 
 def _require_known(noun: str, name: str | None, known: list[str]) -> None:

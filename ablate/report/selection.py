@@ -21,6 +21,12 @@ class View:
     higher_is_better: tuple[str, ...] = ()
     lower_is_better: tuple[str, ...] = ()
     threshold: float | None = None  # for the speed of learning
+    margin: float | None = None
+
+    @property
+    def ranks_as_planned(self) -> bool:
+        """Whether its verdicts are on the study's own metric, baseline and checkpoints."""
+        return not (self.metric or self.baseline or self.horizon is not None or self.select == "best")
 
 
 @dataclass(frozen=True)

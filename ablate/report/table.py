@@ -1,9 +1,11 @@
 """A table as data: the arms of one block, their scores, and how they compare. Every output shows it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean
+from typing import Literal
 
 from ablate.report.changes import Secondary
 from ablate.report.comparability import Comparability, Obstacle
@@ -18,6 +20,7 @@ from ablate.scores.metrics import Metric
 from ablate.scores.questions import Questions
 from ablate.spec.plan import Block, Notice
 from ablate.stats.effects import variance
+from ablate.stats.sequential import Rule
 from ablate.stats.significance import Verdict, same
 
 START_POLICY = "start policy"
@@ -47,6 +50,18 @@ class Scores:
 
 
 @dataclass(frozen=True)
+class Advice:
+    """What it would take to decide a true gap of a named size, in 80% of studies."""
+
+    gap: float  # the margin, or else the observed gap
+    seeds: int | None  # for each arm; None if no number would do
+    questions: int | None = None  # None if there are enough
+    hours: float | None = None  # of all the jobs that the command adds
+    command: str | None = None
+    needs_rows: bool = False  # whether the user has to add the questions before the command
+
+
+@dataclass(frozen=True)
 class Comparison:
     delta: float
     relative: float | None
@@ -58,9 +73,11 @@ class Comparison:
     seeds_won: int
     seeds_lost: int
     seeds_shared: int
-    seeds_needed: int | None
+    seeds_needed: int | None  # with the questions that there are
     needs_questions: bool
     question_variance: float
+    look: int | None = None  # in a staged study, the number of seeds that Δ and the interval rest on
+    advice: Advice | None = None
 
 
 @dataclass(frozen=True)
@@ -71,6 +88,17 @@ class Gain:
     relative: float | None
     ci: tuple[float, float] | None
     covers: list[str]  # the noise that the interval allows for: `seeds`, `questions`, both or none
+    p: float | None = None
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """How an arm's values of the tuned keys were chosen."""
+
+    chosen: dict[str, str]  # by key; empty until a choice is made
+    at_edge: list[str]  # the keys whose value is the smallest or the largest that was tried
+    scores: dict[str, float | None]  # each candidate's mean on the development benchmarks, by its values
+    is_made: bool
 
 
 @dataclass(eq=False)
@@ -78,6 +106,7 @@ class Row(ArmResults):
     counted: dict[RunResults, Checkpoint]  # the finished runs that have the main metric
     scores: dict[str, Scores]  # by metric; only those that some run has
     start: dict[str, float]  # the scores of this arm's own start policy
+    tuning: Tuning | None = None
     vs_baseline: Comparison | None = None
     vs_start: Gain | None = None
 
@@ -92,6 +121,14 @@ class Row(ArmResults):
     @property
     def checkpoints(self) -> list[Checkpoint]:
         return list(self.counted.values())
+
+    @property
+    def by_seed(self) -> dict[int, Checkpoint]:
+        return {results.run.seed: checkpoint for results, checkpoint in self.counted.items()}
+
+    @property
+    def is_fork(self) -> bool:
+        return any(results.run.fork for results in self.runs)
 
     @property
     def steps(self) -> dict[int, int]:
@@ -111,6 +148,18 @@ class Effect:
     p: float | None
     p_holm: float | None
     verdict: Verdict | None
+
+
+@dataclass(frozen=True)
+class Interaction:
+    """How much the effect of one setting changes with another."""
+
+    settings: tuple[str, str]  # each as `key=value`
+    delta: float  # the effect of both, less the sum of their single effects
+    ci: tuple[float, float] | None
+    p: float | None
+    p_holm: float | None
+    verdict: Literal["interact", "additive", "inconclusive"] | None
 
 
 @dataclass(frozen=True)
@@ -166,8 +215,12 @@ class Table:
     flags: dict[RunResults, list[Flag]]
     coverage: Coverage
     keys: list[str]  # swept as a grid, if there are several
+    margin: float | None = None
+    rule: Rule | None = None  # where seeds were added in stages
+    tuning_seeds: Sequence[int] = ()
     comparability: Comparability = field(default_factory=Comparability)
     effects: list[Effect] = field(default_factory=list)
+    interactions: list[Interaction] = field(default_factory=list)
     flips: list[RankFlip] = field(default_factory=list)
     warnings: list[Notice] = field(default_factory=list)
     findings: list[str] = field(default_factory=list)
@@ -226,7 +279,19 @@ class Table:
 
     def compared(self, row: Row) -> tuple[dict[RunResults, Checkpoint], dict[RunResults, Checkpoint]]:
         """Return the checkpoints that a row's verdict rests on: its own, and the baseline's."""
-        return row.counted, self.baseline.counted
+        look = row.vs_baseline.look if row.vs_baseline else None
+        return self.at_look(row, look), self.at_look(self.baseline, look)
+
+    def at_look(self, row: Row, look: int | None) -> dict[RunResults, Checkpoint]:
+        """Return a row's checkpoints at the first `look` seeds of a staged study, or else all."""
+        if not (self.rule and look):
+            return row.counted
+        return {
+            r: checkpoint for r, checkpoint in row.counted.items() if r.run.seed in self.rule.seeds[:look]
+        }
+
+    def scores_at(self, row: Row, look: int | None) -> dict[int, float]:
+        return self.metric.each((r.run.seed, checkpoint) for r, checkpoint in self.at_look(row, look).items())
 
     def obstacle(self, row: Row, other: Row, metric: Metric | None = None) -> Obstacle | None:
         """Return why two arms cannot be compared, by default on the main metric."""

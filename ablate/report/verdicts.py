@@ -1,26 +1,32 @@
-"""Compares each arm with the baseline, the arms seed by seed, and the values of each swept key."""
+"""Compares each arm with the baseline, the start policy and the controls, and the arms seed by seed."""
 
 from itertools import combinations
 from statistics import fmean
 
-from ablate.report.table import Comparison, Effect, Gain, RankFlip, Row, Table
-from ablate.scores.metrics import Metric
-from ablate.spec.plan import Arm
+from ablate.report.advice import Adviser
+from ablate.report.contrasts import Contrast, Test, at_once, in_stages, tested
+from ablate.report.table import Advice, Comparison, Gain, RankFlip, Row, Table
 from ablate.stats import effects, significance
-from ablate.stats.effects import Estimate, Term
 
 
-def compare_with_baseline(table: Table) -> dict[Row, Comparison]:
-    """Test each arm against the baseline, with Holm's correction over all of these tests."""
-    baseline = table.baseline
-    rows = [row for row in table.scored_rows if row is not baseline and baseline.n]
-    contrasts = [_contrast(table, [row], [baseline]) for row in rows]
-    corrected = significance.holm([estimate.p for estimate, _ in contrasts])
-    tests = sum(p is not None for p in corrected)
-    return {
-        row: _comparison(table, row, estimate, p_holm, questions, tests)
-        for row, (estimate, questions), p_holm in zip(rows, contrasts, corrected, strict=True)
+def compare_with_baseline(table: Table, adviser: Adviser) -> dict[Row, Comparison]:
+    """Test each arm against the baseline, allowing for the number of these tests."""
+    baseline, rule = table.baseline, table.rule
+    contrasts = {r: Contrast([r], [baseline]) for r in table.scored_rows if r is not baseline and baseline.n}
+    # A fork has the seeds that it was given, and no part in the stages.
+    tests = {
+        row: in_stages(table, contrast, rule)
+        for row, contrast in contrasts.items()
+        if rule and not (row.is_fork or baseline.is_fork)
     }
+    rest = [row for row in contrasts if row not in tests]
+    tests |= zip(rest, at_once(table, [contrasts[row] for row in rest], others=len(tests)), strict=True)
+    count = sum(test.ci is not None for test in tests.values())
+    comparisons = {}
+    for row, test in tests.items():
+        advice = adviser.advice(table, row, test, count) if test.verdict == "inconclusive" else None
+        comparisons[row] = _comparison(table, row, test, advice)
+    return comparisons
 
 
 def compare_with_start(table: Table, row: Row) -> Gain | None:
@@ -36,36 +42,35 @@ def compare_with_start(table: Table, row: Row) -> Gain | None:
     estimate = effects.gain([0.0 if significance.same(c, 0) else c for c in changes], questions)
     sources = {"seeds": row.n > 1, "questions": bool(questions)}
     covers = [name for name, counted in sources.items() if counted and estimate.ci]
-    return Gain(estimate.delta, effects.relative(estimate.delta, fmean(before.values())), estimate.ci, covers)
+    return Gain(
+        estimate.delta,
+        effects.relative(estimate.delta, fmean(before.values())),
+        estimate.ci,
+        covers,
+        estimate.p,
+    )
 
 
-def main_effects(table: Table) -> list[Effect]:
-    """Test each value of a swept key against the baseline's value.
+def beat_start(table: Table, rows: list[Row]) -> list[Row] | None:
+    """Return those rows that beat the start policy, after Holm's correction. None if none can be tested."""
+    gains = {row: row.vs_start for row in rows if row.vs_start and row.vs_start.p is not None}
+    corrected = significance.holm([gain.p for gain in gains.values()])
+    verdicts = map(significance.verdict, (table.metric.sign * g.delta for g in gains.values()), corrected)
+    return (
+        [row for row, verdict in zip(gains, verdicts, strict=True) if verdict == "better"] if gains else None
+    )
 
-    The effect is averaged over those settings of the other keys at which both values have a score.
-    """
-    rows = [row for row in grid_rows(table) if row.n]
-    if not table.keys or not rows:
-        return []
-    contrasts = []
-    for key in table.keys:
-        levels: dict[str, dict[tuple[str, ...], Row]] = {}
-        for row in rows:
-            others = tuple(row.arm.swept[other] for other in table.keys if other != key)
-            levels.setdefault(row.arm.swept[key], {})[others] = row
-        reference = (table.baseline if table.baseline in rows else rows[0]).arm.swept[key]
-        for value, level in levels.items():
-            shared = [others for others in level if others in levels[reference]]
-            if value != reference and shared:
-                plus, minus = ([side[others] for others in shared] for side in (level, levels[reference]))
-                if not any(map(table.obstacle, plus, minus)):
-                    mean = fmean(table.score(row).mean for row in plus)
-                    contrasts.append((key, value, reference, mean, _contrast(table, plus, minus)[0]))
-    corrected = significance.holm([estimate.p for *_, estimate in contrasts])
-    return [
-        Effect(key, value, reference, mean, e.delta, e.ci, e.p, p, _verdict(table.metric, e.delta, p))
-        for (key, value, reference, mean, e), p in zip(contrasts, corrected, strict=True)
-    ]
+
+def beat_control(table: Table, rows: list[Row], control: Row) -> list[Row] | None:
+    """Return those rows that beat a control. None if none can be tested."""
+    tests = tested(table, [Contrast([row], [control]) for row in rows])
+    verdicts = {row: test.verdict for row, test in zip(rows, tests, strict=True)}
+    # Where the table has a row for the pair, the two must agree.
+    if table.baseline in verdicts and control.vs_baseline and control.vs_baseline.verdict:
+        verdicts[table.baseline] = "better" if control.vs_baseline.verdict == "worse" else "inconclusive"
+    if control is table.baseline:
+        verdicts = {row: row.vs_baseline.verdict for row in rows if row.vs_baseline}
+    return [row for row in verdicts if verdicts[row] == "better"] if any(verdicts.values()) else None
 
 
 def rank_flips(table: Table) -> list[RankFlip]:
@@ -73,7 +78,10 @@ def rank_flips(table: Table) -> list[RankFlip]:
     ranked = sorted(table.scored_rows, key=lambda row: -table.metric.sign * table.score(row).mean)
     flips = []
     for first, second in combinations(ranked if table.metric.direction else [], 2):
-        if table.baseline in (first, second) or second is ranked[1]:
+        other = first if second is table.baseline else second if first is table.baseline else None
+        if other and other.vs_baseline and other.vs_baseline.verdict == "equivalent":
+            continue  # equal arms are expected to swap places
+        if other or second is ranked[1]:
             won, lost = seeds_ahead(table, first, second), seeds_ahead(table, second, first)
             if won and lost and len(won) >= len(lost):
                 flips.append(RankFlip(first.name, second.name, lost))
@@ -89,64 +97,24 @@ def seeds_ahead(table: Table, row: Row, other: Row) -> list[int]:
     return significance.seeds_won(table.score(row).values, table.score(other).values, table.metric.sign)
 
 
-def grid_keys(arms: list[Arm]) -> list[str]:
-    """Return the keys that vary between the arms, if there are at least two and they tell the arms apart."""
-    keys = dict.fromkeys(key for arm in arms for key in arm.swept)
-    varying = [key for key in keys if len({arm.swept[key] for arm in arms if key in arm.swept}) > 1]
-    points = [tuple(arm.swept[key] for key in varying) for arm in arms if arm.swept.keys() >= set(varying)]
-    return varying if len(varying) > 1 and len(set(points)) == len(points) else []
-
-
-def grid_rows(table: Table) -> list[Row]:
-    """Return the arms on the grid of swept keys. A fork is not on it."""
-    return [row for row in table.rows if row.arm.swept.keys() >= set(table.keys)]
-
-
-def _contrast(table: Table, plus: list[Row], minus: list[Row]) -> tuple[Estimate, list[Term]]:
-    """Return the difference between two sets of arms, and its term q. An obstacle leaves it no interval."""
-    high, low = ([table.score(row).sample for row in side] for side in (plus, minus))
-    if any(map(table.obstacle, plus, minus)):
-        return Estimate(effects.contrast(high, low).delta), []
-    questions = table.questions.terms([row.checkpoints for row in plus], [row.checkpoints for row in minus])
-    return effects.contrast(high, low, questions), questions
-
-
-def _comparison(
-    table: Table, row: Row, estimate: Estimate, p_holm: float | None, questions: list[Term], tests: int
-) -> Comparison:
-    ours, theirs = table.score(row), table.score(table.baseline)
-    outcome = _verdict(table.metric, estimate.delta, p_holm)
-    undecided = outcome == "inconclusive"
-    obstacle = table.obstacle(row, table.baseline)
+def _comparison(table: Table, row: Row, test: Test, advice: Advice | None) -> Comparison:
+    ours, theirs = (table.scores_at(side, test.look) for side in (row, table.baseline))
+    delta, sign = test.difference.delta, table.metric.sign
+    is_comparable = not table.obstacle(row, table.baseline)
     return Comparison(
-        delta=estimate.delta,
-        relative=None if obstacle else effects.relative(estimate.delta, theirs.mean),
-        ci=estimate.ci,
-        p=estimate.p,
-        p_holm=p_holm,
-        verdict=outcome,
-        no_verdict=None if outcome else _why_no_verdict(table, row, estimate),
-        seeds_won=len(seeds_ahead(table, row, table.baseline)),
-        seeds_lost=len(seeds_ahead(table, table.baseline, row)),
-        seeds_shared=len(ours.values.keys() & theirs.values.keys()),
-        seeds_needed=effects.seeds_needed(ours.sample, theirs.sample, questions, tests)
-        if undecided
-        else None,
-        needs_questions=undecided and effects.questions_too_few(estimate.delta, questions, tests),
-        question_variance=effects.combined(questions).variance,
+        delta=delta,
+        relative=effects.relative(delta, fmean(theirs.values())) if is_comparable else None,
+        ci=test.ci,
+        p=test.p,
+        p_holm=test.p_holm,
+        verdict=test.verdict,
+        no_verdict=test.no_verdict,
+        seeds_won=len(significance.seeds_won(ours, theirs, sign)) if is_comparable else 0,
+        seeds_lost=len(significance.seeds_won(theirs, ours, sign)) if is_comparable else 0,
+        seeds_shared=len(ours.keys() & theirs.keys()),
+        seeds_needed=advice.seeds if advice and not advice.questions else None,
+        needs_questions=bool(advice and advice.questions),
+        question_variance=test.difference.questions.variance,
+        look=test.look,
+        advice=advice,
     )
-
-
-def _verdict(metric: Metric, delta: float, p_holm: float | None) -> significance.Verdict | None:
-    return significance.verdict(metric.sign * delta, p_holm) if metric.direction else None
-
-
-def _why_no_verdict(table: Table, row: Row, estimate: Estimate) -> str:
-    obstacle = table.obstacle(row, table.baseline)
-    if obstacle:
-        return obstacle.code.replace("_", " ")
-    if table.metric.on_training_data:
-        return "not held out"
-    if min(row.n, table.baseline.n) < 2:
-        return "one seed"
-    return "zero variance" if estimate.p is None else "no better direction"

@@ -31,6 +31,7 @@ def table_warnings(study: Study, table: Table) -> list[Notice]:
         _metric(table),
         _obstacles(table),
         _runs(table),
+        _decision(table),
         _imported_starts(table),
         _weights(table),
         _files(study, table),
@@ -112,6 +113,24 @@ def _runs(table: Table) -> Warnings:
         swaps[3:] = [f"so do {counted(len(swaps) - 3, 'more pair')}"]
     if swaps:
         yield "rank_flip", f"{'; '.join(swaps)}."
+
+
+def _decision(table: Table) -> Warnings:
+    for row in table.rows:
+        if row.tuning and row.tuning.is_made and not row.tuning.chosen:
+            yield "lost_runs", f"No tuning run of {row.name} has a score; `ablate status` says why."
+    edges = (
+        (f"{key}={r.tuning.chosen[key]}", r.name) for r in table.rows if r.tuning for key in r.tuning.at_edge
+    )
+    for value, names in grouped(edges).items():
+        cause = f"{value}, the best for {listed(names)}, is at the edge of the grid."
+        yield "edge_of_grid", f"{cause} A value beyond it may be better still; add one."
+    if table.margin and table.margin >= 1 and table.units.rate and table.scored_rows:
+        cause = f"The margin, {table.margin:g}, is more than any gap in {table.metric.name}"
+        yield (
+            "wide_margin",
+            f"{cause}, so `equivalent` says nothing. For points, give {table.margin / 100:g}.",
+        )
 
 
 def _seeds(seeds: list[int]) -> str:

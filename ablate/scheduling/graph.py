@@ -3,11 +3,13 @@
 The graph follows from the plan alone, and is never stored. Building it reads no result.
 """
 
+from bisect import bisect
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ablate.spec.plan import Cell, Run, Stage
+from ablate.spec.config import LOOKS
+from ablate.spec.plan import Cell, Plan, Run, Stage
 from ablate.store.cells import CellFolder
 from ablate.store.jobs import JobFolder
 from ablate.store.runs import RunFolder
@@ -98,7 +100,7 @@ def graph_of(study: Study, train: Collection[str] | None = None, runs: Iterable[
         runs: The runs to include. The default is all of the plan's.
     """
     graph: Graph = {}
-    for run in study.plan.runs if runs is None else runs:
+    for run in _in_order(study.plan) if runs is None else runs:
         wanted = train is None or run.id in train
         start = _add_warm_start(graph, study, run, wanted)
         if run.steps:
@@ -130,6 +132,25 @@ def training_key(run_id: str) -> str:
 
 def evaluation_key(run: Run, step: int) -> str:
     return f"evaluate-{policy_of(run, step)}-{step}"
+
+
+def keys_of(run: Run) -> list[str]:
+    """Return the keys of the jobs that a run may have."""
+    evaluations = (evaluation_key(run, cell.step) for cell in (*run.start_cells, *run.cells))
+    return [warm_start_key(run), training_key(run.id), *evaluations]
+
+
+def _in_order(plan: Plan) -> list[Run]:
+    """Return the runs look by look, after any tuning, so that all comparisons go on side by side."""
+    if not plan.is_adaptive:
+        return plan.runs
+    looks = {seed: bisect(LOOKS, place) if plan.margin else 0 for place, seed in enumerate(plan.seeds)}
+    baselines = {(block.label, plan.baseline_row(block)) for block in plan.blocks}
+    first = {(arm.block, arm.name) for arm in plan.arms if (arm.block, arm.row_name) in baselines}
+    # A fork comes after its parent.
+    return sorted(
+        plan.runs, key=lambda r: (1,) if r.fork else (0, looks.get(r.seed, -1), (r.block, r.arm) not in first)
+    )
 
 
 def _add_warm_start(graph: Graph, study: Study, run: Run, wanted: bool) -> list[Artifact]:

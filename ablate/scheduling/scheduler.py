@@ -10,9 +10,12 @@ from ablate.scheduling.graph import (
     Job,
     evaluation_key,
     graph_of,
+    keys_of,
+    subgraph,
     training_key,
     warm_start_key,
 )
+from ablate.scheduling.needs import Needs
 from ablate.spec.plan import Run, State
 from ablate.store.launches import Launch
 from ablate.store.study import Study
@@ -22,6 +25,7 @@ JobState = Literal[
     "waiting",  # for an artifact that is still to come
     "blocked",  # by an artifact that will not come
     "skipped",  # this launch leaves it alone
+    "spare",  # the study's results have not asked for it
     "running",
     "done",
     "failed",
@@ -39,6 +43,7 @@ class Snapshot:
 
     artifacts: Collection[Artifact] = ()  # those that exist
     activity: Mapping[str, State] = field(default_factory=dict)  # by job; one that is left out is pending
+    spare: Collection[str] = ()  # the jobs of seeds that no open comparison needs, or of values not chosen
 
 
 def states(graph: Graph, snapshot: Snapshot) -> States:
@@ -56,6 +61,8 @@ def states(graph: Graph, snapshot: Snapshot) -> States:
         activity = snapshot.activity.get(job.key, "pending")
         if all(artifact in snapshot.artifacts for artifact in job.makes):
             found[job] = "done"
+        elif job.key in snapshot.spare:
+            found[job] = "spare"
         elif activity != "pending":
             found[job] = activity
         elif not job.wanted:
@@ -88,19 +95,40 @@ class Scheduler:
         while outstanding(scheduler.look()): ...
     """
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, needs: Needs | None = None) -> None:
+        """Without `needs`, every job of the graph is needed."""
         self.graph = graph
+        self._needs = needs
         self._results: set[Artifact] = set()
 
     @classmethod
     def of(cls, launch: Launch) -> "Scheduler":
-        return cls(graph_of(launch.study, launch.order.train))
+        return cls.of_study(launch.study, launch.order.train)
+
+    @classmethod
+    def of_study(cls, study: Study, train: Collection[str] | None = None) -> "Scheduler":
+        return cls(graph_of(study, train), needs_of(study) if study.plan.is_adaptive else None)
 
     def look(self) -> States:
         """Return the state of each job, as the store shows it now."""
-        now = states(self.graph, take_snapshot(self.graph, self._results))
+        snapshot = take_snapshot(self.graph, self._results)
+        # After the snapshot, so that the last run of a look is never done before the next seeds are needed.
+        if self._needs:
+            runs = self._needs.standing().runs
+            needed = subgraph(self.graph, (key for run in runs for key in keys_of(run)))
+            snapshot.spare = self.graph.keys() - needed.keys()
+        now = states(self.graph, snapshot)
         self._results = {artifact for job, state in now.items() if state == "done" for artifact in job.makes}
         return now
+
+
+def needs_of(study: Study) -> Needs:
+    return Needs(study, lambda run: run_state(study, run)[0])
+
+
+def needed_runs(study: Study) -> list[Run]:
+    """Return the runs that a study has come to need. That is all, unless it has a margin or tunes."""
+    return needs_of(study).standing().runs
 
 
 def outstanding(now: States) -> list[Job]:
@@ -122,7 +150,7 @@ def next_jobs(now: States, slots: int = 1, training_first: bool = False) -> list
 
 def shown_state(state: JobState) -> State:
     """Return the word that users see. It does not tell why a job has not begun."""
-    if state == "ready" or state == "waiting" or state == "blocked" or state == "skipped":
+    if state == "ready" or state == "waiting" or state == "blocked" or state == "skipped" or state == "spare":
         return "pending"
     return state
 

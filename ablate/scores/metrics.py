@@ -81,6 +81,14 @@ def planned_metric(block: Block, metrics: Metrics) -> Metric:
     return metrics.get(block.metric) or Metric(block.metric, block.metric, (), None)
 
 
+def choosing_metric(block: Block) -> Metric:
+    """Return the block's metric on its development benchmarks. There may be none of those."""
+    main = planned_metric(block, block_metrics(block))
+    others = (name for name in block.datasets if name not in averaged(block))
+    datasets = tuple(name for name in others if not is_training_score(name))
+    return Metric(main.base, main.base, datasets, main.direction)
+
+
 def averaged(block: Block, held_back: str | None = None) -> list[str]:
     """Return the benchmarks of an `avg_` metric: not `held_back`, nor those for training or choosing."""
     return held_out([name for name in block.datasets if name != held_back], block.used_for_choosing)

@@ -1,7 +1,8 @@
 """Per-question scores of the checkpoints that are compared, and of no others."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,9 +10,10 @@ from numpy.typing import NDArray
 from ablate.scores.checkpoints import Checkpoint, Evaluation
 from ablate.scores.metrics import Metric
 from ablate.scores.sheets import Sheets
-from ablate.stats.effects import Term, question_gaps, question_terms
+from ablate.stats.effects import Difference, Term, combined, difference, question_gaps, question_terms
 
 Seeds = Sequence[Checkpoint]  # an arm's checkpoint at each seed
+BySeed = Mapping[int, Checkpoint]
 
 
 @dataclass(frozen=True)
@@ -51,3 +53,18 @@ class Questions:
             values = [[answers.values for answers in arm if answers] for arm in arms]
             differences.append(question_gaps(values[: len(plus)], values[len(plus) :]))
         return question_terms(differences)
+
+    def difference(self, plus: Sequence[BySeed], minus: Sequence[BySeed]) -> Difference:
+        """Return the difference between two sets of arms, with the noise of their seeds and questions."""
+        high, low = (
+            [list(self._metric.each(arm.items()).values()) for arm in side] for side in (plus, minus)
+        )
+        terms = self.terms([list(arm.values()) for arm in plus], [list(arm.values()) for arm in minus])
+        is_pair = len(plus) == len(minus) == 1
+        return difference(high, low, terms, self._single(plus[0], minus[0]) if terms and is_pair else None)
+
+    def _single(self, arm: BySeed, other: BySeed) -> float:
+        """Return the mean of q over pairs of single runs. Runs are paired by seed, as far as that goes."""
+        shared = [seed for seed in arm if seed in other]
+        ours, theirs = ([side[seed] for seed in dict.fromkeys([*shared, *side])] for side in (arm, other))
+        return fmean(combined(self.terms([[a]], [[b]])).variance for a, b in zip(ours, theirs, strict=False))

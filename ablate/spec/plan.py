@@ -1,5 +1,7 @@
 """A frozen study: the content of `experiments_meta.json`."""
 
+import itertools
+from collections.abc import Collection, Sequence
 from typing import Any, Literal
 from urllib.parse import quote
 
@@ -139,11 +141,32 @@ class Plan(BaseModel):
     dry_run: bool = False
     quick_test: bool = False
     standalone: bool = False  # imported or exported: results lie in the study's folder, with no store
-    seeds: list[int]
+    seeds: list[int]  # with a margin, all that the study may run, in order
+    margin: float | None = None  # with it, seeds are added in stages
+    tuning_seeds: list[int] = []  # with `tune`, those that choose each arm's values
     blocks: list[Block]
     arms: list[Arm]
     runs: list[Run]
     warnings: list[Notice] = []
+
+    @property
+    def is_adaptive(self) -> bool:
+        """Whether its results decide which of its runs are made."""
+        return bool(self.margin or self.tuning_seeds)
+
+    def candidates(self, block: str) -> dict[str, list[Arm]]:
+        """Return the arms behind each row of a block's table, by the row's name. Forks are left out."""
+        forks = {run.arm for run in self.runs if run.fork and run.block == block}
+        rows: dict[str, list[Arm]] = {}
+        for arm in self.arms:
+            if arm.block == block and arm.name not in forks:
+                rows.setdefault(arm.row_name, []).append(arm)
+        return rows
+
+    def baseline_row(self, block: Block) -> str:
+        return next(
+            arm.row_name for arm in self.arms if (arm.block, arm.name) == (block.label, block.baseline)
+        )
 
     def arm_of(self, run: Run) -> Arm:
         return next(arm for arm in self.arms if (arm.block, arm.name) == (run.block, run.arm))
@@ -159,6 +182,13 @@ class Plan(BaseModel):
 
     def config_of(self, run: Run) -> Config:
         return Config.model_validate(self.settings_of(run))
+
+
+def more_seeds(seeds: Sequence[int], count: int, taken: Collection[int] = ()) -> list[int]:
+    """Return `count` seeds: the given ones, and then the numbers after the largest that are not `taken`."""
+    later = (seed % 2**32 for seed in itertools.count(max(seeds) + 1))
+    free = (seed for seed in later if seed not in seeds and seed not in taken)
+    return list(itertools.islice(itertools.chain(seeds, free), count))
 
 
 def escape(name: str) -> str:

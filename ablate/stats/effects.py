@@ -1,22 +1,20 @@
-"""Effects with their intervals and power, under two sources of noise: the seeds and the questions."""
+"""Effects with their intervals, under two sources of noise: the seeds and the questions."""
 
 import math
-from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from scipy.special import stdtr, stdtrit  # scipy.stats takes a second longer to import
 
-from ablate.stats.significance import ALPHA, POWER, same
+from ablate.stats.significance import ALPHA, same
 
 _SMALLEST_P = 1e-100
 
 Sample = Sequence[float]
-MOST_SEEDS = 1000
 
 
 class Term(NamedTuple):
@@ -35,21 +33,66 @@ class Estimate:
     p: float | None = None
 
 
-def contrast(plus: Sequence[Sample], minus: Sequence[Sample], questions: Sequence[Term] = ()) -> Estimate:
-    """Estimate the unweighted mean of the arms in `plus`, minus that of the arms in `minus`.
+@dataclass(frozen=True)
+class Difference:
+    """A difference between arms, with its noise."""
 
-    An arm is its scores by seed. `contrast([arm], [baseline])` at equal n is Welch's test.
+    delta: float
+    seeds: Term | None  # S; None if an arm has one seed
+    questions: Term  # q
+    lasting: float = 0.0  # the part of q that only more questions remove
+
+    def half_width(self, level: float) -> float:
+        assert self.seeds
+        return half_width([self.seeds, self.questions], level)
+
+    def interval(self, level: float) -> tuple[float, float]:
+        half = self.half_width(level)
+        return self.delta - half, self.delta + half
+
+    def is_within(self, margin: float, level: float) -> bool:
+        """Return whether the interval at `level` lies within ± `margin`."""
+        return abs(self.delta) + self.half_width(level) <= margin
+
+    def times(self, factor: float) -> "Difference":
+        seeds = self.seeds and Term(self.seeds.variance * factor**2, self.seeds.degrees)
+        questions = Term(self.questions.variance * factor**2, self.questions.degrees)
+        return Difference(self.delta * factor, seeds, questions, self.lasting * factor**2)
+
+    def estimate(self) -> Estimate:
+        return _estimate(self.delta, [self.seeds, self.questions] if self.seeds else [])
+
+
+def difference(
+    plus: Sequence[Sample],
+    minus: Sequence[Sample],
+    questions: Sequence[Term] = (),
+    single: float | None = None,
+) -> Difference:
+    """Return the unweighted mean of the arms in `plus`, minus that of the arms in `minus`.
+
+    Args:
+        plus, minus: Each arm's scores by seed.
+        questions: The noise of the questions, from `question_terms`.
+        single: What that noise comes to between single seeds, on average.
     """
     high, low = fmean(map(fmean, plus)), fmean(map(fmean, minus))
-    delta = 0.0 if same(high, low) else high - low
-    if any(len(sample) < 2 for sample in (*plus, *minus)):
-        return Estimate(delta)
+    delta, noise = 0.0 if same(high, low) else high - low, combined(questions)
+    sizes = [len(sample) for sample in (*plus, *minus)]
+    if min(sizes) < 2:
+        return Difference(delta, None, noise)
     parts = [Term(variance(s) / len(s) / len(side) ** 2, len(s) - 1) for side in (plus, minus) for s in side]
     seeds = combined(parts)
-    sizes = {len(sample) for sample in (*plus, *minus)}
-    if len(sizes) > 1:  # two seeds that happen to agree would borrow the larger arm's degrees of freedom
+    if len(set(sizes)) > 1:  # two seeds that happen to agree would borrow the larger arm's degrees of freedom
         seeds = Term(seeds.variance, min(sizes) - 1)
-    return _estimate(delta, [seeds, combined(questions)])
+    n = len(sizes) / math.fsum(1 / size for size in sizes)
+    lasting = 0.0 if single is None else max(0.0, (n * noise.variance - single) / (n - 1))
+    return Difference(delta, seeds, noise, min(lasting, noise.variance))
+
+
+def contrast(plus: Sequence[Sample], minus: Sequence[Sample], questions: Sequence[Term] = ()) -> Estimate:
+    """Return a `difference` with its 95% interval. For two arms at equal n, this is Welch's test."""
+    return difference(plus, minus, questions).estimate()
 
 
 def gain(changes: Sample, questions: Sequence[Term] = ()) -> Estimate:
@@ -89,17 +132,18 @@ def combined(terms: Sequence[Term]) -> Term:
     return Term(total, 1 / math.fsum((term.variance / total) ** 2 / term.degrees for term in terms))
 
 
-def question_terms(differences: Sequence[Sample]) -> list[Term]:
+def question_terms(differences: Sequence[ArrayLike]) -> list[Term]:
     """Return the noise of the questions (the term q), from each benchmark's `question_gaps`."""
     count = len(differences)
-    return [Term(variance(d) / len(d) / count**2, len(d) - 1) for d in differences if len(d) > 1]
+    gaps = (d for d in map(np.asarray, differences) if len(d) > 1)
+    return [Term(float(d.var(ddof=1)) / len(d) / count**2 if np.ptp(d) else 0.0, len(d) - 1) for d in gaps]
 
 
-def question_gaps(plus: Sequence[ArrayLike], minus: Sequence[ArrayLike]) -> list[float]:
+def question_gaps(plus: Sequence[ArrayLike], minus: Sequence[ArrayLike]) -> NDArray[np.float64]:
     """Return each question's difference between two sets of arms. An arm is a matrix, seeds by questions."""
     high, low = (np.mean([np.asarray(arm).mean(axis=0) for arm in side], axis=0) for side in (plus, minus))
-    gaps = high - low
-    return list(map(float, gaps[np.isfinite(gaps)].round(12)))
+    gaps: NDArray[np.float64] = high - low
+    return gaps[np.isfinite(gaps)].round(12)
 
 
 def _estimate(delta: float, sources: Sequence[Term]) -> Estimate:
@@ -123,30 +167,3 @@ def _p_value(gap: float, sources: Sequence[Term]) -> float:
         else:
             high = middle
     return high
-
-
-def seeds_needed(arm: Sample, baseline: Sample, questions: Sequence[Term], tests: int) -> int | None:
-    """Return how many seeds per arm would detect the observed gap, as one of `tests` comparisons.
-
-    Return None if `MOST_SEEDS` would not.
-    """
-    gap, spreads = abs(fmean(arm) - fmean(baseline)), (variance(arm), variance(baseline))
-
-    def enough(n: int) -> bool:
-        seeds = combined([Term(spread / n, n - 1) for spread in spreads])
-        return _detectable(gap, [seeds, combined(questions)], tests)
-
-    counts = range(min(len(arm), len(baseline)) + 1, MOST_SEEDS + 1)
-    index = bisect_left(counts, True, key=enough)
-    return counts[index] if index < len(counts) else None
-
-
-def questions_too_few(gap: float, questions: Sequence[Term], tests: int) -> bool:
-    """Return whether the noise of the questions alone hides a gap, however many seeds are run."""
-    noise = combined(questions)
-    return bool(gap and noise.variance) and not _detectable(abs(gap), [noise], tests)
-
-
-def _detectable(gap: float, sources: Sequence[Term], tests: int) -> bool:
-    """Return whether a true `gap` would be significant in `POWER` of all studies."""
-    return gap >= half_width(sources, ALPHA / tests) + half_width(sources, 2 * (1 - POWER))

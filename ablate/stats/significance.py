@@ -8,7 +8,7 @@ from typing import Literal
 ALPHA, POWER = 0.05, 0.8
 _ROUNDING = 1e-12  # relative; scores closer than this differ only by the order of a sum
 
-Verdict = Literal["better", "worse", "inconclusive"]
+Verdict = Literal["better", "worse", "equivalent", "inconclusive"]
 
 
 def verdict(improvement: float, p: float | None) -> Verdict | None:

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from ablate.spec.config import LOOKS
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.plan import Cell, Plan, Run, escape
 from ablate.spec.reader import read_json
@@ -165,6 +166,8 @@ def _contradiction(plan: Plan, whole: bool) -> str | None:
             return f"the run {run.label!r} has no evaluation"
     if unknown := [block.baseline for block in plan.blocks if (block.label, block.baseline) not in arms]:
         return f"the baseline {unknown[0]!r} is no arm"
+    if plan.margin is not None and not (plan.margin > 0 and len(plan.seeds) in LOOKS):
+        return "its margin or its number of seeds fits no staged study"
     return None if plan.runs else "it has no runs"
 
 

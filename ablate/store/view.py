@@ -1,5 +1,6 @@
 """The links through which a study's folder shows results that lie in the store."""
 
+from collections.abc import Iterable
 from statistics import fmean
 
 from ablate.spec.plan import Plan, Run, escape
@@ -8,10 +9,10 @@ from ablate.store import files
 from ablate.store.study import START, Study
 
 
-def write_configs(study: Study) -> None:
+def write_configs(study: Study, runs: Iterable[Run]) -> None:
     """Write each run's `config.json`. An arm's text is made once, since its runs differ in one line."""
     texts: dict[int, str] = {}
-    for run in study.plan.runs:
+    for run in runs:
         if (key := id(study.plan.setup_of(run))) not in texts:
             texts[key] = files.json_text(study.plan.settings_of(run) | {"seed": None})
         text = texts[key].replace('\n  "seed": null', f'\n  "seed": {run.seed}')
@@ -21,6 +22,8 @@ def write_configs(study: Study) -> None:
 def link_run(study: Study, run: Run, expected: bool = False) -> None:
     """Link what exists. With `expected`, also the log and metrics to come, so that `tail -F` can wait."""
     view, folder = study.path / run.path, study.run_folder(run)
+    if study.plan.is_adaptive and not (view / "config.json").exists():  # it was not needed at planning
+        write_configs(study, [run])
     checkpoints = folder.checkpoint(0).path.parent
     for target in (folder.log, folder.metrics, folder.final, folder.trajectories.path, checkpoints):
         path = view / target.name

@@ -60,6 +60,8 @@ class Builder:
         if start is not None:
             run.start, run.start_cells = start_id, [self._cell(start_id, 0, d) for d in self.datasets]
         plan.runs.append(run)
+        if seed not in (*plan.seeds, *plan.tuning_seeds):
+            plan.seeds.append(seed)
         for cell in run.start_cells + run.cells:
             score = curve.get(cell.step, start)
             score = score.get(cell.dataset) if isinstance(score, dict) else score
@@ -73,6 +75,30 @@ class Builder:
             (folder.final / "model.safetensors").write_text(weights or run_id)
         self.study.save()
         return run
+
+    def planned(self, arms: list[str], seeds: list[int], **fields: Any) -> "Builder":
+        """Runs that have not begun. An arm's name may end in the value of a tuned key, as `a,lr=1` does."""
+        plan = self.study.plan = self.study.plan.model_copy(update={"seeds": seeds, **fields})
+        for arm in arms:
+            for seed in (*plan.seeds, *plan.tuning_seeds):
+                self.run(arm, seed, {100: None}, state="pending")
+            row, _, setting = arm.partition(",")
+            if setting:
+                plan.arms[-1].candidate_for, plan.arms[-1].tuned = row, dict([setting.split("=")])
+        self.study.save()
+        return self
+
+    def end(self, run: Run, score: Score, state: str = "done") -> None:
+        """Let a planned run end."""
+        folder = self.study.run_folder(run)
+        folder.update(state=state, seconds=360)
+        if state == "done":
+            folder.final.mkdir()
+            (folder.final / "model.safetensors").write_text(run.id)
+            self.study.store.evaluation(run.id, 100).update(seconds=36)
+            for cell in run.cells:
+                own = score[cell.dataset] if isinstance(score, dict) else score
+                _evaluate(self.study.cell_folder(run, cell), own, {}, "answer")
 
     def report(self, **view: Any) -> Report:
         return Report.of(self.study, View(**view))

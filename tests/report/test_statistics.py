@@ -11,8 +11,6 @@ from ablate.stats.effects import (
     gain,
     half_width,
     question_terms,
-    questions_too_few,
-    seeds_needed,
     variance,
 )
 from ablate.stats.significance import ALPHA, holm
@@ -96,19 +94,6 @@ def test_a_main_effect_pools_the_variance_of_its_arms():
 
 def test_holm_steps_down_and_passes_over_what_was_not_tested():
     assert holm([0.04, None, 0.01, 0.03]) == [0.06, None, 0.03, 0.06]
-
-
-def test_seeds_needed_agrees_with_cohens_table():
-    assert seeds_needed([0, 1, 2], [-1, 0, 1], [], tests=1) == 17  # d = 1
-    assert seeds_needed([-0.5, 0.5, 1.5], [-1, 0, 1], [], tests=1) == 64  # d = 0.5
-    assert seeds_needed([0, 1, 2], [-1, 0, 1], [], tests=8) > 17
-
-
-def test_no_number_of_seeds_makes_up_for_too_few_questions():
-    questions = [Term(0.02**2, 99)]
-    assert seeds_needed([0.51, 0.52, 0.53], [0.49, 0.5, 0.51], questions, tests=1) is None
-    assert questions_too_few(0.02, questions, tests=1)
-    assert not questions_too_few(0.1, questions, tests=1)
 
 
 @pytest.mark.parametrize("seed_noise", [0.0, 0.01, 0.03, 0.08])

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ablate.arguments import Arguments, Parser
 from ablate.cli.console import shown, without_controls
-from ablate.scheduling.scheduler import run_state
+from ablate.scheduling.scheduler import needed_runs, run_state
 from ablate.spec.errors import UserError
 from ablate.spec.plan import Run
 from ablate.store.files import require_within
@@ -28,8 +28,7 @@ def main(arguments: Arguments) -> int:
     printed: dict[Path, int] = {}
     latest = None
     while True:
-        at_work = (run_state(study, run)[0] in ("pending", "running") for run in runs)
-        over = not arguments.follow or not any(at_work)
+        over = not (arguments.follow and _is_at_work(study, runs))
         logs = list(dict.fromkeys(log for run in runs for log in _logs(study, run) if log.exists()))
         for log in logs:
             require_within(log, study.results)
@@ -49,6 +48,14 @@ def main(arguments: Arguments) -> int:
         if over:
             return 0
         time.sleep(FOLLOW_SECONDS)
+
+
+def _is_at_work(study: Study, runs: list[Run]) -> bool:
+    def any_unfinished(some: list[Run]) -> bool:
+        return any(run_state(study, run)[0] in ("pending", "running") for run in some)
+
+    # A run that is not needed yet may come to be, but only while another is at work.
+    return any_unfinished(runs) and any_unfinished(needed_runs(study))
 
 
 def _logs(study: Study, run: Run) -> list[Path]:

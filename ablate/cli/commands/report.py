@@ -15,6 +15,9 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument("--higher_is_better", action="append", default=[], metavar="METRIC")
     parser.add_argument("--lower_is_better", action="append", default=[], metavar="METRIC")
     parser.add_argument("--baseline", metavar="ARM", help="the arm that the others are compared with")
+    parser.add_argument(
+        "--margin", type=float, metavar="GAP", help="the smallest gap that matters, such as 0.02"
+    )
     parser.add_argument("--horizon", type=int, metavar="STEP", help="take no checkpoint after this step")
     parser.add_argument("--select", choices=["last", "best"], help="which checkpoint stands for a run (last)")
     parser.add_argument("--select_on", metavar="DATASET", help="pick the best checkpoint on this benchmark")
@@ -28,6 +31,8 @@ def add_arguments(parser: Parser) -> None:
 def main(arguments: Arguments) -> int:
     if arguments.horizon is not None and arguments.horizon < 0:
         raise UserError(f"--horizon {arguments.horizon}: give a step, which is 0 or more")
+    if arguments.margin is not None and not 0 < arguments.margin < math.inf:
+        raise UserError(f"--margin {arguments.margin:g}: give a gap above 0, in the metric's own units")
     if arguments.select_on and arguments.select == "last":
         raise UserError("--select_on picks a best checkpoint; leave out --select last")
     if not math.isfinite(arguments.threshold or 0):
@@ -48,6 +53,7 @@ def main(arguments: Arguments) -> int:
         tuple(arguments.higher_is_better),
         tuple(arguments.lower_is_better),
         threshold=arguments.threshold,
+        margin=arguments.margin,
     )
     report = publish(study, figures=not arguments.no_plots, view=view, out=arguments.out)
     if arguments.json:

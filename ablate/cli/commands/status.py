@@ -16,10 +16,11 @@ from rich.style import Style
 from ablate.arguments import Arguments, Parser, open_study
 from ablate.cli.console import STATE_STYLES, make_console, plain, without_controls
 from ablate.cli.progress import describe
+from ablate.cli.standing import comparison_entries, progress_lines
 from ablate.launch.backends.base import QueueUnreachable, active_submissions, release_ended
 from ablate.report.health import run_entry
 from ablate.scheduling.graph import training_key
-from ablate.scheduling.scheduler import run_state
+from ablate.scheduling.scheduler import needs_of, run_state
 from ablate.spec.errors import UserError
 from ablate.spec.plan import Run
 from ablate.store.launches import Launch
@@ -47,16 +48,21 @@ def main(arguments: Arguments) -> int:
     if arguments.watch and not arguments.json:
         _watch(console, studies)
     if arguments.json:
-        print(json.dumps({"runs": [entry for study in studies for entry in _entries(study)]}, indent=2))
+        print(json.dumps(_document(studies), indent=2))
     else:
         console.print(Group(*map(_view, studies)), crop=False)
     return 0
 
 
-def _entries(study: Study) -> list[dict[str, Any]]:
-    with suppress(QueueUnreachable):
-        release_ended(study)
-    return [run_entry(study, run) | {"study": study.plan.name} for run in study.plan.runs]
+def _document(studies: list[Study]) -> dict[str, list[dict[str, Any]]]:
+    runs, comparisons = [], []
+    for study in studies:
+        with suppress(QueueUnreachable):
+            release_ended(study)
+        standing = needs_of(study).standing()
+        runs += [run_entry(study, run) | {"study": study.plan.name} for run in standing.runs]
+        comparisons += comparison_entries(study.plan, standing)
+    return {"runs": runs, "comparisons": comparisons}
 
 
 def _watch(console: Console, studies: list[Study]) -> None:
@@ -91,20 +97,21 @@ def _view(study: Study) -> RenderableType:
             waiting = {key: e.slurm_job for _, e in active_submissions(study.store) for key in e.jobs}
     lines = [("run", "id", "state", "progress", "notes")]
     states: Counter[str] = Counter()
-    for run in study.plan.runs:
+    standing = needs_of(study).standing()
+    for run in standing.runs:
         entry = run_entry(study, run)
         state = entry["state"]
         states[state] += 1
         notes = [entry["error"], *(f"{flag['code']} from step {flag['step']}" for flag in entry["health"])]
         if run.fork:
             notes.append(f"forked from {run.fork.arm} at step {run.fork.step}")
-        notes.append(run.reused and "reused")
+        notes += [run.reused and "reused", "tuning" if run.seed in study.plan.tuning_seeds else None]
         if state in ("pending", "running") and training_key(run.id) in waiting:
             notes.append(f"SLURM job {waiting[training_key(run.id)]}")
         lines.append((run.label, run.id, state, _progress(study, run, state), "; ".join(filter(None, notes))))
     counts = ", ".join(f"{number} {state}" for state, number in states.items())
     title = f"{study.plan.name} (dry run)" if study.plan.dry_run else study.plan.name
-    return Group(plain(f"{title}: {counts}", "bold"), _aligned(lines))
+    return Group(plain(f"{title}: {counts}", "bold"), _aligned(lines), *map(plain, progress_lines(standing)))
 
 
 def _aligned(lines: Sequence[Sequence[str]]) -> RenderableType:

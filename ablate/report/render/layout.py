@@ -4,12 +4,14 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ablate.report.factors import grid_rows
 from ablate.report.findings import remedy
+from ablate.report.render.decision import advice_grid, interaction_grid, stopping_rule, tuning_grid
 from ablate.report.render.grid import Entry, Grid
 from ablate.report.render.secondary import secondary_grids
 from ablate.report.table import START_POLICY, Gain, Row, Table
+from ablate.report.tuning import spelled
 from ablate.report.units import ABSENT, Units, listed, p_value, percent
-from ablate.report.verdicts import grid_rows
 from ablate.scores.metrics import Metric, averaged
 from ablate.stats.significance import same
 
@@ -40,7 +42,7 @@ def caption(table: Table) -> str:
     if any(e.cell.limit for row in table.rows for c in row.checkpoints for e in metric.evaluations(c)):
         text += " Scored on a fixed subsample."
     if any(row.vs_baseline for row in table.rows):
-        text += f" Δ is the arm minus {table.baseline.name}."
+        text += f" Δ is the arm minus {table.baseline.name}.{stopping_rule(table)}"
     return text
 
 
@@ -70,7 +72,14 @@ def comparison_grids(table: Table, every_benchmark: bool) -> list[Grid]:
 
 
 def _score_grids(table: Table, every_benchmark: bool) -> list[Grid]:
-    grids = [*_seed_grid(table), *_sweep_grids(table), *_rescored_grid(table)]
+    grids = [
+        *advice_grid(table),
+        *tuning_grid(table),
+        *_seed_grid(table),
+        *_sweep_grids(table),
+        *interaction_grid(table),
+        *_rescored_grid(table),
+    ]
     metrics = list(table.metrics.values())
     shown = [m for m in metrics if m.base in table.block.columns]
     others = [m for m in shown if m.datasets == table.metric.datasets and m != table.metric]
@@ -101,7 +110,13 @@ def _remarks(table: Table, row: Row) -> str:
     parents = filter(None, (results.run.fork for results in row.runs))
     forks = dict.fromkeys(f"fork of {fork.arm} at step {fork.step}" for fork in parents)
     flags = (f"{code} in {count}" if len(row.runs) > 1 else code for code, count in flagged.items())
-    return ", ".join([*forks, *(f"{count} {state}" for state, count in left_out.items()), *flags])
+    kind = ["control"] if row.arm.control else []
+    if row.tuning:
+        edge = " at the edge" if row.tuning.at_edge else ""
+        kind.append(
+            spelled(row.tuning.chosen) + edge or ("tuning failed" if row.tuning.is_made else "tuning")
+        )
+    return ", ".join([*kind, *forks, *(f"{count} {state}" for state, count in left_out.items()), *flags])
 
 
 def _score(row: Row, metric: Metric, units: Units, best: list[Row]) -> Entry:
@@ -122,13 +137,13 @@ def _comparison(table: Table, row: Row) -> list[Entry]:
     if table.obstacle(row, table.baseline):
         return [*[BLANK] * 4, verdict]
     if comparison.verdict:
-        needs = remedy(comparison) if comparison.verdict == "inconclusive" else ""
-        verdict = Entry(comparison.verdict, needs and f"needs {needs}", comparison.verdict)
+        needs = f"needs {remedy(comparison.advice)}" if comparison.advice else ""
+        verdict = Entry(comparison.verdict, needs, comparison.verdict)
     paired = comparison.seeds_shared > 1 and table.metric.direction
     return [
         Entry(units.delta(comparison.delta)),
         Entry(units.interval(comparison.ci)) if comparison.ci else BLANK,
-        Entry(p_value(comparison.p_holm)) if comparison.ci else BLANK,
+        BLANK if comparison.p_holm is None else Entry(p_value(comparison.p_holm)),
         Entry(f"{comparison.seeds_won} of {comparison.seeds_shared}") if paired else BLANK,
         verdict,
     ]

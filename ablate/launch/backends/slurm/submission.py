@@ -11,7 +11,7 @@ from ablate.launch.backends.base import active_submissions
 from ablate.launch.backends.slurm import queue
 from ablate.launch.backends.slurm.scripts import COLLECT, script
 from ablate.launch.environment import outside_slurm_job
-from ablate.scheduling.graph import STAGES, Job, graph_of
+from ablate.scheduling.graph import STAGES, Job
 from ablate.scheduling.scheduler import Scheduler, outstanding
 from ablate.spec.errors import UserError
 from ablate.spec.launcher import LauncherConfig, require_one_line
@@ -62,7 +62,9 @@ def write_scripts(study: Study, launcher: LauncherConfig) -> Path:
     folder, logs = study.path / "sbatch", study.store.launches / "LAUNCH" / "logs"
     for stale in folder.glob("*.sh"):
         stale.unlink()
-    missing = [job for job in graph_of(study).values() if not job.done()]
+    missing = [
+        job for job, state in Scheduler.of_study(study).look().items() if state not in ("done", "spare")
+    ]
     arrays: list[tuple[str, Array]] = [
         (stage, array) for stage in STAGES for array in _arrays(missing, stage, launcher)
     ]

@@ -1,0 +1,119 @@
+"""What a table without stages decides: `equivalent`, the advice, interactions and the first findings."""
+
+import shlex
+
+import pytest
+from scipy import stats
+
+from tests.report.studies import answers, arm_of, warnings_of
+
+BASE = [0.50, 0.51, 0.49]
+
+
+def versus(summary, name):
+    return arm_of(summary, name)["vs_baseline"]
+
+
+def shifted(gap):
+    return [score + gap for score in BASE]
+
+
+def test_equivalent_needs_the_interval_at_the_corrected_level_within_the_margin(build):
+    build.arm("base", BASE).arm("same", shifted(0.001)).arm("ahead", shifted(0.04))
+    half = stats.t.ppf(1 - 0.05 / 2 / 2, 4) * (2 * 0.01**2 / 3) ** 0.5
+    assert versus(build.summary(), "same")["verdict"] == "inconclusive"
+    assert versus(build.summary(margin=0.001 + half - 1e-6), "same")["verdict"] == "inconclusive"
+    assert versus(build.summary(margin=0.001 + half + 1e-6), "same")["verdict"] == "equivalent"
+    assert versus(build.summary(margin=0.5), "ahead")["verdict"] == "better"
+
+
+def test_an_import_takes_a_margin(source, imported):
+    rows = [f"{arm},{seed},{score}" for arm in ("a", "b") for seed, score in enumerate([50, 51, 49])]
+    folder = source({"scores.csv": "\n".join(["arm,seed,accuracy", *rows])})
+    assert versus(imported(folder / "scores.csv", "--margin", "3"), "b")["verdict"] == "equivalent"
+
+
+@pytest.mark.parametrize(("margin", "cause"), [("0", "above 0"), ("nan", "above 0"), ("2", "give 0.02")])
+def test_a_margin_that_makes_no_sense_is_refused(build, command, margin, cause):
+    build.arm("base", BASE).arm("same", BASE)
+    assert cause in command("report", build.study.path, "--margin", margin, status=2)
+
+
+def test_a_planned_margin_beyond_the_scale_is_named(build):
+    build.study.plan.margin = 3
+    assert "give 0.03" in warnings_of(build.arm("base", BASE).arm("same", BASE).summary())["wide_margin"]
+
+
+def test_the_advice_names_its_gap_and_gives_the_hours_and_a_command_that_can_be_copied(build, command):
+    words = ["ablate", "sweep=my sweep", "seeds=three", "--retrain", "base", "name=" + "x" * 120, "--reuse"]
+    build.planned(["base", "a"], [42, 43, 44], command=words)
+    for run in build.study.plan.runs:
+        build.end(run, shifted(0.01 * (run.arm == "a"))[run.seed - 42])
+    advice = versus(build.summary(), "a")["advice"]
+    assert (advice["gap"], advice["seeds"], advice["questions"]) == (pytest.approx(0.01), 16, None)
+    assert advice["hours"] == pytest.approx(2 * 13 * (360 + 36) / 3600)
+    assert shlex.split(advice["command"]) == ["ablate", "-m", words[1], words[5], "seed=range(42,58)"]
+    assert f"    {advice['command']}" in command("report", build.study.path, "--no_plots").splitlines()
+    assert versus(build.summary(margin=0.02), "a")["advice"]["gap"] == 0.02
+
+
+@pytest.mark.parametrize(("task", "key"), [({"eval_size": 40}, "task.eval_size"), ({"eval_data": "f"}, None)])
+def test_where_arms_differ_on_the_same_questions_at_every_seed_it_asks_for_more(build, task, key):
+    build.study.plan.command = ["ablate", "-m"]
+    for arm, rate, own in (("base", 0.5, 1), ("a", 0.6, 2)):
+        scores = [[0.1 * seed, *answers(rate, own)[1:]] for seed in range(3)]
+        build.arm(arm, scores, config={"task": task})
+    advice = versus(build.summary(margin=0.05), "a")["advice"]
+    assert advice["questions"] > 1000
+    assert advice["needs_rows"] == (key is None)
+    assert advice["command"].endswith(f"{key}={advice['questions']}") == (key is not None)
+
+
+def factorial(build, effect):
+    for a in ("on", "off"):
+        for b in ("on", "off"):
+            for c in ("on", "off"):
+                gap = effect(a == "off", b == "off", c == "off")
+                build.arm(f"{a}_{b}_{c}", shifted(gap), swept={"a": a, "b": b, "c": c})
+    return build
+
+
+def test_an_interaction_is_how_far_two_effects_do_not_add_up(build, command):
+    summary = factorial(build, lambda a, b, c: -0.1 * a - 0.05 * c - 0.2 * a * b).summary(margin=0.03)
+    assert [effect["delta"] for effect in summary["main_effects"]] == pytest.approx([-0.2, -0.1, -0.05])
+    both, *others = summary["interactions"]
+    assert (both["settings"], both["delta"], both["verdict"]) == (
+        ["a=off", "b=off"],
+        pytest.approx(-0.2),
+        "interact",
+    )
+    assert both["ci"][1] - both["delta"] == pytest.approx(
+        stats.t.ppf(0.975, 16) * (8 * 0.01**2 / 3 / 4) ** 0.5
+    )
+    assert [(found["delta"], found["verdict"]) for found in others] == [(0, "additive")] * 2
+    assert "a=off with b=off" in command("report", build.study.path, "--no_plots")
+
+
+def test_the_first_finding_is_that_no_arm_beat_the_start_policy(build):
+    build.arm("base", [0.3, 0.4, 0.5], start=0.39).arm("a", [0.31, 0.41, 0.6], start=0.39)
+    assert build.summary()["findings"][0] == "No arm is shown to beat the start policy on em."
+    build.arm("b", shifted(0.3), start=0.39)
+    assert not any("beat the start" in finding for finding in build.summary()["findings"])
+
+
+@pytest.mark.parametrize(
+    ("control", "said"),
+    [
+        (0.2, "No arm is shown to beat the control random"),
+        (0.1, "a beat the control random. That is not shown for base."),
+        (-0.1, "Every arm beats the control random."),
+    ],
+)
+def test_the_controls_come_before_the_arms_are_ranked(build, control, said):
+    for arm, gap in (("base", 0), ("a", 0.2), ("random", control)):
+        build.arm(arm, shifted(gap), start=0.1)
+    build.study.plan.arms[-1].control = "random"
+    findings = build.summary()["findings"]
+    assert findings[0].startswith(said)
+    assert findings[1].startswith("The control random itself beats the start policy")
+    assert any(finding.startswith("a is better than base") for finding in findings[2:])

@@ -1,0 +1,3 @@
+from tests.report.conftest import build, command
+
+__all__ = ["build", "command"]
