@@ -52,7 +52,7 @@ class Adviser:
         if (
             self._study.plan.standalone or row.is_fork or table.baseline.is_fork
         ):  # no command adds their seeds
-            return Advice(gap, size.seeds, questions)
+            return Advice(gap, size.seeds, questions, needs_rows=bool(questions))
         overrides = self._seed_overrides(table, size, bool(in_stages))
         more = _question_overrides(table, row, math.ceil(max(counts) * size.growth)) if questions else {}
         hours, command = self._hours(size, bool(in_stages)), self._command(overrides | more)
