@@ -19,6 +19,7 @@ from ablate.planning.lint.design import Member
 from ablate.planning.memory.findings import TOO_SMALL, Needs
 from ablate.planning.planner import Planned
 from ablate.report.units import listed
+from ablate.rewards.controls import counted_weights
 from ablate.spec.plan import Finding
 from ablate.trainers.base import trainer_for
 
@@ -112,10 +113,11 @@ def _limits(
     )
     free = shutil.disk_usage(planned.study.store.root).free
     if cost and cost.bytes_left > free:
+        size = "up to" if cost.fewest else "about"
         yield Finding(
             code="disk_too_small",
             arms=[arm.label for arm in planned.arms],
-            message=f"the sweep needs about {decimal(cost.bytes_left)}, and {decimal(free)} is free; "
+            message=f"the sweep needs {size} {decimal(cost.bytes_left)}, and {decimal(free)} is free; "
             "raise train.save_steps, lower train.keep_optimizer, or choose another root",
         )
 
@@ -184,7 +186,7 @@ def _arm(arm: Sampled) -> dict[str, Any]:
 def _phase(phase: Phase) -> dict[str, Any]:
     return {
         "steps": [phase.steps.start + 1, phase.steps.stop],
-        "weights": phase.honest.weights,
+        "weights": counted_weights(phase.config, phase.honest.weights),
         "no_signal": phase.no_signal,
         "shares": phase.shares,
         "inverted": phase.inverted,

@@ -2,13 +2,17 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ablate.check.records import Pace
 from ablate.launch.backends.base import backend_for
 from ablate.planning.lint.design import Member
 from ablate.scheduling.graph import Job, graph_of
+from ablate.scheduling.needs import Standing
+from ablate.scheduling.scheduler import needs_of
+from ablate.spec.config import LOOKS
 from ablate.spec.launcher import LauncherConfig
+from ablate.spec.plan import Plan, Run
 from ablate.store.study import Study
 from ablate.trainers.batches import KEPT_OPTIMIZERS
 
@@ -46,11 +50,46 @@ class Estimate:
     runs: int
     runs_left: int
     slots: int
+    # Where results decide how many runs are made, the figures above are the most, and these the fewest.
+    fewest: "Estimate | None" = None
 
 
 def estimate(study: Study, launcher: LauncherConfig, arms: Mapping[tuple[str, str], Timed]) -> Estimate:
     """Return the time and disk that a study takes. `arms` are by block and name."""
-    jobs = [job for job in graph_of(study).values() if job.stage != "warm_start"]
+    least, most = _bounds(study.plan, needs_of(study).standing())
+    found = _of_runs(study, most, launcher, arms)
+    return found if len(least) == len(most) else replace(found, fewest=_of_runs(study, least, launcher, arms))
+
+
+def _bounds(plan: Plan, standing: Standing) -> tuple[list[Run], list[Run]]:
+    """Return the fewest and the most runs that the study can still come to.
+
+    Until a row is tuned, its first candidate stands for the one that will be chosen.
+    """
+    least = {(run.block, run.arm, run.seed) for run in standing.runs}
+    most: set[tuple[str, str, int]] = set()
+    for block in plan.blocks if plan.is_adaptive else ():
+        rows, baseline = plan.candidates(block.label), plan.baseline_row(block)
+        courses = {row: standing.courses.get((block.label, row)) for row in rows}
+        open_rows = {row for row, course in courses.items() if course and not course.ending}
+        for row, candidates in rows.items():
+            choice = standing.choices.get((block.label, row))
+            arm = choice.chosen if choice and choice.is_made else candidates[0]
+            if arm is None:
+                continue
+            runs = [(block.label, arm.name, seed) for seed in plan.seeds]
+            least.update(runs[: LOOKS[0]] if plan.margin else runs)
+            if row in open_rows or (row == baseline and open_rows):
+                most.update(runs)
+    most |= least
+    placed = {(run.block, run.arm, run.seed): run for run in plan.runs}
+    return [placed[key] for key in placed if key in least], [placed[key] for key in placed if key in most]
+
+
+def _of_runs(
+    study: Study, runs: list[Run], launcher: LauncherConfig, arms: Mapping[tuple[str, str], Timed]
+) -> Estimate:
+    jobs = [job for job in graph_of(study, runs=runs).values() if job.stage != "warm_start"]
     costs = {job.key: _cost(job, arms[job.run.block, job.run.arm], launcher) for job in jobs}
     training = [job for job in jobs if job.stage == "train"]
     configs = [arm.member.config for arm in arms.values()]

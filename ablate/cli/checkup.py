@@ -2,7 +2,7 @@
 
 import math
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from rich.console import Console, RenderableType
@@ -16,6 +16,7 @@ from ablate.check.findings import LITTLE_SIGNAL, number, percent, steps_of
 from ablate.check.measures import MANY, Earnings, Phase, Sampled
 from ablate.check.similarity import NEAR_DUPLICATE, Similarity, rounded_down
 from ablate.cli.console import duration, escaped, print_within
+from ablate.cli.standing import size
 from ablate.launch.backends.base import backend_for
 from ablate.report.render.grid import printable
 from ablate.report.units import ABSENT, counted, listed
@@ -46,9 +47,7 @@ class _Column:
 def show(console: Console, checkup: Checkup, every_phase: bool = False) -> None:
     width = min(console.width, WIDTH)
     plan = checkup.planned.study.plan
-    parts: list[RenderableType] = [
-        escaped(f"{plan.name}: {counted(len(plan.arms), 'arm')} × {counted(len(plan.seeds), 'seed')}", "bold")
-    ]
+    parts: list[RenderableType] = [escaped(f"{plan.name}: {size(plan)}", "bold")]
     for label, block in checkup.blocks.items():
         parts += ["", escaped(label, "bold")] if label else []
         parts += [escaped(_caption(block.arms, every_phase), "dim"), *_tables(block, every_phase, width)]
@@ -59,8 +58,8 @@ def show(console: Console, checkup: Checkup, every_phase: bool = False) -> None:
 
 def _caption(arms: Sequence[Sampled], every_phase: bool) -> str:
     first, settings = arms[0].phases[0], len({arm.sample.fingerprint for arm in arms})
-    groups, size = first.honest.rewards.shape
-    each = f"of {size}" if settings == 1 else f"for each of {settings} settings"
+    groups, episodes = first.honest.rewards.shape
+    each = f"of {episodes}" if settings == 1 else f"for each of {settings} settings"
     facts = [f"{groups} groups {each} from the start policy"]
     rates = [arm.phases[0].solved_rate for arm in arms if arm.phases[0].solved_rate is not None]
     if rates:
@@ -239,16 +238,26 @@ def _verdict(checkup: Checkup) -> Text:
 
 
 def _cost(estimate: Estimate, queued: bool) -> str:
+    least = estimate.fewest or estimate
+
+    def span(figure: Callable[[Estimate], str]) -> str:
+        return " to ".join(dict.fromkeys(map(figure, [least, estimate])))
+
     where = f"on {counted(estimate.slots, 'slot')}"
     if queued:
         where = f"with {counted(estimate.slots, 'job')} at once on machines like this one, queueing aside"
-    whole = f"about {_rough(estimate.seconds)} {where} ({_rough(estimate.run_seconds)} a run)"
-    disk = decimal(estimate.bytes, precision=int(estimate.bytes >= 1e9))
-    sentence = f"The sweep takes {whole}, and {disk} of disk."
+    whole = f"about {span(lambda e: _rough(e.seconds))} {where} ({_rough(estimate.run_seconds)} a run)"
+    disk = span(lambda e: decimal(e.bytes, precision=int(e.bytes >= 1e9)))
+    subject = f"With {_runs(least.runs, estimate.runs)}, the sweep" if estimate.fewest else "The sweep"
+    sentence = f"{subject} takes {whole}, and {disk} of disk."
     if not estimate.seconds_left:
         return f"{sentence} It is done."
-    left = listed([counted(estimate.runs_left, "run"), _rough(estimate.seconds_left)])
+    left = listed([_runs(least.runs_left, estimate.runs_left), span(lambda e: _rough(e.seconds_left))])
     return sentence if estimate.runs_left == estimate.runs else f"{sentence} Left: {left}."
+
+
+def _runs(fewest: int, most: int) -> str:
+    return (f"{fewest:,} to " if fewest < most else "") + counted(most, "run")
 
 
 def _rough(seconds: float) -> str:

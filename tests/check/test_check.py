@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 
 import pytest
 from rich.console import Console
@@ -15,11 +16,15 @@ from ablate.check.records import Rollouts
 from ablate.check.scoring import score
 from ablate.cli.checkup import show
 from ablate.launch.gc import find_garbage
+from ablate.scheduling.needs import run_range
+from ablate.scheduling.scheduler import needed_runs
+from ablate.store.study import Study
 from ablate.trainers.trl.fields import SAMPLING
 from ablate.trainers.trl.grpo import EpisodeTrainer
 from tests.jobs import execute
 from tests.project import TOY
 from tests.tiny_models import save_model
+from tests.trainers.short_runs import EVERY_STAGE
 
 SKILLED = (*TOY, "warm_start.steps=60", "seeds=three")  # it gets about half of the sums right
 PLANTED = """
@@ -328,3 +333,40 @@ def test_a_controls_noise_is_predicted_as_training_pays_it(project, checked):
     (folder,) = execute(checkup.planned.study)
     trained = [episode["advantage"] for step in (1, 3) for episode in folder.trajectories.read(step)]
     assert checkup.blocks[""].arms[0].phases[0].honest.advantages.ravel()[:16].tolist() == trained
+
+
+def test_the_estimate_of_a_study_in_stages_is_a_range(checked):
+    def last_line(checkup):
+        console = Console(file=io.StringIO(), width=120)
+        show(console, checkup)
+        return " ".join(console.file.getvalue().rpartition("\n\n")[2].split())
+
+    arms = (*TOY, "reward.weights.brevity=0,1")
+    three, staged = checked(*arms, "seeds=three", timed=True), checked(*arms, "decide.margin=0.1", timed=True)
+    most = staged.estimate
+    assert (most.fewest, three.estimate.fewest) == (three.estimate, None)
+    assert (most.fewest.runs, most.runs) == run_range(staged.planned.study.plan) == (6, 32)
+    assert most.bytes == pytest.approx(three.estimate.bytes * 32 / 6, rel=0.05)
+    assert re.search(
+        r"With 6 to 32 runs, the sweep takes about .+ to .+, and .+ to .+ of disk", last_line(staged)
+    )
+
+    tuning = (
+        "train.learning_rate=0.1,0.2,0.3",
+        "tune=train.learning_rate",
+        "eval.benchmarks.dev=train.jsonl",
+    )
+    tuned = checked(*arms, *tuning, "seeds=three", timed=True)
+    assert (tuned.estimate.runs, tuned.estimate.fewest) == (2 * (3 * 2 + 3), None)
+    both = checked(*arms, *tuning, "decide.margin=0.1", timed=True)
+    assert (both.estimate.fewest.runs, both.estimate.runs) == run_range(both.planned.study.plan) == (18, 44)
+
+
+def test_a_comparison_that_has_ended_adds_no_runs_to_the_estimate(checked):
+    words = (*TOY, "reward.weights.brevity=0,1", "decide.margin=0.1", "train.max_steps=1")
+    study = checked(*words).planned.study
+    for run in (run for run in needed_runs(study) if run.arm.endswith("=1")):
+        study.run_folder(run).update(state="diverged")
+    execute(Study(study.path, study.plan.model_copy(update={"runs": needed_runs(study)[:3]})), EVERY_STAGE)
+    estimate = checked(*words, timed=True).estimate
+    assert (estimate.runs, estimate.runs_left, estimate.fewest) == (6, 3, None)

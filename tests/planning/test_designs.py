@@ -8,7 +8,7 @@ import pytest
 import ablate
 from ablate.cli.commands.completion import _arms
 from ablate.planning.planner import save
-from ablate.report.verdicts import grid_keys
+from ablate.report.factors import grid_keys
 from ablate.spec.errors import UserError
 from tests.project import TOY
 

@@ -252,7 +252,7 @@ def _unread_swept_keys(arms: Sequence[Member], project: Path) -> Iterator[Findin
         alike = defaultdict(list)
         for arm in arms:
             others = [value for name, value in arm.variant.swept.items() if name != key]
-            alike[arm.variant.block, *others].append(arm)
+            alike[arm.variant.block, *others, *arm.variant.tuned.values()].append(arm)
         rivals = [group for group in alike.values() if len(group) > 1]
         section, _, name = key.partition(".")
         if rivals and all(len({a.results_key for a in group}) == 1 for group in rivals):
@@ -354,9 +354,10 @@ def _size_advice(arms: Sequence[Member], plan: Plan) -> Iterator[Finding]:
     alike: dict[tuple[int, float], dict[str, list[str]]] = defaultdict(dict)
     for block in plan.blocks:
         members = {arm.variant.name: arm for arm in arms if arm.variant.block == block.label}
-        if len(members) > 1:
+        rows = len({arm.variant.row_name for arm in members.values()})
+        if rows > 1:
             sizes = _questions(block, members[block.baseline])
-            gap = smallest_gap(sizes, tests=len(members) - 1)
+            gap = smallest_gap(sizes, tests=rows - 1)
             alike[sum(sizes), gap][block.label] = [arm.label for arm in members.values()]
     for (questions, gap), blocks in alike.items():
         where = f" in {listed(blocks)}" if len(blocks) < len(plan.blocks) else ""
