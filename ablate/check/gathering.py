@@ -115,7 +115,8 @@ def _make_start_policies(study: Study, here: LauncherConfig, starts: set[str], d
     """Run the warm starts as a launch does, under the same ids, so that the sweep finds them done."""
     first = {run.start: run for run in reversed(study.plan.runs) if run.start in starts}
     runs = [run.model_copy(update={"steps": 0, "cells": [], "start_cells": []}) for run in first.values()]
-    only_starts = Study(study.path, study.plan.model_copy(update={"runs": runs}))
+    plain = {"runs": runs, "margin": None, "tuning_seeds": []}  # no result decides which of them are needed
+    only_starts = Study(study.path, study.plan.model_copy(update=plain))
     jobs = [job for job in graph_of(only_starts).values() if not job.done()]
     if not jobs:
         return

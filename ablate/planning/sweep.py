@@ -233,10 +233,10 @@ def _is_for_the_study(axis: Axis, composer: Composer) -> bool:
 
 def _sweep(request: Request, given: list[Axis], composer: Composer) -> tuple[str | None, SweepFile]:
     name = next((axis.choices[0].value for axis in reversed(given) if axis.key == "sweep"), None)
-    shared = (axis for axis in given if axis.key.partition(".")[0] not in _ARM_MAKERS)
-    bare = not request.reward_config and sum(_is_for_the_study(a, composer) for a in shared) == len(given)
-    has_grid = any(axis.swept and axis.key not in _SEED_KEYS for axis in given)
-    has_grid |= any(a.key in ("design", "design.kind") and _is_for_the_study(a, composer) for a in given)
+    makers = {axis.key.partition(".")[0] for axis in given if not composer.is_group(axis.choices[0])}
+    makers &= set(_ARM_MAKERS)
+    bare = not (request.reward_config or makers) and all(_is_for_the_study(axis, composer) for axis in given)
+    has_grid = "design" in makers or any(axis.swept and axis.key not in _SEED_KEYS for axis in given)
     only_tries = bare and (request.dry_run or request.quick_test)
     if name is None and (only_tries or (request.experiments and not has_grid)):
         name = DEFAULT_SWEEP

@@ -370,3 +370,11 @@ def test_a_comparison_that_has_ended_adds_no_runs_to_the_estimate(checked):
     execute(Study(study.path, study.plan.model_copy(update={"runs": needed_runs(study)[:3]})), EVERY_STAGE)
     estimate = checked(*words, timed=True).estimate
     assert (estimate.runs, estimate.runs_left, estimate.fewest) == (6, 3, None)
+
+
+@pytest.mark.slow
+def test_the_command_makes_the_start_policy_of_a_study_in_stages(project):
+    words = (*TOY, "controls=[random]", "decide.margin=0.1", "launcher.slots=1")
+    content = project.json("check", *words, "--groups", "8")
+    assert (content["estimate"]["fewest"]["runs"], content["estimate"]["runs"]) == (6, 32)
+    assert [arm["control"] for arm in content["arms"]] == [None, "random"]

@@ -290,3 +290,17 @@ def test_a_users_own_root_config_group_and_variable_keep_working(project):
     assert names(project.plan("design=leave_one_out")) == ["full", "no_correct", "no_brevity"]
     moved = project.planned("+variables.design=0.2", "train.learning_rate=${variables.design}")
     assert (moved.study.plan.runs[0].id, codes(moved)) == (ids(own)["fast"], set())
+
+
+def test_blocks_with_other_components_get_other_arms(project):
+    words = ("design=leave_one_out", "design.components=[format,outcome]")
+    study = project.plan(*words, "reward=baseline,no_outcome", "by=reward")
+    assert names(study) == [
+        *(f"reward=baseline/{arm}" for arm in ("full", "no_format", "no_outcome")),
+        *(f"reward=no_outcome/{arm}" for arm in ("full", "no_format")),
+    ]
+
+
+def test_a_control_makes_a_dry_run_plan_what_a_launch_would_run(project):
+    assert names(project.plan("controls=[random]", dry_run=True)) == ["baseline", "random"]
+    assert names(project.plan("controls=[random]", experiments=["uniform"])) == ["uniform", "random"]

@@ -120,7 +120,6 @@ class Composer:
         task, named = config.task.located(self.project).split_benchmarks()
         evaluation = config.eval.model_copy(update={"benchmarks": config.eval.benchmarks | named})
         task, reward = task.with_reward(config.reward, config.curriculum)
-        reward = reward.model_copy(update={"control": config.reward.control})  # a task cannot turn it off
         return config.model_copy(update={"task": task, "reward": reward, "eval": evaluation})
 
     def as_written(self, settings: Tree, seed: int | None = None) -> Config:
