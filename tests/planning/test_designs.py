@@ -172,9 +172,12 @@ def test_picking_and_retraining_arms(project):
     assert picked("random") == ["random"]
     assert names(project.plan("design=leave_one_out", experiments=["no_tool"])) == ["no_tool"]
 
-    before = ids(save(project.planned(*NARROW)))
+    study = save(project.planned(*NARROW))
+    for run in study.plan.runs:
+        study.run_folder(run).final.mkdir(parents=True)
+    before = ids(study)
     after = ids(project.plan(*NARROW, retrain=["no_brevity"]))
-    assert [before[arm] == after[arm] for arm in ("full", "random")] == [True, True]
+    assert [arm for arm in before if before[arm] != after[arm]] == ["no_brevity"]
     assert ids(project.plan(*NARROW, experiments=["no_brevity"]))["random"] == before["random"]
 
 
