@@ -36,7 +36,7 @@ def cancel_runs(study: Study, runs: list[Run]) -> int:
     chosen = [job for job in outstanding(now) if job in ours]
     # A look that is just ending must not start the next seeds.
     spare = [job for job in ours if chosen and now[job] == "spare" and job.stage == "train"]
-    for job in (*chosen, *spare):
+    for job in (*chosen, *(job for job in spare if not job.done())):
         job.folder.cancel()  # first, so that a collector does not resubmit what the queue ends
 
     keys = {job.key for job in chosen}

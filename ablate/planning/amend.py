@@ -113,11 +113,11 @@ def plan_fork(
     study: Study, parents: Sequence[Run], step: int, overrides: list[str], name: str | None, dry_run: bool
 ) -> Planned:
     """Plan a run that goes on from the checkpoint at `step` of each parent, with further overrides."""
-    if len({(run.block, run.arm) for run in parents}) > 1:
-        raise UserError(f"fork takes one run or one arm, such as {study.plan.name}/{parents[0].label}")
     if len(parents) > 1 and study.plan.is_adaptive:  # of a whole arm, the runs that its row shows
         shown = {run.path for run in needed_runs(study) if run.seed in study.plan.seeds}
         parents = [run for run in parents if run.path in shown] or parents
+    if len({(run.block, run.arm) for run in parents}) > 1:
+        raise UserError(f"fork takes one run or one arm, such as {study.plan.name}/{parents[0].label}")
     amendment = Amendment(study, overrides, dry_run)
     _require_changeable(amendment.changes)
     for parent in parents:

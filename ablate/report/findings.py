@@ -39,7 +39,7 @@ def findings(table: Table) -> list[str]:
     """Return what a table shows, as sentences, with the most important first."""
     first = (_start, _controls, coverage_findings)
     comparisons = (_verdicts, cost_findings, _extremes, _effects, _interactions)
-    runs = (_gains, _spread, _best_checkpoint, _health, going_on)
+    runs = (_gains, _spread, _best_checkpoint, _health, _lack_of_margin, going_on)
     return [sentence for part in (*first, *comparisons, *runs) for sentence in part(table)]
 
 
@@ -82,6 +82,18 @@ def going_on(table: Table) -> dict[str, str]:
         )
         sentences[f"To decide {listed(row.name for row in rows)}, {first}run: {command}"] = command
     return sentences
+
+
+def _lack_of_margin(table: Table) -> Iterator[str]:
+    if not table.margin and any(
+        r.vs_baseline and r.vs_baseline.verdict == "inconclusive" for r in table.rows
+    ):
+        stages = (
+            " With decide.margin=GAP, the study adds seeds until each arm is decided."
+            if table.baseline.setups
+            else ""
+        )
+        yield f"To test for equivalence, give `ablate report` the smallest gap that matters, as --margin GAP.{stages}"
 
 
 def _start(table: Table) -> Iterator[str]:

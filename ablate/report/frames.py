@@ -13,6 +13,7 @@ from ablate.report.results import TRACE_FAULTS, RunResults, collect_run
 from ablate.report.selection import View
 from ablate.scheduling.scheduler import needed_runs
 from ablate.spec.errors import UserError, suggest
+from ablate.spec.plan import Run
 from ablate.store.study import Study
 
 _RUN = ["block", "arm", "seed"]
@@ -169,8 +170,16 @@ class Results:
                     warnings.warn(f"{kept.file(number)} is damaged; episodes are missing", stacklevel=2)
 
     def _picked(self, arm: str | None, seed: int | None) -> list[RunResults]:
-        _require_known("arm", arm, [known.name for known in self.study.plan.arms])
-        return [r for r in self._runs if arm in (None, r.run.arm) and seed in (None, r.run.seed)]
+        plan = self.study.plan
+        _require_known("arm", arm, [name for known in plan.arms for name in (known.row_name, known.name)])
+
+        def is_of_arm(run: Run) -> bool:
+            """A tuned arm's name in the table stands for the runs that the table counts."""
+            return arm in (None, run.arm) or (
+                run.seed not in plan.tuning_seeds and plan.arm_of(run).candidate_for == arm
+            )
+
+        return [r for r in self._runs if is_of_arm(r.run) and seed in (None, r.run.seed)]
 
     @cached_property
     def _runs(self) -> list[RunResults]:

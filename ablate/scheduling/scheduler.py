@@ -99,6 +99,7 @@ class Scheduler:
         """Without `needs`, every job of the graph is needed."""
         self.graph = graph
         self._needs = needs
+        self._needed: Graph = {} if needs else graph
         self._results: set[Artifact] = set()
 
     @classmethod
@@ -111,15 +112,21 @@ class Scheduler:
 
     def look(self) -> States:
         """Return the state of each job, as the store shows it now."""
-        snapshot = take_snapshot(self.graph, self._results)
+        snapshot = take_snapshot(self._needed, self._results)
         # After the snapshot, so that the last run of a look is never done before the next seeds are needed.
-        if self._needs:
-            runs = self._needs.standing().runs
-            needed = subgraph(self.graph, (key for run in runs for key in keys_of(run)))
-            snapshot.spare = self.graph.keys() - needed.keys()
+        while self._needs_have_changed():
+            snapshot = take_snapshot(self._needed, self._results)
+        snapshot.spare = self.graph.keys() - self._needed.keys()
         now = states(self.graph, snapshot)
         self._results = {artifact for job, state in now.items() if state == "done" for artifact in job.makes}
         return now
+
+    def _needs_have_changed(self) -> bool:
+        if not self._needs:
+            return False
+        keys = (key for run in self._needs.standing().runs for key in keys_of(run))
+        before, self._needed = self._needed, subgraph(self.graph, keys)
+        return before.keys() != self._needed.keys()
 
 
 def needs_of(study: Study) -> Needs:

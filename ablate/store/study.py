@@ -192,11 +192,13 @@ def find_runs(reference: str, root: Path) -> tuple[Study, list[Run]]:
 
 
 def _below(study: Study, rest: str) -> list[Run]:
-    runs = [
-        run
-        for run in study.plan.runs
-        if not rest or any(f"{name}/".startswith(f"{rest}/") for name in (run.path, run.label))
-    ]
+    rows = {(arm.block, arm.name): arm.row_name for arm in study.plan.arms}
+
+    def is_meant(run: Run) -> bool:
+        in_table = run.model_copy(update={"arm": rows[run.block, run.arm]})  # without its tuned values
+        return any(f"{name}/".startswith(f"{rest}/") for name in (run.path, run.label, in_table.label))
+
+    runs = [run for run in study.plan.runs if not rest or is_meant(run)]
     if not runs:
         labels = [run.label for run in study.plan.runs]
         known = labels if "/seed" in rest else dict.fromkeys(label.rpartition("/")[0] for label in labels)

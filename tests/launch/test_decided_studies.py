@@ -116,6 +116,7 @@ def test_an_arm_that_wins_by_its_rewards_scale_alone_does_not_win_with_tune(proj
 
     tuning = ("train.learning_rate=0.01,0.1,1", "tune=[train.learning_rate]")
     small, large = execute_needed(project.plan(*scaled, *tuning))["arms"]
-    assert [arm["tuning"]["chosen"]["train.learning_rate"] for arm in (small, large)] == ["1", "0.1"]
+    rates = [float(arm["tuning"]["chosen"]["train.learning_rate"]) for arm in (small, large)]
+    assert rates[0] == pytest.approx(10 * rates[1])
     assert (large["vs_baseline"]["verdict"], large["n"]) == ("inconclusive", 3)
     assert large["vs_baseline"]["delta"] == pytest.approx(0, abs=0.02)

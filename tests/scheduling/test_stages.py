@@ -10,6 +10,7 @@ import ablate
 from ablate.launch.cancel import cancel_runs
 from ablate.scheduling.needs import run_range
 from ablate.scheduling.scheduler import Scheduler, needed_runs, next_jobs, outstanding
+from ablate.store.study import find_runs
 from tests.report.studies import Builder, arm_of, warnings_of
 from tests.report.test_statistics import BASELINE, A, B
 
@@ -229,6 +230,9 @@ def test_each_arm_goes_on_with_its_best_value_at_seeds_that_did_not_choose_it(tu
     assert "Tuning lr: em on dev, at seeds 100 and 101" in shown
     command("export", build.study.path, "--out", tmp_path / "copy", "--no_plots")
     assert json.loads(command("report", tmp_path / "copy", "--json", "--no_plots")) == summary
+    assert {run.arm for run in find_runs("demo/a", tmp_path / "root")[1]} == {
+        f"a,lr={rate}" for rate in RATES
+    }
 
 
 def test_an_arm_whose_value_is_chosen_does_not_wait_for_the_others(tuned):
