@@ -93,7 +93,7 @@ def _lack_of_margin(table: Table) -> Iterator[str]:
             if table.baseline.setups
             else ""
         )
-        yield f"To test for equivalence, give `ablate report` the smallest gap that matters, as --margin GAP.{stages}"
+        yield f"To test for equivalence, name the smallest gap that matters with --margin GAP.{stages}"
 
 
 def _start(table: Table) -> Iterator[str]:
