@@ -6,15 +6,12 @@ Each is an arm of the sweep with further overrides, so it has the ids of the sam
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
-from typing import TYPE_CHECKING
 
 from ablate.planning.hydra.overrides import Change
+from ablate.planning.variants import Variant, baseline_among
 from ablate.spec.config import Config, Controls, DesignConfig
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.schema import Section
-
-if TYPE_CHECKING:
-    from ablate.planning.sweep import Variant
 
 MOST_FACTORS = 6  # 64 arms
 
@@ -40,8 +37,8 @@ class _Cut:
 
 
 def with_design(
-    variants: Sequence["Variant"], design: DesignConfig, compose: Compose, weigh: Weigh
-) -> list["Variant"]:
+    variants: Sequence[Variant], design: DesignConfig, compose: Compose, weigh: Weigh
+) -> list[Variant]:
     """Return the arms of the design in place of each arm. A control stays as it is."""
     if design.kind is None:
         return list(variants)
@@ -80,7 +77,7 @@ def stated_weights(configs: Sequence[Config]) -> list[Weights]:
     return found
 
 
-def with_full_reward(config: Config, variant: "Variant") -> Config:
+def with_full_reward(config: Config, variant: Variant) -> Config:
     """Return an arm's config with the weights that a design has taken from it."""
     reward = config.reward.model_copy(update={"weights": config.reward.weights | variant.left_out})
     return config.model_copy(update={"reward": reward})
@@ -153,7 +150,7 @@ def _weight(name: str, weight: float) -> Change:
 
 
 def _place_on_grid(
-    variant: "Variant", is_alone: bool, design: DesignConfig, varied: Sequence[str], cut: _Cut
+    variant: Variant, is_alone: bool, design: DesignConfig, varied: Sequence[str], cut: _Cut
 ) -> dict[str, str]:
     """Return an arm's value of each swept key. A factorial has a key for each component."""
     swept = variant.swept or ({} if is_alone else {"arm": variant.row_name})
@@ -164,13 +161,7 @@ def _place_on_grid(
     return swept | {key: "off" if name in cut.without else "on" for name, key in keys.items()}
 
 
-def baseline_among(variants: Sequence["Variant"], baseline: str | None) -> "Variant":
-    """Return the first of a block's arms that `baseline` names, or else the first that is no control."""
-    named = [variant for variant in variants if baseline in variant.spellings]
-    return (named or [variant for variant in variants if not variant.control] or variants)[0]
-
-
-def control_arms(variants: Sequence["Variant"], asked: AskedArms, compose: Compose) -> list["Variant"]:
+def control_arms(variants: Sequence[Variant], asked: AskedArms, compose: Compose) -> list[Variant]:
     """Return each control for each block: its baseline with another reward, at every tuned value."""
     if not asked.controls:
         return []

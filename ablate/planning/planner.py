@@ -9,6 +9,7 @@ from typing import Any
 
 from ablate.planning.identity.matcher import Matcher
 from ablate.planning.lint.design import Member, lint_study
+from ablate.planning.lint.size import size_findings
 from ablate.planning.memory.findings import Needs, memory_findings, memory_of
 from ablate.planning.replan import relocated
 from ablate.planning.resolve import complete_weights, resolve_study
@@ -59,7 +60,7 @@ def plan_study(request: Request) -> Planned:
         study, notes = plan_runs(request, composed, resolved, before)
         # 4. What is legal, and probably not meant, becomes a finding.
         arms = [Member(variant, arm, composed.settings[variant]) for variant, arm in resolved.arms.items()]
-        findings = lint_study(arms, study.plan)
+        findings = [*lint_study(arms, study.plan), *size_findings(arms, study.plan)]
         # 5. So does the GPU memory that each arm needs. It depends on the machine, so the plan leaves it out.
         memory = memory_of(arms, composed.launcher, request.dry_run)
         findings += memory_findings(memory, arms)

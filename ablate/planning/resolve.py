@@ -8,14 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from ablate.dependencies.present import Present, presumed_journal
-from ablate.planning.designs import baseline_among, with_full_reward
+from ablate.planning.designs import with_full_reward
 from ablate.planning.identity.ids import Dependencies, run_identity, training_stages, with_traits
 from ablate.planning.identity.matcher import Matcher
 from ablate.planning.identity.results import ResolvedConfig
 from ablate.planning.identity.servers import describe_services, with_passage_counts
 from ablate.planning.preflight.client import Facts, run_preflight
-from ablate.planning.sweep import ComposedStudy, Request, Variant, store_of
+from ablate.planning.sweep import ComposedStudy, Request, store_of
 from ablate.planning.validate import complete, describe_block, require_few_cells, require_rankable
+from ablate.planning.variants import Variant, baseline_among
 from ablate.rollout.generators import why_not_vllm
 from ablate.spec.config import Config, DesignConfig
 from ablate.spec.errors import UserError, suggest

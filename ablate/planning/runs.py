@@ -10,7 +10,8 @@ from ablate.planning.deciding import require_decidable
 from ablate.planning.identity.matcher import Matcher
 from ablate.planning.replan import History
 from ablate.planning.resolve import ResolvedStudy
-from ablate.planning.sweep import ComposedStudy, Request, Variant
+from ablate.planning.sweep import ComposedStudy, Request
+from ablate.planning.variants import Variant
 from ablate.report.units import counted
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.plan import Arm, Plan, Setup, run_path

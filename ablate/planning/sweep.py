@@ -16,8 +16,9 @@ from ablate.planning.hydra.interpolation import refers_to
 from ablate.planning.hydra.overrides import Axis, Change, from_file, parse
 from ablate.planning.hydra.tree import Tree
 from ablate.planning.launchers import compose_launcher, is_launcher_key
+from ablate.planning.variants import Variant, grid_of, keys_in, picked
 from ablate.spec.config import Config, DecideConfig
-from ablate.spec.errors import UserError, errors_at, suggest
+from ablate.spec.errors import UserError, errors_at
 from ablate.spec.launcher import LauncherConfig
 from ablate.spec.plan import MAX_RUNS, escape
 from ablate.spec.reader import read_json, read_yaml
@@ -50,32 +51,8 @@ class Request:
     project: Path = field(default_factory=Path.cwd)
 
 
-@dataclass(eq=False)
-class Variant:
-    """An arm before its config is composed."""
-
-    row_name: str  # in the table. Arms that differ only in tuned keys are candidates for one row.
-    block: str
-    changes: list[Change]
-    swept: dict[str, str]  # without the keys in `by` and `tune`
-    tuned: dict[str, str] = field(default_factory=dict)
-    control: str | None = None
-    # In an arm of a design: the weights that it has set to 0, and the parts of its name.
-    left_out: dict[str, float] = field(default_factory=dict)
-    aliases: set[str] = field(default_factory=set)
-
-    @property
-    def name(self) -> str:
-        return ",".join([self.row_name, *(f"{key}={value}" for key, value in self.tuned.items())])
-
-    @property
-    def spellings(self) -> set[str]:
-        """The names that pick it as a baseline, or in `--experiments`."""
-        return {self.name, self.row_name, self.swept.get("arm", self.name), *self.aliases}
-
-
 @dataclass
-class Design:
+class Expansion:
     name: str  # unless the config gives one
     variants: list[Variant]
     seeds: list[Any] | None  # None leaves them to the config
@@ -118,19 +95,19 @@ class RewardFile(Section):
 def compose_study(request: Request, weigh: Weigh) -> ComposedStudy:
     """Return the arms that a request asks for, each with a validated config."""
     composer = Composer(request.project)
-    design = expand(request, composer, weigh)
-    launcher = compose_launcher(design.launcher, request.project)
+    sweep = expand(request, composer, weigh)
+    launcher = compose_launcher(sweep.launcher, request.project)
     shared = [Change("launcher", launcher.model_dump())]
-    if design.seeds:
-        shared.append(Change("seeds", design.seeds))
-    settings = {variant: composer.settings([*variant.changes, *shared]) for variant in design.variants}
+    if sweep.seeds:
+        shared.append(Change("seeds", sweep.seeds))
+    settings = {variant: composer.settings([*variant.changes, *shared]) for variant in sweep.variants}
 
-    first = composer.validated(settings[design.variants[0]])
+    first = composer.validated(settings[sweep.variants[0]])
     if first.tracking.backend == "wandb":
         require_extra("wandb", "tracking=wandb")
-    seeds = seeds_of(first, design.variants[0].changes, request.quick_test, trains=not design.probe)
+    seeds = seeds_of(first, sweep.variants[0].changes, request.quick_test, trains=not sweep.probe)
     _require_few_runs(len(settings) * len(seeds.all))
-    name = (first.name or design.name) + ("-quick" if request.quick_test else "")
+    name = (first.name or sweep.name) + ("-quick" if request.quick_test else "")
     store = store_of(first, request.project)
 
     configs = {}
@@ -141,7 +118,7 @@ def compose_study(request: Request, weigh: Weigh) -> ComposedStudy:
         for seed in seeds.all if refers_to(tree, "seed") else seeds.all[:1]:
             configs[variant, seed] = composer.validated(tree, seed)
         variant.control = configs[variant, seeds.all[0]].reward.control  # also where an arm sets it by hand
-    path, trains = store.root / escape(name), not design.probe
+    path, trains = store.root / escape(name), not sweep.probe
     return ComposedStudy(
         name, path, store, launcher, seeds, first.decide.margin, first.baseline, trains, settings, configs
     )
@@ -154,7 +131,7 @@ def store_of(config: Config, project: Path) -> Store:
     return store
 
 
-def expand(request: Request, composer: Composer, weigh: Weigh = stated_weights) -> Design:
+def expand(request: Request, composer: Composer, weigh: Weigh = stated_weights) -> Expansion:
     """Return the arms and seeds of the grid that the overrides, the flags and the sweep file span.
 
     `weigh` tells a `design` the components of a reward.
@@ -185,7 +162,7 @@ def expand(request: Request, composer: Composer, weigh: Weigh = stated_weights) 
     axes = [*axes, *_task_axes(axes, next(iter(arms.values())), composer)]
     _require_few_runs(math.prod(len(axis.choices) for axis in axes) * len(arms) * len(seeds or [0]))
 
-    variants = _variants(axes, arms, request, composer)
+    variants = grid_of(axes, arms, composer, lambda changes: _sole_name(changes, request, composer))
     if seeds is None and all(axis.key != "seeds" for axis in axes):
         _require_same_seeds(variants, composer)
     swept = [axis.key for axis in axes if axis.swept]
@@ -206,11 +183,11 @@ def expand(request: Request, composer: Composer, weigh: Weigh = stated_weights) 
     controls = control_arms(variants, asked, compose)
     if asked.design.kind and not (sweep.design and all(axis.key != "design" for axis in given)):
         name += f"-{asked.design.kind}"
-    picked = _picked([*variants, *controls], request.experiments)
+    chosen = picked([*variants, *controls], request.experiments)
     # `--experiments` picks among a sweep file's controls. Those that the command itself asks for stay.
-    if any(axis.key == "controls" for axis in given) and not set(picked) & set(controls):
-        picked += [control for control in controls if any(arm.block == control.block for arm in picked)]
-    return Design(name, picked, seeds, launcher, request.probe)
+    if any(axis.key == "controls" for axis in given) and not set(chosen) & set(controls):
+        chosen += [control for control in controls if any(arm.block == control.block for arm in chosen)]
+    return Expansion(name, chosen, seeds, launcher, request.probe)
 
 
 def _require_few_runs(size: int) -> None:
@@ -349,53 +326,15 @@ def _take_seeds(axes: list[Axis]) -> list[Any] | None:
     return [seed for value in values for seed in (value if isinstance(value, list) else [value])]
 
 
-def _keys_in(setting: str, axes: list[Axis]) -> list[Any]:
-    """Return the keys that `by` or `tune` lists."""
-    keys: Any = next((axis.choices[0].value for axis in reversed(axes) if axis.key == setting), [])
-    return keys if isinstance(keys, list) else [keys]
-
-
 def _task_axes(axes: list[Axis], arm: list[Change], composer: Composer) -> Iterator[Axis]:
     """Yield the values that the task lists, such as its data sets, for each key in `by` that has none."""
     changes = [*(axis.choices[0] for axis in axes), *arm]
-    for key in map(str, _keys_in("by", axes)):
+    for key in map(str, keys_in("by", axes)):
         if key.startswith("task.") and all(change.key != key for change in changes):
             task = composer.as_written(composer.settings(changes)).task
             values = task.blocks_by(key.removeprefix("task."), composer.project)
             if values:
                 yield Axis(tuple(Change(key, value) for value in values), swept=values != [None])
-
-
-def _variants(
-    axes: list[Axis], arms: dict[str, list[Change]], request: Request, composer: Composer
-) -> list[Variant]:
-    by, tune, keys = _keys_in("by", axes), _keys_in("tune", axes), [axis.key for axis in axes]
-    swept_keys = [axis.key for axis in axes if axis.swept]
-    for key in by:
-        if key and key not in keys:
-            raise UserError(f"by={key}: that key is not swept; {suggest(str(key), swept_keys)}")
-    for key in tune:
-        if key not in swept_keys:
-            raise UserError(f"tune={key}: that key is not swept; give it several values, as in {key}=A,B,C")
-        if key in by:
-            raise UserError(f"{key} is in both by and tune; take it out of one")
-    variants = []
-    for (arm, own), picked in itertools.product(arms.items(), itertools.product(*(a.choices for a in axes))):
-        changes = [*picked, *own]
-        varied = [change for change, axis in zip(picked, axes, strict=True) if axis.swept]
-        grid = [change for change in varied if change.key not in (*by, *tune)]
-        tuned = {change.key: change.value_text for change in varied if change.key in tune}
-        block = ",".join(f"{change.key}={change.value_text}" for change in varied if change.key in by)
-        if not arm and len(grid) == 1 and composer.is_group(grid[0]):
-            name = grid[0].value_text
-        else:
-            name = ",".join(filter(None, [arm, *(f"{change.key}={change.value_text}" for change in grid)]))
-        swept = ({"arm": arm} if arm and grid else {}) | {change.key: change.value_text for change in grid}
-        name = name or _sole_name(
-            [change for change in changes if change.key not in tuned], request, composer
-        )
-        variants.append(Variant(name, block, changes, swept, tuned))
-    return variants
 
 
 def _sole_name(changes: list[Change], request: Request, composer: Composer) -> str:
@@ -404,13 +343,3 @@ def _sole_name(changes: list[Change], request: Request, composer: Composer) -> s
     if request.reward_config:
         return request.reward_config.stem
     return composer.choice("reward", changes)
-
-
-def _picked(variants: list[Variant], experiments: list[str]) -> list[Variant]:
-    names = {name for variant in variants for name in variant.spellings}
-    wanted = {part for entry in experiments for part in ([entry] if entry in names else entry.split(","))}
-    for entry in experiments:
-        for part in entry.split(","):
-            if part and part not in names and entry not in names:
-                raise UserError(f"--experiments {part}: no such arm; {suggest(part, sorted(names))}")
-    return [v for v in variants if not experiments or wanted & v.spellings]

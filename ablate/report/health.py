@@ -23,8 +23,9 @@ EMPTY_TOKENS = 4
 KL_FLOOR, KL_FACTOR = 1.0, 10
 GRADIENT_FLOOR, GRADIENT_FACTOR = 10.0, 20  # the floor lets a run find its signal after a silent start
 LEAST_WEIGHT, WIDEST_GAP = 0.9, 0.1  # of vLLM's correction; rounding alone gives 1 and about 0.01
-# They judge what a reward has taught, and a control is meant to teach nothing.
-_OF_THE_REWARD = ("no_signal", "collapse", "reward_hacking", "truncated")
+# They judge what a reward has taught, and a control is meant to teach nothing. Its collapse still shows,
+# since any arm would beat it.
+_OF_THE_REWARD = ("no_signal", "reward_hacking", "truncated")
 SMALLEST_FALL = 0.05  # where the number of questions cannot say what noise is
 
 

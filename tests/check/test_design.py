@@ -3,7 +3,7 @@
 import pytest
 
 from ablate.planning.lint import equivalence
-from ablate.planning.lint.design import smallest_gap
+from ablate.planning.lint.size import smallest_gap
 from ablate.rewards import weights as curriculum
 from tests.project import TOY
 

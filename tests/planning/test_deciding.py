@@ -46,6 +46,13 @@ def test_a_dry_run_gives_the_fewest_and_the_most_runs(project):
     assert len(list(project.root.glob("study/*/seed*/config.json"))) == 6
 
 
+@pytest.mark.parametrize(("margin", "said"), [(0.03, "960 questions"), (0.1, None)])
+def test_too_few_questions_for_the_margin_are_named_before_any_run(project, margin, said):
+    planned = project.planned("reward=baseline,uniform", "task.train_size=20", f"decide.margin={margin}")
+    messages = [finding.message for finding in planned.findings if finding.code == "few_questions"]
+    assert [said in message for message in messages] == ([True] if said else [])
+
+
 def test_a_tuned_key_is_out_of_the_names_and_the_grid(project):
     project.write(
         "sweeps/mine.yaml",

@@ -137,10 +137,10 @@ def test_rollouts_that_are_discounted_or_off_the_policy_are_flagged(weight, gap,
     assert found(training_flags(log(noisy((0.5, 20)), **columns))) == flags
 
 
-def test_a_control_is_flagged_for_faults_of_training_and_not_for_what_it_learned(tmp_path):
+def test_a_control_is_flagged_for_faults_and_a_collapse_and_not_for_learning_nothing(tmp_path):
     build = Builder(tmp_path)
     training = log(noisy((0.5, 40), (0.9, 20)), kl=[0.01] * 50 + [5.0] * 10)
     run = build.run("shuffled", 42, {20: 0.7, 60: 0.1}, training=training)
     assert {flag.code for flag in run_flags(build.study, run)} == {"reward_hacking", "collapse", "kl_blowup"}
     build.study.plan.arms[0].control = "shuffled"
-    assert [flag.code for flag in run_flags(build.study, run)] == ["kl_blowup"]
+    assert [flag.code for flag in run_flags(build.study, run)] == ["kl_blowup", "collapse"]

@@ -24,7 +24,8 @@ from ablate.spec.secrets import require_no_keys
 from ablate.spec.usercode import split_file
 
 _NAMES = ("root", "name", "baseline")  # never swept, and never a number or a list
-_LISTS = ("controls", "design.components", "design.core")  # never swept, so `a,b` is `[a,b]`
+# They are never swept, so `a,b` is `[a,b]`.
+_LISTS = ("controls", "design.components", "design.core", "tune", "decide.tuning_seeds")
 _MOST_COMMAS = 8  # in one path
 _ODD = re.compile(r"[^\w./~+-]")
 _NUMBERS = re.compile(r"[\d.,eE+-]*")

@@ -1,14 +1,12 @@
 """Step 4 of planning: finds what is legal in a design, and probably not meant. It reads only configs."""
 
 import json
-import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from statistics import NormalDist
 
 from ablate.planning.designs import with_full_reward
 from ablate.planning.hydra.interpolation import keys_from_clock, refers_to
@@ -16,23 +14,19 @@ from ablate.planning.hydra.tree import Tree
 from ablate.planning.identity.results import ResolvedConfig
 from ablate.planning.lint import equivalence
 from ablate.planning.lint.inert import inert_settings, why_shared
-from ablate.planning.sweep import Variant
+from ablate.planning.variants import Variant
 from ablate.report.definitions import ONE_FUNCTION, scoring_differences
 from ablate.report.results import grouped
-from ablate.report.units import counted, listed
+from ablate.report.units import listed
 from ablate.rewards.weights import schedule
-from ablate.scores.metrics import averaged
 from ablate.spec.config import Config, CurriculumConfig
-from ablate.spec.plan import Block, Finding, Notice, Plan
+from ablate.spec.plan import Finding, Notice, Plan
 from ablate.spec.schema import flatten
 from ablate.spec.usercode import source_files
-from ablate.stats.significance import ALPHA, POWER
 from ablate.trainers.base import trainer_for
 
 ARMS = "{arms}"  # in a message that several arms may share, the place for their names
 _BUDGET = ("max_steps", "prompts_per_step", "num_generations")
-ENOUGH_SEEDS = 3
-DISAGREEMENT = 0.1  # the share of questions that one of two arms is taken to solve without the other
 
 
 @dataclass(eq=False)
@@ -69,7 +63,7 @@ class Member:
 
 
 def lint_study(arms: Sequence[Member], plan: Plan) -> list[Finding]:
-    """Return the flaws of a design, and advice on its size. The plan keeps the warnings, for the report."""
+    """Return the flaws of a design. The plan keeps the warnings, for the report."""
     project = Path(plan.project or ".")
     findings = [*_of_arms(arms), *_idle_curriculum_keys(arms), *_unread_swept_keys(arms, project)]
     findings += [*_shared_results(arms), *_from_the_clock(arms, project), *_without_reward(arms)]
@@ -84,8 +78,6 @@ def lint_study(arms: Sequence[Member], plan: Plan) -> list[Finding]:
             findings += [] if baseline.config.reward.control else _confounded(real, baseline)
             findings += _unequal_budgets(members)
     plan.warnings = [Notice(code=f.code, message=f.message) for f in findings if f.severity == "warning"]
-    if arms[0].frozen.trains and not plan.quick_test:
-        advice += _size_advice(arms, plan)
     return findings + advice
 
 
@@ -342,49 +334,3 @@ def _different_scoring(arms: Sequence[Member], baseline: Member, metric: str) ->
             f"baseline's in {settings}; {ONE_FUNCTION}"
         )
         yield Finding(code="different_scoring", arms=unlike, message=message)
-
-
-def _size_advice(arms: Sequence[Member], plan: Plan) -> Iterator[Finding]:
-    """Yield what the numbers of seeds and of questions allow the study to show at best."""
-    seeds = len(plan.seeds)
-    if seeds < ENOUGH_SEEDS:
-        cost = "allows no interval and no verdict" if seeds == 1 else "give intervals too wide to decide much"
-        message = f"{counted(seeds, 'seed')} {cost}; give three, as in seed=42,43,44"
-        yield Finding(code="few_seeds", arms=[arm.label for arm in arms], message=message)
-    alike: dict[tuple[int, float], dict[str, list[str]]] = defaultdict(dict)
-    for block in plan.blocks:
-        members = {arm.variant.name: arm for arm in arms if arm.variant.block == block.label}
-        rows = len({arm.variant.row_name for arm in members.values()})
-        if rows > 1:
-            sizes = _questions(block, members[block.baseline])
-            gap = smallest_gap(sizes, tests=rows - 1)
-            alike[sum(sizes), gap][block.label] = [arm.label for arm in members.values()]
-    for (questions, gap), blocks in alike.items():
-        where = f" in {listed(blocks)}" if len(blocks) < len(plan.blocks) else ""
-        yield Finding(
-            code="smallest_gap",
-            severity="info",
-            arms=[label for labels in blocks.values() for label in labels],
-            message=f"with {counted(questions, 'question')}{where}, a gap in a rate must be about "
-            f"{100 * gap:.{1 if gap < 0.02 else 0}f} pp to show, before seed noise; "
-            "for a smaller one, evaluate on more questions",
-        )
-
-
-def smallest_gap(sizes: Sequence[int], tests: int) -> float:
-    """Return the smallest gap between two rates that benchmarks of these sizes show, as one of `tests`.
-
-    Both arms get the same questions. A question's difference has the variance d − gap², where d, the share
-    in dispute, is at least the gap.
-    """
-    questions = len(sizes) ** 2 / sum(1 / size for size in sizes)
-    z = NormalDist().inv_cdf(1 - ALPHA / tests / 2) + NormalDist().inv_cdf(POWER)
-    least = z**2 / (questions + z**2)
-    return max(least, math.sqrt(DISAGREEMENT * least))
-
-
-def _questions(block: Block, baseline: Member) -> list[int]:
-    """Return the size of each benchmark that the verdict rests on."""
-    rows, limit = baseline.frozen.facts.eval_rows, baseline.config.eval.limit
-    chosen = [name for name in block.datasets if block.metric in (f"{name}_{m}" for m in block.directions)]
-    return [min(rows[name], limit or rows[name]) for name in chosen or averaged(block)]
