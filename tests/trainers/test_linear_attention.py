@@ -6,12 +6,20 @@ from types import ModuleType
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.integrations import use_kernel_func_from_hub_with_fallback
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from ablate.rollout.policy import Policy
 from ablate.rollout.runtime import Machine
 from ablate.spec.config import Config
-from ablate.trainers.linear_attention import RULE, SEGMENT, InSegments, speed_up_linear_attention
+from ablate.trainers import linear_attention
+from ablate.trainers.linear_attention import (
+    RULE,
+    SEGMENT,
+    InSegments,
+    kernel_failure,
+    speed_up_linear_attention,
+)
 from ablate.trainers.model_setup import load_trainable
 from benchmarks.linear_attention import seconds
 from tests.tiny_models import build_model, save_model
@@ -77,17 +85,41 @@ def test_a_trained_model_does_linear_work(tmp_path):
 def test_a_gpu_without_the_kernel_is_told_of_the_extra(capsys, monkeypatch, whole):
     model = build_model("qwen3_5")
     speed_up_linear_attention(build_model("llama"), GPU)
-    with monkeypatch.context() as patch:
-        patch.setitem(sys.modules, "fla.ops.gated_delta_rule", ModuleType("installed"))
-        speed_up_linear_attention(model, GPU)
-    assert getattr(modeling_qwen3_5, RULE) is whole
     speed_up_linear_attention(model, CPU)
     assert capsys.readouterr().out == ""
 
+    monkeypatch.setattr(modeling_qwen3_5, RULE, whole)
     monkeypatch.delitem(sys.modules, "fla.ops.gated_delta_rule", raising=False)
     speed_up_linear_attention(model, GPU)
     assert "the extra linear-attention" in capsys.readouterr().out
     assert getattr(modeling_qwen3_5, RULE) == InSegments(whole)
+
+
+@pytest.mark.parametrize("refuses", [False, True], ids=["working", "refusing"])
+def test_a_kernel_is_kept_only_if_its_backward_pass_works(capsys, monkeypatch, whole, refuses):
+    def in_torch(*tensors, **options):
+        return whole(*tensors, **options)
+
+    def backward(_):
+        if refuses:
+            raise RuntimeError("Please upgrade Triton")
+
+    def kernel(query, key, value, g, beta):
+        output, state = whole(query, key, value, g=g, beta=beta)
+        output.register_hook(backward)
+        return output, state
+
+    package = ModuleType("kernel_package")
+    package.delta_rule = kernel
+    for name in ("kernel_package", "fla.ops.gated_delta_rule"):
+        monkeypatch.setitem(sys.modules, name, package)
+    wrapped = use_kernel_func_from_hub_with_fallback("delta_rule", "kernel_package")(in_torch)
+    monkeypatch.setattr(modeling_qwen3_5, RULE, wrapped)
+    monkeypatch.setattr(linear_attention, "kernel_failure", lambda *given: kernel_failure(*given[:2], CPU))
+
+    speed_up_linear_attention(build_model("qwen3_5"), GPU)
+    assert getattr(modeling_qwen3_5, RULE) == (InSegments(in_torch) if refuses else wrapped)
+    assert ("Please upgrade Triton" in capsys.readouterr().out) == refuses
 
 
 def test_the_benchmark_runs(whole):
