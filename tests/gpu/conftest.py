@@ -1,4 +1,4 @@
-"""These tests need a GPU. They run the real command, so that pytest itself holds none of its memory."""
+"""These tests need a GPU. Most run the real command, so that pytest itself holds none of its memory."""
 
 import pytest
 

@@ -10,6 +10,7 @@ from tests.tiny_models import save_preset_model
 
 REHEARSAL = bool(os.environ.get("REHEARSE"))
 GPUS = [] if REHEARSAL else visible_gpus()
+DEVICE = "cpu" if REHEARSAL else "cuda"
 HAS_VLLM = why_not_extra("vllm") is None
 # What a user's study generates with, and the override that a CPU needs for the same.
 GENERATOR = "vllm" if HAS_VLLM else "transformers"

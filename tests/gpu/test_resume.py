@@ -42,3 +42,12 @@ def test_a_killed_run_agrees_with_an_unbroken_one(project):
     last = flat_weights(unbroken.final)
     moved = (last - flat_weights(unbroken.checkpoint(2).path)).norm()
     assert (last - flat_weights(resumed.final)).norm() < 0.25 * moved
+
+
+def test_the_same_command_again_does_no_work(project):
+    """A GPU's kernels are compiled during the job, and the files of that are no inputs of the run."""
+    words = (*SHORT, *preset(project, "qwen2_5_3b"), *AS_ON_A_GPU)
+    project.run(*words)
+    logs = sorted(project.logs())
+    project.run(*words)
+    assert sorted(project.logs()) == logs
