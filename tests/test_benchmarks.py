@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from ablate.store.study import Study
-from benchmarks import memory, planning_speed, report_speed
+from benchmarks import gpu_speed, memory, memory_gpu, planning_speed, report_speed
 from tests.jobs import execute
 from tests.project import CHECKOUT, TOY
 from tests.recommend.shops import write_category
@@ -76,6 +76,14 @@ print(*memory_estimate.compare(Path.cwd(), *overrides))
     model = save_model(project.path / "model", eos_token_id=None)
     tokens, estimated, measured = map(int, python(project, "-c", script, model).split())
     assert tokens == 8 and estimated > 0 and measured > 0
+
+
+def test_gpu_speed(capsys, preflight_in_process):
+    """This also builds the models and studies of `memory_gpu`, whose meter needs a GPU."""
+    sizes = {"num_hidden_layers": 1, "hidden_size": 112, "intermediate_size": 64, "vocab_size": 100_000}
+    short = (memory_gpu.LORA, "train.max_steps=2", "train.prompts_per_step=1")
+    gpu_speed.main(memory_gpu.Case(memory_gpu.QWEN2_5_0_5B | sizes, 16, 2, short), "cpu")
+    assert len(re.findall(r"Off: .* s a step", capsys.readouterr().out)) == 5
 
 
 def test_planning_speed(project):
