@@ -28,11 +28,10 @@ class Seeds:
 def seeds_of(config: Config, changes: Sequence[Change], quick_test: bool, trains: bool) -> Seeds:
     """Return the seeds that a study's config comes to. `changes` are the overrides behind it."""
     decide, given, default = config.decide, list(dict.fromkeys(config.seeds)), DecideConfig()
-    if not trains and (decide.margin or config.tune):
-        key, instead = (
-            ("tune", "sweep the key") if config.tune else ("decide.margin", "use `ablate report --margin`")
-        )
-        raise UserError(f"{key} is for a study that trains; for a probe, {instead}")
+    if not trains and decide.margin:
+        raise UserError("decide.margin is for a study that trains; for a probe, use `ablate report --margin`")
+    if not trains and config.tune:
+        raise UserError("tune is for a study that trains; for a probe, leave it out and sweep the key")
     is_turned_off = any(change.key == "decide.margin" for change in changes)
     if decide.max_seeds != default.max_seeds and not (decide.margin or is_turned_off):
         raise UserError("decide.max_seeds has no effect without a margin; add one, as in decide.margin=0.03")
@@ -111,7 +110,6 @@ def _require_comparisons(plan: Plan, block: Block, margin: float) -> None:
 
 def _is_known_rate(metric: str, setup: Setup) -> bool:
     """Return whether a metric is a built-in task's rate. One of the user's own may be in percent."""
-    is_ours = setup.config["task"]["_target_"].startswith("ablate.") and metric not in (
-        setup.component_code or ()
-    )
+    is_built_in = setup.config["task"]["_target_"].startswith("ablate.")
+    is_ours = is_built_in and metric not in (setup.component_code or ())
     return is_ours and (is_share(metric) or words(metric)[-1] in ("rate", "accuracy"))

@@ -47,11 +47,10 @@ class Adviser:
         size = in_stages or size_to_decide(gap, pilot, fixed_levels(tests))
         if size is None:
             return Advice(gap, None)
-        counts = [e.summary.n or 0 for e in table.metric.evaluations(row.checkpoints[0]) if not e.cell.repeat]
+        counts = [row.checkpoints[0].evaluations[name][0].summary.n or 0 for name in table.metric.datasets]
         questions = math.ceil(sum(counts) * size.growth) if size.growth > 1 else None
-        if (
-            self._study.plan.standalone or row.is_fork or table.baseline.is_fork
-        ):  # no command adds their seeds
+        is_fork = row.is_fork or table.baseline.is_fork
+        if self._study.plan.standalone or is_fork:  # no command adds their seeds
             return Advice(gap, size.seeds, questions, needs_rows=bool(questions))
         overrides = self._seed_overrides(table, size, bool(in_stages))
         more = _question_overrides(table, row, math.ceil(max(counts) * size.growth)) if questions else {}
@@ -60,34 +59,29 @@ class Adviser:
 
     def _seed_overrides(self, table: Table, size: Size, in_stages: bool) -> dict[str, str]:
         plan = self._study.plan
+        count = max(size.seeds, len(plan.seeds))
         if in_stages:
-            return {
-                "decide.margin": str(table.margin),
-                "decide.max_seeds": str(max(size.seeds, len(plan.seeds))),
-            }
-        seeds = more_seeds(
-            plan.seeds, max(size.seeds, 0 if plan.margin else len(plan.seeds)), plan.tuning_seeds
-        )
-        return {"seed": _spelled(seeds)} | ({"decide.margin": "null"} if plan.margin else {})
+            return {"decide.margin": str(table.margin), "decide.max_seeds": str(count)}
+        if plan.margin:
+            seeds = more_seeds(plan.seeds, size.seeds, plan.tuning_seeds)
+            return {"seed": _spelled(seeds), "decide.margin": "null"}
+        return {"seed": _spelled(more_seeds(plan.seeds, count, plan.tuning_seeds))}
 
     def _command(self, overrides: dict[str, str]) -> str | None:
         """Return the study's own command, with these overrides in place of what it said on their keys."""
-        if not self._study.plan.command:
+        command = self._study.plan.command
+        if not command:
             return None
-        program, *words = self._study.plan.command
-        replaced = {*overrides, *(["seeds"] if "seed" in overrides else [])}
-        kept, is_arm = [], False
-        for word in words:
-            is_arm = word == "--retrain" or (
-                is_arm and not word.startswith("-") and not self._is_override(word)
-            )
-            key = word.partition("=")[0].lstrip("+")
-            if not (is_arm or key in _ONCE_ONLY or key in replaced):
-                kept.append(word)
-        multirun = ["-m"] if "seed" in overrides and not {"-m", "--multirun"} & set(kept) else []
-        return shlex.join(
-            [program, *multirun, *kept, *(f"{key}={value}" for key, value in overrides.items())]
-        )
+        replaced = {*_ONCE_ONLY, *overrides, *(["seeds"] if "seed" in overrides else [])}
+        words, retrains = [], False
+        for word in command:
+            is_arm = retrains and not (word.startswith("-") or self._is_override(word))
+            retrains = is_arm or word == "--retrain"
+            if not (is_arm or word.partition("=")[0].lstrip("+") in replaced):
+                words.append(word)
+        if "seed" in overrides and not {"-m", "--multirun"} & set(words):
+            words.insert(2 if words[1:2] == ["eval"] else 1, "-m")
+        return shlex.join([*words, *(f"{key}={value}" for key, value in overrides.items())])
 
     def _is_override(self, word: str) -> bool:
         names = {name for arm in self._study.plan.arms for name in (arm.name, f"{arm.block}/{arm.name}")}
@@ -129,12 +123,8 @@ class Adviser:
 
 def commands(table: Table) -> dict[str, list[Row]]:
     """Return the commands that go on, cheapest first, each with the rows that it is for."""
-    advised = [
-        (row, row.vs_baseline.advice) for row in table.rows if row.vs_baseline and row.vs_baseline.advice
-    ]
-    return grouped(
-        (advice.command, row) for row, advice in sorted(advised, key=lambda pair: pair[1].hours or 0)
-    )
+    advice = {row: row.vs_baseline.advice for row in table.rows if row.vs_baseline and row.vs_baseline.advice}
+    return grouped((advice[row].command, row) for row in sorted(advice, key=lambda r: advice[r].hours or 0))
 
 
 def _question_overrides(table: Table, row: Row, count: int) -> dict[str, str]:

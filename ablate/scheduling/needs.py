@@ -71,17 +71,12 @@ class Needs:
         standing, wanted = Standing([]), set()
         for block in plan.blocks:
             arms = self._choose(block, standing)
-            counts = (
-                self._compare(block, arms, standing) if plan.margin else dict.fromkeys(arms, len(plan.seeds))
-            )
+            counts = self._compare(block, arms, standing) if plan.margin else {}
             for row, arm in arms.items():
                 if arm:
-                    wanted |= {(block.label, arm.name, seed) for seed in plan.seeds[: counts[row]]}
-        standing.runs = [
-            run
-            for key, run in self._runs.items()
-            if key in wanted or run.fork or run.seed in plan.tuning_seeds
-        ]
+                    wanted |= {(block.label, arm.name, seed) for seed in plan.seeds[: counts.get(row)]}
+        sure = {key for key, run in self._runs.items() if run.fork or run.seed in plan.tuning_seeds}
+        standing.runs = [run for key, run in self._runs.items() if key in wanted or key in sure]
         return standing
 
     def _choose(self, block: Block, standing: Standing) -> dict[str, Arm | None]:
@@ -107,9 +102,8 @@ class Needs:
             for name, count in diverged.items()
             if count == min(diverged.values())
         }
-        best = [
-            arm for arm in candidates if arm.name in merits and same(merits[arm.name], max(merits.values()))
-        ]
+        top = max(merits.values(), default=0.0)
+        best = [arm for arm in candidates if arm.name in merits and same(merits[arm.name], top)]
         return Choice(scores, is_made=True, chosen=best[(len(best) - 1) // 2] if best else None)
 
     def _count_diverged(self, arm: Arm, seeds: Iterable[int]) -> int:
@@ -129,19 +123,17 @@ class Needs:
         for row, arm in arms.items():
             if arm:
                 outcomes[row] = self._outcomes(arm, plan.seeds, metric)
+            elif standing.choices[block.label, row].is_made:  # and no value has a score
+                outcomes[row] = dict.fromkeys(plan.seeds)
             else:
-                outcomes[row] = dict.fromkeys(
-                    plan.seeds if standing.choices[block.label, row].is_made else ()
-                )
+                outcomes[row] = {}
         baseline, counts = plan.baseline_row(block), {}
         for row in (row for row in arms if row != baseline):
             sides = [outcomes[row], outcomes[baseline]]
             names = tuple(arm and arm.name for arm in (arms[row], arms[baseline]))
             known = (block.label, row, names, *(tuple(map(bool, side.values())) for side in sides))
             if known not in self._courses:
-                self._courses[known] = rule.replay(
-                    sides, lambda kept: questions.difference(kept[:1], kept[1:])
-                )
+                self._courses[known] = rule.replay(sides, lambda at: questions.difference(at[:1], at[1:]))
             course = standing.courses[block.label, row] = self._courses[known]
             counts[row] = course.seeds
         return counts | {baseline: max(counts.values(), default=LOOKS[0])}
