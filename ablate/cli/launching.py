@@ -69,7 +69,9 @@ def _announce(console: Console, planned: Planned) -> None:
         max(len(needed), fewest), "run"
     )
     say(console, f"{plan.name}: {size(plan)} on {metrics}, {done} of {runs} done", "bold")
-    for line in [*outlook(plan), *placement(planned)] if plan.dry_run or done < len(needed) else []:
+    for line in (
+        [*outlook(plan, len(needed)), *placement(planned)] if plan.dry_run or done < len(needed) else []
+    ):
         say(console, line)
     for severity, message in notices(planned):
         line = message if severity == "note" else f"{severity}: {message}"

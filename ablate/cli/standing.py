@@ -22,7 +22,7 @@ def size(plan: Plan) -> str:
     return f"{counted(rows, 'arm')} × {least}{counted(len(plan.seeds), 'seed')}"
 
 
-def outlook(plan: Plan) -> list[str]:
+def outlook(plan: Plan, needed: int) -> list[str]:
     """Return what a launch says of the runs that its results will ask for."""
     lines = []
     if plan.tuning_seeds:
@@ -35,7 +35,7 @@ def outlook(plan: Plan) -> list[str]:
         looks = ", ".join(str(seeds) for seeds in LOOKS if seeds <= len(plan.seeds))
         lines.append(
             f"Seeds are added until each comparison is decided, with looks at {looks} seeds: "
-            f"{fewest:,} runs at the fewest, and {most:,} at the most."
+            f"{max(fewest, needed):,} runs at the fewest, and {most:,} at the most."
         )
     return lines
 

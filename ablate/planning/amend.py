@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ablate.planning.hydra.compose import Composer
 from ablate.planning.hydra.overrides import Change, single_changes
+from ablate.planning.hydra.tree import Tree
 from ablate.planning.identity.ids import run_identity
 from ablate.planning.identity.results import ResolvedConfig
 from ablate.planning.launchers import compose_launcher, is_launcher_key
@@ -30,6 +31,7 @@ _FIXED = ("model", "warm_start", "task._target_", "train.trainer", "train.comman
 def plan_evaluation(study: Study, overrides: list[str], dry_run: bool) -> Planned:
     """Plan the evaluations of an existing study anew, with further overrides."""
     amendment = Amendment(study, overrides, dry_run)
+    amendment.add_to_command(overrides)
     amendment.evaluate_all(amendment.changes)
     # A probe of a model that is built on first use needs its warm start, and has no other training.
     return amendment.planned(train=[run.id for run in amendment.study.plan.runs if not run.steps])
@@ -66,11 +68,20 @@ class Amendment:
     def config(self, run: Run, changes: Sequence[Change]) -> Config:
         plan = self.study.plan
         settings = plan.setup_of(run).config | {"launcher": self.launcher.model_dump()}
-        adds_benchmark = any(change.key.startswith("eval.benchmarks") for change in changes)
-        if adds_benchmark and not settings["task"]["eval_data"] and not settings["eval"]["benchmarks"]:
+        if _adds_first_benchmark(settings, changes):
             settings["eval"] = settings["eval"] | {"benchmarks": {DEFAULT_BENCHMARK: None}}  # the task's own
         settings = self._composer.amended(settings, changes, plan.arm_of(run).overrides)
         return self.resolver.anchored(self._composer.validated(settings))
+
+    def add_to_command(self, overrides: list[str]) -> None:
+        """Keep the study's command one that gives its table, since the advice goes on from it."""
+        plan = self.study.plan
+        words = [word for word in overrides if not is_launcher_key(_key_of(word))]
+        if _adds_first_benchmark(plan.setup_of(plan.runs[0]).config, self.changes):
+            words.insert(0, f"eval.benchmarks.{DEFAULT_BENCHMARK}=null")
+        if plan.command:
+            latest = {_key_of(word): word for word in words}
+            plan.command = [*(word for word in plan.command if _key_of(word) not in latest), *latest.values()]
 
     def evaluate_all(self, changes: Sequence[Change]) -> None:
         """Plan every run's cells anew, with the scoring code and the benchmarks as they are now."""
@@ -92,6 +103,15 @@ class Amendment:
 
     def planned(self, train: list[str]) -> Planned:
         return Planned(self.study, self.launcher, self.resolver.matcher, self._before, train=train)
+
+
+def _adds_first_benchmark(settings: Tree, changes: Sequence[Change]) -> bool:
+    adds = any(change.key.startswith("eval.benchmarks") for change in changes)
+    return adds and not settings["task"]["eval_data"] and not settings["eval"]["benchmarks"]
+
+
+def _key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
 
 
 def _require_same_training(config: Config, was: Setup, quick_test: bool) -> None:

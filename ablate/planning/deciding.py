@@ -8,7 +8,7 @@ from ablate.planning.hydra.tree import Tree
 from ablate.report.definitions import ONE_FUNCTION, scoring_differences
 from ablate.report.units import listed
 from ablate.scores.metrics import block_metrics, choosing_metric, planned_metric
-from ablate.scores.vocabulary import is_share, words
+from ablate.scores.vocabulary import held_out, is_share, words
 from ablate.spec.config import LOOKS, Config, DecideConfig
 from ablate.spec.errors import UserError
 from ablate.spec.plan import Block, Plan, Setup, more_seeds
@@ -53,11 +53,13 @@ def seeds_of(config: Config, changes: Sequence[Change], quick_test: bool, trains
     return Seeds(more_seeds(given, LOOKS[0] if quick_test else decide.max_seeds, tuning), tuning)
 
 
-def add_dev_benchmark(settings: Tree, config: Config) -> None:
-    """Let `tune` choose on the task's own development split, unless the user names the benchmarks."""
-    if not config.eval.benchmarks and has_own_dev_split(config):
-        own = {} if config.task.eval_data else {DEFAULT_BENCHMARK: None}
-        settings["eval"]["benchmarks"] = own | {DEV_BENCHMARK: None}
+def add_tuning_benchmarks(settings: Tree, config: Config) -> None:
+    """Give `tune` the task's own rows for whichever of choosing and ranking the user names no benchmark."""
+    named = config.eval.benchmarks or ({DEV_BENCHMARK: None} if has_own_dev_split(config) else {})
+    ranked_on = held_out([*named, DEFAULT_BENCHMARK], config.eval.used_for_choosing)
+    if named:
+        is_missing = ranked_on == [DEFAULT_BENCHMARK] and not config.task.eval_data
+        settings["eval"]["benchmarks"] = ({DEFAULT_BENCHMARK: None} if is_missing else {}) | named
 
 
 def require_decidable(plan: Plan) -> None:

@@ -43,6 +43,8 @@ def with_design(
     if design.kind is None:
         return list(variants)
     configs = [compose(variant.changes) for variant in variants]
+    if all(config.reward.control for config in configs):
+        raise UserError("design: reward.control leaves no reward to take apart; add it as controls=[KIND]")
     full = weigh(configs)
     _require_rewarded(design, full)
     arms = []

@@ -226,7 +226,7 @@ def reevaluated(
         # These say how an evaluation computes too, and are in no id.
         machine = {key: new.setup.config["train"][key] for key in ("device", "threads", "fast")}
         config["train"] = config["train"] | machine
-        update = new.setup.model_dump(include={"eval_inputs", "verdicts", "component_code"})
+        update = new.setup.model_dump(include={"eval_inputs", "eval_rows", "verdicts", "component_code"})
         # A run that is not done yet still reads its training rows, which the new config has not measured.
         longest = was.longest_prompt and max(was.longest_prompt, new.setup.longest_prompt or 0)
         update |= {"config": config, "longest_prompt": longest, "has_choices": new.setup.has_choices}

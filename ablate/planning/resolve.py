@@ -114,6 +114,7 @@ class Resolver:
                 identity=identity,
                 train_rows=facts.train_rows,
                 has_choices=facts.choices is not None,
+                eval_rows=facts.eval_rows,
                 longest_prompt=facts.longest_prompt,
                 split_dependence=split_dependence(config, router_loss),
                 component_code=needs.component_code(),

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ablate.planning import folders
-from ablate.planning.deciding import Seeds, add_dev_benchmark, seeds_of
+from ablate.planning.deciding import Seeds, add_tuning_benchmarks, seeds_of
 from ablate.planning.designs import AskedArms, Weigh, control_arms, stated_weights, with_design
 from ablate.planning.hydra.compose import NEWER_KEYS, Composer
 from ablate.planning.hydra.groups import setting_type
@@ -114,7 +114,7 @@ def compose_study(request: Request, weigh: Weigh) -> ComposedStudy:
     for variant, tree in settings.items():
         tree |= {"name": name, "seeds": seeds.counted, "root": str(store.root)}
         if first.tune:
-            add_dev_benchmark(tree, composer.validated(tree))
+            add_tuning_benchmarks(tree, composer.validated(tree))
         for seed in seeds.all if refers_to(tree, "seed") else seeds.all[:1]:
             configs[variant, seed] = composer.validated(tree, seed)
         variant.control = configs[variant, seeds.all[0]].reward.control  # also where an arm sets it by hand

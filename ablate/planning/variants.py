@@ -48,7 +48,8 @@ def grid_of(
             raise UserError(f"by={key}: that key is not swept; {suggest(str(key), swept_keys)}")
     for key in tune:
         if key not in swept_keys:
-            raise UserError(f"tune={key}: that key is not swept; give it several values, as in {key}=A,B,C")
+            hint = suggest(key, swept_keys) if swept_keys else f"give it several values, as in {key}=A,B,C"
+            raise UserError(f"tune={key}: that key is not swept; {hint}")
         if key in by:
             raise UserError(f"{key} is in both by and tune; take it out of one")
     variants = []

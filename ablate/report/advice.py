@@ -3,8 +3,9 @@
 import math
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from statistics import fmean
 
 from ablate.report.contrasts import Test
@@ -47,15 +48,15 @@ class Adviser:
         size = in_stages or size_to_decide(gap, pilot, fixed_levels(tests))
         if size is None:
             return Advice(gap, None)
-        counts = [row.checkpoints[0].evaluations[name][0].summary.n or 0 for name in table.metric.datasets]
-        questions = math.ceil(sum(counts) * size.growth) if size.growth > 1 else None
+        questions = sum(_sizes(table, row, size.growth).values()) if size.growth > 1 else None
         is_fork = row.is_fork or table.baseline.is_fork
         if self._study.plan.standalone or is_fork:  # no command adds their seeds
-            return Advice(gap, size.seeds, questions, needs_rows=bool(questions))
+            return Advice(gap, size.seeds, questions)
         overrides = self._seed_overrides(table, size, bool(in_stages))
-        more = _question_overrides(table, row, math.ceil(max(counts) * size.growth)) if questions else {}
-        hours, command = self._hours(size, bool(in_stages)), self._command(overrides | more)
-        return Advice(gap, size.seeds, questions, hours, command, needs_rows=bool(questions and not more))
+        more, rows_for = _more_questions(table, row, size.growth) if questions else ({}, {})
+        command = self._command(overrides | more)
+        then = self._report_command(table, keeps_margin=bool(in_stages)) if command else None
+        return Advice(gap, size.seeds, questions, self._hours(size, bool(in_stages)), command, then, rows_for)
 
     def _seed_overrides(self, table: Table, size: Size, in_stages: bool) -> dict[str, str]:
         plan = self._study.plan
@@ -82,6 +83,13 @@ class Adviser:
         if "seed" in overrides and not {"-m", "--multirun"} & set(words):
             words.insert(2 if words[1:2] == ["eval"] else 1, "-m")
         return shlex.join([*words, *(f"{key}={value}" for key, value in overrides.items())])
+
+    def _report_command(self, table: Table, keeps_margin: bool) -> str | None:
+        """Return the command that gives this table again, unless a launch ends with it anyway."""
+        flags = replace(table.view, margin=None if keeps_margin else table.margin).flags()
+        path, project = self._study.path, Path(self._study.plan.project or ".")
+        study = path.relative_to(project) if path.is_relative_to(project) else path
+        return shlex.join(["ablate", "report", str(study), *flags]) if flags else None
 
     def _is_override(self, word: str) -> bool:
         names = {name for arm in self._study.plan.arms for name in (arm.name, f"{arm.block}/{arm.name}")}
@@ -122,21 +130,34 @@ class Adviser:
 
 
 def commands(table: Table) -> dict[str, list[Row]]:
-    """Return the commands that go on, cheapest first, each with the rows that it is for."""
+    """Return the command lines that go on, cheapest first, each with the rows that it is for."""
     advice = {row: row.vs_baseline.advice for row in table.rows if row.vs_baseline and row.vs_baseline.advice}
-    return grouped((advice[row].command, row) for row in sorted(advice, key=lambda r: advice[r].hours or 0))
+    lines = {row: " && ".join(filter(None, [own.command, own.then])) for row, own in advice.items()}
+    return grouped((lines[row] or None, row) for row in sorted(advice, key=lambda r: advice[r].hours or 0))
 
 
-def _question_overrides(table: Table, row: Row, count: int) -> dict[str, str]:
-    """Return the override that gives each benchmark `count` questions, if there is one."""
-    config = row.setups[0].config
-    task, settings = config.get("task", {}), config.get("eval", {})
-    has_files = task.get("eval_data") or any(map(settings.get("benchmarks", {}).get, table.metric.datasets))
-    overrides = {"eval.limit": str(count)} if settings.get("limit") else {}
-    if "eval_size" in task and not has_files:
-        return overrides | ({"task.eval_size": str(count)} if count > task["eval_size"] else {})
-    is_subsample = all(e.cell.limit for e in table.metric.evaluations(row.checkpoints[0]))
-    return overrides if is_subsample else {}
+def _sizes(table: Table, row: Row, growth: float) -> dict[str, int]:
+    """Return how many questions each benchmark of the verdict needs."""
+    cells = row.checkpoints[0].evaluations
+    return {name: math.ceil((cells[name][0].summary.n or 0) * growth) for name in table.metric.datasets}
+
+
+def _more_questions(table: Table, row: Row, growth: float) -> tuple[dict[str, str], dict[str, int]]:
+    """Return the overrides that bring more questions, and the files that the user must bring to a size."""
+    setup, sizes = row.setups[0], _sizes(table, row, growth)
+    task, settings = setup.config.get("task", {}), setup.config.get("eval", {})
+    overrides = {"eval.limit": str(max(sizes.values()))} if settings.get("limit") else {}
+    rows_for = {}
+    for name in (name for name, size in sizes.items() if size > setup.eval_rows.get(name, 0)):
+        file = settings.get("benchmarks", {}).get(name) or task.get("eval_data")
+        if file:
+            rows_for[Path(file).name] = sizes[name]
+        elif "eval_size" in task and not task.get("data"):
+            overrides["task.eval_size"] = str(max(task["eval_size"], *sizes.values()))
+        else:  # more rows in `task.data` would train every run again
+            overrides[f"eval.benchmarks.{name}"] = file = f"more_{name}.jsonl"
+            rows_for[file] = sizes[name]
+    return overrides, rows_for
 
 
 def _spelled(seeds: Sequence[int]) -> str:

@@ -86,7 +86,9 @@ def build_table(study: Study, block: Block, view: View, standing: Standing, advi
         name: _row(arm, tuning, results, selection, metric, metrics)
         for name, (arm, tuning) in arms_of_rows(plan, block.label, standing).items()
     }
-    baseline, margin = view.baseline or plan.baseline_row(block), view.margin or plan.margin
+    baseline = view.baseline or plan.baseline_row(block)
+    is_in_planned_units = metric.base == planned_metric(block, metrics).base
+    margin = view.margin or (plan.margin if is_in_planned_units else None)
     if baseline not in rows:
         raise UserError(f"--baseline {baseline}: no such arm{_within(block)}; {suggest(baseline, rows)}")
     table = Table(
@@ -104,7 +106,7 @@ def build_table(study: Study, block: Block, view: View, standing: Standing, advi
         margin=margin,
         tuning_seeds=plan.tuning_seeds,
     )
-    if margin and plan.margin:
+    if plan.margin:
         table.rule = Rule(margin, plan.seeds, len(plan.candidates(block.label)) - 1, metric.sign)
     if view.margin and view.margin >= 1 and table.units.rate and table.scored_rows:
         raise UserError(

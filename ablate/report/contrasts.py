@@ -66,7 +66,10 @@ def at_once(table: Table, contrasts: Sequence[Contrast], others: int = 0) -> lis
         cause = _why_unranked(table, contrast, found) or ("zero variance" if p_holm is None else None)
         verdict = None if cause else significance.verdict(table.metric.sign * found.delta, p_holm)
         if verdict == "inconclusive" and table.margin and found.is_within(table.margin, ALPHA / count):
-            verdict = "equivalent"
+            # The runs that were lost may be just what tells the arms apart.
+            verdict, cause = (
+                (None, "lost runs") if any(row.is_lost for row in contrast.rows) else ("equivalent", None)
+            )
         tests.append(Test(found, estimate.ci, estimate.p, p_holm, verdict, cause))
     return tests
 

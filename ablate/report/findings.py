@@ -75,11 +75,8 @@ def going_on(table: Table) -> dict[str, str]:
     sentences = {}
     for command, rows in list(commands(table).items())[:MOST_COMMANDS]:
         advice = rows[0].vs_baseline and rows[0].vs_baseline.advice
-        first = (
-            f"bring the benchmark to {advice.questions:,} questions, and then "
-            if advice and advice.needs_rows
-            else ""
-        )
+        files = [f"{file} with {size:,}" for file, size in (advice.rows_for if advice else {}).items()]
+        first = f"fill {listed(files)} questions that no run has trained on, and then " if files else ""
         sentences[f"To decide {listed(row.name for row in rows)}, {first}run: {command}"] = command
     return sentences
 
@@ -90,7 +87,7 @@ def _lack_of_margin(table: Table) -> Iterator[str]:
     ):
         stages = (
             " With decide.margin=GAP, the study adds seeds until each arm is decided."
-            if table.baseline.setups
+            if table.baseline.setups and not table.rule
             else ""
         )
         yield f"To test for equivalence, name the smallest gap that matters with --margin GAP.{stages}"
@@ -106,7 +103,8 @@ def _start(table: Table) -> Iterator[str]:
         and beat_start(table, rows) == []
         and not any(s.startswith("Every") for s in harm)
     ):
-        yield f"No arm is shown to beat the start policy on {table.metric.name}."
+        strictly = ", allowing for the number of arms" if len(rows) > 1 else ""
+        yield f"No arm is shown to beat the start policy on {table.metric.name}{strictly}."
 
 
 def _controls(table: Table) -> Iterator[str]:
@@ -152,7 +150,13 @@ def _verdicts(table: Table) -> Iterator[str]:
         for verdict, opening in _SUMMED_UP.items():
             if verdict in gaps:
                 yield f"{opening.format(table.baseline.name)}: {listed(gaps[verdict], most=12)}."
-    for reason, names in grouped((c.no_verdict, row.name) for row, c in compared).items():
+    reasons = [(c.no_verdict, row.name) for row, c in compared]
+    reasons += [
+        ("lost runs", row.name)
+        for row in table.rows
+        if row.is_lost and not row.n and row is not table.baseline
+    ]
+    for reason, names in grouped(reasons).items():
         yield f"No verdict for {listed(names)}: {_NO_VERDICT[reason]}."
 
 
@@ -172,13 +176,15 @@ def _verdict(table: Table, row: Row, comparison: Comparison) -> str:
         seeds = comparison.seeds_won if ahead else comparison.seeds_lost
         evidence += f", {side} at {seeds} of {counted(comparison.seeds_shared, 'seed')}"
     if comparison.verdict == "equivalent" and table.margin:
-        margin = units.worded(table.margin, signed=False)
-        return f"{row.name} is equivalent to {baseline}, within {margin}: {evidence}."
+        return f"{row.name} is equivalent to {baseline}, within {units.given(table.margin)}: {evidence}."
     if comparison.verdict != "inconclusive":
         return f"{row.name} is {comparison.verdict} than {baseline}: {evidence}."
     advice, needs = comparison.advice, ""
+    if table.margin and comparison.ci and max(map(abs, comparison.ci)) <= table.margin:
+        needs = " That is within the margin, but not once it is widened for the number of arms."
     if advice:
-        needs = f" A gap of {units.worded(advice.gap, signed=False)} needs {remedy(advice)}."
+        gap = units.given(advice.gap) if table.margin else units.worded(advice.gap, signed=False)
+        needs += f" A gap of {gap} needs {remedy(advice)}."
     return f"{row.name} against {baseline} is inconclusive: {evidence}.{needs}"
 
 

@@ -1,6 +1,6 @@
 """The choices of a report, and the checkpoint that stands for each run under them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal
 
 from ablate.report.results import RunResults, grouped
@@ -27,6 +27,17 @@ class View:
     def ranks_as_planned(self) -> bool:
         """Whether its verdicts are on the study's own metric, baseline and checkpoints."""
         return not (self.metric or self.baseline or self.horizon is not None or self.select == "best")
+
+    def flags(self) -> list[str]:
+        """Return the words that ask `ablate report` for it."""
+        words = []
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if value is True:
+                words.append(f"--{field.name}")
+            elif value != field.default:
+                words += [f"--{field.name}={one}" for one in (value if isinstance(value, tuple) else [value])]
+        return words
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,8 @@ def speeds(table: Table) -> dict[str, Speed]:
             f"--threshold: neither way is better for {table.metric.name}; "
             "choose another --metric, or give --higher_is_better or --lower_is_better"
         )
+    if threshold is not None and table.units.rate and table.scored_rows and not 0 <= threshold <= 1:
+        raise UserError(f"--threshold {threshold:g}: {table.metric.name} lies between 0 and 1; give a share")
     own = _shared_curves(table, baseline.counted)
     if not own:
         return {}

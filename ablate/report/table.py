@@ -15,9 +15,11 @@ from ablate.report.results import ArmResults, RunResults
 from ablate.report.selection import Selection, View
 from ablate.report.supplements import MergedChart, Reference, charts, references
 from ablate.report.units import Units
+from ablate.scheduling.needs import LOST
 from ablate.scores.checkpoints import Checkpoint
 from ablate.scores.metrics import Metric
 from ablate.scores.questions import Questions
+from ablate.scores.vocabulary import is_loss
 from ablate.spec.plan import Block, Notice
 from ablate.stats.effects import variance
 from ablate.stats.sequential import Rule
@@ -58,7 +60,8 @@ class Advice:
     questions: int | None = None  # None if there are enough
     hours: float | None = None  # of all the jobs that the command adds
     command: str | None = None
-    needs_rows: bool = False  # whether the user has to add the questions before the command
+    then: str | None = None  # the `ablate report` that follows it, for another view than the launch's own
+    rows_for: dict[str, int] = field(default_factory=dict)  # the rows that files need before the command
 
 
 @dataclass(frozen=True)
@@ -129,6 +132,11 @@ class Row(ArmResults):
     @property
     def is_fork(self) -> bool:
         return any(results.run.fork for results in self.runs)
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether half of its runs, or more, have failed or diverged."""
+        return 2 * sum(results.state in LOST for results in self.runs) >= max(1, len(self.runs))
 
     @property
     def steps(self) -> dict[int, int]:
@@ -272,7 +280,7 @@ class Table:
     def units_of(self, metric: Metric) -> Units:
         values = [v for row in self.rows if metric.name in row.scores for v in row.scores[metric.name].sample]
         values += [scores[metric.name] for scores in self.yardsticks.values() if metric.name in scores]
-        return Units.fitting(values, may_be_rate=metric.direction is not None)
+        return Units.fitting(values, may_be_rate=metric.direction is not None and not is_loss(metric.base))
 
     def score(self, row: Row) -> Scores:
         return row.scores[self.metric.name]

@@ -47,6 +47,10 @@ class Units:
         number = self.delta(value) if signed else self.size(value)
         return f"{number} pp" if self.rate else number
 
+    def given(self, gap: float) -> str:
+        """Return a gap that the user has named, with all of its digits."""
+        return f"{gap * self.factor:g}{' pp' if self.rate else ''}"
+
 
 def percent(fraction: float | None) -> str:
     return ABSENT if fraction is None else f"{fraction:+.1%}".replace("-", "−")

@@ -13,6 +13,7 @@ from ablate.report.table import Table
 from ablate.report.units import counted, listed
 from ablate.report.weights import twins
 from ablate.scores.metrics import averaged
+from ablate.scores.vocabulary import is_share
 from ablate.spec.plan import Cell, Notice, Run
 from ablate.store.study import Study
 
@@ -131,6 +132,10 @@ def _decision(table: Table) -> Warnings:
             "wide_margin",
             f"{cause}, so `equivalent` says nothing. For points, give {table.margin / 100:g}.",
         )
+    means = [table.score(row).mean for row in table.scored_rows]
+    if table.margin and table.margin < 0.1 and is_share(table.metric.base) and max(means, default=0) > 1:
+        cause = f"{table.metric.name} is in percent, so the margin is {table.margin:g} points."
+        yield "narrow_margin", f"{cause} You may have meant {100 * table.margin:g}."
 
 
 def _seeds(seeds: list[int]) -> str:

@@ -60,6 +60,7 @@ class Sheets:
         sheet = Sheet(*self._sorted(tuple(scores.ids)), columns={})
         for metric, values in scores.metrics.items():
             sheet.add(metric, values)
+            sheet.columns[metric] *= _scale(sheet.columns[metric], evaluation.summary.metrics.get(metric))
         return sheet
 
     def _sorted(self, stored: Ids) -> tuple[Ids, NDArray[np.intp]]:
@@ -68,3 +69,11 @@ class Sheets:
             ids = tuple(stored[index] for index in order)
             self._orders[stored] = self._id_sets.setdefault(ids, ids), np.array(order, dtype=np.intp)
         return self._orders[stored]
+
+
+def _scale(values: NDArray[np.float64], score: float | None) -> float:
+    """Return the factor from a cell's questions to its score. An import may have either in percent."""
+    known = values[np.isfinite(values)]
+    mean = known.mean() if known.size else 0
+    ratio = score / mean if score and mean else 1
+    return next((factor for factor in (100, 0.01) if 0.5 < ratio / factor < 2), 1)

@@ -28,7 +28,8 @@ _EDITIONS = _set("""
     cot mc gen minerva hendrycks olympiad platinum open shot fewshot zero greedy score reward verify v
 """)
 _SHARES = _set("acc accuracy em f1 pass success")
-_LOWER = _set("loss error errors err perplexity ppl wer cer mae mse rmse nll")
+_LOSSES = _set("loss perplexity ppl mae mse rmse nll")
+_LOWER = _LOSSES | _set("error errors err wer cer")
 # Words that make a score that of something other than the trained model.
 _OF_OTHERS = _set("""
     baseline base initial init start before pre untrained ref reference teacher oracle random chance target
@@ -126,6 +127,11 @@ def is_share(name: str) -> bool:
     """Whether it is a share of right answers, which cannot be negative."""
     parts = set(_telling_words(name))
     return bool(parts & _SHARES) and parts <= _SHARES | _BENCHMARKS  # unlike `gain_acc`
+
+
+def is_loss(name: str) -> bool:
+    """Whether it is a loss, which is no rate even where it lies between 0 and 1."""
+    return bool(_LOSSES.intersection(words(name))) and "rate" not in words(name)
 
 
 def is_plain_score(name: str) -> bool:

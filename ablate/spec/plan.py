@@ -71,6 +71,7 @@ class Setup(BaseModel):
     component_code: dict[str, str] | None = None  # a digest of what each of the user's components computes
     scoring: dict[str, dict[str, str]] = {}  # in an export: digests of what defines each metric
     train_rows: int | None = None  # tells an evaluation its checkpoint's epoch
+    eval_rows: dict[str, int] = {}  # the size of each benchmark, before any `eval.limit`
     has_choices: bool = False  # whether beam search ranks the completions
     longest_prompt: int | None = None  # in tokens, of the training rows and all benchmarks
 

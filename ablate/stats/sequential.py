@@ -46,7 +46,7 @@ class Course:
 
 @dataclass(frozen=True)
 class Rule:
-    margin: float
+    margin: float | None  # without one, only `better` and `worse` end a comparison early
     seeds: Sequence[int]  # all that the study may run, in order
     comparisons: int
     sign: int = 1  # -1 where lower is better
@@ -88,12 +88,11 @@ class Rule:
             return "zero variance" if is_last else None
         if abs(found.delta) > found.half_width(look.level):
             return "better" if self.sign * found.delta > 0 else "worse"
-        if found.is_within(self.margin, look.level):
+        if self.margin and found.is_within(self.margin, look.level):
             return "equivalent"
         # The narrowest that an interval could get: with endless seeds, at the most generous level.
         z = NormalDist().inv_cdf(1 - max(LEVELS.values()) / self.comparisons / 2)
-        if z * math.sqrt(found.lasting) > max(
-            self.margin, abs(found.delta) + math.sqrt(found.seeds.variance)
-        ):
+        widest_gap = max(self.margin or math.inf, abs(found.delta) + math.sqrt(found.seeds.variance))
+        if z * math.sqrt(found.lasting) > widest_gap:
             return "too few questions"
         return "too few seeds" if is_last else None

@@ -2,6 +2,8 @@
 
 import pytest
 
+from ablate.planning.amend import plan_evaluation
+from ablate.planning.planner import save
 from ablate.scheduling.needs import run_range
 from ablate.scheduling.scheduler import needed_runs
 from ablate.spec.errors import UserError
@@ -12,6 +14,7 @@ pytestmark = pytest.mark.usefixtures("preflight_in_process")
 ARMS = (*TOY, "reward.weights.brevity=0,1")
 RATES = ("train.learning_rate=1e-3,1e-2", "tune=[train.learning_rate]")
 DEV = "eval.benchmarks.dev=dev.jsonl"
+HELD_OUT = ("task.eval_data=null", "task.hold_out=0.3")
 
 
 @pytest.fixture
@@ -75,6 +78,31 @@ def test_tune_chooses_on_a_built_in_tasks_own_development_split(project):
     assert (block.datasets, block.metric) == (["test", "dev"], "test_strict_success_rate")
 
 
+def test_a_file_to_tune_on_leaves_the_held_out_share_to_rank_on(project):
+    (block,) = project.plan(*ARMS, *RATES, DEV, *HELD_OUT).plan.blocks
+    assert (block.datasets, block.metric) == (["test", "dev"], "test_correct")
+
+
+def test_a_file_of_further_questions_in_place_of_the_held_out_share_trains_nothing(project):
+    before, after = (
+        project.plan(*ARMS, *HELD_OUT, *more).plan for more in ([], ["eval.benchmarks.test=dev.jsonl"])
+    )
+    assert [run.id for run in after.runs] == [run.id for run in before.runs]
+    assert after.arms[0].setup.eval_rows == {"test": 3}
+
+
+@pytest.mark.parametrize("own", [(), HELD_OUT], ids=["a_file", "held_out"])
+def test_the_studys_command_still_gives_its_table_after_further_evaluations(project, own, monkeypatch):
+    monkeypatch.chdir(project.path)
+    study = save(project.planned(*ARMS, *own))
+    study.plan.command = ["ablate", *ARMS, *own, "eval.limit=3"]
+    words = ["eval.benchmarks.more=dev.jsonl", "eval.limit=2", "launcher.slots=1"]
+    amended = plan_evaluation(study, words, dry_run=True).study.plan
+    again = project.plan(*amended.command[1:]).plan
+    assert [run.cells for run in again.runs] == [run.cells for run in amended.runs]
+    assert (again.blocks[0].metric, "launcher.slots=1" in amended.command) == ("avg_correct", False)
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
@@ -88,7 +116,8 @@ def test_tune_chooses_on_a_built_in_tasks_own_development_split(project):
         ((*ARMS, *RATES), "needs a development benchmark"),
         ((*ARMS, *RATES, DEV, "eval.metric=dev_correct"), "the benchmark that tune chooses on"),
         ((*ARMS, *RATES, DEV, "seed=1001"), "cannot count in its verdict"),
-        ((*ARMS, RATES[1]), "that key is not swept"),
+        ((*TOY, RATES[1]), "give it several values"),
+        ((*ARMS, RATES[0], "tune=learning_rate"), "did you mean train.learning_rate"),
         ((*ARMS, *RATES, "by=train.learning_rate"), "in both by and tune"),
         ((*ARMS, "decide.tuning_seeds=[1]"), "no effect without tune"),
     ],

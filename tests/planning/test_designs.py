@@ -261,6 +261,7 @@ def test_a_control_written_by_hand_is_one_too(project):
         ("controls=[noise]", "expected 'random' or 'shuffled'"),
         ("controls=[random] train.command=ls", "train.command would train on the real one"),
         ("controls=[random] sweep=taken", "adds an arm random, and the study has one"),
+        ("design=leave_one_out reward.control=random", "leaves no reward to take apart"),
         ("controls=[random] sweep=probe", "a probe trains nothing"),
         *(
             (f"+{key}=mine", f"write +variables.{key} and")

@@ -1,5 +1,6 @@
 """What a table without stages decides: `equivalent`, the advice, interactions and the first findings."""
 
+import json
 import shlex
 
 import pytest
@@ -28,12 +29,13 @@ def test_equivalent_needs_the_interval_at_the_corrected_level_within_the_margin(
 
 
 def test_an_import_takes_a_margin(source, imported):
-    rows = [f"{arm},{seed},{score}" for arm in ("a", "b") for seed, score in enumerate([50, 51, 49])]
-    folder = source({"scores.csv": "\n".join(["arm,seed,accuracy", *rows])})
-    assert versus(imported(folder / "scores.csv", "--margin", "3"), "b")["verdict"] == "equivalent"
+    summary = imported(seeds_file(source, "accuracy", [50, 51, 49]), "--margin", "3")
+    assert versus(summary, "b")["verdict"] == "equivalent"
 
 
-@pytest.mark.parametrize(("margin", "cause"), [("0", "above 0"), ("nan", "above 0"), ("2", "give 0.02")])
+@pytest.mark.parametrize(
+    ("margin", "cause"), [("0", "above 0"), ("nan", "above 0"), ("2", "give 0.02"), ("3%", "such as 0.03")]
+)
 def test_a_margin_that_makes_no_sense_is_refused(build, command, margin, cause):
     build.arm("base", BASE).arm("same", BASE)
     assert cause in command("report", build.study.path, "--margin", margin, status=2)
@@ -57,16 +59,93 @@ def test_the_advice_names_its_gap_and_gives_the_hours_and_a_command_that_can_be_
     assert versus(build.summary(margin=0.02), "a")["advice"]["gap"] == 0.02
 
 
-@pytest.mark.parametrize(("task", "key"), [({"eval_size": 40}, "task.eval_size"), ({"eval_data": "f"}, None)])
-def test_where_arms_differ_on_the_same_questions_at_every_seed_it_asks_for_more(build, task, key):
+@pytest.mark.parametrize(
+    ("config", "rows", "ending", "file"),
+    [
+        ({"task": {"eval_size": 40}}, 40, "task.eval_size={}", None),
+        ({"task": {"eval_data": "/data/f.csv"}}, 40, "seed=", "f.csv"),
+        ({"task": {"eval_data": "f.csv"}, "eval": {"limit": 40}}, 10**6, "eval.limit={}", None),
+        ({"task": {"eval_data": "f.csv"}, "eval": {"limit": 40}}, 92, "eval.limit={}", "f.csv"),
+        ({"task": {"data": "all.csv", "hold_out": 0.2}}, 40, "test=more_test.jsonl", "more_test.jsonl"),
+    ],
+)
+def test_where_arms_differ_on_the_same_questions_at_every_seed_it_asks_for_more(
+    build, config, rows, ending, file
+):
     build.study.plan.command = ["ablate", "-m"]
     for arm, rate, own in (("base", 0.5, 1), ("a", 0.6, 2)):
         scores = [[0.1 * seed, *answers(rate, own)[1:]] for seed in range(3)]
-        build.arm(arm, scores, config={"task": task})
-    advice = versus(build.summary(margin=0.05), "a")["advice"]
+        build.arm(arm, scores, config=config)
+        build.study.plan.arms[-1].setup.eval_rows = {"test": rows}
+    summary = build.summary(margin=0.05)
+    advice = versus(summary, "a")["advice"]
     assert advice["questions"] > 1000
-    assert advice["needs_rows"] == (key is None)
-    assert advice["command"].endswith(f"{key}={advice['questions']}") == (key is not None)
+    assert advice["rows_for"] == ({file: advice["questions"]} if file else {})
+    assert (f"fill {file} with {advice['questions']:,} questions" in str(summary)) == bool(file)
+    assert ending.format(advice["questions"]) in shlex.split(advice["command"])[-1]
+
+
+def test_the_advice_of_another_view_ends_with_that_view(build, command):
+    build.planned(["base", "a"], [42, 43, 44], command=["ablate", "sweep=x"])
+    for run in build.study.plan.runs:
+        build.end(run, shifted(0.01 * (run.arm == "a"))[run.seed - 42])
+    assert versus(build.summary(), "a")["advice"]["then"] is None
+    shown = command("report", build.study.path, "--no_plots", "--margin", "0.02", "--baseline", "a")
+    then = shlex.split(shown.splitlines()[-1].partition(" && ")[2])
+    assert then == ["ablate", "report", str(build.study.path), "--baseline=a", "--margin=0.02"]
+    assert command(*then[1:], "--no_plots") == shown
+
+
+def test_an_arm_without_a_finished_run_says_why_it_has_no_verdict(build, command):
+    build.planned(["base", "a"], [42, 43, 44])
+    for run in build.study.plan.runs:
+        build.end(run, BASE[run.seed - 42], "done" if run.arm == "base" else "failed")
+    assert "No verdict for a: half of an arm's runs" in command("report", build.study.path, "--no_plots")
+
+
+@pytest.mark.parametrize(("lost", "verdict"), [(2, "equivalent"), (3, None)])
+def test_an_arm_that_lost_half_of_its_runs_is_not_equivalent(build, lost, verdict):
+    build.planned(["base", "a"], list(range(6)))
+    for run in build.study.plan.runs:
+        build.end(run, BASE[run.seed % 3], "failed" if run.arm == "a" and run.seed < lost else "done")
+    assert versus(build.summary(margin=0.2), "a")["verdict"] == verdict
+
+
+def seeds_file(source, metric, scores):
+    rows = [f"{arm},{seed},{score}" for arm in ("a", "b") for seed, score in enumerate(scores)]
+    return source({"scores.csv": "\n".join([f"arm,seed,{metric}", *rows])}) / "scores.csv"
+
+
+def test_a_margin_is_shown_in_full_and_doubted_on_a_scale_of_percent(source, imported):
+    summary = imported(seeds_file(source, "accuracy", [50, 51, 49]), "--margin", "0.03")
+    assert "meant 3." in warnings_of(summary)["narrow_margin"]
+    assert "A gap of 0.03 needs" in str(summary)
+
+
+def test_a_small_loss_is_no_rate(source, imported):
+    summary = imported(seeds_file(source, "eval_loss", [0.30, 0.31, 0.29]), "--margin", "1")
+    assert "b is equivalent to a, within 1:" in str(summary)
+
+
+@pytest.mark.parametrize(("of_score", "of_questions"), [(100, 1), (1, 100)])
+def test_questions_on_another_scale_than_their_score_still_widen_the_interval(
+    source, imported, of_score, of_questions
+):
+    def interval(of_score, of_questions):
+        files = {}
+        for number, (arm, seed) in enumerate((arm, seed) for arm in "ab" for seed in range(3)):
+            scores, cell = answers(0.5 + number / 40, number // 3), f"{arm}_s{seed}/step_1/nq"
+            items = [
+                {"id": i, "output": {"metric_score": {"em": em * of_questions}}}
+                for i, em in enumerate(scores)
+            ]
+            files[f"{cell}/metric_score.txt"] = f"em: {of_score * sum(scores) / len(scores)}\n"
+            files[f"{cell}/intermediate_data.json"] = json.dumps(items)
+        found = versus(imported(source(files)), "b")
+        assert found["question_variance"] > 0
+        return [end / of_score for end in found["ci"]]
+
+    assert interval(of_score, of_questions) == pytest.approx(interval(1, 1))
 
 
 def factorial(build, effect):
@@ -96,7 +175,10 @@ def test_an_interaction_is_how_far_two_effects_do_not_add_up(build, command):
 
 def test_the_first_finding_is_that_no_arm_beat_the_start_policy(build):
     build.arm("base", [0.3, 0.4, 0.5], start=0.39).arm("a", [0.31, 0.41, 0.6], start=0.39)
-    assert build.summary()["findings"][0] == "No arm is shown to beat the start policy on em."
+    assert (
+        build.summary()["findings"][0]
+        == "No arm is shown to beat the start policy on em, allowing for the number of arms."
+    )
     build.arm("b", shifted(0.3), start=0.39)
     assert not any("beat the start" in finding for finding in build.summary()["findings"])
 

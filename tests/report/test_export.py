@@ -32,7 +32,10 @@ def study(build, tmp_path):
 
 def test_an_export_stands_alone_and_reports_the_same(study, command, tmp_path):
     expected = publish(study, figures=False).summary
-    expected["arms"][1]["vs_baseline"]["advice"]["command"] = None  # no command goes on from an export
+    expected["arms"][1]["vs_baseline"]["advice"] |= {
+        "command": None,
+        "rows_for": {},
+    }  # an export cannot go on
     assert expected["findings"].pop().startswith("To decide b")
     command("export", study.path, "--out", tmp_path / "copy", "--no_plots")
     shutil.rmtree(study.store.root)

@@ -14,7 +14,8 @@ from tests.report.test_statistics import BASELINE, A, B
 MARGIN, SD, QUESTIONS = 0.03, 0.02, 2000
 DECIDED = ("better", "worse", "equivalent")
 # The manual's figures are those of the larger size.
-SIZES = [pytest.param(1000, marks=pytest.mark.slow), pytest.param(20_000, marks=pytest.mark.soak)]
+SOAK = [pytest.mark.slow, pytest.mark.soak]
+SIZES = [pytest.param(1000, marks=pytest.mark.slow), pytest.param(20_000, marks=SOAK)]
 
 
 def measured(arm, baseline, q, single=None):
@@ -171,7 +172,7 @@ def with_more_questions(chance, shift, q, growth):
 
 
 @pytest.mark.parametrize(
-    "studies", [pytest.param(600, marks=pytest.mark.slow), pytest.param(5000, marks=pytest.mark.soak)]
+    "studies", [pytest.param(600, marks=pytest.mark.slow), pytest.param(5000, marks=SOAK)]
 )
 @pytest.mark.parametrize("q", [1e-5, 3e-5])
 @pytest.mark.parametrize("comparisons", [2, 8])
@@ -198,7 +199,7 @@ def test_following_the_advice_decides_the_gap(studies, q, comparisons):
 
 
 @pytest.mark.parametrize(
-    "studies", [pytest.param(600, marks=pytest.mark.slow), pytest.param(5000, marks=pytest.mark.soak)]
+    "studies", [pytest.param(600, marks=pytest.mark.slow), pytest.param(5000, marks=SOAK)]
 )
 @pytest.mark.parametrize("max_seeds", [3, 8, 16])
 def test_following_the_advice_of_a_staged_study_decides_the_gap(studies, max_seeds):

@@ -21,6 +21,7 @@ SCORES = {"base": BASELINE * 4, "a": A * 4, "b": B * 4, "c": [0.885, 0.945] * 8}
 
 
 def staged(build, arms, seeds=SEEDS):
+    build.study.plan.project = str(build.study.store.root)
     return build.planned(list(arms), seeds, margin=0.03, command=["ablate", "sweep=x", "decide.margin=0.03"])
 
 
@@ -63,7 +64,7 @@ def test_the_worked_example_stops_at_five_seeds(build, command):
     assert (summary["cells"]["missing"], summary["warnings"]) == ([], [])
     assert len(ablate.load(build.study.path).scores["seed"].unique()) == 5
     shown = " ".join(command("report", build.study.path, "--no_plots").split())
-    assert "b is equivalent to base, within 3.0 pp" in shown
+    assert "b is equivalent to base, within 3 pp" in shown
     assert "Seeds were added in stages, up to 16" in shown
 
 
@@ -159,7 +160,14 @@ def test_too_few_questions_stop_a_comparison_before_seeds_are_spent(build):
     versus = arm_of(summary := build.summary(), "a")["vs_baseline"]
     assert (versus["verdict"], versus["needs_questions"]) == ("inconclusive", True)
     assert versus["advice"]["questions"] > 5000
-    assert f"bring the benchmark to {versus['advice']['questions']:,} questions" in summary["findings"][-1]
+    assert f" with {versus['advice']['questions']:,} questions" in summary["findings"][-1]
+
+
+def test_the_margin_is_for_the_planned_metric_alone(build):
+    play(staged(build, WORKED), from_table(WORKED))
+    for margin in (None, 0.5):
+        (table,) = build.report(metric="turns", lower_is_better=("turns",), margin=margin).tables
+        assert (table.margin, table.rule.margin) == (margin, margin)
 
 
 def test_the_advice_raises_the_limit_and_the_study_goes_on_with_the_same_table(tmp_path):

@@ -1,5 +1,6 @@
 """`ablate report STUDY`."""
 
+import argparse
 import json
 import math
 import sys
@@ -16,7 +17,7 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument("--lower_is_better", action="append", default=[], metavar="METRIC")
     parser.add_argument("--baseline", metavar="ARM", help="the arm that the others are compared with")
     parser.add_argument(
-        "--margin", type=float, metavar="GAP", help="the smallest gap that matters, such as 0.02"
+        "--margin", type=_gap, metavar="GAP", help="the smallest gap that matters, such as 0.02"
     )
     parser.add_argument("--horizon", type=int, metavar="STEP", help="take no checkpoint after this step")
     parser.add_argument("--select", choices=["last", "best"], help="which checkpoint stands for a run (last)")
@@ -26,6 +27,14 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument("--out", type=Path, metavar="DIR", help="write the files here, not into the study")
     parser.add_argument("--no_plots", action="store_true", help="draw no plots, which is much quicker")
     parser.add_json()
+
+
+def _gap(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:  # `3%` could be points, or a share of the baseline's score
+        hint = "give a number in the metric's own units, such as 0.03 for 3 points of a rate"
+        raise argparse.ArgumentTypeError(f"{text}: {hint}") from None
 
 
 def main(arguments: Arguments) -> int:

@@ -43,7 +43,7 @@ def size_findings(arms: Sequence[Member], plan: Plan) -> Iterator[Finding]:
         # Only the name tells that a metric is a share of right answers, as `accuracy` is.
         if plan.margin and plan.margin < gap and direction_of(plan.blocks[0].columns[0]) == "higher":
             cause = f"{limit}, so more seeds may not decide a margin of {100 * plan.margin:g} pp"
-            fix = f"evaluate on {_enough(sizes, tests, plan.margin):,} questions, or raise decide.margin"
+            fix = f"by this rule of thumb, that takes {_enough(sizes, tests, plan.margin):,} questions"
             yield Finding(code="few_questions", arms=labels, message=f"{cause}; {fix}")
         else:
             message = f"{limit}; for a smaller one, evaluate on more questions"

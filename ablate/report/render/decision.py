@@ -12,14 +12,14 @@ from ablate.stats.power import MOST_SEEDS
 
 def stopping_rule(table: Table) -> str:
     """Return the sentences that a caption needs on the margin and the stages."""
-    if not table.margin:
-        return ""
-    text = f" The margin is {table.units.worded(table.margin, signed=False)}."
+    text = f" The margin is {table.units.given(table.margin)}." if table.margin else ""
     if table.rule:
         text += (
             f" Seeds were added in stages, up to {len(table.rule.seeds)}. "
             "Δ is over the seeds of the arm's last look, and the intervals allow for all looks and arms."
         )
+        if any(row.is_fork for row in table.rows):
+            text += " A fork is tested once, and has a plain interval."
     return text
 
 
@@ -31,7 +31,8 @@ def advice_grid(table: Table) -> Iterator[Grid]:
             seeds = str(advice.seeds) if advice.seeds else f"over {MOST_SEEDS:,}"
             questions = f"{advice.questions:,}" if advice.questions else "as now" if advice.seeds else ABSENT
             hours = f"{max(advice.hours, 0.01):,.{2 if advice.hours < 1 else 1}f}" if advice.hours else ABSENT
-            texts = [row.name, table.units.size(advice.gap), seeds, questions, hours]
+            gap = f"{advice.gap * table.units.factor:g}" if table.margin else table.units.size(advice.gap)
+            texts = [row.name, gap, seeds, questions, hours]
             rows.append(list(map(Entry, texts)))
     if rows:
         title = (

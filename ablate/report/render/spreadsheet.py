@@ -56,6 +56,8 @@ def _arm(table: Table, row: Row) -> Record:
     else:
         values = [None] * 6
     record |= zip(["delta", "ci_low", "ci_high", "p", "p_holm", "verdict"], values, strict=True)
+    if table.margin or table.rule:
+        record |= {"margin": table.margin, "look": comparison and comparison.look}
     record["flags"] = " ".join(dict.fromkeys(flag.code for r in row.runs for flag in table.flags[r]))
     for name in sorted(row.scores, key=lambda name: name != table.metric.name):
         record |= {f"{name}_mean": row.scores[name].mean, f"{name}_sd": row.scores[name].sd}
