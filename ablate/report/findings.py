@@ -14,6 +14,7 @@ from ablate.stats.significance import Verdict
 
 MOST_IN_FULL = 4  # comparisons; more are summed up by verdict
 MOST_FLAGS = 12
+MOST_ALIKE = 3  # runs of an arm with the same flag; of more, the first stands for all
 MOST_COMMANDS = 4
 
 _SUMMED_UP: dict[Verdict, str] = {
@@ -279,9 +280,13 @@ def _best_checkpoint(table: Table) -> Iterator[str]:
 
 
 def _health(table: Table) -> Iterator[str]:
-    flagged = [(row, r.run, flag) for row in table.rows for r in row.runs for flag in table.flags[r]]
-    for row, run, flag in flagged[:MOST_FLAGS]:
-        seed = f" seed {run.seed}" if len(row.runs) > 1 else ""
-        yield f"{row.name}{seed} {flag.message} ({flag.code})."
-    if len(flagged) > MOST_FLAGS:
-        yield f"The run health table has {counted(len(flagged) - MOST_FLAGS, 'more flag')}."
+    flags = ((row, r.run, flag) for row in table.rows for r in row.runs for flag in table.flags[r])
+    sentences = []
+    for (row, code), alike in grouped(((row, flag.code), (run, flag)) for row, run, flag in flags).items():
+        more = f", and {len(alike) - 1} more of its seeds have that flag" if len(alike) > MOST_ALIKE else ""
+        for run, flag in alike[:1] if more else alike:
+            seed = f" seed {run.seed}" if len(row.runs) > 1 else ""
+            sentences.append(f"{row.name}{seed} {flag.message} ({code}){more}.")
+    yield from sentences[:MOST_FLAGS]
+    if len(sentences) > MOST_FLAGS:
+        yield "The run health table has more flags."

@@ -6,6 +6,8 @@ import shlex
 import pytest
 from scipy import stats
 
+from ablate.report.findings import findings
+from ablate.report.health import Flag
 from tests.report.studies import answers, arm_of, warnings_of
 
 BASE = [0.50, 0.51, 0.49]
@@ -109,6 +111,16 @@ def test_an_arm_that_lost_half_of_its_runs_is_not_equivalent(build, lost, verdic
     for run in build.study.plan.runs:
         build.end(run, BASE[run.seed % 3], "failed" if run.arm == "a" and run.seed < lost else "done")
     assert versus(build.summary(margin=0.2), "a")["verdict"] == verdict
+
+
+def test_a_flag_at_many_seeds_is_one_finding(build):
+    build.planned(["base", "a"], list(range(5)))
+    for run in build.study.plan.runs:
+        build.end(run, BASE[run.seed % 3])
+    (table,) = build.report().tables
+    table.flags |= {results: [Flag("no_signal", 1, "had no signal")] for results in table.baseline.runs}
+    said = [sentence for sentence in findings(table) if "no_signal" in sentence]
+    assert said == ["base seed 0 had no signal (no_signal), and 4 more of its seeds have that flag."]
 
 
 def seeds_file(source, metric, scores):

@@ -126,7 +126,12 @@ def differences(table: Table) -> Figure | None:
     for axes in gaps:
         axes.axvline(0, color=INK, linewidth=0.8)
         axes.set_xlabel(f"difference{units.label}")
-        axes.set_title(_wrapped(f"minus {table.baseline.name}", 44))
+        if table.margin:
+            edge = table.margin * units.factor
+            axes.axvspan(-edge, edge, color=GREY, alpha=0.15, linewidth=0)
+        axes.set_title(
+            _wrapped(f"minus {table.baseline.name}{'; margin shaded' if table.margin else ''}", 44)
+        )
         axes.tick_params(left=False)
     return figure
 
