@@ -1,7 +1,7 @@
 """Scores predictions or traces that were made elsewhere."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -26,13 +26,15 @@ from ablate.tasks.scorer import Scorer
 BATCH = 256
 
 
-def score_file(path: Path, scorer: Scorer, config: Config, codec: Codec | None = None) -> dict[str, Any]:
+def score_file(
+    path: Path, scorer: Scorer, config: Config, codec: Codec | None = None, known: Sequence[Notice] = ()
+) -> dict[str, Any]:
     """Return `n`, any `warnings`, and the mean of every metric, every component and the reward of `config`.
 
-    `codec` gives tokens to the completions that the file holds only as text.
+    `codec` gives tokens to the completions that the file holds only as text. `known` are earlier warnings.
     """
     task, rows = scorer.task, _rows_by_id(scorer.task)
-    notices = list(scorer.left_out_notices())
+    notices = [*known, *scorer.left_out_notices()]
     columns = column_names(e.row for e in _episodes(task, path, rows, None)) if scorer.added else []
     for component in scorer.added if columns else ():
         if not component.weightless:
@@ -61,6 +63,11 @@ def score_file(path: Path, scorer: Scorer, config: Config, codec: Codec | None =
         notices.append(Notice(code="scored_at_step_0", message=message))
     warnings = [notice.model_dump() for notice in (*notices, *data_warnings(task, {}))]
     return {"n": len(scores.ids), "metrics": means(scores)} | ({"warnings": warnings} if warnings else {})
+
+
+def episodes_in(path: Path, task: Task) -> Iterator[Episode]:
+    """Yield the file's episodes, without their tokens."""
+    yield from _episodes(task, path, _rows_by_id(task), None)
 
 
 def _rows_by_id(task: Task) -> dict[str, list[Row]]:

@@ -33,6 +33,7 @@ def make_trace(scorer: Scorer, episode: Episode, scores: Scores) -> dict[str, An
         "ending": episode.ending,
         "components": components,
         "metrics": metrics,
+        **({"reward_info": episode.reward_info} if episode.reward_info else {}),
         **scorer.task.trace(episode),
     }
 

@@ -33,7 +33,7 @@ def complete(config: Config, facts: Facts, quick_test: bool, trains: bool) -> Co
         limit = min(evaluation.limit or QUICK_QUESTIONS, QUICK_QUESTIONS)
         evaluation = evaluation.model_copy(update={"limit": limit})
     config = config.model_copy(update={"train": train, "eval": evaluation})
-    config = with_all_weights(config, facts.components)
+    config = with_all_weights(config, facts.components, facts.parts)
     if facts.choices is not None:
         config = _fitted_to_choices(config, facts.choices, trains)
     check_servers(config, trains)
@@ -45,7 +45,7 @@ def complete(config: Config, facts: Facts, quick_test: bool, trains: bool) -> Co
     return config
 
 
-def with_all_weights(config: Config, components: list[str]) -> Config:
+def with_all_weights(config: Config, components: list[str], parts: list[str]) -> Config:
     reward = config.reward
     for name in reward.weights:
         if name not in components:
@@ -55,7 +55,9 @@ def with_all_weights(config: Config, components: list[str]) -> Config:
                 own = config.task.rewards and f"give {name} a `completions` argument"
                 hint += f"; or {own or 'name the task that has it, as task=NAME'}"
             raise UserError(f"reward.weights.{name}: no such component; {hint}")
-    weights = {name: reward.weights.get(name, reward.default_weight) for name in components}
+    weights = {
+        name: reward.weights.get(name, 0.0 if name in parts else reward.default_weight) for name in components
+    }
     return config.model_copy(update={"reward": reward.model_copy(update={"weights": weights})})
 
 

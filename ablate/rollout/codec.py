@@ -1,14 +1,16 @@
 """Converts between an episode's text and its tokens."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from datetime import datetime
 from functools import cache, cached_property, lru_cache
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 from jinja2 import TemplateError
 
 from ablate.spec.config import ModelConfig
 from ablate.spec.errors import UserError, one_line
+from ablate.spec.reader import read_text
 from ablate.tasks.episode import Episode, Message, Prompt, ToolsOrText
 
 # For a base model that has no template of its own.
@@ -54,12 +56,14 @@ class Codec:
         template_kwargs: dict[str, Any] | None = None,
         end_ids: Iterable[int] = (),
         date: str = _DATE,
+        keeps_special_tokens: bool = False,
     ) -> None:
         """`date` is what the chat template takes for today."""
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token
         self.tokenizer = tokenizer
         self.context = context
+        self._keeps_special_tokens = keeps_special_tokens
         self._template_kwargs: dict[str, Any] = {}
         if not tokenizer.chat_template:
             self._template_kwargs["chat_template"] = PLAIN_TEMPLATE
@@ -71,6 +75,12 @@ class Codec:
         self.reply_role = cache(self._reply_role)
         # Replies recur in a group.
         self._after_turn = lru_cache(maxsize=1024)(lambda *reply: self.encode(self._text_after_turn(*reply)))
+
+    @classmethod
+    def of(cls, model: ModelConfig, tokenizer: Any, context: int | None, end_ids: Iterable[int] = ()) -> Self:
+        return cls(
+            tokenizer, context, template_settings(model), end_ids, model.date, model.keep_special_tokens
+        )
 
     def end_ids(self, prompt: Prompt) -> set[int]:
         """Return the tokens that end a turn. A chat template often has one that is not declared."""
@@ -131,6 +141,13 @@ class Codec:
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(ids, skip_special_tokens=True))
+
+    def turn_text(self, ids: Sequence[int], end_ids: Collection[int]) -> str:
+        """Return what tasks and rewards read of a turn. A special token that ends it is never shown."""
+        if not self._keeps_special_tokens:
+            return self.decode(ids)
+        is_closed = ids and ids[-1] in end_ids and not self.decode(ids[-1:])
+        return str(self.tokenizer.decode(ids[:-1] if is_closed else ids))
 
     def chosen_ids(self, episode: Episode) -> list[int]:
         """Return the model's own tokens, without the end token that closes the last turn."""
@@ -227,6 +244,12 @@ class Codec:
             return self.tokenizer.apply_chat_template(messages, **options)
         except (TemplateError, TypeError) as error:  # the latter where it adds a list or null to text
             raise TemplateRefusal(one_line(error).removeprefix("TemplateError: ")) from None
+
+
+def template_settings(model: ModelConfig) -> dict[str, Any]:
+    """Return the keywords for `apply_chat_template`, with the template itself if that is a file."""
+    given = {"chat_template": read_text(Path(model.chat_template))} if model.chat_template else {}
+    return model.chat_template_kwargs | given
 
 
 def _with_system_text(messages: list[Message], text: str) -> list[Message]:

@@ -115,7 +115,7 @@ class _Game:
 
     def take(self, turns: dict[int, list[int]]) -> None:
         """Add the model's turns to their episodes, and let the task reply."""
-        task, texts = self._task, [self._codec.decode(ids) for ids in turns.values()]
+        task, texts = self._task, [self._codec.turn_text(ids, self.end_ids) for ids in turns.values()]
         task.advance([self.active[number] for number in turns], texts)
         for (number, ids), text in zip(turns.items(), texts, strict=True):
             episode = self.active[number]

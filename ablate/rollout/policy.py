@@ -105,7 +105,7 @@ class Policy:
         tokenizer = AutoTokenizer.from_pretrained(str(self._tokenizer_folder), **self._trust)
         text_config = self.load_architecture().get_text_config()
         context, model = getattr(text_config, "max_position_embeddings", None), self.config.model
-        return Codec(tokenizer, context, model.chat_template_kwargs, self._declared_end_ids(), model.date)
+        return Codec.of(model, tokenizer, context, self._declared_end_ids())
 
     def whole_model(self, scratch: Path) -> Path:
         """Return a folder that any server can load, which is `scratch` unless the base's own will do.

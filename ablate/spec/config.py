@@ -154,7 +154,9 @@ class ModelConfig(Section):
     lora: LoraConfig | None = None
     load_in_4bit: bool = False  # QLoRA: the frozen base is held in 4 bits
     follows_instructions: Annotated[bool, Role.UNHASHED] = True  # only read by tasks' YAML
+    chat_template: Annotated[str | None, Role.FILE] = None  # a Jinja file, in place of the tokenizer's own
     chat_template_kwargs: dict[str, Any] = {}
+    keep_special_tokens: bool = False  # whether the text of a turn shows them
     date: Annotated[str, Field(pattern=r"^\d{4}-\d\d-\d\d$")] = "2024-07-26"  # a chat template's "today"
     dropout: bool = False  # whether the model's own dropout is on in training
     trust_remote_code: Annotated[bool, Role.UNHASHED] = False
@@ -172,6 +174,8 @@ class ModelConfig(Section):
             raise ValueError("model.adapter needs the model that it was trained on; set model=NAME")
         if self.load_in_4bit and self.scratch:
             raise ValueError("model.load_in_4bit is for a pretrained model; set model=NAME")
+        if self.chat_template and "chat_template" in self.chat_template_kwargs:
+            raise ValueError("give the template as model.chat_template or in its kwargs, not both")
         return self
 
 

@@ -67,6 +67,7 @@ class Episode:
     completion_ids: list[int] = field(default_factory=list)  # all later tokens, also the environment's
     model_mask: list[int] = field(default_factory=list)  # 1 where the model chose the token, else 0
     truncated: bool = False  # whether a limit on tokens cut it off
+    reward_info: dict[str, Any] = field(default_factory=dict)  # what verl's reward said besides its numbers
 
     def extend(self, ids: list[int], by_model: bool) -> None:
         """Append tokens to the completion. The episode loop calls it."""

@@ -8,16 +8,23 @@ from pathlib import Path
 from random import Random
 from typing import Annotated, Any, Self
 
-from ablate.spec.errors import UserError
+from ablate.spec.errors import UserError, suggest
 from ablate.spec.reader import Row
 from ablate.spec.reader.cells import unpacked
 from ablate.spec.schema import Role
 from ablate.tasks import Prompt, Shortcut, Task
+from ablate.tasks.components.verl import ground_truth
 from ablate.tasks.data import NO_HELD_OUT_PART, SplittingConfig, column, count_system_messages, one_side
 from ablate.tasks.episode import Demonstration, is_chat
 
 USUAL_COMPLETION_FIELDS = ("completion", "solution", "response", "answer")
 _LIKE_MESSAGES = re.compile(r"\s*\[\s*\{\s*\W(role|content)\W\s*:")
+_SHAREGPT_ROLES = {
+    **dict.fromkeys(["human", "user"], "user"),
+    **dict.fromkeys(["gpt", "chatgpt", "assistant", "model"], "assistant"),
+    **dict.fromkeys(["observation", "tool"], "tool"),
+    "system": "system",
+}
 
 # For the shortcuts.
 ANSWER_FIELDS = ("answer", "ground_truth", "label", "target", "solution", "completion", "response")
@@ -61,8 +68,6 @@ class Prompts(Task):
     def check_row(self, row: Row) -> Row:
         name = column(row, self.config.prompt_field, "task.prompt_field")
         prompt = _decoded(row[name])
-        if _is_sharegpt(unpacked(prompt)):
-            raise UserError(f"{name} has ShareGPT's `from` and `value`; rename them to role and content")
         if not (is_chat(prompt) or (isinstance(prompt, str) and prompt.strip())):
             raise UserError(f"{name} must be text, or a list of messages with role and content")
         fault = _fault_in_messages(prompt)
@@ -91,9 +96,10 @@ class Prompts(Task):
             field = column(rows[0], self.config.completion_field, "task.completion_field")
         else:
             field = next((name for name in USUAL_COMPLETION_FIELDS if name in rows[0]), "")
-        answered = [row for row in rows if row.get(field) is not None]
-        for row in answered:
-            completion = _decoded((rng.choice(answered) if rng.random() < mistakes else row)[field])
+        answers = ((row, row.get(field) if field else ground_truth(row)) for row in rows)
+        answered = [(row, answer) for row, answer in answers if answer is not None]
+        for row, answer in answered:
+            completion = _decoded(rng.choice(answered)[1] if rng.random() < mistakes else answer)
             yield row, [completion[-1]["content"] if is_chat(completion) else str(completion)]
 
     def shortcuts(self, rows: Sequence[Row]) -> Mapping[str, Shortcut]:
@@ -101,7 +107,8 @@ class Prompts(Task):
         tokens, answer_field = self.config.max_completion_length, self.config.completion_field or ""
         known = {name.casefold(): name for name in rows[0]}
         field = next((known[name] for name in (*ANSWER_FIELDS, answer_field.casefold()) if name in known), "")
-        answers = Counter(str(row[field]) for row in rows if isinstance(row.get(field), str | int | float))
+        given = (row.get(field) if field else ground_truth(row) for row in rows)
+        answers = Counter(str(answer) for answer in given if isinstance(answer, str | int | float))
         common = [answer for answer, _ in answers.most_common(MOST_LISTED)]
         shown = " ".join([*(text for row in rows[:_ROWS_READ] for text in _texts(self.prompt(row))), *common])
         tags = list(dict.fromkeys(re.findall(r"</(\w+)>", shown)))
@@ -130,6 +137,8 @@ class Prompts(Task):
 def _decoded(cell: Any) -> Any:
     """Return the messages in a cell, which a CSV can hold only as text, or else the cell."""
     messages = unpacked(cell)
+    if isinstance(messages, list):
+        messages = list(map(_with_role, messages))
     return messages if is_chat(messages) else cell
 
 
@@ -150,10 +159,14 @@ def _fault_in_messages(prompt: Prompt) -> str | None:
     return None
 
 
-def _is_sharegpt(value: Any) -> bool:
-    if not isinstance(value, list) or is_chat(value):
-        return False
-    return any(isinstance(message, dict) and {"from", "value"} <= message.keys() for message in value)
+def _with_role(message: Any) -> Any:
+    """Return a message of ShareGPT's, which has `from` and `value`, with a role and content."""
+    if not (isinstance(message, dict) and {"from", "value"} <= message.keys() and "role" not in message):
+        return message
+    speaker = str(message["from"]).lower()
+    if speaker not in _SHAREGPT_ROLES:
+        raise UserError(f"a message is from {message['from']!r}; {suggest(speaker, _SHAREGPT_ROLES)}")
+    return {"role": _SHAREGPT_ROLES[speaker], "content": message["value"]}
 
 
 def _texts(prompt: Prompt) -> list[str]:

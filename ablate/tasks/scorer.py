@@ -1,7 +1,8 @@
 """`Scorer`, which gives an episode all of its scores."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from ablate.rewards.weights import CAP, Scores
 from ablate.spec.config import RewardConfig
@@ -11,7 +12,8 @@ from ablate.tasks.base import Task
 from ablate.tasks.components.arguments import Batch, Context
 from ablate.tasks.components.cache import StoredVerdicts
 from ablate.tasks.components.calling import Caller, checked_score
-from ablate.tasks.components.loading import load_components
+from ablate.tasks.components.loading import Component, load_components
+from ablate.tasks.components.parts import Parts
 from ablate.tasks.episode import Episode
 
 
@@ -23,23 +25,35 @@ class Scorer:
     ) -> None:
         self.task = task
         own = {*task.components, *task.metrics, CAP}
-        self.added, self._left_out = load_components(task.config, reward or RewardConfig(), own)
+        reward = reward or RewardConfig()
+        self.added, self._left_out = load_components(task.config, reward, own)
         self._caller = Caller(cache)
         for component in self.added:
             if component.name in own:
                 raise UserError(
                     f"the task already has a score called {component.name}; rename your component"
                 )
+        whole = next((component for component in self.added if component.has_parts), None)
+        self._parts = whole and Parts(whole, reward.weights, {*own, *(c.name for c in self.added)})
+
+    @property
+    def parts(self) -> list[str]:
+        """The further components that verl's reward returns. They have no weight unless one is given."""
+        return self._parts.names if self._parts else []
+
+    def find_parts(self, examples: Iterable[Episode]) -> list[Notice]:
+        """Learn the names of `parts` on some of these episodes. Return a warning if that fails."""
+        return list(self._parts.find(examples)) if self._parts else []
 
     @property
     def components(self) -> list[str]:
         """The names that a reward weighs."""
-        return [*self.task.components, *(c.name for c in self.added if not c.options.eval_only)]
+        return [*self.task.components, *(c.name for c in self.added if not c.options.eval_only), *self.parts]
 
     @property
     def directions(self) -> dict[str, Direction | None]:
         """Every name that an evaluation reports, with its better direction."""
-        names = [*self.task.components, *(component.name for component in self.added)]
+        names = [*self.task.components, *(component.name for component in self.added), *self.parts]
         return {**self.task.metrics, **{name: self.task.metrics.get(name, "higher") for name in names}}
 
     def score(
@@ -55,8 +69,18 @@ class Scorer:
             called = [c for c in added if not (c.weightless and c.lacking(batch.lists))]
             values = self._caller.call(called, batch)
             for place, score in enumerate(scores):
-                score |= {c.name: values[c.name][place] if c.name in values else None for c in added}
+                for component in added:
+                    value = values[component.name][place] if component.name in values else None
+                    score |= self._scores_in(value, component, episodes[place])
         return scores
+
+    def _scores_in(self, value: Any, component: Component, episode: Episode) -> Scores:
+        scores = {component.name: value[component.name] if value and component.verl_name else value}
+        return (
+            scores | self._parts.scores(value or {}, episode)
+            if self._parts and component.has_parts
+            else scores
+        )
 
     def left_out_notices(self) -> Iterator[Notice]:
         """Yield the warning that lists what `task.rewards` holds besides the components, if anything."""

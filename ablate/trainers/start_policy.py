@@ -64,7 +64,7 @@ def build_codec(episodes: Iterable[Episode], config: Config, words: Sequence[str
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=bpe, eos_token=END, pad_token=PAD, chat_template=TEMPLATE
     )
-    return Codec(tokenizer, scratch.context, config.model.chat_template_kwargs, date=config.model.date)
+    return Codec.of(config.model, tokenizer, scratch.context)
 
 
 def build_model(config: Config, codec: Codec) -> Any:

@@ -223,13 +223,23 @@ def test_a_suspect_prompt_gets_a_warning(put, row, options, warning):
 @pytest.mark.parametrize(
     ("prompt", "message"),
     [
-        ([{"from": "human", "value": "Hi"}], "has ShareGPT's `from` and `value`"),
+        ([{"role": "User", "content": "Hi"}], "has the role 'User'"),
         ([{"role": "user", "content": [{"type": "image"}]}], "has a part of type image"),
     ],
 )
 def test_messages_that_cannot_be_shown_are_refused(put, prompt, message):
     with pytest.raises(UserError, match=f"d.jsonl:1: prompt {message}"):
         prompts().rows(put("d.jsonl", [{"prompt": prompt}]), "test")
+
+
+def test_sharegpts_messages_are_read_as_roles_and_contents(put):
+    said = {"system": "Be brief.", "Human": "Hi", "gpt": "Hello", "user": "Bye"}
+    messages = [{"from": speaker, "value": text} for speaker, text in said.items()]
+    (row,) = prompts().rows(put("d.jsonl", [{"prompt": messages}]), "test")
+    roles = ["system", "user", "assistant", "user"]
+    assert row["prompt"] == [{"role": r, "content": c} for r, c in zip(roles, said.values(), strict=True)]
+    with pytest.raises(UserError, match=r"e.jsonl:1: a message is from 'humna'; did you mean human"):
+        prompts().rows(put("e.jsonl", [{"prompt": [{"from": "humna", "value": "Hi"}]}]), "test")
 
 
 @pytest.mark.parametrize(

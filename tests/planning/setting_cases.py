@@ -365,5 +365,7 @@ ELSEWHERE = {
     "train.trainer": "trainers/test_protocol.py",
     "train.trl.use_vllm": "vllm/test_study.py",
     "train.fast.vllm": "rollout/test_generators.py",
+    "model.chat_template": "rollout/test_prompts.py",
+    "model.keep_special_tokens": "rollout/test_prompts.py",
     "eval.server.url": "rollout/test_served.py",
 }

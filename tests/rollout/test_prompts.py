@@ -2,6 +2,7 @@
 
 from datetime import datetime
 from importlib.resources import files
+from types import SimpleNamespace
 
 import pytest
 from tokenizers.processors import TemplateProcessing
@@ -11,9 +12,10 @@ from ablate.rollout.backends.selection import local_backend
 from ablate.rollout.codec import Codec
 from ablate.rollout.loop import play
 from ablate.rollout.policy import Policy
-from ablate.spec.config import Config
+from ablate.spec.config import Config, ModelConfig
 from ablate.spec.errors import UserError
 from ablate.tasks.prompts import Prompts
+from tests.project import TOY
 from tests.tiny_models import build_model, byte_codec, check, checked, save_model
 
 SYSTEM, USER = {"role": "system", "content": "Be brief."}, {"role": "user", "content": 'Is "é" < z?\nSay.'}
@@ -164,6 +166,31 @@ def test_a_turn_ends_where_transformers_ends_it(fast, special):
     (episode,) = play(task, [{"id": 0, "prompt": "1+1="}], 1, backend, codec)
     assert (episode.completion_ids, episode.truncated) == (expected, False)
     assert len(expected) < len(free)
+
+
+@pytest.mark.parametrize(("keep", "text"), [(False, "ab"), (True, "a<call>b")])
+def test_special_tokens_can_stay_in_the_text_but_for_the_one_that_ends_it(keep, text):
+    tokenizer = byte_codec().tokenizer
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<call>"]})
+    codec = Codec.of(ModelConfig(name="x", keep_special_tokens=keep), tokenizer, None)
+    ids = [*codec.encode("a<call>b"), tokenizer.eos_token_id]
+    backend = SimpleNamespace(generate=lambda requests, *_: [ids] * len(requests))
+    (episode,) = play(Prompts(Prompts.Config(target="x")), [{"id": 0, "prompt": "?"}], 1, backend, codec)
+    assert (episode.text, episode.completion_ids) == (text, ids)
+
+
+def test_a_template_from_a_file_makes_the_prompts_and_enters_the_ids(project, preflight_in_process):
+    def planned(ending, *words):
+        project.write("own.jinja", "{% for m in messages %}[{{ m.content }}]{% endfor %}" + ending)
+        return project.planned(*TOY, "model.chat_template=own.jinja", *words)
+
+    one, other = (planned(ending, "task.chat=true").study.plan for ending in "AB")
+    assert (one.runs[0].id, one.runs[0].start) != (other.runs[0].id, other.runs[0].start)
+    codec = Codec.of(other.config_of(other.runs[0]).model, byte_codec().tokenizer, None)
+    assert codec.chat_text([{"role": "user", "content": "Hi"}]) == "[Hi]B"
+    assert "set task.chat=true" in str(planned("").study.plan.warnings)
+    with pytest.raises(UserError, match="chat template"):
+        planned("{% if %}", "task.chat=true")
 
 
 def test_stop_strings_at_planning(model_with):

@@ -240,11 +240,6 @@ def test_a_component_that_is_off_is_not_loaded_or_called(scorer):
         scorer(source, components={"bb": {"enabled": False}})
 
 
-def test_signatures_of_other_frameworks_are_refused_as_such(scorer):
-    with pytest.raises(UserError, match="compute_score has verl's signature"):
-        scorer("def compute_score(data_source, solution_str, ground_truth, extra_info=None): ...")
-
-
 def test_trls_environments_are_refused_as_such(scorer):
     (component,) = scorer("def reached(environments, answer, **kwargs): ...").added
     with pytest.raises(UserError, match="environment_factory is not supported"):

@@ -8,7 +8,7 @@ from typing import Any
 
 from ablate.arguments import Arguments, Parser
 from ablate.cli.console import listing, make_console, plain, print_within
-from ablate.evaluate.predictions import score_file
+from ablate.evaluate.predictions import episodes_in, score_file
 from ablate.planning.hydra.compose import Composer
 from ablate.planning.hydra.overrides import single_changes
 from ablate.planning.preflight.prompts import load_codec
@@ -60,4 +60,6 @@ def score_predictions(path: Path, overrides: list[str], project: Path) -> dict[s
     if not scorer.directions:
         raise UserError("the task has nothing to score with; set task.rewards=rewards.py")
     codec = load_codec(config) if scorer.added and config.model.name else None
-    return score_file(path, scorer, with_all_weights(config, scorer.components), codec)
+    notices = scorer.find_parts(episodes_in(path, scorer.task))
+    config = with_all_weights(config, scorer.components, scorer.parts)
+    return score_file(path, scorer, config, codec, notices)

@@ -19,6 +19,7 @@ from ablate.spec.config import Config, TaskConfig
 from ablate.spec.ids import digest, identity, input_key
 from ablate.spec.plan import Stage, Trait
 from ablate.spec.schema import Role
+from ablate.tasks.components.verl import SCORE
 from ablate.tasks.loading import benchmarks, built_in_class, for_benchmark, trained_part
 from ablate.trainers.base import trainer_for
 from ablate.trainers.batches import split_identity
@@ -108,7 +109,7 @@ class Dependencies:
     def of_run(self) -> Record:
         config, unweighted = self.config, self._unweighted()
         inputs = Collector(self.planned, self.fingerprints)
-        needed = {name for name in self.facts.own_components if name not in unweighted}
+        needed = set(self.facts.own_components) - unweighted - set(self.facts.parts)
         components = {name: options for name, options in config.task.components.items() if name in needed}
         listed = {name for name, options in components.items() if options.function or options.model}
         rewards = config.task.rewards if needed - listed else None
@@ -147,6 +148,7 @@ class Dependencies:
             "options": identity(options.model_copy(update={"eval_only": False}), inputs),
             "rewards": None if is_listed or not task.rewards else inputs[input_key(Role.CODE, task.rewards)],
             "files": [inputs[input_key(Role.FILE, file)] for file in task.files],
+            **({"function": self.facts.verl_names[name]} if name in self.facts.verl_names else {}),
         }
         others = {other for other in self.facts.own_components if other != name}
         return inputs.record(settings, unweighted=self._places_of(others))
@@ -154,7 +156,7 @@ class Dependencies:
     def component_code(self) -> dict[str, str]:
         """Return a digest of each of the user's components, without its file's name or the other ones."""
         own, digests = set(self.facts.own_components), {}
-        for name in self.facts.own_components:
+        for name in (name for name in self.facts.own_components if name not in self.facts.parts):
             options = self.config.task.components.get(name)
             reference = (options and (options.model or options.function)) or self.config.task.rewards
             if not reference or (options and options.model):
@@ -163,21 +165,24 @@ class Dependencies:
             files = self.planned.files_behind(Role.CODE, reference)
             sources = {self.planned.name(file): file.read_bytes() for file in files if file.suffix == ".py"}
             function = usercode.split_file(reference)[1] if options and options.function else name
+            function = self.facts.verl_names.get(name, function)
             use = Use(frozenset(re.findall(r"\w+", function)), frozenset(self._places_of(own - {name})))
             digests[name] = digest([function, sorted(behaviour(sources, use).values())])
-        return digests
+        whole = self.config.task.components.get(SCORE)
+        return digests | {name: digest([digests[SCORE], whole and whole.args]) for name in self.facts.parts}
 
     def _unweighted(self) -> set[str]:
         """Return the user's components that have no say in training."""
         config, own = self.config, self.facts.own_components
         if config.advantage.function or not trainer_for(config).can.use_rollouts:
             return {name for name in own if name not in config.reward.weights}  # they see all of the reward
-        return {name for name in own if not config.reward.weights.get(name)}
+        unweighted = {name for name in own if not config.reward.weights.get(name)}
+        return unweighted - {SCORE} if set(self.facts.parts) - unweighted else unweighted
 
     def _places_of(self, components: set[str]) -> list[tuple[str, str]]:
         """Return where each of these components may be defined: its files, and its name there."""
         places = []
-        for name in sorted(components):
+        for name in sorted(components - set(self.facts.parts)):
             options = self.config.task.components.get(name)
             reference = options and options.function
             function = usercode.split_file(reference)[1].replace(":", ".") if reference else None

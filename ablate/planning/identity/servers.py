@@ -117,6 +117,8 @@ def check_servers(config: Config, trains: bool) -> None:
 
     url = config.eval.server.url
     serving = services.get(service_name(url) or "")
+    if url and config.model.keep_special_tokens:
+        raise UserError("model.keep_special_tokens: a server's text lacks them; leave out eval.server.url")
     if url and trains and not (serving and serving.serves_model):
         raise UserError(
             f"eval.server.url={url} holds one model, and each checkpoint needs its own server; declare a "

@@ -36,6 +36,8 @@ class Facts(BaseModel):
 
     components: list[str]
     own_components: list[str] = []  # the user's, rewarded or `eval_only`
+    parts: list[str] = []  # those of them that verl's reward returns beside its `score`
+    verl_names: dict[str, str] = {}  # the function behind each that has verl's signature
     directions: dict[str, Direction | None]
     columns: list[str]  # the first is the task's own choice of metric
     has_cap: bool

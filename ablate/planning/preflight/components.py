@@ -9,6 +9,7 @@ from ablate.spec.errors import UserError
 from ablate.spec.plan import Notice, Trait
 from ablate.spec.reader import Row
 from ablate.tasks.base import Task
+from ablate.tasks.components import verl
 from ablate.tasks.components.arguments import column_names, response_parser
 from ablate.tasks.components.loading import Component
 from ablate.tasks.scorer import Scorer
@@ -30,6 +31,12 @@ def check_components(
                 yield component.unmeasured_notice(lacking, Path(source).name)
     yield from _state_traits(config, scorer)
     yield from _message_traits(config, scorer, sources)
+    for component in (c for c in scorer.added if c.verl_name and c.name == verl.SCORE):
+        # No setting names the function, and an edit of one that nothing names would count as harmless.
+        reason = "another function is verl's reward"
+        yield Trait(
+            name="verl_reward", stages=["train", "evaluate"], reason=reason, value=component.verl_name
+        )
     asked = sorted(c.name for c in scorer.added if c.by_weight)
     if asked:
         yield _evaluation_trait("weighted_components", "a weight names another component", asked)

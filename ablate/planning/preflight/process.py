@@ -33,6 +33,7 @@ from ablate.store.inputs import Inputs
 from ablate.store.root import Store
 from ablate.tasks.base import Task
 from ablate.tasks.data_checks import data_warnings, traits_of
+from ablate.tasks.episode import Episode
 from ablate.tasks.loading import (
     benchmark_task,
     benchmarks,
@@ -81,7 +82,9 @@ def examine(question: Question, inputs: Inputs) -> Facts:
     of_libraries = list(check_releases()) if uses_trl else []
     trainer.validate(config)
     of_model = list(check_model(config, task, sources, train_rows, question.trains))
-    of_code = [*check_components(config, scorer, sources, train_rows), *check_warm_start(config, task)]
+    examples = (Episode(row, task.prompt(row)) for rows in sources.values() for row in rows)
+    of_code: list[Notice | Trait] = [*scorer.find_parts(examples)]
+    of_code += [*check_components(config, scorer, sources, train_rows), *check_warm_start(config, task)]
     of_rows = [*_suspects(task, sources), *_leaks(config, task, train_rows, eval_rows), *_flat(config, ranks)]
     found = [*of_rows, *of_model, *data_warnings(task, sources), *traits_of(task, sources), *of_code]
     found += [*of_libraries, *_of_vllm(config)]
@@ -90,7 +93,9 @@ def examine(question: Question, inputs: Inputs) -> Facts:
     added = [component.name for component in scorer.added if component.options.eval_only]
     return Facts(
         components=scorer.components,
-        own_components=[component.name for component in scorer.added],
+        own_components=[*(component.name for component in scorer.added), *scorer.parts],
+        parts=scorer.parts,
+        verl_names={c.name: c.verl_name for c in scorer.added if c.verl_name},
         directions=scorer.directions | GENERATION_METRICS,
         columns=list(dict.fromkeys([*leading, *added])),
         has_cap=task.has_cap,

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ablate.report.results import grouped
-from ablate.rollout.codec import Codec, TemplateRefusal
+from ablate.rollout.codec import Codec, TemplateRefusal, template_settings
 from ablate.rollout.loop import require_room
 from ablate.rollout.templates import lost_message, lost_text, marked
 from ablate.spec.config import Config, ModelConfig
@@ -93,7 +93,7 @@ def _fit_scratch_model(config: Config, task: Task, prompts: Sequence[Prompt]) ->
         all(_most_tokens(prompt) < config.model.scratch.context for prompt in prompts)
         and all(isinstance(m.get("content"), str) and not m.get("tool_calls") for m in messages)
         and not any("<|" in text for text in task.stop)
-        and "chat_template" not in config.model.chat_template_kwargs
+        and "chat_template" not in template_settings(config.model)
         and not config.train.trl.get("vllm_max_model_length")
     )
 
@@ -260,7 +260,7 @@ def _check_date(text: str) -> None:
 def _check_template(
     config: Config, task: Task, codec: Codec, chats: Sequence[list[Message]]
 ) -> Iterator[Notice | Trait]:
-    settings, stages = config.model.chat_template_kwargs, stages_that_play(config)
+    settings, stages = template_settings(config.model), stages_that_play(config)
     template = str(settings.get("chat_template") or codec.tokenizer.chat_template) if chats else ""
     prints_date = False
     if "strftime_now" in template:
@@ -268,7 +268,7 @@ def _check_template(
         prints_date = any(one.chat_text(c, task.tools) != other.chat_text(c, task.tools) for c in chats)
     if prints_date:
         yield Trait(name="fixed_date", stages=stages, reason="the chat template prints model.date as today")
-    if chats and "chat_template" in settings and not codec.tokenizer.chat_template:
+    if chats and "chat_template" in config.model.chat_template_kwargs and not codec.tokenizer.chat_template:
         reason = "prompts follow model.chat_template_kwargs.chat_template"
         yield Trait(name="given_template", stages=stages, reason=reason)
     if getattr(codec.tokenizer, "sanitize_control_tokens", False) and any(
@@ -286,6 +286,8 @@ def _idle_template_settings(config: Config, template: str, prints_date: bool) ->
         return
     if config.model.date != _USUAL_DATE and not prints_date:
         yield inert("model.date has no effect, since no chat template prints the date in these prompts")
+    if config.model.chat_template and not template.strip():
+        yield inert("model.chat_template has no effect, since the prompts are text; set task.chat=true")
     for name in config.model.chat_template_kwargs:
         if not re.search(rf"\b{re.escape(name)}\b", template):
             yield inert(f"model.chat_template_kwargs.{name} has no effect, since no chat template reads it")

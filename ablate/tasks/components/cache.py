@@ -12,7 +12,7 @@ from ablate.store.files import try_json, write_json
 from ablate.store.root import Store
 from ablate.tasks.components.loading import Component
 
-Values = list[float | None]  # one component's scores of a batch
+Values = list[Any]  # one component's scores of a batch: numbers or None, or verl's results
 
 
 class StoredVerdicts:

@@ -20,11 +20,11 @@ from typing import Any, TypeVar
 
 from ablate.spec.errors import ComponentError, one_line
 from ablate.spec.usercode import place_of
-from ablate.tasks.components import suspects
+from ablate.tasks.components import suspects, verl
 from ablate.tasks.components.arguments import Batch
 from ablate.tasks.components.cache import StoredVerdicts, Values
 from ablate.tasks.components.loading import Component
-from ablate.tasks.components.signatures import unbound
+from ablate.tasks.components.signatures import is_async
 from ablate.tasks.components.suspects import SUSPECTS, TimedOut
 
 RETRY_PAUSE_SECONDS = 0.5  # doubled for each further attempt
@@ -63,7 +63,7 @@ class Caller:
 
     def _overlaps(self, component: Component) -> bool:
         in_threads = (component.options.concurrency or 1) > 1 and component.name not in self._using_signals
-        return in_threads or _is_async(component.function)
+        return in_threads or is_async(component.function)
 
     # On the main thread
 
@@ -92,7 +92,7 @@ class Caller:
                 if isinstance(error, TimedOut):
                     suspects.kill_children(others)
                 time.sleep(_pause(component, batch, error, attempt))
-        return _checked(result, component.name, batch.ids)
+        return _checked(result, component, batch.ids)
 
     # On the event loop
 
@@ -133,7 +133,7 @@ class Caller:
             try:
                 with suspects.last_resort(timeout) if timeout else nullcontext():
                     async with limit:
-                        result = call() if _is_async(component.function) else await _in_thread(call)
+                        result = call() if is_async(component.function) else await _in_thread(call)
                         result = _drained(await result if inspect.isawaitable(result) else result)
                 break
             except (KeyboardInterrupt, asyncio.CancelledError, _NeedsMainThread):
@@ -142,7 +142,7 @@ class Caller:
                 self._timed_out |= limit.expired()
                 cause = TimedOut() if limit.expired() else error
                 await asyncio.sleep(_pause(component, batch, cause, attempt))
-        return _checked(result, component.name, batch.ids)
+        return _checked(result, component, batch.ids)
 
     # The cache
 
@@ -174,11 +174,6 @@ def checked_score(value: Any, name: str, row_id: Any) -> float | None:
 
 def _parts(component: Component, batch: Batch) -> list[Batch]:
     return batch.singles() if component.options.concurrency or component.options.cache else [batch]
-
-
-def _is_async(function: Callable[..., Any]) -> bool:
-    function = unbound(function)
-    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
 async def _awaited(result: Awaitable[T]) -> T:
@@ -282,7 +277,8 @@ def _rows(row_ids: list[Any]) -> str:
     return f"{'rows' if len(distinct) > 1 else 'row'} {shown}"
 
 
-def _checked(result: Any, name: str, row_ids: list[Any]) -> Values:
+def _checked(result: Any, component: Component, row_ids: list[Any]) -> Values:
+    name = component.name
     if isinstance(result, str | dict) or not hasattr(result, "__iter__") or getattr(result, "ndim", 1) == 0:
         raise ComponentError(
             f"the component {name} returned {result!r:.60} for {_rows(row_ids)}; "
@@ -294,4 +290,15 @@ def _checked(result: Any, name: str, row_ids: list[Any]) -> Values:
             f"the component {name} returned {len(values)} values for {len(row_ids)} completions "
             f"({_rows(row_ids)}); return one for each"
         )
-    return [checked_score(value, name, row_id) for value, row_id in zip(values, row_ids, strict=True)]
+    check = _checked_result if component.verl_name else checked_score
+    return [check(value, name, row_id) for value, row_id in zip(values, row_ids, strict=True)]
+
+
+def _checked_result(value: Any, name: str, row_id: Any) -> verl.Result:
+    """Return what verl's function gave, with the component's own value under its name."""
+    if isinstance(value, dict) and not {name, verl.SCORE} & value.keys():
+        raise ComponentError(
+            f"the component {name} returned {value!r:.60} for row {row_id}, without a `score`"
+        )
+    own = value.get(name, value.get(verl.SCORE)) if isinstance(value, dict) else value
+    return verl.as_result(value) | {name: checked_score(own, name, row_id)}

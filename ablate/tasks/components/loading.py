@@ -1,6 +1,7 @@
-"""Finds the user's reward components, which have TRL's signature, and binds their arguments."""
+"""Finds the user's reward components, which have TRL's signature or verl's, and binds their arguments."""
 
 import inspect
+import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -11,6 +12,7 @@ from ablate.spec.config import ComponentConfig, RewardConfig, TaskConfig
 from ablate.spec.errors import UserError, one_line, suggest
 from ablate.spec.plan import Notice
 from ablate.spec.reader.cells import plain_name
+from ablate.tasks.components import verl
 from ablate.tasks.components.rewards_file import RewardsFile
 from ablate.tasks.components.signatures import EXTRA_ARGUMENTS, TRL_ARGUMENTS, Signature, words_in
 
@@ -27,6 +29,12 @@ class Component:
     options: ComponentConfig
     weightless: bool = False  # it has the weight 0, so it is only measured
     by_weight: bool = False  # it counts only because a weight or an option names it
+    verl_name: str | None = None  # the user's name for the function, if that has verl's signature
+
+    @property
+    def has_parts(self) -> bool:
+        """Whether the other numbers that it returns are components too."""
+        return bool(self.verl_name) and self.name == verl.SCORE and not self.options.eval_only
 
     @cached_property
     def signature(self) -> Signature:
@@ -88,21 +96,56 @@ def load_components(
     Those of `task.rewards` come first, in the file's order. `built_in` names the task's own scores.
     """
     file = RewardsFile.load(config.rewards) if config.rewards else RewardsFile()
-    weighted = [name for name in file.callables if name in reward.weights and name not in built_in]
+    sources = dict(file.callables)
+    main = _verls_function(config, reward, file)
+    weighted = [name for name in sources if name in reward.weights and name not in built_in]
+    if main:
+        sources[verl.SCORE] = sources[main]
+    if main or _lists_verls_score(config):  # a helper is often named as the part that it computes
+        weighted = [name for name in weighted if Signature.of(file.callables[name]).scores]
+    counted = [*([verl.SCORE] if main else []), *file.rewards]
     components = []
-    for name in dict.fromkeys([*file.rewards, *config.components, *weighted]):
+    for name in dict.fromkeys([*counted, *config.components, *weighted]):
         options = config.components.get(name, ComponentConfig())
-        if not (options.function or options.model or name in file.callables):
+        if not (options.function or options.model or name in sources):
             raise UserError(_undefined(name, file, built_in))
         if options.enabled:
+            component = _component(name, options, sources.get(name), name in file.rewards)
+            if main and name == verl.SCORE:
+                component.verl_name = main
             weight = reward.weights.get(name, reward.default_weight)
-            weightless = weight == 0 and not options.eval_only
-            by_weight = not (name in file.rewards or options.function or options.model)
-            components.append(Component(name, _function(name, options, file), options, weightless, by_weight))
-    if config.rewards and not (file.rewards or components or config.components):
+            component.weightless = weight == 0 and not options.eval_only
+            component.by_weight = not (name in counted or options.function or options.model)
+            components.append(component)
+    if config.rewards and not (counted or components or config.components):
         raise UserError(_no_rewards(config.rewards, file))
     decided = {*config.components, *weighted}
-    return components, {name: why for name, why in file.left_out.items() if name not in decided}
+    left_out = {name: why for name, why in file.left_out.items() if name not in decided}
+    if file.verls and not any(component.verl_name for component in components) and verl.SCORE not in decided:
+        left_out[verl.SCORE] = f"verl's {file.verls[0]}, beside TRL's rewards"
+    return components, left_out
+
+
+def _lists_verls_score(config: TaskConfig) -> bool:
+    options = config.components.get(verl.SCORE)
+    reference = options.function if options and options.enabled else None
+    return bool(reference and verl.is_verls(usercode.load(reference)))
+
+
+def _verls_function(config: TaskConfig, reward: RewardConfig, file: RewardsFile) -> str | None:
+    """Return the function of `task.rewards` that is `score`. Beside TRL's rewards it must be asked for."""
+    options = config.components.get(verl.SCORE)
+    is_taken = verl.SCORE in file.rewards or (options and (options.function or options.model))
+    if is_taken or not file.verls or (file.rewards and not (options or verl.SCORE in reward.weights)):
+        return None
+    if verl.USUAL_NAME in file.verls:
+        return verl.USUAL_NAME
+    if len(file.verls) > 1:
+        raise UserError(
+            f"{config.rewards} has several functions with verl's signature: {', '.join(file.verls)}; "
+            f"choose one, as in task.components.score.function={config.rewards}:{file.verls[0]}"
+        )
+    return file.verls[0]
 
 
 def _column_hint(name: str, columns: Collection[str]) -> str:
@@ -123,9 +166,6 @@ def _undefined(name: str, file: RewardsFile, built_in: Collection[str]) -> str:
 
 
 def _no_rewards(reference: str, file: RewardsFile) -> str:
-    for name, function in file.callables.items():
-        if _is_verls(function):
-            return _not_trls(name)
     message = f"{reference} defines no public function with a `completions` argument"
     for name, why in file.left_out.items():
         if name.isidentifier():
@@ -133,38 +173,28 @@ def _no_rewards(reference: str, file: RewardsFile) -> str:
     return message
 
 
-def _is_verls(function: Callable[..., Any]) -> bool:
-    return "solution_str" in Signature.of(function).required and not Signature.of(function).scores
-
-
-def _not_trls(name: str) -> str:
-    return (
-        f"{name} has verl's signature, which is not supported; "
-        "call it from a function that takes `completions` and returns a list"
-    )
-
-
-def _function(name: str, options: ComponentConfig, file: RewardsFile) -> Callable[..., Any]:
-    """Return what to call for this component: its function with `args` bound, or its factory's product."""
+def _component(name: str, options: ComponentConfig, in_file: Any, is_reward: bool) -> Component:
+    """Return the component with its function: one with `args` bound, or its factory's product."""
     key, args = f"task.components.{name}", options.args
     if options.model:
         from ablate.tasks.components.classifier import RewardModel
 
-        return _made(key, partial(RewardModel, options.model, options.label), args)
-    source: Callable[..., Any] = usercode.load(options.function) if options.function else file.callables[name]
+        return Component(name, _made(key, partial(RewardModel, options.model, options.label), args), options)
+    source = usercode.load(options.function) if options.function else in_file
     if not callable(source):
         raise UserError(f"{key}.function must name a function, as in file.py:name")
-    if _is_verls(source):
-        raise UserError(_not_trls(options.function or name))
-    in_file = not options.function and (name in file.rewards or not args)
-    if not in_file and _is_factory(source, args):
-        return _made(key, source, args)
+    if verl.is_verls(source):
+        own_name = re.findall(r"\w+", options.function or name)[-1]
+        return Component(name, verl.adapted(source, args, key), options, verl_name=own_name)
+    is_ready = not options.function and (is_reward or not args)
+    if not is_ready and _is_factory(source, args):
+        return Component(name, _made(key, source, args), options)
     # `**kwargs` is there for the data's columns, and would swallow a misspelled argument.
     named = Signature.of(source).named
     for arg in args:
         if arg not in named:
             raise UserError(f"{key}.args.{arg}: no such argument; {suggest(arg, sorted(named))}")
-    return partial(source, **args) if args else source
+    return Component(name, partial(source, **args) if args else source, options)
 
 
 def _is_factory(source: Callable[..., Any], args: dict[str, Any]) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, Self
 from ablate.spec import usercode
 from ablate.spec.errors import UserError
 from ablate.tasks.components.signatures import Signature, parameters_of
+from ablate.tasks.components.verl import USUAL_NAME, is_verls
 
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -21,6 +22,7 @@ class RewardsFile:
     callables: dict[str, Callable[..., Any]] = field(default_factory=dict)  # any can be asked for by name
     rewards: list[str] = field(default_factory=list)  # those that count without being asked for
     left_out: dict[str, str] = field(default_factory=dict)  # those that might be rewards, with the reason
+    verls: list[str] = field(default_factory=list)  # those with verl's signature that serve no other
 
     @classmethod
     def load(cls, reference: str) -> Self:
@@ -43,6 +45,9 @@ class RewardsFile:
             shown = parameters_of(value, follow_wrapped=True) if is_local else {}  # as `help` shows them
             if _takes_completions(bound.get(name)) or "completions" in shown:
                 found.rewards.append(name)
+            elif is_verls(value):
+                if name not in helpers and (is_local or name == USUAL_NAME):
+                    found.verls.append(name)
             elif not signature.scores:
                 if is_local and signature.takes_all and name not in helpers:
                     found.left_out[name] = "takes no completions"

@@ -87,6 +87,11 @@ def unbound(function: Any) -> Any:
     return function
 
 
+def is_async(function: Callable[..., Any]) -> bool:
+    function = unbound(function)
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
 def _written_by_the_user(value: Any) -> bool:
     value = unbound(value)
     kind = value if inspect.isclass(value) else type(value)
