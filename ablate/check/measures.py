@@ -220,7 +220,7 @@ class Phase:
 
     def _own(self, prediction: Prediction, name: str) -> Table:
         """Return a term's contrasts, without those that only normalising over other components makes."""
-        values = prediction.values(name)
+        values = prediction.paid(name)
         values = np.where(np.isnan(values), np.inf, values)
         moves = (values != values[:, :1]).any(axis=1, keepdims=True)
         return np.where(moves, prediction.contrasts[name], 0.0)

@@ -46,9 +46,9 @@ class Prediction:
     @cached_property
     def terms(self) -> dict[str, Table]:
         """What each weighted component adds to what is compared within a group, and what a cap takes off."""
-        scores, paid_weights = self._paid
+        _, paid_weights = self._paid
         weights = {name: weight for name, weight in paid_weights.items() if weight}
-        values = {name: self._table([score.get(name) for score in scores]) for name in weights}
+        values = {name: self.paid(name) for name in weights}
         if self.config.train.scales_each_component:
             return {name: weights[name] * _standardized(values[name]) for name in weights}
         scale = sum(abs(weights[name]) * ~np.isnan(values[name]) for name in weights)
@@ -71,6 +71,9 @@ class Prediction:
 
     def values(self, name: str) -> Table:
         return self._table([score.get(name) for score in self.groups.scores_at(self.step)])
+
+    def paid(self, name: str) -> Table:
+        return self._table([score.get(name) for score in self._paid[0]])
 
     @cached_property
     def _paid(self) -> tuple[list[Scores], Mapping[str, float]]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ablate.evaluate.traces import make_trace, means, question_scores
-from ablate.rewards.weights import total_reward
+from ablate.rewards.weights import gated, total_reward
 from ablate.rollout.codec import Codec
 from ablate.spec.config import Config
 from ablate.spec.errors import ComponentError, UserError, errors_at
@@ -48,7 +48,7 @@ def score_file(
         episodes = _episodes(task, path, rows, codec)
         while batch := list(islice(episodes, BATCH)):
             for episode, scores in zip(batch, scorer.score(batch, context=context), strict=True):
-                reward = total_reward(scores, config.reward.weights, config.reward)
+                reward = total_reward(gated(scores, config.reward), config.reward.weights, config.reward)
                 yield make_trace(scorer, episode, {"reward": reward} | scores)
 
     try:

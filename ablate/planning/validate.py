@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from ablate.evaluate.traces import pass_sizes
+from ablate.evaluate.traces import GENERATION_METRICS, pass_sizes
 from ablate.planning.identity.servers import check_servers
 from ablate.planning.launchers import require_same_precision, require_whole_4_bit_weights
 from ablate.planning.preflight.client import Facts
@@ -99,6 +99,7 @@ def _check_reward(config: Config, facts: Facts) -> None:
     for name in (name for point in schedule(config.curriculum) for name in point.factors):
         if name not in weights:
             raise UserError(f"the curriculum names {name}, which is no component; {suggest(name, weights)}")
+    _check_gates(config, facts)
     if config.reward.control and not trainer_for(config).can.use_rollouts:
         key = "train.trainer" if config.train.trainer else "train.command"
         raise UserError(
@@ -112,6 +113,18 @@ def _check_reward(config: Config, facts: Facts) -> None:
         raise UserError(
             f"{key} needs a total reward, which train.trl.multi_objective_aggregation never forms; drop one"
         )
+
+
+def _check_gates(config: Config, facts: Facts) -> None:
+    unseen = {*GENERATION_METRICS, *(name for name, c in config.task.components.items() if c.eval_only)}
+    scores = [name for name in facts.directions if name not in unseen]
+    for name, gate in config.reward.gates.items():
+        if name not in facts.components:
+            raise UserError(f"reward.gates.{name}: no such component; {suggest(name, facts.components)}")
+        if gate.by not in scores:
+            raise UserError(
+                f"reward.gates.{name}: training has no score {gate.by}; {suggest(gate.by, scores)}"
+            )
 
 
 def describe_block(label: str, baseline: str, config: Config, facts: Facts) -> Block:

@@ -9,7 +9,7 @@ from typing import Any
 from ablate.report.results import TRACE_FAULTS, grouped
 from ablate.report.table import START_POLICY, Rescoring, Scores, Table
 from ablate.report.units import listed
-from ablate.rewards.weights import total_reward
+from ablate.rewards.weights import gated, total_reward
 from ablate.scores.checkpoints import Checkpoint, Evaluation
 from ablate.spec.config import RewardConfig
 from ablate.spec.errors import UserError
@@ -19,13 +19,14 @@ from ablate.spec.plan import Notice, Setup
 @dataclass(frozen=True)
 class _Reward:
     config: RewardConfig
-    definitions: dict[str, Any]  # of each weighted component
+    definitions: dict[str, Any]  # of each score that it reads
 
     @classmethod
     def of(cls, setup: Setup) -> "_Reward":
         config = RewardConfig.model_validate(setup.config["reward"])
-        config = config.model_copy(update={"weights": {n: w for n, w in config.weights.items() if w}})
-        return cls(config, {name: _definition(setup, name) for name in config.weights})
+        weights = {name: weight for name, weight in config.weights.items() if weight}
+        definitions = {name: _definition(setup, name) for name in (*weights, *config.gatekeepers)}
+        return cls(config.model_copy(update={"weights": weights}), definitions)
 
     def fits(self, setup: Setup) -> bool:
         """Return whether that arm defines each of this reward's components in the same way."""
@@ -108,7 +109,8 @@ def _definition(setup: Setup, name: str) -> Any:
     options = task.get("components", {}).get(name, {})
     options = {key: value for key, value in options.items() if key != "eval_only"}
     own_source = "function" in options or "model" in options
-    return options if own_source else [options, task.get("rewards"), task.get("target")]
+    code = (setup.component_code or {}).get(name)  # for a part of verl's reward, with the arguments of that
+    return options if own_source else [options, code, task.get("rewards"), task.get("target")]
 
 
 def _of_checkpoint(table: Table, checkpoint: Checkpoint, rewards: Mapping[str, _Reward]) -> dict[str, float]:
@@ -125,7 +127,7 @@ def _of_cell(evaluation: Evaluation, rewards: Mapping[str, _Reward]) -> dict[str
         scores = trace["metrics"] | trace["components"]
         fitting = {name: config for name, config in fitting.items() if config.weights.keys() <= scores.keys()}
         for name, config in fitting.items():
-            total = total_reward(scores, config.weights, config)
+            total = total_reward(gated(scores, config), config.weights, config)
             if total is not None:
                 sums[name], counts[name] = sums[name] + total, counts[name] + 1
     return {name: sums[name] / counts[name] for name in fitting if counts[name]}

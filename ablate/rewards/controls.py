@@ -3,7 +3,7 @@
 import random
 from collections.abc import Mapping, Sequence
 
-from ablate.rewards.weights import Scores
+from ablate.rewards.weights import Scores, gated
 from ablate.spec.config import Config
 from ablate.spec.ids import derive_seed
 
@@ -13,9 +13,10 @@ def paid_scores(
 ) -> tuple[Sequence[Scores], Mapping[str, float]]:
     """Return the scores that a batch of whole groups is paid for after `step` updates, and their weights.
 
-    Without a control they are the episodes' own. A control replaces all of an episode's scores, also those
-    that are None, so that no advantage can follow from what the episode did.
+    Without a control they are the episodes' own, behind their gates. A control replaces all of an episode's
+    scores, also those that are None, so that no advantage can follow from what the episode did.
     """
+    scores = [gated(score, config.reward) for score in scores]
     if config.reward.control is None:
         return scores, weights
     noise = _noise(config.seed, step, len(scores))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from itertools import pairwise
 
-from ablate.spec.config import CurriculumConfig, CurriculumPoint, RewardConfig
+from ablate.spec.config import CurriculumConfig, CurriculumPoint, Gate, RewardConfig
 
 Scores = dict[str, float | None]
 CAP = "cap"  # the score by which a task limits the total under `reward.caps`
@@ -28,6 +28,17 @@ def total_reward(scores: Scores, weights: Mapping[str, float], reward: RewardCon
         total /= scale
     cap = scores.get(CAP) if reward.caps else None
     return total if cap is None else min(total, cap)
+
+
+def gated(scores: Scores, reward: RewardConfig) -> Scores:
+    """Return the scores as they are paid. Each gate goes by what was scored, and not by another gate."""
+
+    def is_closed(gate: Gate) -> bool:
+        value = scores.get(gate.by)
+        return value is None or value < gate.at_least
+
+    closed = (name for name, gate in reward.gates.items() if scores.get(name) is not None and is_closed(gate))
+    return scores | dict.fromkeys(closed, 0.0)
 
 
 def schedule(curriculum: CurriculumConfig) -> list[CurriculumPoint]:

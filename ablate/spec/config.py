@@ -199,13 +199,33 @@ class WarmStartConfig(Section):
         return self
 
 
+class Gate(Section):
+    """A component counts only where the score `by` is `at_least` this high, and is 0 elsewhere."""
+
+    by: str
+    at_least: Number = 1.0
+
+
 class RewardConfig(Section):
     weights: dict[str, Number] = {}
     default_weight: Annotated[Number, Role.UNHASHED] = 1.0  # planning writes it into `weights`
     normalize: bool = False
     caps: bool = False
+    gates: dict[str, Gate] = {}  # by the component that is gated
     # What training pays in place of this reward. A stored config holds it only if it is set.
     control: Annotated[Control | None, Field(exclude_if=lambda kind: kind is None)] = None
+
+    @field_validator("gates", mode="before")
+    @classmethod
+    def _bare_names(cls, gates: Any) -> Any:
+        if not isinstance(gates, dict):
+            return gates
+        return {name: {"by": g} if isinstance(g, str) else g for name, g in gates.items() if g is not None}
+
+    @property
+    def gatekeepers(self) -> set[str]:
+        """The scores that gate a rewarded component. They have a say in training, whatever their weight."""
+        return {gate.by for name, gate in self.gates.items() if self.weights.get(name, self.default_weight)}
 
     @property
     def teaches_nothing(self) -> bool:

@@ -34,7 +34,7 @@ class Scorer:
                     f"the task already has a score called {component.name}; rename your component"
                 )
         whole = next((component for component in self.added if component.has_parts), None)
-        self._parts = whole and Parts(whole, reward.weights, {*own, *(c.name for c in self.added)})
+        self._parts = whole and Parts(whole, reward, {*own, *(c.name for c in self.added)})
 
     @property
     def parts(self) -> list[str]:

@@ -52,7 +52,7 @@ CONTEXTS = {
         counts="""
             train.max_steps=2 train.epochs=2 train.prompts_per_step=2 train.num_generations=2
             train.learning_rate=1e-2 train.precision=bf16 reward.weights.brevity=0 reward.default_weight=-1
-            reward.control=random reward.control=shuffled
+            reward.control=random reward.control=shuffled reward.gates.noise=odd
             advantage.kind=sibling advantage.scale=none advantage.function=advantages.py:ranked
             curriculum.order_by=level
             curriculum.points=[{step:1,factors:{noise:0}}] model.lora.rank=2

@@ -56,6 +56,11 @@ def check(defined):
     assert [episode.text for episode in played] == ["7", "1"]
 
 
+def from_verl(defined):
+    result = defined["compute_score"]("sums", "So #### 4", 4)
+    assert result == {"score": 1.1, "acc": True, "format": True, "pred": "4"}
+
+
 def config(defined):
     assert defined["leave_one_out"]([1.0, 0.0, 0.0]) == [1, -0.5, -0.5]
     assert defined["leave_one_out"]([1.0]) == [1]
@@ -71,6 +76,7 @@ def reference(defined):
 EXERCISES = {
     "docs/own-task.md": own_task,
     "docs/check.md": check,
+    "docs/from-verl.md": from_verl,
     "docs/config.md": config,
     REFERENCE: reference,
 }

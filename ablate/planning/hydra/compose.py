@@ -12,6 +12,7 @@ from pydantic import BaseModel, create_model
 from ablate.planning.hydra import interpolation, tree
 from ablate.planning.hydra.groups import Composition, Groups
 from ablate.planning.hydra.overrides import TRL_ALIASES, Change
+from ablate.planning.hydra.recipes import refuse_recipe
 from ablate.planning.hydra.tree import Tree
 from ablate.spec.config import Config, DesignConfig, TaskConfig
 from ablate.spec.errors import UserError, suggest
@@ -71,6 +72,7 @@ class Composer:
         if "design" in composed and not isinstance(composed["design"], dict):
             composed["design"] = {"kind": composed["design"]}
         _refuse_own_values(composed)
+        refuse_recipe(composed.get("train"))
         values = [change for change in changes if not self.is_group(change)]
         target = next(
             (c.value for c in values if c.key == "task._target_"), tree.select(composed, "task._target_")

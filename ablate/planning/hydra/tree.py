@@ -15,7 +15,7 @@ Tree = dict[str, Any]
 OPEN = (
     *("reward.weights.", "train.trl.", "task.components.", "eval.benchmarks."),
     *("model.lora.", "model.chat_template_kwargs.", "launcher.sbatch.", "launcher.cpu_sbatch."),
-    *("launcher.services.", "advantage.args.", "task.column_types."),
+    *("launcher.services.", "reward.gates.", "advantage.args.", "task.column_types."),
     "reward.control",  # a stored config, from which a fork starts, lacks it
 )
 _MISSING = object()

@@ -41,7 +41,7 @@ def scale_free_identity(arm: ResolvedConfig) -> dict[str, Any]:
     if not arm.trains or not trainer_for(config).can.use_rollouts:
         return arm.setup.identity
     order = [config.curriculum.order_by, config.curriculum.levels] if config.curriculum.order_by else None
-    reward = [config.reward.normalize, config.reward.caps, config.reward.control, course(config)]
+    reward = [config.reward.model_dump(exclude={"weights", "default_weight"}), course(config)]
     return arm.setup.identity | {"reward": reward, "curriculum": order}
 
 

@@ -88,6 +88,9 @@ def _of_training(config: Config, facts: Facts) -> Iterator[Inert]:
         yield keys, "with advantage.alpha=0, which leaves the group no share; raise that"
     if advantage.scale == "batch" and config.train.prompts_per_step == 1:
         yield ["advantage.scale"], "with one group in a batch; raise train.prompts_per_step"
+    idle_gates = (name for name in config.reward.gates if not config.reward.weights.get(name))
+    if not config.design.kind:
+        yield [f"reward.gates.{name}" for name in idle_gates], "on a component of weight 0; give that one"
     if not curriculum.order_by:
         yield ["curriculum.levels"], "without curriculum.order_by"
     if curriculum.points:

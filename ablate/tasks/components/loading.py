@@ -114,7 +114,7 @@ def load_components(
             if main and name == verl.SCORE:
                 component.verl_name = main
             weight = reward.weights.get(name, reward.default_weight)
-            component.weightless = weight == 0 and not options.eval_only
+            component.weightless = weight == 0 and not (options.eval_only or name in reward.gatekeepers)
             component.by_weight = not (name in counted or options.function or options.model)
             components.append(component)
     if config.rewards and not (counted or components or config.components):

@@ -1,9 +1,10 @@
 """The further numbers in the dict that a reward of verl's returns. Each is a component of its own."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
 from ablate.rewards.weights import Scores
+from ablate.spec.config import RewardConfig
 from ablate.spec.errors import ComponentError
 from ablate.spec.plan import Notice
 from ablate.tasks.components import verl
@@ -20,10 +21,10 @@ _RESERVED = ("reward", "completion_tokens", "truncated")
 class Parts:
     """The parts of `whole`. A job knows them from its weights, into which planning has written all."""
 
-    def __init__(self, whole: Component, weights: Mapping[str, float], taken: Collection[str]) -> None:
+    def __init__(self, whole: Component, reward: RewardConfig, taken: Collection[str]) -> None:
         self._whole, self._taken = whole, {*taken, *_RESERVED}
-        self.names = [name for name in weights if name not in self._taken]
-        self._rewarded = [name for name in self.names if weights[name]]
+        self.names = [name for name in reward.weights if name not in self._taken]
+        self._rewarded = [name for name in self.names if reward.weights[name] or name in reward.gatekeepers]
         whole.weightless &= not self._rewarded
 
     def find(self, examples: Iterable[Episode]) -> Iterator[Notice]:

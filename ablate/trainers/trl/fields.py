@@ -95,6 +95,11 @@ _LOOP_OWNED = (
 )
 
 
+def why_refused(name: str) -> str | None:
+    """Return what takes the place of a field that is not honoured, if anything does."""
+    return next((reason for prefixes, reason in _REFUSALS.items() if name.startswith(prefixes)), None)
+
+
 def check_fields(trl: Fields) -> None:
     """Raise `UserError` for a field of `train.trl` that would fail, or be ignored, once training starts."""
     from transformers import GenerationConfig
@@ -107,8 +112,8 @@ def check_fields(trl: Fields) -> None:
             hint = hint if hint.endswith("?") else "see TRL's documentation for the fields of this version"
             raise UserError(f"train.trl.{name} is no field of GRPOConfig; {hint}")
         if name not in HONOURED:
-            reasons = (reason for prefixes, reason in _REFUSALS.items() if name.startswith(prefixes))
-            raise UserError(f"train.trl.{name} is refused: {next(reasons, 'it would have no effect here')}")
+            reason = why_refused(name) or "it would have no effect here"
+            raise UserError(f"train.trl.{name} is refused: {reason}")
         _check_value(name, value, types[name])
     for name in trl.get("generation_kwargs") or {}:
         if name in SAMPLING:
