@@ -13,10 +13,10 @@ import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ablate.api import Plan, PlannedRun, RunsFailed, UserError, plan, run
+    from ablate.api import Plan, PlannedRun, RunsFailed, UserError, plan, reward_fn, run
     from ablate.report.frames import Results
 
-__all__ = ["Plan", "PlannedRun", "RunsFailed", "UserError", "load", "plan", "run"]
+__all__ = ["Plan", "PlannedRun", "RunsFailed", "UserError", "load", "plan", "reward_fn", "run"]
 
 
 def load(study: str | os.PathLike[str], root: str | os.PathLike[str] = "artifacts") -> Results:

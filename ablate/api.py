@@ -1,12 +1,13 @@
 """Plans, runs and loads a study from Python. The command line takes the same steps."""
 
 import logging
+import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from ablate import load
 from ablate.arguments import parse_request
@@ -174,6 +175,37 @@ def run(plan_or_overrides: Plan | Sequence[str]) -> "Results":
     if ending.failures:
         raise RunsFailed(results, ending.failures)
     return results
+
+
+@_hiding_keys()
+def reward_fn(
+    study: str | os.PathLike[str],
+    arm: str,
+    root: str | os.PathLike[str] = "artifacts",
+    signature: Literal["trl", "verl"] = "trl",
+    step: int | Callable[[], int] | None = None,
+) -> Callable[..., Any]:
+    """Return an arm's total reward, with its weights, gates and curriculum, for stock TRL or for verl.
+
+    Args:
+        study: Its folder, or its name under `root`.
+        arm: The arm's name, as `BLOCK/ARM` where the study has blocks.
+        signature: `trl` gives one of TRL's `reward_funcs`, and `verl` gives a `compute_score`.
+        step: The finished updates, or a function that returns them. By default TRL's own count. verl passes
+            none, so there an arm with a curriculum needs it.
+
+    Raises:
+        UserError: There is no such arm, or no single function can give its reward.
+
+    Example:
+        reward = ablate.reward_fn("prompts", arm="reward.weights.brevity=1")
+    """
+    from ablate.planning.portable import PortableReward
+
+    if signature not in ("trl", "verl"):
+        raise UserError(f"signature={signature!r}: choose from trl, verl")
+    reward = PortableReward(os.fspath(study), arm, Path(root), step)
+    return reward.for_trl() if signature == "trl" else reward.for_verl()
 
 
 # The steps of `run`, which the command line takes too, with its own display between them.

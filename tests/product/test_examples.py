@@ -23,7 +23,7 @@ from tests.project import CHECKOUT, Project
 
 # The stored study of tests/formats stands for every study. test_manual.py trains the pages' own.
 STAND_INS = {
-    r'(?<=ablate\.load\()"[^"]*"': '"study"',
+    r'(?:(?<=ablate\.load\()|(?<=ablate\.reward_fn\())"[^"]*"': '"study"',
     r'\barm="[^"]*"': 'arm="reward.weights.brevity=1"',
     r"\bseed=42(?=[,)\n])(?!,\d)": "seed=1",
     r"\bstep=15\b": "step=2",
