@@ -71,7 +71,9 @@ def test_a_tasks_first_metric_ranks_unless_it_is_a_cost_beside_a_score(project, 
 
 
 def test_a_benchmark_for_choosing_is_not_ranked_on(project):
-    both = ["+eval.benchmarks.dev=test.jsonl", "+eval.benchmarks.hard=test.jsonl"]
+    for name in ("dev", "hard"):
+        project.write_rows(f"{name}.jsonl", [{"question": f"{name}?", "answer": 1}])
+    both = ["+eval.benchmarks.dev=dev.jsonl", "+eval.benchmarks.hard=hard.jsonl"]
     assert ranking(project, both[0])[0] == "test_correct"
     assert ranking(project, both[0], "eval.used_for_choosing=[]")[0] == "avg_correct"
     assert ranking(project, *both, "eval.used_for_choosing=[dev,test]")[0] == "hard_correct"

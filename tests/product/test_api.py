@@ -172,5 +172,5 @@ def test_threads_write_their_reports_in_turn(monkeypatch):
     monkeypatch.setattr(session, "publish", publish)
     monkeypatch.setattr(session.tracking, "send_results", Mock())
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(session.wrap_up, [Mock(plan=Mock(runs=[]))] * 2))
+        list(pool.map(session.wrap_up, [Mock(plan=Mock(runs=[], is_adaptive=False))] * 2))
     assert events == ["begins", "ends"] * 2
