@@ -168,7 +168,7 @@ def test_a_training_score_gets_no_verdict(imported, source):
         (table("arm,seed,step,acc", "{arm},{seed},5,{other}\n{arm},{seed},,{score}"), "names no step"),
         (table("arm,seed,acc", "{arm},{seed},{score} ± 0.01"), "'0.61 ± 0.01' is not a number"),
         ({"a.json": '{"version": 2, "results": {"scores": [0.6]}}'}, "nested under results is not read"),
-        ({"a.csv": "Wall time,Step,Value\n1.5,50,0.2\n"}, "has a value column but no metric column"),
+        ({"a.csv": "Wall time,Step,Value\n1.5,50,0.2\n"}, "does not say which of TensorBoard"),
     ],
 )
 def test_what_cannot_be_told_is_refused_with_the_cause(command, source, tmp_path, files, message):

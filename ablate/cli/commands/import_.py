@@ -14,8 +14,12 @@ SOURCE is a file, or a folder that holds any of:
   <arm>_s<seed>.csv             with step and <dataset>_<metric> columns
   a tidy CSV                    with arm, seed, step, dataset, metric and value; some may be absent
   <run>/trainer_state.json      from TRL
-  <run>.csv                     a W&B history export, or its table of runs
-  a JSON file of scores         also lm-eval's and lighteval's; name the files with --pattern
+  <run>.csv                     a W&B history export, a chart, or its table of runs
+  run-<run>-tag-<tag>.csv       from TensorBoard
+  <run>.log                     what verl printed
+  <run>/results_<time>.json     from lm-eval, with its samples, or from lighteval
+  <run>/<log>.eval              from Inspect; also its .json
+  a JSON file of scores         name the files with --pattern
 """
 _QUESTIONS = ("unknown_direction", "not_held_out", "different_scales")  # warnings that need an answer
 
@@ -29,6 +33,13 @@ def add_arguments(parser: Parser) -> None:
     )
     parser.add_argument("--metric", help="the metric that reports compare on (a held-out score)")
     parser.add_argument("--baseline", metavar="ARM", help="the arm that reports compare with (the first)")
+    parser.add_argument(
+        "--arms_by",
+        nargs="+",
+        default=[],
+        metavar="KEY",
+        help="in W&B's table of runs (the keys that differ)",
+    )
     parser.add_argument("--lower_is_better", nargs="+", default=[], metavar="METRIC")
     parser.add_argument("--higher_is_better", nargs="+", default=[], metavar="METRIC")
 
@@ -46,6 +57,7 @@ def main(arguments: Arguments) -> int:
         arguments.baseline,
         arguments.lower_is_better,
         arguments.higher_is_better,
+        arguments.arms_by,
     )
     study, skipped, notes = import_results(arguments.source, arguments.out, choices)
     [table] = publish(study, figures=False).tables

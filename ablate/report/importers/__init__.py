@@ -5,7 +5,7 @@ One that must see its files side by side defines `read_together(found, files)` i
 One that sets `FALLBACK = True` is asked after the others.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -80,6 +80,9 @@ class Found:
     """What has been read from a source, before it becomes a study."""
 
     wanted: Collection[str] = ()  # the metrics that the user named, which are scores whatever they are called
+    metric: str | None = None  # `--metric`, for a file that does not say what it holds
+    arms_by: Sequence[str] = ()  # `--arms_by`: the columns of a table of runs that make its arms
+    has_table_of_runs: bool = False
     runs: dict[tuple[str, int], FoundRun] = field(default_factory=dict)  # by arm and seed
     skipped: list[str] = field(default_factory=list)
     damage: list[str] = field(default_factory=list)  # skipped too, and a warning in every report

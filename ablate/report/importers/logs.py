@@ -119,7 +119,9 @@ def _add_rows(found: Found, rows: Iterable[tuple[str, dict[str, Any]]], place: P
             one_arm.check(row, replace(own, step=step), where)
         overwrote = False
         for name, cell in row.items():
-            is_of_wandb = name.startswith("_") or name.upper().endswith(("__MIN", "__MAX"))
+            is_of_wandb = name.rpartition(" - ")[2].startswith("_") or name.upper().endswith(
+                ("__MIN", "__MAX")
+            )
             if plain_name(name) in STEP_COLUMNS or name in labels or is_of_wandb:
                 continue
             try:
@@ -130,7 +132,7 @@ def _add_rows(found: Found, rows: Iterable[tuple[str, dict[str, Any]]], place: P
             # A chart's export has `RUN - KEY` for each run.
             run, _, key = ("", "", name) if run_column or seed_column else name.rpartition(" - ")
             if value is not None or is_non_finite(cell):
-                owner = names.named_place(run.removeprefix("Group: ")) if run else own
+                owner = names.named_place(_group_name(run)) if run else own
                 if owner.arm and row.get(f"{name}__MIN") != row.get(f"{name}__MAX"):
                     found.means.add(owner.arm)
                 overwrote |= _add(found, owner, step, key, math.nan if value is None else value)
@@ -143,6 +145,12 @@ def _add_rows(found: Found, rows: Iterable[tuple[str, dict[str, Any]]], place: P
         repeated += overwrote
     found.skipped += unread.values()
     return repeated
+
+
+def _group_name(label: str) -> str:
+    """Return `plain` for a chart's `Group: plain`, and `beta=0.1,seed=1` for `beta: 0.1, seed: 1`."""
+    label = re.sub(r"(?i)^(group|name): ", "", label)
+    return label.replace(": ", "=").replace(", ", ",") if re.match(r"[\w.]+: ", label) else label
 
 
 def _add(found: Found, place: Place, step: int, key: str, value: float) -> bool:

@@ -18,6 +18,7 @@ from ablate.report.importers.core.names import (
     named_place,
     unfinished,
 )
+from ablate.report.importers.core.run_tables import is_table_of_runs, with_arms
 from ablate.report.importers.logs import STEP_COLUMNS, is_log, read_history
 from ablate.report.results import grouped
 from ablate.scores.vocabulary import direction_of, is_training_score, split_of, words
@@ -58,6 +59,9 @@ def read(found: Found, file: File) -> None:
     first = next(rows, None)
     if first is None:
         raise UserError(f"{path}: has no rows")
+    if is_table_of_runs(found, first[1]):
+        rows = with_arms(found, path, chain([first], rows))
+        first = next(rows)
     columns = list(first[1])
     roles = {_ROLES[plain_name(name)]: name for name in columns if plain_name(name) in _ROLES}
     if is_training_score(place.dataset or "") and any(map(split_of, columns)):

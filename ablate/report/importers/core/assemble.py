@@ -2,7 +2,7 @@
 
 import math
 import unicodedata
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -35,6 +35,7 @@ class Choices:
     baseline: str | None = None
     lower_is_better: Collection[str] = ()
     higher_is_better: Collection[str] = ()
+    arms_by: Sequence[str] = ()
 
 
 def import_results(source: Path, out: Path, choices: Choices) -> tuple[Study, list[str], list[str]]:
@@ -46,11 +47,14 @@ def import_results(source: Path, out: Path, choices: Choices) -> tuple[Study, li
     source = source.resolve() if source.is_dir() else source.absolute()
     check_destination(out, source)
     wanted = [*filter(None, [choices.metric]), *choices.lower_is_better, *choices.higher_is_better]
+    found = Found(wanted, choices.metric, choices.arms_by)
     try:
-        found = scan(source, Pattern(choices.pattern) if choices.pattern else None, wanted)
+        scan(found, source, Pattern(choices.pattern) if choices.pattern else None)
     except Ambiguous as question:
         raise UserError(str(question)) from None
     _require_results(found, source)
+    if choices.arms_by and not found.has_table_of_runs:
+        raise UserError(f"--arms_by: {source} has no table of runs with a column Name; leave the option out")
     if found.not_scores:
         kinds = listed((f"{name} ({kind})" for name, kind in found.not_scores.items()), most=20)
         found.notes.append(f"Left out: {kinds}. If one is a score, name it with --metric.")

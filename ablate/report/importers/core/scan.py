@@ -4,7 +4,7 @@ import importlib
 import os
 import pkgutil
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
@@ -14,14 +14,15 @@ from ablate.report.importers import File, Found, NotScores, Place
 from ablate.report.importers.core.names import TABLES, TRAINER_STATE, Pattern, run_place
 from ablate.scores.vocabulary import is_benchmark, split_of, words
 from ablate.spec.errors import UserError
+from ablate.spec.reader import ROW_SUFFIXES
 
 _MERE_FOLDERS = {"csv"}
 _MERE_FILES = {"results", "scores", "metrics", "history", "eval", "log"}
 
 
-def scan(source: Path, pattern: Pattern | None, wanted: Collection[str] = ()) -> Found:
-    """Read a file or a folder, which is never changed. `wanted` are the metrics that the user named."""
-    found, known = Found(wanted), _importers()
+def scan(found: Found, source: Path, pattern: Pattern | None) -> None:
+    """Read a file or a folder into `found`. The source is never changed."""
+    known = _importers()
     root = source if source.is_dir() else source.parent
     paths = list(_files(found, source)) if source.is_dir() else [source]
     tables = [path for path in paths if path.suffix.lower() in TABLES]
@@ -42,7 +43,8 @@ def scan(source: Path, pattern: Pattern | None, wanted: Collection[str] = ()) ->
         try:
             importer = next((importer for importer in known if importer.claims(file)), None)
             if importer is None:
-                raise NotScores(f"{path}: not a known kind of result")
+                hint = "; --pattern can name it" if path.suffix.lower() in ROW_SUFFIXES else ""
+                raise NotScores(f"{path}: not a known kind of result{hint}")
             if hasattr(importer, "read_together"):
                 together.setdefault(importer, []).append(file)
             else:
@@ -53,7 +55,6 @@ def scan(source: Path, pattern: Pattern | None, wanted: Collection[str] = ()) ->
             found.add_damage(place, str(error))
     for importer, files in together.items():
         importer.read_together(found, files)
-    return found
 
 
 def seems_cut(paths: Iterable[Path]) -> set[Path]:
