@@ -265,10 +265,10 @@ def test_a_chart_grouped_by_config_keys_names_arm_and_seed(read):
 
 def runs_table(name, seed_key="seed"):
     lines = [
-        f"Name,State,Runtime,output_dir,reward,weights,lr,{seed_key},train_loss,train/global_step,eval/acc"
+        f"Name,State,Runtime,run_name,output_dir,reward,weights,lr,{seed_key},train_loss,train/global_step,eval/acc"
     ]
     for n, (reward, seed) in enumerate([("f1", 1), ("f1", 2), ("em", 1), ("em", 2)], 1):
-        cells = f"{900 + n},out/{n},{reward},[{reward}],{'1e-06' if n < 3 else '0.000001'},{seed},0.{n % 3}"
+        cells = f"{900 + n},,out/{n},{reward},[{reward}],{'1e-06' if n < 3 else '0.000001'},{seed},0.{n % 3}"
         lines.append(f"{name.format(n=n, seed=seed)},finished,{cells},100,0.{n}")
     return {"runs.csv": "\n".join(lines) + "\n"}
 
@@ -304,3 +304,37 @@ def test_the_user_chooses_the_keys_of_the_arms(read, refused):
 def test_runs_of_one_name_with_other_settings_are_pointed_out(read):
     table = "Name,State,Runtime,beta,_step,eval/acc\na_s1,finished,9,0.1,5,0.5\na_s2,finished,9,0.2,5,0.25\n"
     assert "the runs named a are one arm, but differ in beta" in read({"runs.csv": table})[1]
+
+
+def test_a_table_of_runs_is_read_as_a_spreadsheet_saves_it(read, tmp_path):
+    plain = runs_table("sunny-wave-{n}")
+    header, *rows = (
+        plain["runs.csv"].replace(",", ";").replace("0.", "0,").replace(";90", ";1,90").splitlines()
+    )
+    saved = "\r\n".join(["sep=;", header, ";;s;;;;;;;;;share", *rows, ""]).encode("utf-8-sig")
+    assert read(plain)[0] == read({"runs.csv": saved})[0]
+    assert "runs.csv:3: names no run" in damage(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("cell", "named"), [("", "the run a_s2 has no value"), ("#DIV/0!", "'#DIV/0!' is not a number")]
+)
+def test_a_charts_run_without_a_score_is_named_in_every_report(read, tmp_path, cell, named):
+    scores, _ = read({"chart.csv": f"Step,a_s1 - eval/acc,a_s2 - eval/acc\n9,0.5,{cell}\n"})
+    assert (by_run(scores), named in damage(tmp_path)) == ({("a", 1): 0.5}, True)
+
+
+def test_a_question_without_a_score_is_named(read, tmp_path):
+    scores, _ = read({f"a/samples_sums_{EARLY}.jsonl": samples([1, 0, None])})
+    assert (list(scores.values()), "leave out 1 question" in damage(tmp_path)) == ([0.5], True)
+
+
+def test_damaged_and_unknown_files_cost_no_other_score(read, tmp_path):
+    files = written("lm_eval", "a_s1/") | changed(
+        written("lm_eval", "a_s2/", "results*"), "", lambda c: c[:99]
+    )
+    files |= {"notes.txt": b"\xff\x00\x93", "weights.bin": b"\x00", "chart.csv": "Step,a - x,a - x\n"}
+    scores, printed = read(files | {"b.eval": b"", f"c/results_{EARLY}.json": "[]"})
+    assert {key[:2] for key in scores} == {("a", 1)}
+    assert all(name in damage(tmp_path) for name in ("a_s2/results_", "b.eval", "chart.csv: has no rows"))
+    assert all(name in printed for name in ("notes.txt", "weights.bin", "c/results_"))

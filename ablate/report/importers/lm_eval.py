@@ -19,6 +19,7 @@ from ablate.report.importers.core.evaluations import (
     time_of,
 )
 from ablate.report.importers.core.samples import metric_name, read_samples
+from ablate.report.units import counted
 from ablate.spec.errors import UserError
 from ablate.spec.reader import read_json, read_rows
 from ablate.spec.reader.cells import number
@@ -190,10 +191,12 @@ def _from_samples(found: Found, file: File) -> Evaluation:
     if note not in found.notes:
         found.notes.append(note)
     dated = _SAMPLES.fullmatch(file.path.name)
+    lacking = sum(any(each["metrics"].get(name) is None for name in scores) for each in traces)
     return Evaluation(
         file,
         task=dated["task"] if dated else DEFAULT_DATASET,
         scores={**scores},
         questions=len(traces),
         read_traces=partial(read_samples, file.path),
+        fault=f"the means leave out {counted(lacking, 'question')} without a score" if lacking else None,
     )

@@ -9,7 +9,7 @@ from typing import Any
 
 from ablate.report.importers import File, Found, Place
 from ablate.report.importers.core import names
-from ablate.scores.vocabulary import may_be_unwanted
+from ablate.scores.vocabulary import direction_of, may_be_unwanted
 from ablate.spec.errors import UserError
 from ablate.spec.reader import read_json, read_text
 from ablate.spec.reader.cells import Ambiguous, is_non_finite, number, plain_name, whole
@@ -56,7 +56,7 @@ def read(found: Found, file: File) -> None:
     path, place = file.path, file.place
     match read_json(path):
         case {"log_history": [*entries]} as state if all(isinstance(entry, dict) for entry in entries):
-            _add_rows(found, ((f"{path}: entry {i}", entry) for i, entry in enumerate(entries, 1)), place)
+            _add_rows(found, ((f"{path}: entry {i}", entry) for i, entry in enumerate(entries, 1)), place, {})
             ended = _reached_end(state)
             if entries and ended is not None:
                 run = found.run(place)
@@ -87,13 +87,23 @@ def is_log(columns: list[str]) -> bool:
 
 
 def read_history(found: Found, path: Path, rows: Iterable[tuple[str, dict[str, Any]]], place: Place) -> None:
-    repeated = _add_rows(found, rows, place)
+    charted: dict[str, None] = {}
+    repeated = _add_rows(found, rows, place, charted)
+    for label in charted:
+        run = names.named_place(_group_name(label))
+        if (run.arm, run.seed or 0) not in found.runs:  # it may have crashed before its first evaluation
+            found.add_damage(Place(), f"{path}: the run {label} has no value")
     if repeated:
         found.notes.append(f"{path}: {repeated:,} rows repeat a step; the last of each counts.")
 
 
-def _add_rows(found: Found, rows: Iterable[tuple[str, dict[str, Any]]], place: Place) -> int:
-    """Add a log's rows. Return how many overwrote an earlier one, as those after a resume do."""
+def _add_rows(
+    found: Found, rows: Iterable[tuple[str, dict[str, Any]]], place: Place, charted: dict[str, None]
+) -> int:
+    """Add a log's rows. Return how many overwrote an earlier one, as those after a resume do.
+
+    The runs that a chart's columns name are noted in `charted`.
+    """
     repeated = 0
     unread: dict[str, str] = {}
     one_arm = names.OneArm()
@@ -124,13 +134,18 @@ def _add_rows(found: Found, rows: Iterable[tuple[str, dict[str, Any]]], place: P
             )
             if plain_name(name) in STEP_COLUMNS or name in labels or is_of_wandb:
                 continue
+            # A chart's export has `RUN - KEY` for each run.
+            run, _, key = ("", "", name) if run_column or seed_column else name.rpartition(" - ")
+            if run:
+                charted[run] = None
             try:
                 value = number(cell, f"{where}, column {name}")
             except UserError as error:
+                is_score = direction_of(key) and any(pattern.fullmatch(key) for pattern in _HELD_OUT)
+                if is_score and name not in unread:
+                    found.damage.append(str(error))
                 unread.setdefault(name, str(error))
                 continue
-            # A chart's export has `RUN - KEY` for each run.
-            run, _, key = ("", "", name) if run_column or seed_column else name.rpartition(" - ")
             if value is not None or is_non_finite(cell):
                 owner = names.named_place(_group_name(run)) if run else own
                 if owner.arm and row.get(f"{name}__MIN") != row.get(f"{name}__MAX"):

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from ablate.report.importers import File, Found, logs
@@ -30,8 +30,11 @@ def claims(file: File) -> bool:
 
 def read(found: Found, file: File) -> None:
     records = _records(file.path)
-    columns = _numbered(found, *next(records))
-    logs.read_history(found, file.path, _rows(records, columns), file.place)
+    header, first = next(records), next(records, None)
+    if first is None:
+        raise UserError(f"{file.path}: has no rows")
+    columns = _numbered(found, *header)
+    logs.read_history(found, file.path, _rows(chain([first], records), columns), file.place)
 
 
 def _records(path: Path) -> Iterator[tuple[str, list[str]]]:

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from ablate.report.importers import Found
-from ablate.report.importers.core.names import column_called, name_column, named_place, unfinished
+from ablate.report.importers import Found, Place
+from ablate.report.importers.core.names import column_called, named_place, unfinished
 from ablate.report.results import grouped
 from ablate.report.units import listed
 from ablate.scores.vocabulary import bookkeeping, direction_of, words
@@ -14,6 +14,7 @@ from ablate.spec.errors import UserError, suggest
 from ablate.spec.reader import Row
 from ablate.spec.reader.cells import Ambiguous, number, plain_name
 
+_NAMES = ("run_name", "name", "display_name")
 _SIGNS = {"state", "created", "runtime", "sweep"}
 _OWN_COLUMNS = _SIGNS | {
     "name",
@@ -41,21 +42,34 @@ _MOST_DIGITS = 4  # that somebody types into a config; a measured number has mor
 def is_table_of_runs(found: Found, row: Row) -> bool:
     columns = set(map(plain_name, row))
     is_of_wandb = bool(found.arms_by) or len(columns & _SIGNS) > 1
-    return is_of_wandb and name_column(row) is not None and "arm" not in columns
+    return is_of_wandb and not columns.isdisjoint(_NAMES) and "arm" not in columns
 
 
 def with_arms(found: Found, path: Path, rows: Iterable[tuple[str, Row]]) -> Iterator[tuple[str, Row]]:
     """Yield the rows, each named for its arm. A fault is raised after the rows before it."""
     found.has_table_of_runs = True
-    table: dict[str, Row] = {}
+    written: dict[str, Row] = {}
     fault = None
     try:
         for where, row in rows:
-            table[where] = dict(row)
+            written[where] = row
     except UserError as error:
         fault = error
+    # TRL's config has a `run_name` beside W&B's `Name`, and it may be blank.
+    names = [key for name in _NAMES if (key := column_called([name], next(iter(written.values()))))]
+    column = max(names, key=lambda key: sum(bool(_text(row.get(key))) for row in written.values()))
+    # A spreadsheet writes the seconds of `Runtime` as `1,901`, which would stop the import.
+    unused = {"runtime", *_NAMES} - {plain_name(column)}
+    table = {}
+    for where, row in written.items():
+        if _text(row.get(column)):
+            table[where] = {key: value for key, value in row.items() if plain_name(key) not in unused}
+        else:
+            found.add_damage(Place(), f"{where}: names no run")
+    if not table:
+        raise fault or UserError(f"{path}: names no run")
     _name_seed_column(list(table.values()))
-    _name_arms(found, path, table)
+    _name_arms(found, path, table, column)
     yield from table.items()
     if fault:
         raise fault
@@ -70,9 +84,8 @@ def _name_seed_column(rows: list[Row]) -> None:
             row[name] = row.pop(seeds[0], None)
 
 
-def _name_arms(found: Found, path: Path, table: dict[str, Row]) -> None:
+def _name_arms(found: Found, path: Path, table: dict[str, Row], column: str) -> None:
     rows = list(table.values())
-    column = name_column(rows[0]) or ""
     finished = [row for row in rows if not unfinished(row)] or rows
     keys = _chosen_keys(found, path, rows[0]) or [key for key in rows[0] if _is_setting(key, finished)]
     generated = _are_generated([_text(row.get(column)) for row in rows])
