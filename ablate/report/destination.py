@@ -56,7 +56,7 @@ def _earlier_files(out: Path, plan: Plan) -> set[Path]:
     if not out.exists() or not any(out.iterdir()):
         return set()
     earlier = read_plan(out / META) if (out / META).is_file() else None
-    if not earlier or not earlier.standalone or (earlier.name, earlier.command) != (plan.name, plan.command):
+    if not earlier or not earlier.standalone or earlier.name != plan.name or not _covers(plan, earlier):
         raise UserError(f"--out {out} holds something else; choose a new folder")
     study = Study(out, earlier)
     files = {path for run in earlier.runs for path in _files_of(study, run)}
@@ -66,6 +66,12 @@ def _earlier_files(out: Path, plan: Plan) -> set[Path]:
     files.add(out / WRITTEN)
     # What lies behind a link is not in this folder.
     return {out / META, *(path for path in files if path.is_file() and path.resolve() == path)}
+
+
+def _covers(plan: Plan, earlier: Plan) -> bool:
+    """Whether `plan` comes from the same command, or from an import of the same sources and more."""
+    are_imports = plan.command[:2] == earlier.command[:2] == ["ablate", "import"]
+    return plan.command == earlier.command or (are_imports and set(earlier.command) <= set(plan.command))
 
 
 def _files_of(study: Study, run: Run) -> Iterator[Path]:

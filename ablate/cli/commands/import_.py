@@ -1,4 +1,4 @@
-"""`ablate import SOURCE --out DIR`."""
+"""`ablate import SOURCE ... --out DIR`."""
 
 import argparse
 import shlex
@@ -20,13 +20,14 @@ SOURCE is a file, or a folder that holds any of:
   <run>/results_<time>.json     from lm-eval, with its samples, or from lighteval
   <run>/<log>.eval              from Inspect; also its .json
   a JSON file of scores         name the files with --pattern
+Several sources make one study. Beside another source, a study can be one too.
 """
 _QUESTIONS = ("unknown_direction", "not_held_out", "different_scales")  # warnings that need an answer
 
 
 def add_arguments(parser: Parser) -> None:
     parser.epilog, parser.formatter_class = LAYOUTS, argparse.RawDescriptionHelpFormatter
-    parser.add_argument("source", type=Path, metavar="SOURCE", help="it is never changed")
+    parser.add_argument("source", type=Path, nargs="+", metavar="SOURCE", help="it is never changed")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the new study's folder")
     parser.add_argument(
         "--pattern", help="for other layouts, such as '{arm}/run{seed}/ckpt{step}/{dataset}.json'"
@@ -39,6 +40,14 @@ def add_arguments(parser: Parser) -> None:
         default=[],
         metavar="KEY",
         help="in W&B's table of runs (the keys that differ)",
+    )
+    parser.add_argument(
+        "--rename",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("OLD", "NEW"),
+        help="an arm, a benchmark or a metric",
     )
     parser.add_argument("--lower_is_better", nargs="+", default=[], metavar="METRIC")
     parser.add_argument("--higher_is_better", nargs="+", default=[], metavar="METRIC")
@@ -58,6 +67,7 @@ def main(arguments: Arguments) -> int:
         arguments.lower_is_better,
         arguments.higher_is_better,
         arguments.arms_by,
+        dict(arguments.rename),
     )
     study, skipped, notes = import_results(arguments.source, arguments.out, choices)
     [table] = publish(study, figures=False).tables

@@ -14,6 +14,7 @@ from ablate.scores.vocabulary import bookkeeping, is_share
 from ablate.spec.errors import UserError
 from ablate.spec.plan import Direction, State
 from ablate.spec.reader.cells import Ambiguous, plain_name
+from ablate.store.cells import QuestionScores
 
 DEFAULT_DATASET = "eval"
 CUT_ADVICE = "seems cut short; if it is whole, end it with a newline"
@@ -61,6 +62,7 @@ class FoundCell:
     settings: dict[str, Any] = field(default_factory=dict)
     environment: dict[str, Any] = field(default_factory=dict)
     read_traces: Callable[[], list[dict[str, Any]]] = list  # called only when the cell is written
+    read_scores: Callable[[], QuestionScores | None] | None = None  # where the traces do not give them
 
 
 CellKey = tuple[int, str, int | None]  # step, benchmark, repeat
@@ -90,6 +92,11 @@ class Found:
     directions: dict[str, Direction] = field(default_factory=dict)  # as the source itself states them
     not_scores: dict[str, str] = field(default_factory=dict)  # the columns left out, with what each holds
     means: set[str] = field(default_factory=set)  # arms whose one run is the mean of several
+    partial_metrics: set[str] = field(default_factory=set)  # those that some of several sources lack
+    # Where the source is a study:
+    warnings: list[tuple[str, str]] = field(default_factory=list)  # each a code and a message
+    used_for_choosing: list[str] | None = None
+    is_trained: bool = False
     _origins: dict[tuple[Place, str], str] = field(default_factory=dict)
 
     def is_score(self, name: str) -> bool:

@@ -2,16 +2,18 @@
 
 import math
 import unicodedata
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
 from ablate.report.destination import check_destination, new_study
 from ablate.report.importers import Found, FoundCell, FoundRun
+from ablate.report.importers.core.joining import joined
 from ablate.report.importers.core.names import Pattern
 from ablate.report.importers.core.ranking import directions_of, main_metric
 from ablate.report.importers.core.scan import scan
+from ablate.report.importers.core.studies import read_study
 from ablate.report.results import grouped
 from ablate.report.units import counted, listed
 from ablate.report.warnings import Warnings
@@ -25,7 +27,7 @@ from ablate.store.files import write_text
 from ablate.store.study import META, Study
 
 _MOST_FAULTS = 20
-_TOLD_AT_ONCE = ("non_finite", "similar_names", "grouped_runs")
+_TOLD_AT_ONCE = ("non_finite", "similar_names", "grouped_runs", "different_evaluation")
 
 
 @dataclass(frozen=True)
@@ -36,44 +38,68 @@ class Choices:
     lower_is_better: Collection[str] = ()
     higher_is_better: Collection[str] = ()
     arms_by: Sequence[str] = ()
+    rename: Mapping[str, str] = field(default_factory=dict)
 
 
-def import_results(source: Path, out: Path, choices: Choices) -> tuple[Study, list[str], list[str]]:
-    """Write the results in `source` as a study. Return it, what was skipped, and notes on what was read."""
-    if not source.exists():
-        raise UserError(f"{source}: no such file or folder; check the path")
-    if (source / META).exists():
-        raise UserError(f"{source} is a study already; run `ablate report {source}`")
-    source = source.resolve() if source.is_dir() else source.absolute()
-    check_destination(out, source)
-    wanted = [*filter(None, [choices.metric]), *choices.lower_is_better, *choices.higher_is_better]
-    found = Found(wanted, choices.metric, choices.arms_by)
-    try:
-        scan(found, source, Pattern(choices.pattern) if choices.pattern else None)
-    except Ambiguous as question:
-        raise UserError(str(question)) from None
-    _require_results(found, source)
+def import_results(
+    source: Path | Sequence[Path], out: Path, choices: Choices
+) -> tuple[Study, list[str], list[str]]:
+    """Write the results in one source or several as a study. Return it, what was skipped, and notes."""
+    given = [source] if isinstance(source, Path) else source
+    sources = _checked_sources(given, out)
+    found = joined({label: _read(path, choices) for path, label in sources.items()}, choices.rename)
     if choices.arms_by and not found.has_table_of_runs:
-        raise UserError(f"--arms_by: {source} has no table of runs with a column Name; leave the option out")
+        raise UserError("--arms_by: there is no table of runs with a column Name; leave the option out")
     if found.not_scores:
         kinds = listed((f"{name} ({kind})" for name, kind in found.not_scores.items()), most=20)
         found.notes.append(f"Left out: {kinds}. If one is a score, name it with --metric.")
 
     def short(lines: list[str]) -> list[str]:
-        return [line.replace(f"{source if source.is_dir() else source.parent}/", "") for line in lines]
+        for path in sources:
+            folder = path if path.is_dir() and len(sources) == 1 else path.parent
+            lines = [line.replace(f"{folder}/", "") for line in lines]
+        return lines
 
     found.damage = short(found.damage)
-    _require_room(found, source)
+    _require_room(found, listed(sources))
     non_finite = list(_non_finite(found))
     _tidy(list(found.runs.values()))
     _mark_unfinished(found)
-    plan = _plan(found, source, out, choices)
+    plan = _plan(found, list(sources), out, choices)
     plan.warnings = [Notice(code=code, message=text) for code, text in _warnings(plan, found, non_finite)]
     with new_study(out, plan) as study:
         for run in plan.runs:
             _write_run(study, run, found)
     doubts = [notice.message for notice in plan.warnings if notice.code in _TOLD_AT_ONCE]
     return Study.open(out), short(found.skipped), short(found.notes) + doubts
+
+
+def _checked_sources(given: Sequence[Path], out: Path) -> dict[Path, str]:
+    """Return each source's full path, with its name in messages."""
+    for source in given:
+        if not source.exists():
+            raise UserError(f"{source}: no such file or folder; check the path")
+    sources = {path.resolve() if path.is_dir() else path.absolute(): path for path in given}
+    if len(sources) == 1 and (given[0] / META).exists():
+        raise UserError(f"{given[0]} is a study already; run `ablate report {given[0]}`")
+    for source in sources:
+        check_destination(out, source)
+    are_distinct = len({source.name for source in sources}) == len(sources)
+    return {source: source.name if are_distinct else str(typed) for source, typed in sources.items()}
+
+
+def _read(source: Path, choices: Choices) -> Found:
+    wanted = [*filter(None, [choices.metric]), *choices.lower_is_better, *choices.higher_is_better]
+    found = Found([*wanted, *choices.rename], choices.metric, choices.arms_by)
+    if (source / META).exists():
+        read_study(found, source)
+        return found
+    try:
+        scan(found, source, Pattern(choices.pattern) if choices.pattern else None)
+    except Ambiguous as question:
+        raise UserError(str(question)) from None
+    _require_results(found, source)
+    return found
 
 
 def _require_results(found: Found, source: Path) -> None:
@@ -93,7 +119,7 @@ def _require_results(found: Found, source: Path) -> None:
         raise UserError(f"found no results in {source}: {why}; `ablate import --help` lists the layouts")
 
 
-def _require_room(found: Found, source: Path) -> None:
+def _require_room(found: Found, source: str) -> None:
     """Refuse a study that is too large, before its grid of checkpoints and benchmarks is laid out."""
     datasets = {dataset for run in found.runs.values() for _, dataset, _ in run.cells}
     checkpoints = sum(len({(step, repeat) for step, _, repeat in run.cells}) for run in found.runs.values())
@@ -152,7 +178,7 @@ def _mark_unfinished(found: Found) -> None:
             found.notes.append(f"{arm}/seed{seed} does not count: it has no score after step 0.")
 
 
-def _plan(found: Found, source: Path, out: Path, choices: Choices) -> Plan:
+def _plan(found: Found, sources: list[Path], out: Path, choices: Choices) -> Plan:
     arms = list(dict.fromkeys(arm for arm, _ in found.runs))
     if choices.baseline and choices.baseline not in arms:
         raise UserError(f"--baseline {choices.baseline}: no such arm; {suggest(choices.baseline, arms)}")
@@ -166,12 +192,13 @@ def _plan(found: Found, source: Path, out: Path, choices: Choices) -> Plan:
         directions=directions,
         columns=metrics,
         datasets=datasets,
+        used_for_choosing=found.used_for_choosing,
     )
     keys = sorted(found.runs, key=lambda key: (arms.index(key[0]), key[1]))
     runs = [_run(arm, seed, found.runs[arm, seed], datasets) for arm, seed in keys]
     return Plan(
         name=out.resolve().name,
-        command=["ablate", "import", source.name],
+        command=["ablate", "import", *(source.name for source in sources)],
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         versions={"ablate": __version__},
         standalone=True,
@@ -205,6 +232,7 @@ def _warnings(plan: Plan, found: Found, non_finite: list[str]) -> Warnings:
         yield "repeated_evaluations", f"{cause}, not training runs. {effect}"
     yield from _look_alikes([arm.name for arm in plan.arms], plan.blocks[0].datasets, plan.blocks[0].columns)
     yield from (("non_finite", message) for message in non_finite)
+    yield from found.warnings
     if found.means:
         cause = f"The scores of {listed(sorted(found.means))} are each the mean of a group, not one seed."
         yield "grouped_runs", f"{cause} For an interval, export the runs without grouping."
@@ -238,14 +266,17 @@ def _write_cell(folder: CellFolder, cell: FoundCell, skipped: list[str]) -> None
         traces = cell.read_traces()
     except (UserError, Ambiguous) as error:
         skipped.append(str(error))
-    if traces:
+    if cell.read_scores:
+        scores = cell.read_scores()
+    elif traces:
         by_question = {name: [t["metrics"].get(name) for t in traces] for name in traces[0]["metrics"]}
         scores = QuestionScores(ids=[trace["id"] for trace in traces], metrics=by_question)
+    if traces:
         folder.resume(multiple_of=1)
         folder.append(traces)
         folder.close_traces(compress=True)
     summary = CellSummary(
-        n=len(traces) or cell.questions,
+        n=len(scores.ids) if scores else cell.questions,
         metrics={**cell.metrics},
         settings=cell.settings,
         environment=cell.environment,

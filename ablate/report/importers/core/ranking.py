@@ -57,7 +57,7 @@ def _objectives(found: Found, metrics: list[str]) -> set[str]:
 
 def main_metric(found: Found, directions: Directions, datasets: list[str], wanted: str | None) -> str:
     """Return the table's name for `wanted`, or else for the held-out score that is most surely one."""
-    average, ranked_on = "", vocabulary.held_out(datasets, None)
+    average, ranked_on = "", vocabulary.held_out(datasets, found.used_for_choosing)
     if len(datasets) > 1:
         average = f"{ranked_on[0]}_" if len(ranked_on) == 1 else "avg_"
     if wanted is None:
@@ -109,6 +109,7 @@ def _default(found: Found, directions: Directions, scored_on: dict[str, list[str
             False,
             vocabulary.is_of_another(name) and name not in found.wanted,
             directions[name] is None,
+            name in found.partial_metrics,
             is_loss,
             name in whole,
             place,
