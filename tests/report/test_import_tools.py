@@ -105,6 +105,22 @@ def test_of_retries_the_largest_and_then_the_latest_counts(read, size, kept):
     assert (list(scores.values()), "a retry of sums" in printed) == ([kept], True)
 
 
+def test_another_revision_of_a_model_is_no_retry(refused):
+    files = {
+        f"a/results_{time}.json": json.dumps(
+            json.loads(results(acc)) | {"config": {"model_args": f"revision={acc}"}}
+        )
+        for time, acc in ((EARLY, 0.5), (LATE, 0.75))
+    }
+    assert "acc of a is 0.75, but 0.5 in" in refused(files)
+
+
+def test_arms_that_lm_eval_prompted_in_other_ways_are_pointed_out(imported, source):
+    files = written("lm_eval", "a/", "results*") | written("lm_eval", "b/", "results*")
+    files = changed(files, "b/", lambda c: c.replace(b'"chat_template": null', b'"chat_template": "x"'))
+    assert "apply_chat_template" in warnings_of(imported(source(files)))["different_evaluation"]
+
+
 def test_another_model_is_no_retry(read, refused):
     files = {f"a/results_{EARLY}.json": results(0.5), f"a/results_{LATE}.json": results(0.75, model="n")}
     assert "tell them apart" in refused(files, "--pattern", "{arm}/results_*")
@@ -286,6 +302,11 @@ def test_a_table_of_runs_takes_its_arms_from_the_config(read, name, seed_key):
         ("reward=em", 2): 0.4,
     }
     assert "told apart by reward and weights." in printed
+
+
+def test_a_tidy_table_with_wandbs_columns_keeps_its_names(read):
+    table = "name,state,runtime,metric,value\na_s1,finished,9,em,0.5\na_s1,finished,9,f1,0.75\n"
+    assert read({"runs.csv": table})[0] == {("a", 1, 0, "eval", "em"): 0.5, ("a", 1, 0, "eval", "f1"): 0.75}
 
 
 def test_runs_without_seeds_are_numbered(read):

@@ -27,6 +27,7 @@ from ablate.spec.reader.cells import number
 _RESULTS = re.compile(rf"(?P<label>.+)_{TIME}\.json")
 _SAMPLES = re.compile(rf"(samples|details)_(?P<task>.+)_{TIME}\.(jsonl|jsonl\.gz|parquet)")
 _LIGHTEVAL_TASK = re.compile(r"(?:[^|]+\|)?(?P<name>[^|]+)\|(?P<shots>\d+)")  # suite|task|few-shot examples
+_OF_A_LAUNCH = ("model_args", "random_seed", "numpy_seed", "torch_seed", "fewshot_seed")
 
 Samples = dict[tuple[str, str], File]  # by launch and task
 
@@ -129,7 +130,8 @@ def _read_results(found: Found, file: File, samples: Samples) -> list[Evaluation
                 label=dated["label"] if dated and dated["label"] != "results" else "",
                 scores=scores[task],
                 questions=sum(size for size in sizes if type(size) is int and size > 0) or None,
-                settings={"num_fewshot": shots} if type(shots) is int else {},
+                settings=_decoding(content) | ({"num_fewshot": shots} if type(shots) is int else {}),
+                launch=[section(content, "config").get(key) for key in _OF_A_LAUNCH],
                 read_traces=partial(_read_group, paths) if paths else None,
                 is_only_task=len(tasks) == 1,
             )
@@ -153,6 +155,18 @@ def _scores(found: Found, content: dict[str, Any], task: str, path: Path) -> dic
         if isinstance(higher, bool):
             found.directions[name] = "higher" if higher else "lower"
     return scores
+
+
+def _decoding(content: dict[str, Any]) -> dict[str, Any]:
+    """Return how the answers were generated. The report warns where arms differ in it."""
+    settings = dict(
+        section(content, "config_general", "model_config", "generation_parameters")
+    )  # lighteval's
+    if "gen_kwargs" in section(content, "config"):
+        settings["gen_kwargs"] = str(content["config"]["gen_kwargs"] or "none")
+    if "chat_template" in content:
+        settings["apply_chat_template"] = bool(content["chat_template"])
+    return settings
 
 
 def _stated_directions(content: dict[str, Any], task: str) -> dict[str, Any]:

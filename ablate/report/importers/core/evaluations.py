@@ -32,6 +32,7 @@ class Evaluation:
     scores: dict[str, float | None] = field(default_factory=dict)
     questions: int | None = None
     settings: dict[str, Any] = field(default_factory=dict)
+    launch: Any = None  # what else a retry has the same, though arms may differ in it
     read_traces: Callable[[], list[Trace]] | None = None
     is_only_task: bool = True  # then the path may name the benchmark
     fault: str | None = None  # why it is not whole
@@ -99,7 +100,9 @@ def add_evaluations(found: Found, evaluations: list[Evaluation]) -> None:
         place = replace(place, dataset=(each.is_only_task and place.dataset) or each.task)
         # Only a dated name shows a file to be a retry. Other files with two scores for one cell are refused.
         origin = folder if time_of(each.file) else each.file.path
-        tries.setdefault((place, repr([origin, each.task, each.model, each.settings])), []).append(each)
+        tries.setdefault(
+            (place, repr([origin, each.task, each.model, each.settings, each.launch])), []
+        ).append(each)
     for (place, _), retries in tries.items():
         kept = max(retries, key=lambda e: (bool(e.scores), e.questions or 0, time_of(e.file)))
         for other in retries:

@@ -42,7 +42,8 @@ _MOST_DIGITS = 4  # that somebody types into a config; a measured number has mor
 def is_table_of_runs(found: Found, row: Row) -> bool:
     columns = set(map(plain_name, row))
     is_of_wandb = bool(found.arms_by) or len(columns & _SIGNS) > 1
-    return is_of_wandb and not columns.isdisjoint(_NAMES) and "arm" not in columns
+    is_tidy = "arm" in columns or {"metric", "value"} <= columns
+    return is_of_wandb and not columns.isdisjoint(_NAMES) and not is_tidy
 
 
 def with_arms(found: Found, path: Path, rows: Iterable[tuple[str, Row]]) -> Iterator[tuple[str, Row]]:
@@ -59,7 +60,7 @@ def with_arms(found: Found, path: Path, rows: Iterable[tuple[str, Row]]) -> Iter
     names = [key for name in _NAMES if (key := column_called([name], next(iter(written.values()))))]
     column = max(names, key=lambda key: sum(bool(_text(row.get(key))) for row in written.values()))
     # A spreadsheet writes the seconds of `Runtime` as `1,901`, which would stop the import.
-    unused = {"runtime", *_NAMES} - {plain_name(column)}
+    unused = {"runtime", *_NAMES} - set(map(plain_name, [column, *found.wanted]))
     table = {}
     for where, row in written.items():
         if _text(row.get(column)):
