@@ -31,6 +31,14 @@ def write_samples(project):
     for arm in ("f1_only", "em_only"):
         project.write(f"results/{arm}_s1/step_10/nq/metric_score.txt", "em: 0.5\n")
         project.write(f"runs/{arm}/trial-1/out/ckpt10/nq.json", '{"em": 0.5}')
+        project.write(f"more_results/{arm}_s2/step_10/nq/metric_score.txt", "em: 0.6\n")
+    project.write("last_month/scores.csv", "arm,seed,accuracy\nearlier,1,0.5\n")
+    runs = [
+        "Name,State,reward,beta,seed,eval/accuracy",
+        "a-b-1,finished,f1,0,1,0.5",
+        "c-d-2,finished,em,0,1,0.6",
+    ]
+    project.write("wandb_export.csv", "\n".join(runs))
 
     project.write("train.py", "")
     project.write("judges.py", "def ask(completions): return [1.0] * len(completions)")
