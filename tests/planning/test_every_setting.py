@@ -44,7 +44,7 @@ pytestmark = pytest.mark.usefixtures("preflight_in_process")
 
 TASKS = ("prompts", "tool_use", "search_qa", "verify", "recommend")
 # Sections that are set as a whole, or whose keys the user names.
-WHOLE = ("curriculum.points", "task.stated_weights", "task.charged_weights")
+WHOLE = ("curriculum.points", "reward.gates", "task.stated_weights", "task.charged_weights")
 
 
 def keys_of(schema, prefix=""):
