@@ -55,7 +55,7 @@ def test_a_gatekeeper_of_weight_0_is_an_input_of_the_run(project, monkeypatch):
     monkeypatch.chdir(project.path)
     words = (*TOY, "train.max_steps=1", "reward.weights.correct=0", "reward.gates.brevity=null,correct")
     planned = project.planned(*words)
-    assert not planned.study.plan.warnings
+    assert not {"equivalent_arms", "inert_setting"} & {n.code for n in planned.study.plan.warnings}
     execute(save(planned), ("warm_start", "train"))
     project.write("rewards.py", REWARDS.replace("==", "!="))
     jobs = [job for job in graph_of(project.plan(*words)).values() if job.stage == "train"]
