@@ -17,6 +17,7 @@ from typing import Any
 from ablate.launch import services
 from ablate.launch.devices import hide_gpus_not_given
 from ablate.launch.distributed import run_ranks
+from ablate.launch.extensions import guard_builds
 from ablate.launch.processes import die_with
 from ablate.launch.worker import run_and_exit
 from ablate.scheduling.graph import Job, graph_of
@@ -55,6 +56,8 @@ def rank(launch: Launch, job: Job, rendezvous: Path) -> None:
 
     # First, or an encoder or a reward model would load onto the GPU of rank 0.
     take_device(job.study.plan.config_of(job.run).train, int(os.environ.get("LOCAL_RANK", 0)))
+
+    guard_builds()
 
     from ablate.launch.execution import Execution
 
