@@ -18,7 +18,9 @@ EXTRAS = {
     "deepspeed": "deepspeed>=0.19.3",
     "dense": "faiss-cpu>=1.11",
     "linear-attention": "flash-linear-attention>=0.5",
+    "lm-eval": "lm-eval>=0.4.13",
     "qlora": "bitsandbytes>=0.48",
+    "reasoning-gym": "reasoning-gym>=0.1.25",
     "vllm": "vllm>=0.30",
     "wandb": "wandb>=0.22",
 }
@@ -60,7 +62,7 @@ def why_not_extra(extra: str) -> str | None:
     Example:
         why_not_extra("vllm")  # "vllm 0.11.0 is too old"
     """
-    module = find_spec(_MODULES.get(extra, extra))
+    module = find_spec(_MODULES.get(extra, extra.replace("-", "_")))
     if not (module and module.origin):  # a plain folder, such as W&B's logs, has no origin
         return "it is not installed"
     name, found, fits = _installed(EXTRAS[extra])
