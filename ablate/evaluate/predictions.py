@@ -139,6 +139,7 @@ def _episodes(task: Task, path: Path, rows: dict[str, list[Row]], codec: Codec |
             trace = as_task_row(given, number)
             join.move_to(trace)
             episode = _episode(task, trace, join)
+            task._restore(episode)
             _add_tokens(episode, trace, task, codec)
         yield episode
     join.require_all_paired(path)

@@ -17,6 +17,7 @@ from ablate.spec.plan import Setup
 from ablate.spec.schema import Role
 from ablate.store.inputs import Inputs
 from ablate.store.study import Study, find_runs
+from ablate.tasks.agent.task import Agent
 from ablate.tasks.components.arguments import Context, column_names
 from ablate.tasks.data import as_task_row
 from ablate.tasks.episode import Episode, Turn
@@ -36,6 +37,11 @@ class PortableReward:
         self._scorer = Scorer(build_task(trained_part(self._config.task)), reward=self._config.reward)
         if not isinstance(self._scorer.task, Prompts):
             raise UserError(f"{arm} is scored by a task of its own, which only ablate can play")
+        if isinstance(self._scorer.task, Agent) and self._scorer.task.components:
+            raise UserError(
+                f"{arm} pays {self._scorer.task.components[0]}.get_reward, which TRL adds by itself with the "
+                "weight 1; make that a function of `environments` in task.rewards"
+            )
         self._one_at_a_time = threading.Lock()  # verl calls from many threads
 
     def for_trl(self) -> Callable[..., list[float | None]]:

@@ -99,13 +99,15 @@ def _check_reward(config: Config, facts: Facts) -> None:
     for name in (name for point in schedule(config.curriculum) for name in point.factors):
         if name not in weights:
             raise UserError(f"the curriculum names {name}, which is no component; {suggest(name, weights)}")
-    _check_gates(config, facts)
+    _check_steering_scores(config, facts)
     if config.reward.control and not trainer_for(config).can.use_rollouts:
         key = "train.trainer" if config.train.trainer else "train.command"
         raise UserError(
             f"the control {config.reward.control} replaces the reward inside ablate's trainer, and your own "
             f"{key} would train on the real one; leave out controls and reward.control"
         )
+    if config.train.refill_groups and not trainer_for(config).can.use_rollouts:
+        raise UserError("train.refill_groups is refused: your own trainer samples by itself; leave it out")
     if config.reward.caps and not facts.has_cap:
         raise UserError("reward.caps=true, but this task has no caps; leave it off")
     if config.train.scales_each_component and (config.reward.caps or config.advantage != AdvantageConfig()):
@@ -115,7 +117,7 @@ def _check_reward(config: Config, facts: Facts) -> None:
         )
 
 
-def _check_gates(config: Config, facts: Facts) -> None:
+def _check_steering_scores(config: Config, facts: Facts) -> None:
     unseen = {*GENERATION_METRICS, *(name for name, c in config.task.components.items() if c.eval_only)}
     scores = [name for name in facts.directions if name not in unseen]
     for name, gate in config.reward.gates.items():
@@ -125,6 +127,9 @@ def _check_gates(config: Config, facts: Facts) -> None:
             raise UserError(
                 f"reward.gates.{name}: training has no score {gate.by}; {suggest(gate.by, scores)}"
             )
+    by = config.train.refill_groups and config.train.refill_groups.by
+    if by and by not in scores:
+        raise UserError(f"train.refill_groups.by: training has no score {by}; {suggest(by, scores)}")
 
 
 def describe_block(label: str, baseline: str, config: Config, facts: Facts) -> Block:

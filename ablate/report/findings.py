@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from ablate.report.advice import commands
+from ablate.report.budget import budget_findings
 from ablate.report.contrasts import STILL_OPEN
 from ablate.report.results import grouped
 from ablate.report.secondary import cost_findings
@@ -39,7 +40,7 @@ _NO_VERDICT = {
 def findings(table: Table) -> list[str]:
     """Return what a table shows, as sentences, with the most important first."""
     first = (_start, _controls, coverage_findings)
-    comparisons = (_verdicts, cost_findings, _extremes, _effects, _interactions)
+    comparisons = (_verdicts, budget_findings, cost_findings, _extremes, _effects, _interactions)
     runs = (_gains, _spread, _best_checkpoint, _health, _lack_of_margin, going_on)
     return [sentence for part in (*first, *comparisons, *runs) for sentence in part(table)]
 

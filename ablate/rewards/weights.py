@@ -1,12 +1,13 @@
 """From named components to one reward, with weights that follow the curriculum."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 from ablate.spec.config import CurriculumConfig, CurriculumPoint, Gate, RewardConfig
 
 Scores = dict[str, float | None]
+_SAME_REWARD = 1e-9  # closer rewards differ by rounding alone
 CAP = "cap"  # the score by which a task limits the total under `reward.caps`
 
 
@@ -28,6 +29,12 @@ def total_reward(scores: Scores, weights: Mapping[str, float], reward: RewardCon
         total /= scale
     cap = scores.get(CAP) if reward.caps else None
     return total if cap is None else min(total, cap)
+
+
+def varies(values: Sequence[float | None]) -> bool:
+    """Return whether a group's known rewards or scores differ."""
+    known = [value for value in values if value is not None]
+    return bool(known) and max(known) - min(known) >= _SAME_REWARD
 
 
 def gated(scores: Scores, reward: RewardConfig) -> Scores:

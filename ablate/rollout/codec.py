@@ -117,6 +117,16 @@ class Codec:
         """Return the text that the model reads for these messages."""
         return str(self._apply_template(*self._with_tools(prompt, tools), tokenize=False))
 
+    def dialogue_ids(self, messages: list[Message], goes_on: bool, template: str | None = None) -> list[int]:
+        """Return the tokens of messages, up to the model's next turn if the dialogue `goes_on`."""
+        options = {"tokenize": True, "return_dict": False, "add_generation_prompt": goes_on}
+        return list(self._apply_template(messages, (), template, **options))
+
+    @property
+    def template(self) -> Any:
+        """The chat template in use."""
+        return self._template_kwargs.get("chat_template") or self.tokenizer.chat_template
+
     def _with_tools(
         self, prompt: list[Message], tools: Sequence[dict[str, Any]]
     ) -> tuple[list[Message], Sequence[dict[str, Any]]]:
@@ -233,9 +243,14 @@ class Codec:
         return str(self._apply_template(messages, tools, **options))
 
     def _apply_template(
-        self, messages: list[Message], tools: Sequence[dict[str, Any]], **options: Any
+        self,
+        messages: list[Message],
+        tools: Sequence[dict[str, Any]],
+        other: str | None = None,
+        **options: Any,
     ) -> Any:
         options = {"add_generation_prompt": True} | options | self._template_kwargs
+        options |= {"chat_template": other} if other else {}
         options |= {"tools": list(tools)} if tools else {}
         template = self.tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
         if "strftime_now" in template:

@@ -2,10 +2,11 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import count
+from itertools import count, takewhile
 
 from ablate.rollout.backends.base import Backend, Ranker, Stream, TurnRequest
 from ablate.rollout.codec import Codec
+from ablate.rollout.tool_format import tool_format
 from ablate.spec.errors import UserError
 from ablate.spec.ids import derive_seed
 from ablate.spec.reader import Row
@@ -116,12 +117,19 @@ class _Game:
     def take(self, turns: dict[int, list[int]]) -> None:
         """Add the model's turns to their episodes, and let the task reply."""
         task, texts = self._task, [self._codec.turn_text(ids, self.end_ids) for ids in turns.values()]
+        for number, ids in turns.items():
+            messages = self.active[number].messages
+            own_format = None if messages is None else tool_format(self._codec)
+            if messages is not None and own_format:
+                messages.append(own_format.read(self.active[number], ids))
         task.advance([self.active[number] for number in turns], texts)
         for (number, ids), text in zip(turns.items(), texts, strict=True):
             episode = self.active[number]
             episode.extend(ids, by_model=True)
             episode.truncated = ids[-1] not in self.end_ids and not any(stop in text for stop in task.stop)
-            if episode.ending is None:
+            if episode.ending is None and episode.messages:
+                _add_tool_replies(task, episode, self._codec, self.end_ids)
+            elif episode.ending is None:
                 _prepare_next_turn(task, episode, self._codec)
             if episode.ending is not None:
                 del self.active[number]
@@ -161,6 +169,26 @@ def _prepare_next_turn(task: Task, episode: Episode, codec: Codec) -> None:
         episode.ending, episode.truncated = OUT_OF_TOKENS, True
     else:
         episode.extend(ids, by_model=False)
+
+
+def _add_tool_replies(task: Task, episode: Episode, codec: Codec, end_ids: set[int]) -> None:
+    """Add the results of an agent's calls. As in TRL, those that do not fit are dropped, and cut no turn."""
+    messages, own_format = episode.messages or [], tool_format(codec)
+    first = len(messages) - len(
+        list(takewhile(lambda message: message["role"] == "tool", reversed(messages)))
+    )
+    if own_format:
+        ids = own_format.reply_ids(messages[first:], end_ids, episode.completion_ids[-1] in end_ids)
+    else:
+        ids = codec.observation_ids(episode, episode.turns[-1].observation or "", task.observation_role)
+    left = _tokens_left(task, episode, codec)
+    if episode.truncated or len(ids) > left:
+        del messages[first:]
+        episode.ending = OUT_OF_TOKENS
+        return
+    episode.extend(ids, by_model=False)
+    if len(ids) == left:
+        episode.ending, episode.truncated = OUT_OF_TOKENS, True
 
 
 def _tokens_left(task: Task, episode: Episode, codec: Codec) -> int:

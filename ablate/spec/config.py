@@ -22,6 +22,7 @@ from ablate.spec.schema import Count, Number, Positive, Role, Section, Whole
 
 Seed = Annotated[Whole, Field(lt=2**32)]
 Controls = Annotated[list[Control], BeforeValidator(lambda v: v if isinstance(v, list) else [v])]
+_SWITCH = BeforeValidator(lambda v: ({} if v else None) if isinstance(v, bool) else v)  # `true` for a section
 LOOKS = (3, 5, 8, 12, 16, 24, 32)  # the numbers of seeds at which a staged study tests its comparisons
 
 
@@ -151,7 +152,7 @@ class ModelConfig(Section):
     revision: Annotated[str | None, Role.UNHASHED] = None  # the commit that it pins enters through `name`
     scratch: ScratchConfig | None = None
     adapter: Annotated[str | None, Role.MODEL] = None
-    lora: LoraConfig | None = None
+    lora: Annotated[LoraConfig | None, _SWITCH] = None
     load_in_4bit: bool = False  # QLoRA: the frozen base is held in 4 bits
     follows_instructions: Annotated[bool, Role.UNHASHED] = True  # only read by tasks' YAML
     chat_template: Annotated[str | None, Role.FILE] = None  # a Jinja file, in place of the tokenizer's own
@@ -160,11 +161,6 @@ class ModelConfig(Section):
     date: Annotated[str, Field(pattern=r"^\d{4}-\d\d-\d\d$")] = "2024-07-26"  # a chat template's "today"
     dropout: bool = False  # whether the model's own dropout is on in training
     trust_remote_code: Annotated[bool, Role.UNHASHED] = False
-
-    @field_validator("lora", mode="before")
-    @classmethod
-    def _switch(cls, lora: Any) -> Any:
-        return ({} if lora else None) if isinstance(lora, bool) else lora
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -306,6 +302,13 @@ class FastConfig(Section):
         return frozenset([*unset, *(name for name, on in self if on)])
 
 
+class RefillConfig(Section):
+    """DAPO's dynamic sampling: a step samples further batches, until it has enough groups that vary."""
+
+    by: str | None = None  # the score that has to vary within a group; None for the reward
+    max_batches: Annotated[Count, Field(ge=2)] = 10  # in one step, with the first
+
+
 class TrainConfig(Section):
     max_steps: Count = 100
     epochs: Annotated[Positive | None, Role.UNHASHED] = None  # planning turns it into `max_steps`
@@ -313,8 +316,9 @@ class TrainConfig(Section):
     num_generations: Annotated[Count, Field(ge=2)] = 4
     learning_rate: Annotated[Number, Field(ge=0)] = 1e-6
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    # A stored config holds it only if it is set.
+    # A stored config holds these two only if they are set.
     trainer: Annotated[str | None, Field(exclude_if=lambda name: name is None)] = None
+    refill_groups: Annotated[RefillConfig | None, _SWITCH, Field(exclude_if=lambda on: on is None)] = None
     trl: dict[str, Any] = {}
     command: Annotated[str | None, Role.COMMAND] = None
     micro_batch: Annotated[Count | None, Role.UNHASHED] = None
@@ -504,6 +508,12 @@ class Config(Section):
         if self.model.scratch and not self.warm_start.steps:
             raise ValueError("warm_start.steps=0: a model built from scratch needs at least 1")
         return self
+
+    @property
+    def steering_scores(self) -> set[str]:
+        """The scores that have a say in training whatever their weight: they gate, or choose the groups."""
+        refill = self.train.refill_groups
+        return self.reward.gatekeepers | ({refill.by} if refill and refill.by else set())
 
     @property
     def has_warm_start(self) -> bool:

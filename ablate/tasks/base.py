@@ -1,5 +1,6 @@
 """`Task`, the interface that every task implements."""
 
+import asyncio
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -246,6 +247,17 @@ class Task:
             episode.ending = reply.ending
             if reply.ending is None and len(episode.turns) >= self.max_turns(episode.row):
                 episode.ending = OUT_OF_TURNS
+
+    _last_metrics: Mapping[str, Direction | None] = {}  # these follow the components, and so do not lead
+    _unseen_prompt_tokens = 0  # what `begin` may add to `prompt`
+
+    @cached_property
+    def _runner(self) -> asyncio.Runner:
+        """One loop for all of the user's code, since an async client stays bound to the first that it met."""
+        return asyncio.Runner()
+
+    def _restore(self, episode: Episode) -> None:
+        """Give an episode that was read from a file the state that its scores need."""
 
     @cached_property
     def _readings(self) -> dict[tuple[Path, str], Reading]:

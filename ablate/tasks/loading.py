@@ -4,7 +4,9 @@ from ablate.spec import usercode
 from ablate.spec.config import Config, TaskConfig
 from ablate.spec.errors import UserError
 from ablate.spec.schema import validate
+from ablate.tasks.agent.task import as_agent
 from ablate.tasks.base import Task
+from ablate.tasks.prompts import Prompts, PromptsConfig
 
 DEFAULT_BENCHMARK, DEV_BENCHMARK = "test", "dev"
 
@@ -12,7 +14,10 @@ DEFAULT_BENCHMARK, DEV_BENCHMARK = "test", "dev"
 def build_task(config: TaskConfig) -> Task:
     """Return the task of `config`. For a user's task, this imports their code."""
     cls = task_class(config.target)
-    return cls(validate(cls.Config, config.model_dump(exclude_unset=True), "task."))
+    own = validate(cls.Config, config.model_dump(exclude_unset=True), "task.")
+    if issubclass(cls, Prompts) and isinstance(own, PromptsConfig) and own.has_agent:
+        return as_agent(cls)(own)
+    return cls(own)
 
 
 def task_class(target: str) -> type[Task]:

@@ -8,14 +8,16 @@ from pathlib import Path
 from random import Random
 from typing import Annotated, Any, Self
 
+from pydantic import BeforeValidator
+
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.reader import Row
 from ablate.spec.reader.cells import unpacked
-from ablate.spec.schema import Role
+from ablate.spec.schema import Role, Whole, roles
 from ablate.tasks import Prompt, Shortcut, Task
 from ablate.tasks.components.verl import ground_truth
 from ablate.tasks.data import NO_HELD_OUT_PART, SplittingConfig, column, count_system_messages, one_side
-from ablate.tasks.episode import Demonstration, is_chat
+from ablate.tasks.episode import Demonstration, Message, is_chat
 
 USUAL_COMPLETION_FIELDS = ("completion", "solution", "response", "answer")
 _LIKE_MESSAGES = re.compile(r"\s*\[\s*\{\s*\W(role|content)\W\s*:")
@@ -39,8 +41,18 @@ class PromptsConfig(SplittingConfig):
     system_prompt: str | None = None
     chat: bool = False
     stop: list[str] = []
+    tools: Annotated[
+        list[str], Role.CODE, BeforeValidator(lambda v: [v] if isinstance(v, str) else v or [])
+    ] = []
+    environment: Annotated[str | None, Role.CODE] = None
+    max_tool_calling_iterations: Annotated[Whole | None, Role.SCORING] = None
     # `located` copies `data` here, so that evaluations follow that file only where they take rows from it.
     data_to_split: Annotated[str | None, Role.DATA, Role.EVAL_ONLY] = None
+
+    @property
+    def has_agent(self) -> bool:
+        """Whether it gives tools or an environment. A subclass may declare those keys for its own use."""
+        return any(getattr(self, key) and Role.CODE in roles(self, key) for key in ("tools", "environment"))
 
     def located(self, project: Path) -> Self:
         return self.model_copy(update={"data_to_split": self.data if self.hold_out else None})
@@ -100,7 +112,10 @@ class Prompts(Task):
         answered = [(row, answer) for row, answer in answers if answer is not None]
         for row, answer in answered:
             completion = _decoded(rng.choice(answered)[1] if rng.random() < mistakes else answer)
-            yield row, [completion[-1]["content"] if is_chat(completion) else str(completion)]
+            yield row, self._turns_in(completion) if is_chat(completion) else [str(completion)]
+
+    def _turns_in(self, completion: list[Message]) -> list[str]:
+        return [completion[-1]["content"]]
 
     def shortcuts(self, rows: Sequence[Row]) -> Mapping[str, Shortcut]:
         """Return what a policy can write, whatever it is asked. The episode loop cuts what is too long."""

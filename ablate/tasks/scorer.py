@@ -27,7 +27,7 @@ class Scorer:
         own = {*task.components, *task.metrics, CAP}
         reward = reward or RewardConfig()
         self.added, self._left_out = load_components(task.config, reward, own)
-        self._caller = Caller(cache)
+        self._caller = Caller(task._runner, cache)
         for component in self.added:
             if component.name in own:
                 raise UserError(
@@ -54,7 +54,8 @@ class Scorer:
     def directions(self) -> dict[str, Direction | None]:
         """Every name that an evaluation reports, with its better direction."""
         names = [*self.task.components, *(component.name for component in self.added), *self.parts]
-        return {**self.task.metrics, **{name: self.task.metrics.get(name, "higher") for name in names}}
+        found = {**self.task.metrics, **{name: self.task.metrics.get(name, "higher") for name in names}}
+        return found | {name: way for name, way in self.task._last_metrics.items() if name not in found}
 
     def score(
         self, episodes: Sequence[Episode], group_size: int = 1, context: Context | None = None

@@ -3,6 +3,7 @@
 import random
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ablate.rollout.codec import Codec
@@ -30,13 +31,14 @@ def demonstrated_episodes(task: Task, rows: Sequence[Row], config: Config) -> li
     """Return the task's demonstrations. If it has none, a model from scratch gets the bare prompts."""
     settings = config.warm_start
     rng = random.Random(derive_seed("demonstrations", settings.seed))
-    episodes = [task.replay(row, turns) for row, turns in task.demonstrations(rows, settings.mistakes, rng)]
+    played = (task.replay(row, turns) for row, turns in task.demonstrations(rows, settings.mistakes, rng))
+    episodes = [replace(episode, state=None) for episode in played]  # a state may hold an environment
     if not episodes and not config.model.scratch:
         raise UserError(
             f"warm_start.steps={settings.steps}, but the task has no demonstrations for these rows; "
             "add a column of completions, or set warm_start.steps=0"
         )
-    return episodes or [task.begin(row) for row in rows]
+    return episodes or [replace(task.begin(row), state=None) for row in rows]
 
 
 def build_codec(episodes: Iterable[Episode], config: Config, words: Sequence[str] = ()) -> Codec:

@@ -53,6 +53,7 @@ CONTEXTS = {
             train.max_steps=2 train.epochs=2 train.prompts_per_step=2 train.num_generations=2
             train.learning_rate=1e-2 train.precision=bf16 reward.weights.brevity=0 reward.default_weight=-1
             reward.control=random reward.control=shuffled reward.gates.noise=odd
+            train.refill_groups.by=odd
             advantage.kind=sibling advantage.scale=none advantage.function=advantages.py:ranked
             curriculum.order_by=level
             curriculum.points=[{step:1,factors:{noise:0}}] model.lora.rank=2
@@ -69,7 +70,7 @@ CONTEXTS = {
         """),
         inert=f"""
             advantage.alpha=0.1 curriculum.levels=[b,a]
-            task.max_turns=1 task.max_turn_length=9 task.files=[other.py]
+            task.max_turns=1 task.max_turn_length=9 task.files=[other.py] task.max_tool_calling_iterations=1
             task.late_components=[noise] task.data_to_split=other.jsonl model.follows_instructions=false
             model.trust_remote_code=true model.revision=main model.dropout=true model.date=2020-01-01
             train.micro_batch=4 train.device=cpu train.threads=2 train.save_steps=1 train.keep_optimizer=1
@@ -367,5 +368,8 @@ ELSEWHERE = {
     "train.fast.vllm": "rollout/test_generators.py",
     "model.chat_template": "rollout/test_prompts.py",
     "model.keep_special_tokens": "rollout/test_prompts.py",
+    "task.tools": "tasks/test_agents.py",
+    "task.environment": "tasks/test_agents.py",
+    "train.refill_groups.max_batches": "trainers/test_refill.py",
     "eval.server.url": "rollout/test_served.py",
 }

@@ -61,6 +61,13 @@ def from_verl(defined):
     assert result == {"score": 1.1, "acc": True, "format": True, "pred": "4"}
 
 
+def from_trl(defined):
+    counter = defined["Counter"]()
+    assert counter.reset(answer=4) and counter.add(4) == 4
+    assert defined["reached"]([counter, counter], answer=["4", 5]) == [1, 0]
+    assert defined["few_calls"]([[{"role": "assistant"}, {"role": "tool"}]]) == [-1]
+
+
 def config(defined):
     assert defined["leave_one_out"]([1.0, 0.0, 0.0]) == [1, -0.5, -0.5]
     assert defined["leave_one_out"]([1.0]) == [1]
@@ -77,6 +84,7 @@ EXERCISES = {
     "docs/own-task.md": own_task,
     "docs/check.md": check,
     "docs/from-verl.md": from_verl,
+    "docs/from-trl.md": from_trl,
     "docs/config.md": config,
     REFERENCE: reference,
 }

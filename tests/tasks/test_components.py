@@ -240,9 +240,9 @@ def test_a_component_that_is_off_is_not_loaded_or_called(scorer):
         scorer(source, components={"bb": {"enabled": False}})
 
 
-def test_trls_environments_are_refused_as_such(scorer):
+def test_a_reward_of_environments_names_the_key_that_gives_them(scorer):
     (component,) = scorer("def reached(environments, answer, **kwargs): ...").added
-    with pytest.raises(UserError, match="environment_factory is not supported"):
+    with pytest.raises(UserError, match="environment=FILE"):
         component.require_columns(["answer"], "d.csv")
 
 

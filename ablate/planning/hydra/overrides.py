@@ -46,6 +46,7 @@ TRL_ALIASES = {
     "per_device_train_batch_size": "train.micro_batch",
     "scale_rewards": "advantage.scale",
     "max_completion_length": "task.max_completion_length",
+    "max_tool_calling_iterations": "task.max_tool_calling_iterations",
     "chat_template_kwargs": "model.chat_template_kwargs",
     "trust_remote_code": "model.trust_remote_code",
 }

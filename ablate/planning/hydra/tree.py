@@ -16,7 +16,7 @@ OPEN = (
     *("reward.weights.", "train.trl.", "task.components.", "eval.benchmarks."),
     *("model.lora.", "model.chat_template_kwargs.", "launcher.sbatch.", "launcher.cpu_sbatch."),
     *("launcher.services.", "reward.gates.", "advantage.args.", "task.column_types."),
-    "reward.control",  # a stored config, from which a fork starts, lacks it
+    *("reward.control", "train.refill_groups"),  # a stored config, from which a fork starts, lacks them
 )
 _MISSING = object()
 

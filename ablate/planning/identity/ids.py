@@ -176,7 +176,7 @@ class Dependencies:
         config, own = self.config, self.facts.own_components
         if config.advantage.function or not trainer_for(config).can.use_rollouts:
             return {name for name in own if name not in config.reward.weights}  # they see all of the reward
-        unweighted = {name for name in own if not config.reward.weights.get(name)} - config.reward.gatekeepers
+        unweighted = {name for name in own if not config.reward.weights.get(name)} - config.steering_scores
         return unweighted - {SCORE} if set(self.facts.parts) - unweighted else unweighted
 
     def _places_of(self, components: set[str]) -> list[tuple[str, str]]:

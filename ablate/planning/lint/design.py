@@ -76,7 +76,7 @@ def lint_study(arms: Sequence[Member], plan: Plan) -> list[Finding]:
         advice += _different_scoring(members, baseline, metric=block.columns[0])
         if baseline.frozen.trains:
             findings += [] if baseline.config.reward.control else _confounded(real, baseline)
-            findings += _unequal_budgets(members)
+            findings += [*_unequal_budgets(members), *_unequal_refills(members)]
     plan.warnings = [Notice(code=f.code, message=f.message) for f in findings if f.severity == "warning"]
     return findings + advice
 
@@ -322,6 +322,20 @@ def _unequal_budgets(arms: Sequence[Member]) -> Iterator[Finding]:
                 message=f"train.{key} is {values}, so the arms learn from unequal numbers of episodes; "
                 "give all the same, unless the budget is the question",
             )
+
+
+def _unequal_refills(arms: Sequence[Member]) -> Iterator[Finding]:
+    refilling = [arm for arm in arms if arm.config.train.refill_groups]
+    if refilling and len(arms) > 1:
+        most = max(
+            arm.config.train.refill_groups.max_batches for arm in arms if arm.config.train.refill_groups
+        )
+        labels = [arm.label for arm in refilling]
+        message = (
+            f"with train.refill_groups, a step of {listed(labels)} plays up to {most} batches, so the arms' "
+            "budgets may differ; the table counts each arm's rollouts"
+        )
+        yield Finding(code="unequal_budget", severity="info", arms=labels, message=message)
 
 
 def _different_scoring(arms: Sequence[Member], baseline: Member, metric: str) -> Iterator[Finding]:

@@ -20,6 +20,7 @@ _CHOICES = {
     "curriculum": "curriculum",
     "advantage": "advantage",
     "model.lora": "model.lora",
+    "train.refill_groups": "train.refill_groups",
     "model": "model",
     "warm_start": "warm_start",
 }

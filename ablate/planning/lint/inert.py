@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from ablate.planning.preflight.client import Facts
 from ablate.spec.config import Config
 from ablate.spec.schema import flatten
+from ablate.tasks.prompts import PromptsConfig
 from ablate.trainers.trl.inert_fields import Inert, idle_trl_fields, speed_only_fields
 
 # Why arms that differ in one of these keys share their runs and evaluations. The first match counts.
@@ -132,8 +133,12 @@ def _of_task(config: Config) -> Iterator[Inert]:
     task, name = config.task, _built_in(config)
     own = task.model_dump()
     from_files = bool(task.eval_data or config.eval.benchmarks) and all(config.eval.benchmarks.values())
-    if name in ("prompts", "recommend"):
+    if _is_agent(config):
+        yield ["task.max_turns"], "with tools; set task.max_tool_calling_iterations"
+        yield ["task.chat"], "with tools, where every prompt is a chat; leave it out"
+    elif name in ("prompts", "recommend"):
         yield ["task.max_turns"], "in this task, whose episodes have one turn; leave it out"
+        yield ["task.max_tool_calling_iterations"], "without task.tools or task.environment"
     if name == "prompts" and own["system_prompt"]:
         yield ["task.chat"], "beside task.system_prompt, which makes every prompt a chat; drop one"
     if name == "tool_use" and task.data:
@@ -166,7 +171,8 @@ def _harmless(config: Config, facts: Facts) -> Iterator[Inert]:
     if not facts.choices and (task.max_turn_length or 0) >= task.max_completion_length:
         yield ["task.max_turn_length"], "from task.max_completion_length upwards; raise that"
     divides = config.train.trl.get("loss_type") == "dr_grpo"
-    if name == "prompts" and task.max_completion_length >= (task.max_turn_length or math.inf) and not divides:
+    one_turn = name == "prompts" and not _is_agent(config)
+    if one_turn and task.max_completion_length >= (task.max_turn_length or math.inf) and not divides:
         yield ["task.max_completion_length"], "from task.max_turn_length upwards; raise that"
     if (config.eval.every or 0) >= config.train.max_steps:
         yield ["eval.every"], "from train.max_steps upwards; lower it"
@@ -192,6 +198,10 @@ def _of_retrievers(config: Config) -> Iterator[Inert]:
         yield keys, f"on what is retrieved, since it only describes the index; sweep task.{section}.url"
         if kind in ("bm25", "unrelated"):
             yield [f"task.{section}.encoder"], f"with task.{section}.kind={kind}; set that to dense"
+
+
+def _is_agent(config: Config) -> bool:
+    return isinstance(config.task, PromptsConfig) and config.task.has_agent
 
 
 def _built_in(config: Config) -> str | None:

@@ -103,7 +103,12 @@ def _relevant(config: Config) -> dict[str, Any]:
     if config.task.rewards or config.task.components:  # which of the user's components count, and are used
         reward, train = config.reward, config.train
         used = {name: bool(weight) for name, weight in reward.weights.items()}
-        relevant["use"] = [used, bool(reward.default_weight), config.eval.metric, *sorted(reward.gatekeepers)]
+        relevant["use"] = [
+            used,
+            bool(reward.default_weight),
+            config.eval.metric,
+            *sorted(config.steering_scores),
+        ]
         relevant["length"] = [train.max_steps, train.epochs, train.prompts_per_step]
     return relevant | {"version": built_in_class(config.task.target).version}
 

@@ -58,7 +58,8 @@ def check_warm_start(config: Config, task: Task) -> Iterator[Notice | Trait]:
 def _is_used(component: Component, config: Config, scorer: Scorer) -> bool:
     metric = config.eval.metric or next(iter(scorer.directions))
     ranks = f"_{metric.partition('_pass@')[0]}".endswith(f"_{component.name}")  # also as avg_NAME
-    return not component.weightless or ranks or bool(config.advantage.function)
+    steers = component.name in config.steering_scores or bool(config.advantage.function)
+    return not component.weightless or ranks or steers
 
 
 def _require_columns(component: Component, columns: list[str], source: str) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 from ablate.dependencies import watcher
 from ablate.dependencies.planned import watch
 from ablate.evaluate.traces import GENERATION_METRICS
+from ablate.planning.preflight.agents import check_agent
 from ablate.planning.preflight.architecture import architecture_of
 from ablate.planning.preflight.client import ANSWERS, JOURNAL, QUESTIONS, VARIABLES, Facts, Question
 from ablate.planning.preflight.components import check_components, check_warm_start
@@ -87,7 +88,7 @@ def examine(question: Question, inputs: Inputs) -> Facts:
     of_code += [*check_components(config, scorer, sources, train_rows), *check_warm_start(config, task)]
     of_rows = [*_suspects(task, sources), *_leaks(config, task, train_rows, eval_rows), *_flat(config, ranks)]
     found = [*of_rows, *of_model, *data_warnings(task, sources), *traits_of(task, sources), *of_code]
-    found += [*of_libraries, *_of_vllm(config)]
+    found += [*of_libraries, *_of_vllm(config), *check_agent(config, task, train_rows)]
     longest = next(fact for fact in found if isinstance(fact, LongestPrompt))
     leading = list(task.metrics) or list(scorer.directions)
     added = [component.name for component in scorer.added if component.options.eval_only]
@@ -104,7 +105,7 @@ def examine(question: Question, inputs: Inputs) -> Facts:
         eval_rows={name: len(rows) for name, rows in eval_rows.items()},
         warnings=[notice for notice in found if isinstance(notice, Notice)],
         traits=[trait for trait in found if isinstance(trait, Trait)],
-        longest_prompt=longest.tokens,
+        longest_prompt=longest.tokens + task._unseen_prompt_tokens,
         longest_training_prompt=longest.in_training,
         architecture=architecture_of(config),
         **_own_keys(task, config, inputs),

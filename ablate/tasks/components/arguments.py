@@ -10,6 +10,7 @@ from typing import Any, NoReturn, Self
 from ablate.spec.errors import ComponentError
 from ablate.spec.reader import Row
 from ablate.tasks.components.loading import Component
+from ablate.tasks.components.signatures import ENVIRONMENTS
 from ablate.tasks.episode import Episode, Message, RowNumber
 
 _NOT_PASSED = ("prompt", "completion", "completion_ids")
@@ -79,7 +80,8 @@ class Batch:
     def cache_key(self, component: Component) -> dict[str, Any]:
         """Return all that a cached value of this batch can depend on, besides the code."""
         state = {name: getattr(self.context.trainer_state, name) for name in sorted(component.progress_read)}
-        return {"id": self.ids} | self.lists | ({"trainer_state": state} if state else {})
+        lists = {name: items for name, items in self.lists.items() if name != ENVIRONMENTS}
+        return {"id": self.ids} | lists | ({"trainer_state": state} if state else {})
 
 
 def column_names(rows: Iterable[Row]) -> list[str]:

@@ -35,10 +35,8 @@ T = TypeVar("T")
 class Caller:
     """Calls components on batches. One serves a whole job."""
 
-    def __init__(self, cache: StoredVerdicts | None = None) -> None:
-        self._cache = cache
-        # One loop for the whole run, since a user's async client stays bound to the first that it met.
-        self._runner = asyncio.Runner()
+    def __init__(self, runner: asyncio.Runner, cache: StoredVerdicts | None = None) -> None:
+        self._runner, self._cache = runner, cache
         self._using_signals: set[str] = set()  # components that cannot run in threads
         self._timed_out = False  # in the calls that are on the event loop now
 
@@ -46,7 +44,7 @@ class Caller:
         """Return each component's values. Plain functions go first, in order, and the rest together."""
 
         def randomness(weightless: bool) -> Any:
-            return _own_randomness() if weightless and batch.context.training else nullcontext()
+            return own_randomness() if weightless and batch.context.training else nullcontext()
 
         values: dict[str, Values] = {}
         for component in components:
@@ -241,17 +239,23 @@ async def _in_thread(call: Callable[[], Any]) -> Any:
 
 
 @contextmanager
-def _own_randomness() -> Iterator[None]:
-    """Put the state of Python's, NumPy's and torch's generators back afterwards."""
+def own_randomness(seed: int | None = None) -> Iterator[None]:
+    """Put Python's, NumPy's and torch's generators back afterwards. Meanwhile they follow any `seed`."""
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
+        seeders: list[Callable[[int], Any]] = [random.seed]
         numpy = sys.modules.get("numpy")
         if numpy:
             stack.callback(numpy.random.set_state, numpy.random.get_state())
+            seeders.append(numpy.random.seed)
         torch = sys.modules.get("torch")
         if torch:
             devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
             stack.enter_context(torch.random.fork_rng(devices))
+            seeders.append(torch.default_generator.manual_seed)
+        if seed is not None:
+            for seeder in seeders:
+                seeder(seed)
         yield
 
 

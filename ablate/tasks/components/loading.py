@@ -14,7 +14,13 @@ from ablate.spec.plan import Notice
 from ablate.spec.reader.cells import plain_name
 from ablate.tasks.components import verl
 from ablate.tasks.components.rewards_file import RewardsFile
-from ablate.tasks.components.signatures import EXTRA_ARGUMENTS, TRL_ARGUMENTS, Signature, words_in
+from ablate.tasks.components.signatures import (
+    ENVIRONMENTS,
+    EXTRA_ARGUMENTS,
+    TRL_ARGUMENTS,
+    Signature,
+    words_in,
+)
 
 # The fields of `trainer_state` that tell how far a run has come.
 PROGRESS = frozenset({"global_step", "max_steps", "epoch", "num_train_epochs", "log_history"})
@@ -71,10 +77,10 @@ class Component:
     def require_columns(self, columns: Collection[str], source: str) -> None:
         """Raise `UserError` if it needs an argument that the data in `source` cannot give."""
         name = self.lacking(columns)
-        if name == "environments":
+        if name == ENVIRONMENTS:
             raise UserError(
-                f"the component {self.name} takes `environments`, and TRL's environment_factory is not "
-                f"supported; write the environment as a Task, or set {self.off_switch}"
+                f"the component {self.name} takes `environments`, and the task has none; with task=prompts, "
+                f"name TRL's environment_factory as task.environment=FILE.py:CLASS, or set {self.off_switch}"
             )
         if name in ("prompt", "completion"):
             raise UserError(
@@ -111,6 +117,10 @@ def load_components(
             raise UserError(_undefined(name, file, built_in))
         if options.enabled:
             component = _component(name, options, sources.get(name), name in file.rewards)
+            if options.cache and ENVIRONMENTS in component.signature.named:
+                raise UserError(
+                    f"task.components.{name}.cache cannot see an environment's state; leave it out"
+                )
             if main and name == verl.SCORE:
                 component.verl_name = main
             weight = reward.weights.get(name, reward.default_weight)

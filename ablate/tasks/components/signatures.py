@@ -13,7 +13,8 @@ from ablate.spec.usercode import is_the_users
 
 TRL_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 EXTRA_ARGUMENTS = ("episodes", "model_mask")  # passed only to a function that names them
-_WHAT_IS_SCORED = {"completions", "completion_ids", "prompts", "episodes", "environments"}
+ENVIRONMENTS = "environments"  # with `task.environment`, it is passed as a column is
+_WHAT_IS_SCORED = {"completions", "completion_ids", "prompts", "episodes", ENVIRONMENTS}
 _DEEPEST_WRAPPING = 8
 
 

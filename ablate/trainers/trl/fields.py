@@ -75,7 +75,6 @@ _REFUSALS = {
     ("use_transformers", "transformers_cont"): (
         "rollouts come from ablate's episode loop, which does not use it"
     ),
-    ("max_tool_calling",): "set task.max_turns",
 }
 
 LOSS_TYPES = ("grpo", "dapo", "dr_grpo", "bnpo", "cispo", "sapo", "luspo", "vespo")

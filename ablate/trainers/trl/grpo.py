@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from accelerate.utils import gather_object
 from datasets import Dataset
@@ -19,10 +19,12 @@ from trl import GRPOConfig
 from trl.models import unwrap_model_for_generation
 
 from ablate.evaluate.traces import make_trace
+from ablate.report.budget import PLAYED
 from ablate.rewards.advantage import Advantages, advantages
-from ablate.rewards.controls import counted_weights
+from ablate.rewards.controls import counted_weights, paid_scores
 from ablate.rewards.order import data_order, difficulties
-from ablate.rewards.weights import weights_at
+from ablate.rewards.refill import further_rows, kept_groups, varying_groups
+from ablate.rewards.weights import total_reward, weights_at
 from ablate.rollout.adapters import base_tensors
 from ablate.rollout.backends.base import NonFiniteOutput
 from ablate.rollout.backends.selection import local_backend
@@ -46,9 +48,11 @@ from ablate.trainers.trl.compat import Batch, HookedGRPOTrainer, reference_loade
 from ablate.trainers.trl.fields import SAMPLING, vllm_correction
 from ablate.trainers.trl.reference import SyncedAdapter, anchor_reference, load_reference_model
 from ablate.trainers.trl.split_loss import SplitLoss
-from ablate.trainers.trl.step_log import Scored, StepLog, batch_record, with_trl_logs
+from ablate.trainers.trl.step_log import Scored, StepLog, batch_record, flat_share, with_trl_logs
 from ablate.trainers.trl.tree_loss import TreeLoss
 from ablate.trainers.trl.vllm_rollouts import start_engine, uses_vllm
+
+T = TypeVar("T")
 
 
 def train(run: Training) -> None:
@@ -100,11 +104,13 @@ class EpisodeTrainer(HookedGRPOTrainer):
         self._codec.fit_padding(model)
         self._shown_state: Any = None  # the `trainer_state` that rewards get
         self._budget_read = False
+        self._refill_record: dict[str, float] = {}
 
         train = config.train
         length = math.ceil(train.max_steps / train.updates_per_batch) * train.prompts_per_step
-        ranks = difficulties(self._rows, config.curriculum)
+        self._ranks = ranks = difficulties(self._rows, config.curriculum)
         self._order = data_order(len(self._rows), length, config.seed, bool(arguments.shuffle_dataset), ranks)
+        self._draw = 0  # which of a step's batches is being played; only refilling goes beyond the first
 
         syncs_adapter = arguments.sync_ref_model and bool(config.model.lora or hasattr(model, "peft_config"))
         arguments.sync_ref_model &= not syncs_adapter  # TRL would refuse it
@@ -146,42 +152,66 @@ class EpisodeTrainer(HookedGRPOTrainer):
 
     # 1. Rows
 
-    def _step_rows(self) -> list[Row]:
-        """Return this process's share of the step's rows."""
-        train, accelerator = self._config.train, self.accelerator
-        share = train.prompts_per_step // accelerator.num_processes
-        first = self.state.global_step // train.updates_per_batch * train.prompts_per_step
-        first += accelerator.process_index * share
-        return [self._rows[number] for number in self._order[first : first + share]]
+    def _batch_rows(self) -> list[Row]:
+        """Return this process's share of the batch's rows."""
+        train, step = self._config.train, self.state.global_step
+        first = step // train.updates_per_batch * train.prompts_per_step
+        numbers = self._order[first : first + train.prompts_per_step]
+        if self._draw:
+            numbers = further_rows(numbers, len(self._rows), self._ranks, self._config.seed, step, self._draw)
+        return [self._rows[number] for number in self._own_share(numbers)]
+
+    def _own_share(self, items: Sequence[T]) -> Sequence[T]:
+        share = len(items) // self.accelerator.num_processes
+        return items[self.accelerator.process_index * share :][:share]
 
     # 2. Rollouts
 
     def rollouts(self) -> tuple[list[str], dict[str, Any]]:
         step = self.state.global_step
-        self._sampled_logprobs: list[list[float]] | None = None
+        self._weights = weights_at(self._config.reward.weights, self._config.curriculum, step)
         try:
             if self.use_vllm and not self._engine:  # DeepSpeed's shards cannot be read any earlier
                 self._engine = self._start_engine()
             # All chance in a step follows from this, also in the user's code: a resume needs no state.
             set_seed(derive_seed("step", self._config.seed, step, self.accelerator.process_index))
-            self._episodes = episodes = self.play_batch()
+            self._first_batch = self._scored_batch(draw=0)
+            self._batch = self._refilled(self._first_batch)
         except NonFiniteOutput as error:
             raise Diverged(f"non-finite logits at step {step + 1}") from error
-        drop = self.args.mask_truncated_completions
-        prompts = [self._codec.decode(e.prompt_ids) if self.log_completions else "" for e in episodes]
+        own, drop = self._own_share(self._batch), self.args.mask_truncated_completions
+        prompts = [self._codec.decode(e.prompt_ids) if self.log_completions else "" for e in own]
         return prompts, {
-            "prompt_ids": [e.prompt_ids for e in episodes],
-            "completion_ids": [e.completion_ids for e in episodes],
-            "env_mask": [[0] * len(e.model_mask) if drop and e.truncated else e.model_mask for e in episodes],
-            "logprobs": self._sampled_logprobs,
+            "prompt_ids": [e.prompt_ids for e in own],
+            "completion_ids": [e.completion_ids for e in own],
+            "env_mask": [[0] * len(e.model_mask) if drop and e.truncated else e.model_mask for e in own],
+            "logprobs": [e.logprobs for e in own] if self._engine else None,
         }
+
+    def _refilled(self, first: list[Scored]) -> list[Scored]:
+        """Return the batch to train on. With `train.refill_groups`, groups that vary replace the others."""
+        config, size, step = self._config, self.num_generations, self.state.global_step
+        refill, wanted = config.train.refill_groups, config.train.prompts_per_step
+        if not refill:
+            return first
+        played: list[Scored] = []
+        varying: list[bool] = []
+        for draw in range(refill.max_batches):
+            batch = self._scored_batch(draw) if draw else first
+            played += batch
+            varying += varying_groups(config, [item.scores for item in batch], self._weights, step)
+            if sum(varying) >= wanted:
+                break
+        self._refill_record = {PLAYED: len(played), "refill/unfilled": max(0, 1 - sum(varying) / wanted)}
+        return [item for group in kept_groups(varying, wanted) for item in played[group * size :][:size]]
 
     def play_batch(self) -> list[Episode]:
         """Play a group of episodes for each of this process's rows."""
-        task, rows, accelerator = self._scorer.task, self._step_rows(), self.accelerator
+        task, rows, accelerator = self._scorer.task, self._batch_rows(), self.accelerator
         sampling = {name: getattr(self.args, name) for name in SAMPLING} | (self.args.generation_kwargs or {})
         if self._engine:
             seed = derive_seed("vllm", self._config.seed, self.state.global_step, accelerator.process_index)
+            seed = derive_seed(seed, self._draw) if self._draw else seed
             with self._folder.noting_failed_rollouts():
                 episodes, self._sampled_logprobs = self._engine.play(
                     task, rows, self.num_generations, sampling, seed
@@ -196,24 +226,29 @@ class EpisodeTrainer(HookedGRPOTrainer):
             )
             return play(task, rows, self.num_generations, backend, self._codec)
 
-    # 3. Scores and 4. advantages
+    # 3. Scores
 
-    def rewards_and_advantages(self) -> tuple[Sequence[float | None], Sequence[float]]:
-        config, group_size, step = self._config, self.num_generations, self.state.global_step
-        weights = weights_at(config.reward.weights, config.curriculum, step)
-        own_scores = self._scorer.score(self._episodes, group_size, self._reward_context())
-        own = []
-        for episode, scores in zip(self._episodes, own_scores, strict=True):
-            tokens = self._codec.chosen_ids(episode)
-            own.append(Scored(scores, episode.truncated, sum(episode.model_mask), tokens))
-        batch: list[Scored] = gather_object(own)  # of all processes
-
-        found = advantages(config, [s.scores for s in batch], weights, [s.tokens for s in batch], step)
-        record = batch_record(batch, found.rewards, counted_weights(config, weights), group_size)
-        self._batch_record = record | found.logs
-        if config.train.keep_trajectories:
-            self._write_trajectories(batch, found)
-        return found.rewards, found.values
+    def _scored_batch(self, draw: int) -> list[Scored]:
+        """Play and score one batch, and return the episodes of all processes."""
+        self._draw, self._episodes = draw, []  # the last ones may hold environments
+        self._sampled_logprobs: list[list[float]] | None = None
+        self._episodes = episodes = self.play_batch()
+        all_scores = self._scorer.score(episodes, self.num_generations, self._reward_context())
+        keeps_traces = self._config.train.keep_trajectories
+        own = [
+            Scored(
+                scores,
+                episode.truncated,
+                episode.prompt_ids,
+                episode.completion_ids,
+                episode.model_mask,
+                self._codec.chosen_ids(episode),
+                self._sampled_logprobs[place] if self._sampled_logprobs else None,
+                make_trace(self._scorer, episode, scores) if keeps_traces else None,
+            )
+            for place, (episode, scores) in enumerate(zip(episodes, all_scores, strict=True))
+        ]
+        return list(gather_object(own))
 
     def _reward_context(self) -> Context:
         """Return what rewards are told. TRL's own state counts epochs over the placeholder data set."""
@@ -225,8 +260,10 @@ class EpisodeTrainer(HookedGRPOTrainer):
         course.move(self._shown_state, step)
         for name in ("num_input_tokens_seen", "total_flos", "is_local_process_zero", "is_world_process_zero"):
             setattr(self._shown_state, name, getattr(self.state, name))
-        tokenizer = self._codec.tokenizer
-        return Context(self._shown_state, self._columns, tokenizer, training=True, **self.reward_loggers)
+        loggers = dict(self.reward_loggers)
+        if self._config.train.refill_groups:  # its columns would have values of episodes that are dropped
+            del loggers["log_extra"]
+        return Context(self._shown_state, self._columns, self._codec.tokenizer, training=True, **loggers)
 
     def _note_read(self, field: str) -> None:
         """Record that a reward has read where the run ends. A longer run cannot go on from this one then."""
@@ -235,17 +272,29 @@ class EpisodeTrainer(HookedGRPOTrainer):
             if self.accelerator.is_main_process:
                 self._folder.add_provenance(reads_budget=True)
 
-    def _write_trajectories(self, batch: Sequence[Scored], found: Advantages) -> None:
-        """Gather the episodes of all processes, and write them with their rewards and advantages."""
-        first, step = self.accelerator.process_index * len(self._episodes), self.state.global_step + 1
-        own = [make_trace(self._scorer, e, batch[first + n].scores) for n, e in enumerate(self._episodes)]
-        traces = gather_object(own)
-        if self.accelerator.is_main_process:
-            records = (
-                trace | {"step": step, "group": n // self.num_generations, "reward": r, "advantage": a}
-                for n, (trace, r, a) in enumerate(zip(traces, found.rewards, found.values, strict=True))
-            )
-            self._folder.trajectories.write(step, records)
+    # 4. Advantages
+
+    def rewards_and_advantages(self) -> tuple[Sequence[float | None], Sequence[float]]:
+        config, size, step = self._config, self.num_generations, self.state.global_step
+        batch, first, weights = self._batch, self._first_batch, self._weights
+        found = advantages(config, [s.scores for s in batch], weights, [s.tokens for s in batch], step)
+        # Refilling picks groups by their rewards, so only the first batch shows how the policy does.
+        paid, paid_weights = paid_scores(config, [s.scores for s in first], weights, step)
+        rewards = [total_reward(scores, paid_weights, config.reward) for scores in paid]
+        record = batch_record(first, rewards, counted_weights(config, weights), size)
+        record["frac_reward_zero_std"] = flat_share(found.rewards, size)
+        self._batch_record = record | found.logs | self._refill_record
+        if config.train.keep_trajectories and self.accelerator.is_main_process:
+            self._write_trajectories(found)
+        return found.rewards, found.values
+
+    def _write_trajectories(self, found: Advantages) -> None:
+        step, size = self.state.global_step + 1, self.num_generations
+        records = (
+            (item.trace or {}) | {"step": step, "group": n // size, "reward": r, "advantage": a}
+            for n, (item, r, a) in enumerate(zip(self._batch, found.rewards, found.values, strict=True))
+        )
+        self._folder.trajectories.write(step, records)
 
     # 5. Loss. It is TRL's; `SplitLoss` bounds its memory, and `TreeLoss` computes shared tokens once.
 

@@ -9,15 +9,13 @@ from typing import Any
 
 import torch
 
-from ablate.rewards.weights import CAP, Scores
+from ablate.rewards.weights import CAP, Scores, varies
 from ablate.store.jobs import ProgressClock
 from ablate.store.runs import Checkpoint, RunFolder
 from ablate.trainers.base import Diverged
 
 # TRL's figures about its reward columns and end tokens, which `batch_record` gives in the task's terms.
 _REPLACED_LOGS = re.compile(r"reward|rewards/.*/(mean|std)|epoch|completions/.*_length")
-# Closer rewards differ by rounding alone.
-_SAME_REWARD = 1e-9
 
 
 class StepLog:
@@ -53,12 +51,27 @@ class StepLog:
 
 @dataclass(frozen=True)
 class Scored:
-    """What the other processes need to know of a scored episode."""
+    """All that training needs of a scored episode. Any process may get it."""
 
     scores: Scores
     truncated: bool
-    length: int  # the model's own tokens
-    tokens: list[int]  # the same, without an end token
+    prompt_ids: list[int]
+    completion_ids: list[int]
+    model_mask: list[int]
+    tokens: list[int]  # the model's own, without an end token
+    logprobs: list[float] | None  # the sampler's, if that is vLLM
+    trace: dict[str, Any] | None  # if trajectories are kept
+
+    @property
+    def length(self) -> int:
+        return sum(self.model_mask)
+
+
+def flat_share(rewards: Sequence[float | None], group_size: int) -> float:
+    """Return the share of groups whose episodes all have the same reward."""
+    return fmean(
+        not varies(rewards[first : first + group_size]) for first in range(0, len(rewards), group_size)
+    )
 
 
 def batch_record(
@@ -66,13 +79,10 @@ def batch_record(
 ) -> dict[str, float | None]:
     """Return the figures of a step's episodes: rewards, lengths, and each component's mean and weight."""
     known = _known(rewards)
-    groups = [_known(rewards[first : first + group_size]) for first in range(0, len(rewards), group_size)]
     record = {
         "reward_mean": _mean(rewards),
         "reward_std": stdev(known) if len(known) > 1 else None,
-        "frac_reward_zero_std": fmean(
-            not group or max(group) - min(group) < _SAME_REWARD for group in groups
-        ),
+        "frac_reward_zero_std": flat_share(rewards, group_size),
         "completions/mean_length": fmean(item.length for item in batch),
         "completions/max_length": max(item.length for item in batch),
         "completions/clipped_ratio": fmean(item.truncated for item in batch),

@@ -1,0 +1,1 @@
+"""TRL's agents: `task=prompts` with `task.tools` or `task.environment`."""
