@@ -153,11 +153,7 @@ def _verdicts(table: Table) -> Iterator[str]:
             if verdict in gaps:
                 yield f"{opening.format(table.baseline.name)}: {listed(gaps[verdict], most=12)}."
     reasons = [(c.no_verdict, row.name) for row, c in compared]
-    reasons += [
-        ("lost runs", row.name)
-        for row in table.rows
-        if row.is_lost and not row.n and row is not table.baseline
-    ]
+    reasons += [("lost runs", row.name) for row in table.rows if table.has_only_lost_runs(row)]
     for reason, names in grouped(reasons).items():
         yield f"No verdict for {listed(names)}: {_NO_VERDICT[reason]}."
 

@@ -301,6 +301,10 @@ class Table:
     def scores_at(self, row: Row, look: int | None) -> dict[int, float]:
         return self.metric.each((r.run.seed, checkpoint) for r, checkpoint in self.at_look(row, look).items())
 
+    def has_only_lost_runs(self, row: Row) -> bool:
+        """Return whether an arm has no score to compare with the baseline's, since its runs were lost."""
+        return row.is_lost and not row.n and row is not self.baseline
+
     def obstacle(self, row: Row, other: Row, metric: Metric | None = None) -> Obstacle | None:
         """Return why two arms cannot be compared, by default on the main metric."""
         return self.comparability.obstacle(row, other, metric or self.metric)

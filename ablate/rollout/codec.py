@@ -240,7 +240,7 @@ class Codec:
         self, messages: list[Message], add_generation_prompt: bool, tools: Sequence[dict[str, Any]] = ()
     ) -> str:
         options = {"tokenize": False, "add_generation_prompt": add_generation_prompt}
-        return str(self._apply_template(messages, tools, **options))
+        return str(self._apply_template(messages, tools, None, **options))
 
     def _apply_template(
         self,

@@ -36,7 +36,7 @@ class ToolFormat:
     def reply_ids(self, replies: Sequence[Message], end_ids: Collection[int], is_closed: bool) -> list[int]:
         """Return the tokens between a turn with calls and the next. `is_closed` if it has its end token."""
         call = {"type": "function", "function": {"name": replies[0]["name"], "arguments": {}}}
-        opening = [
+        opening: list[Message] = [
             {"role": "user", "content": "?"},
             {"role": "assistant", "content": "", "tool_calls": [call]},
         ]

@@ -43,7 +43,7 @@ class Scorer:
 
     def find_parts(self, examples: Iterable[Episode]) -> list[Notice]:
         """Learn the names of `parts` on some of these episodes. Return a warning if that fails."""
-        return list(self._parts.find(examples)) if self._parts else []
+        return list(self._parts.find(examples, self._caller)) if self._parts else []
 
     @property
     def components(self) -> list[str]:

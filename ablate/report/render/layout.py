@@ -130,7 +130,7 @@ def _score(row: Row, metric: Metric, units: Units, best: list[Row]) -> Entry:
 
 def _comparison(table: Table, row: Row) -> list[Entry]:
     comparison, units = row.vs_baseline, table.units
-    if row.is_lost and not row.n and row is not table.baseline:
+    if table.has_only_lost_runs(row):
         return [*[BLANK] * 4, Entry("none", "lost runs", "muted")]
     if comparison is None:
         is_reference = row is table.baseline and any(other.vs_baseline for other in table.rows)

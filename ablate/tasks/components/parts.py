@@ -27,7 +27,7 @@ class Parts:
         self._rewarded = [name for name in self.names if reward.weights[name] or name in reward.gatekeepers]
         whole.weightless &= not self._rewarded
 
-    def find(self, examples: Iterable[Episode]) -> Iterator[Notice]:
+    def find(self, examples: Iterable[Episode], caller: Caller) -> Iterator[Notice]:
         """Learn the names, by calling the function with no answer and the right one for each data source."""
         firsts: dict[str, Episode] = {}
         for episode in examples:
@@ -42,7 +42,7 @@ class Parts:
             return
         quick = options.model_copy(update={"timeout": options.timeout or TRIAL_SECONDS, "retries": 0})
         try:
-            results = Caller().call([replace(self._whole, options=quick)], batch)[verl.SCORE]
+            results = caller.call([replace(self._whole, options=quick)], batch)[verl.SCORE]
         except ComponentError as error:
             message = (
                 f"in a trial, {error}; so only those parts of its result count that reward.weights names"

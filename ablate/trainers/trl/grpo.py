@@ -104,6 +104,7 @@ class EpisodeTrainer(HookedGRPOTrainer):
         self._codec.fit_padding(model)
         self._shown_state: Any = None  # the `trainer_state` that rewards get
         self._budget_read = False
+        self._sampled_logprobs: list[list[float]] | None = None  # of the latest batch, under vLLM
         self._refill_record: dict[str, float] = {}
 
         train = config.train
@@ -231,7 +232,6 @@ class EpisodeTrainer(HookedGRPOTrainer):
     def _scored_batch(self, draw: int) -> list[Scored]:
         """Play and score one batch, and return the episodes of all processes."""
         self._draw, self._episodes = draw, []  # the last ones may hold environments
-        self._sampled_logprobs: list[list[float]] | None = None
         self._episodes = episodes = self.play_batch()
         all_scores = self._scorer.score(episodes, self.num_generations, self._reward_context())
         keeps_traces = self._config.train.keep_trajectories
