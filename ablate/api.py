@@ -13,6 +13,7 @@ from ablate import load
 from ablate.arguments import parse_request
 from ablate.launch import session
 from ablate.launch.backends.base import OnPoll, backend_for
+from ablate.launch.prospects import stall
 from ablate.planning.hydra.overrides import quoted
 from ablate.planning.planner import Planned, notices, plan_study, save, shown_results
 from ablate.planning.sweep import Request
@@ -167,7 +168,7 @@ def run(plan_or_overrides: Plan | Sequence[str]) -> "Results":
         log.log(logging.INFO if severity == "info" else logging.WARNING, "%s", message)
     launch = start(planned)
     if launch:
-        follow(launch, _ProgressLog())
+        follow(launch, _ProgressLog(launch))
     ending = finish(planned, launch)
     for note in ending.notes:
         log.warning("%s", note)
@@ -224,6 +225,13 @@ def start(planned: Planned) -> Launch | None:
     return session.begin(save(planned), planned.launcher, planned.train, planned.matcher.sources())
 
 
+def new_notes(launch: Launch, told: set[str]) -> list[str]:
+    """Return what the launch has to say of its queue, beyond `told`, and add it to that."""
+    notes = [text for topic, text in launch.notes().items() if topic != "stalled" and text not in told]
+    told.update(notes)
+    return notes
+
+
 def follow(launch: Launch, on_poll: OnPoll) -> None:
     """Return once the launch is over."""
     try:
@@ -243,6 +251,8 @@ def finish(planned: Planned, launch: Launch | None) -> Ending:
             f"Since this command began, {'; '.join(changes[:4])}. "
             "The table is of the inputs as they were; run the command again to bring it up to date"
         )
+    if launch and backend_for(planned.launcher).has_queue and (stalled := stall(launch)):
+        notes.append(stalled)
     return Ending(report, notes, _causes(Scheduler.of_study(study, planned.train).look()))
 
 
@@ -275,10 +285,14 @@ def _plan_again(earlier: Plan) -> Planned:
 
 
 class _ProgressLog:
-    def __init__(self) -> None:
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+        self._told: set[str] = set()
         self._last: dict[Job, str] = {}
 
     def __call__(self, now: States) -> None:
+        for note in new_notes(self._launch, self._told):
+            log.warning("%s", note)
         for job, state in now.items():
             if self._last.get(job, state) != state and state in ("running", "done", *UNSUCCESSFUL):
                 log.info("%s %s", job.label, state)

@@ -1,12 +1,14 @@
 """A sweep's time and disk, from the pace of a few steps."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ablate.check.records import Pace
 from ablate.launch.backends.base import backend_for
 from ablate.planning.lint.design import Member
+from ablate.report.cost import payer
 from ablate.scheduling.graph import Job, graph_of
 from ablate.scheduling.needs import Standing
 from ablate.scheduling.scheduler import needs_of
@@ -50,6 +52,7 @@ class Estimate:
     runs: int
     runs_left: int
     slots: int
+    gpu_hours: dict[str, float]  # by arm; empty without GPUs
     # Where results decide how many runs are made, the figures above are the most, and these the fewest.
     fewest: "Estimate | None" = None
 
@@ -102,6 +105,13 @@ def _of_runs(
             ends[ends.index(min(ends))] += costs[job.key][0]
         return max(ends) + (SLOT_START + REPORT) * imports if todo else 0.0
 
+    gpu_hours: dict[str, float] = defaultdict(float)
+    for job in jobs if backend_for(launcher).gpus(launcher) else ():
+        if arms[job.run.block, job.run.arm].pace.on_gpu or backend_for(launcher).has_queue:
+            gpus = launcher.gpus_of(job.stage, launcher.gpus_per_run or 1) / launcher.runs_per_gpu
+            gpus *= launcher.nodes if job.stage == "train" else 1
+            gpu_hours["/".join(filter(None, payer(job)))] += gpus * costs[job.key][0] / 3600
+
     left = [job for job in jobs if not job.done()]
     return Estimate(
         seconds=seconds(jobs),
@@ -112,6 +122,7 @@ def _of_runs(
         runs=len(training),
         runs_left=sum(job.stage == "train" for job in left),
         slots=slots,
+        gpu_hours=dict(gpu_hours),
     )
 
 

@@ -18,6 +18,7 @@ from ablate.check.similarity import NEAR_DUPLICATE, Similarity, rounded_down
 from ablate.cli.console import duration, escaped, print_within
 from ablate.cli.standing import size
 from ablate.launch.backends.base import backend_for
+from ablate.report.cost import rounded
 from ablate.report.render.grid import printable
 from ablate.report.units import ABSENT, counted, listed
 
@@ -250,6 +251,9 @@ def _cost(estimate: Estimate, queued: bool) -> str:
     disk = span(lambda e: decimal(e.bytes, precision=int(e.bytes >= 1e9)))
     subject = f"With {_runs(least.runs, estimate.runs)}, the sweep" if estimate.fewest else "The sweep"
     sentence = f"{subject} takes {whole}, and {disk} of disk."
+    if estimate.gpu_hours:
+        each = listed((f"{arm} {rounded(hours)}" for arm, hours in estimate.gpu_hours.items()), most=12)
+        sentence += f" That is {span(lambda e: rounded(sum(e.gpu_hours.values())))} GPU-hours: {each}."
     if not estimate.seconds_left:
         return f"{sentence} It is done."
     left = listed([_runs(least.runs_left, estimate.runs_left), span(lambda e: _rough(e.seconds_left))])

@@ -10,9 +10,10 @@ from ablate.cli.standing import outlook, size
 from ablate.launch.backends.base import backend_for
 from ablate.planning.placement import placement
 from ablate.planning.planner import Planned, notices, save
+from ablate.report.cost import cost_line, costs
 from ablate.report.units import counted, listed
 from ablate.scheduling.needs import run_range
-from ablate.scheduling.scheduler import is_finished, needed_runs
+from ablate.scheduling.scheduler import States, is_finished, needed_runs
 from ablate.spec.schema import flatten
 from ablate.store.study import Study
 
@@ -38,6 +39,17 @@ def _launch(console: Console, planned: Planned, in_background: bool) -> int:
 
     launch = api.start(planned)
     name = shlex.quote(shown(planned.study.path))
+    told: set[str] = set()
+
+    def tell_notes() -> None:
+        for note in api.new_notes(launch, told) if launch else ():
+            say(console, note, "yellow")
+
+    def poll(now: States) -> None:
+        display.poll(now)
+        tell_notes()
+
+    tell_notes()
     if launch and in_background:
         detach(launch)
         say(console, f"Running in the background. Follow it with `ablate status {name} --watch`.")
@@ -45,7 +57,7 @@ def _launch(console: Console, planned: Planned, in_background: bool) -> int:
     if launch:
         try:
             with ProgressDisplay(console, launch.study) as display:
-                api.follow(launch, display.poll)
+                api.follow(launch, poll)
         except KeyboardInterrupt:
             message = "Stopped. The same command carries on from here."
             if backend_for(planned.launcher).has_queue:
@@ -54,6 +66,8 @@ def _launch(console: Console, planned: Planned, in_background: bool) -> int:
             raise
     ending = api.finish(planned, launch)
     show(console, ending.report)
+    if spent := cost_line(costs(planned.study)):
+        say(console, spent, "dim")
     for note in ending.notes:
         say(console, note, "yellow")
     say(console, f"Written to {shown(planned.study.path)}", "dim")

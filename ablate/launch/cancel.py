@@ -4,9 +4,10 @@ from collections import defaultdict
 
 from ablate.launch.backends.base import Backend, active_submissions, backend_for, live_launches
 from ablate.scheduling.graph import Job, graph_of
-from ablate.scheduling.scheduler import Scheduler, outstanding
+from ablate.scheduling.scheduler import Scheduler, States, outstanding
 from ablate.spec.errors import UserError
 from ablate.spec.plan import Run
+from ablate.store.launches import Submission
 from ablate.store.study import Study
 
 
@@ -41,13 +42,22 @@ def cancel_runs(study: Study, runs: list[Run]) -> int:
 
     keys = {job.key for job in chosen}
     over = keys | {job.key for job, state in now.items() if state == "done"}
-    doomed: dict[Backend, list[str]] = defaultdict(list)
-    for launch, entry in active:
-        # An allocation that also holds other work stays, and so does the collector while any is left.
-        has_no_other_work = keys & set(entry.jobs) and set(entry.jobs) <= over
-        is_idle_collector = not entry.jobs and not others and launch.order.study == study.path.name
-        if has_no_other_work or is_idle_collector:
-            doomed[backend_for(launch.order.launcher)].append(entry.slurm_job)
+    doomed: dict[Backend, list[Submission]] = defaultdict(list)
+    for held in active:
+        # An allocation that also holds other work stays. All stay while other arms may need them.
+        first = set(held.entry.jobs)
+        has_no_other_work = keys & first and first <= over
+        is_idle = not others and held.launch.order.study == study.path.name and not first & of_other_studies
+        if (has_no_other_work and not _is_at_other_work(held.entry, now, keys)) or is_idle:
+            doomed[backend_for(held.launch.order.launcher)].append(held.entry)
     for backend, submissions in doomed.items():
         backend.cancel(submissions)
     return len(chosen)
+
+
+def _is_at_other_work(entry: Submission, now: States, cancelled: set[str]) -> bool:
+    """Return whether an allocation has taken on a job that goes on."""
+    running = (job for job, state in now.items() if state == "running" and job.key not in cancelled)
+    return any(
+        (holder := job.folder.claims.holder()) and holder.slurm_job == entry.slurm_job for job in running
+    )

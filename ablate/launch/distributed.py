@@ -1,6 +1,7 @@
 """Spreads one training run over several processes, GPUs or nodes, through `accelerate launch`."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -8,10 +9,11 @@ from typing import Any
 
 import yaml
 
-from ablate.launch.environment import outside_slurm_job
+from ablate.launch.environment import interpreter, outside_slurm_job
 from ablate.launch.outcome import Outcome
 from ablate.launch.processes import free_port
 from ablate.scheduling.graph import Job
+from ablate.spec.errors import UserError
 from ablate.spec.launcher import LOOPBACK
 from ablate.spec.nvidia import VISIBLE
 from ablate.spec.reader import read_yaml
@@ -43,7 +45,12 @@ def run_nodes(launch: Launch, job: Job) -> None:
 def _run_step(launch: Launch, job: Job, rendezvous: Path) -> int:
     nodes = launch.order.launcher.nodes
     step = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--kill-on-bad-exit", "--overlap"]
-    command = ["srun", *step, sys.executable, *_entry("node", launch, job, rendezvous)]
+    if not shutil.which("srun"):
+        raise UserError(
+            "a run on several nodes calls srun, which its container lacks; bind SLURM's commands into it"
+        )
+    python = interpreter(launch.order.launcher, sys.executable)
+    command = ["srun", *step, "--export=ALL", *python, *_entry("node", launch, job, rendezvous)]
     environment = outside_slurm_job(keep=_ALLOCATION)
     return subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, check=False).returncode
 

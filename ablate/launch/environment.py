@@ -4,6 +4,7 @@ import os
 import signal
 
 from ablate.spec.errors import UserError
+from ablate.spec.launcher import LauncherConfig
 
 # These must be set before the libraries are imported.
 SETTINGS = {
@@ -25,6 +26,15 @@ def warning_signal() -> signal.Signals:
     if f"SIG{name}" not in signal.Signals.__members__ or name in ("KILL", "STOP"):
         raise UserError(f"{WARNING_SIGNAL}={name} is no signal that a job can catch; set it to USR1 or USR2")
     return signal.Signals[f"SIG{name}"]
+
+
+def interpreter(launcher: LauncherConfig, usual: str) -> list[str]:
+    """Return the last of srun's arguments, up to the Python that runs a job. `usual` is the command's own."""
+    wrapper = launcher.wrapper
+    if wrapper:  # these signals reach it too, and the job must live to save itself
+        warning = warning_signal().name.removeprefix("SIG")
+        wrapper = ["/bin/sh", "-c", f'trap "" {warning} TERM; exec "$@"', "sh", *wrapper]
+    return [*launcher.srun_args, *wrapper, launcher.python or usual]
 
 
 def for_jobs() -> dict[str, str]:

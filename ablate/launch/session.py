@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 
 from ablate.dependencies.contents import write_once
@@ -14,11 +15,14 @@ from ablate.dependencies.planned import runs_users_code
 from ablate.dependencies.present import variable_hashes
 from ablate.dependencies.snapshot import Snapshot
 from ablate.launch import tracking
-from ablate.launch.backends.base import backend_for, release_ended
+from ablate.launch.backends.base import backend_for, survey
 from ablate.report.build import Report
+from ablate.report.cost import costs
 from ablate.report.publish import publish
+from ablate.report.render.spreadsheet import as_csv
 from ablate.scheduling.scheduler import Scheduler, needed_runs, outstanding
 from ablate.spec.launcher import LauncherConfig
+from ablate.store.files import write_text
 from ablate.store.inputs import Inputs
 from ablate.store.launches import Launch
 from ablate.store.logs import MaskedLog
@@ -38,7 +42,7 @@ def begin(
         train: The ids of the only runs to train, or None for all.
         sources: The copy that planning made of each file of code, by the file's path.
     """
-    release_ended(study)
+    survey([study])
     scheduler = Scheduler.of_study(study, train)
     for job in scheduler.graph.values():
         if job.wanted and not job.done():
@@ -94,6 +98,9 @@ def wrap_up(study: Study) -> tuple[Report, str | None]:
         link_run(study, run)
     with _ONE_REPORT_AT_A_TIME:
         report = publish(study)
+    spent = costs(study)
+    if spent:
+        write_text(study.path / "gpu_hours.csv", as_csv([asdict(cost) for cost in spent]))
     return report, tracking.send_results(study, report.summary)
 
 

@@ -13,6 +13,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from ablate.launch import processes, tracking, worker
+from ablate.launch.meter import Meter, gpus_held
 from ablate.launch.outcome import Outcome
 from ablate.rollout.generators import VLLM, insists_on_vllm, why_not_vllm
 from ablate.rollout.vllm.hosted import stop_host
@@ -39,6 +40,8 @@ class Supervisor:
     Args:
         stopping: Once this returns True, the job saves what it has and ends.
         slurm_job: The allocation that it runs in.
+        deadline: A run saves and stops after its last step that ends before this Unix time.
+        on_poll: It is called several times a second while a job runs.
 
     Example:
         with closing(Supervisor(launch)) as supervisor:
@@ -46,8 +49,15 @@ class Supervisor:
     """
 
     def __init__(
-        self, launch: Launch, stopping: Callable[[], bool] = lambda: False, slurm_job: str | None = None
+        self,
+        launch: Launch,
+        stopping: Callable[[], bool] = lambda: False,
+        slurm_job: str | None = None,
+        deadline: float | None = None,
+        on_poll: Callable[[], None] = lambda: None,
     ) -> None:
+        self._deadline, self._on_poll = deadline, on_poll
+        self.was_interrupted = False  # whether a run has stopped for the deadline
         self.launch, self.stopping, self.slurm_job = launch, stopping, slurm_job
         self._start_method = _start_method(launch.order.launcher.worker)
         self._spare: tuple[BaseProcess, Connection] | None = None
@@ -111,7 +121,7 @@ class Supervisor:
             self._gathering_since = time.monotonic()
 
     def _is_due(self, job: Job) -> bool:
-        return not (job.done() or job.folder.ended() or self.stopping())
+        return not (job.done() or job.folder.ended() or self.stopping() or self.was_interrupted)
 
     def _attempt(self, job: Job, claim: Claim, more_to_come: bool) -> Outcome | None:
         """Return how one attempt ended, or None if the job was cancelled or is now someone else's."""
@@ -120,9 +130,11 @@ class Supervisor:
             if leftover.parent != folder.claims.folder:
                 remove(leftover)
         folder.hold_reserve()
+        folder.set_deadline(self._deadline)
         record = folder.record()
         restarts = [*record.restarts, record.error] if record.error else record.restarts
         folder.update(state="running", error=None, restarts=restarts, attempts=record.attempts + 1)
+        meter = Meter(job, gpus_held(self.launch.order.launcher, self.slurm_job))
         child = self._start_worker(job, more_to_come)
         assert child.pid
         family = set()
@@ -135,6 +147,8 @@ class Supervisor:
                     return None
                 if self.stopping():
                     folder.stop_request.touch()
+                meter.read()
+                self._on_poll()
                 cause = stall.cause()
                 if cause:
                     return Outcome.killed(cause, folder)
@@ -149,6 +163,7 @@ class Supervisor:
             child.kill()
             child.join()
             folder.free_reserve()
+            meter.read(at_end=True)
             if job.stage != "evaluate":
                 remove(job.run_folder.staging)
         return Outcome.read(folder) or Outcome.killed(_death(child.exitcode), folder)
@@ -179,6 +194,7 @@ class Supervisor:
             folder.update(state="done", crashes=0, seconds=outcome.seconds, ended=time.time())
         elif outcome.kind == "interrupted" or (outcome.kind == "killed" and self.stopping()):
             folder.update(state="pending")
+            self.was_interrupted = self._deadline is not None
         elif outcome.kind == "killed":
             crashes = 1 if job.reached() > record.reached else record.crashes + 1
             given_up = crashes > self.launch.order.launcher.retries

@@ -6,13 +6,14 @@ import shlex
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 
 from ablate.spec.errors import SecretInConfig, UserError
 from ablate.spec.schema import Count, Positive, Section, Whole
 
 LOOPBACK = "127.0.0.1"
 SERVICE = "service:"
+Words = Annotated[list[str], BeforeValidator(lambda v: shlex.split(v) if isinstance(v, str) else v or [])]
 
 
 def cpu_cores() -> int:
@@ -76,6 +77,10 @@ class LauncherConfig(Section):
     jobs_per_allocation: Count = 1
     max_array_size: Count | None = None
     rounds: Whole = 3
+    # For a container: `srun SRUN_ARGS WRAPPER PYTHON -m ...` starts a job.
+    srun_args: Words = []
+    wrapper: Words = []
+    python: str | None = None
 
     def services_of(self, stage: str) -> dict[str, ServiceConfig]:
         return {

@@ -1,5 +1,6 @@
 """The files that every job has (state, claims, log and progress), and those of `ablate check`."""
 
+import math
 import os
 import pickle
 import time
@@ -8,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, RootModel
 
 from ablate.spec.plan import State
 from ablate.spec.secrets import hidden
@@ -36,6 +37,14 @@ class JobRecord(BaseModel):
     without_vllm: str | None = None  # why an attempt could not use it
 
 
+class Spent(BaseModel):
+    """What one attempt has taken. It is kept up to date, since its supervisor may be killed."""
+
+    gpus: float
+    seconds: float = 0.0
+    lost: float = 0.0  # of those: after its last save, and to start again
+
+
 class Progress(BaseModel):
     done: int
     total: int
@@ -51,6 +60,8 @@ class JobFolder:
         self.cancel_request = path / ".cancel"
         self.stop_request = path / ".stop"  # asks for a checkpoint and a clean exit
         self.outcome = path / ".outcome.json"  # how an attempt ended, from the process that made it
+        self._deadline = path / ".deadline.json"
+        self._spent = path / "spent.json"
         self._reserve = path / ".reserve"
         self._record = path / "state.json"
         self._progress = path / ".progress.json"
@@ -110,6 +121,25 @@ class JobFolder:
             self.update(state="pending", error=None, crashes=0, without_vllm=None, **sizes)
         elif record.crashes and not self.claims.holder():
             self.update(crashes=0)
+
+    def set_deadline(self, when: float | None) -> None:
+        """Say by when the attempt must have begun its last save, as a Unix time."""
+        if when is None:
+            remove(self._deadline)
+        else:
+            write_json(self._deadline, when)
+
+    def deadline(self) -> float:
+        return float(try_json(self._deadline) or math.inf)
+
+    def spent(self) -> list[Spent]:
+        """Return what each attempt that had a GPU has taken."""
+        attempts = try_model(RootModel[list[Spent]], self._spent)
+        return attempts.root if attempts else []
+
+    def write_spent(self, attempts: list[Spent]) -> None:
+        with suppress(OSError):
+            write_json(self._spent, [attempt.model_dump() for attempt in attempts])
 
     def progress(self) -> Progress | None:
         return try_model(Progress, self._progress)

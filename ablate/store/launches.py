@@ -1,16 +1,22 @@
 """One command's work order: the plan as it was frozen, and who is carrying it out."""
 
+import os
+import re
 import socket
 import time
 import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 
-from pydantic import BaseModel, RootModel
+from pydantic import BaseModel, Field, RootModel
 
 from ablate.spec.launcher import LauncherConfig
-from ablate.store.claims import Holder, Process
-from ablate.store.files import try_json, try_model, validated, write_json
+from ablate.spec.secrets import hidden
+from ablate.store.claims import Claims, Holder, Process
+from ablate.store.files import try_json, try_model, validated, write_json, write_text
+from ablate.store.jobs import modified
 from ablate.store.logs import private_mode
 from ablate.store.root import Store, roots_above
 from ablate.store.study import Study, read_plan
@@ -22,12 +28,27 @@ class Order(BaseModel):
     train: list[str] | None = None  # the ids of the only runs to train; None for all
 
 
+class Array(BaseModel):
+    """What one script asks of a queue. It is stored before the queue is asked."""
+
+    stage: str
+    allocations: list[list[str]]  # the keys of the jobs that each begins with
+    after: list[str]  # the ids of the arrays that have to end first
+    clusters: list[str | None]  # where it may go
+    asked: float = Field(default_factory=time.time)
+    user: int = Field(default_factory=os.getuid)
+
+
 class Submission(BaseModel):
     """One job in a queue, or one element of an array."""
 
     slurm_job: str
     stage: str
     jobs: list[str]
+    array: str = ""
+    after: list[str] = []
+    cluster: str | None = None
+    user: int = Field(default_factory=os.getuid)
 
 
 _Batch = RootModel[list[Submission]]
@@ -41,7 +62,9 @@ class Launch:
         self.snapshot = path / "code"  # the user's Python files as they were
         self.variables = path / "variables.json"  # hashes of the command's environment
         self._driver = path / "driver.json"
-        self._submissions = path / "submissions"
+        self._arrays, self._submissions = path / "arrays", path / "submissions"
+        self._ended, self._notes, self._turns = path / "ended", path / "notes", Claims(path / ".turns")
+        self._read: dict[str, list[Submission]] = {}
 
     @classmethod
     def create(cls, study: Study, launcher: LauncherConfig, train: list[str] | None) -> "Launch":
@@ -77,10 +100,6 @@ class Launch:
         folder.mkdir(private_mode(self.path), exist_ok=True)
         return folder
 
-    def array(self, name: str) -> Path:
-        """Return the file that lists the jobs of each allocation in an array."""
-        return self.path / "arrays" / f"{name}.json"
-
     def clear_driver(self) -> None:
         self._driver.unlink(missing_ok=True)
 
@@ -92,10 +111,90 @@ class Launch:
         driver = try_model(Holder, self._driver)
         return bool(driver and driver.host == socket.gethostname() and driver.processes[0].alive())
 
-    def add_submissions(self, submissions: list[Submission]) -> None:
-        name = f"{submissions[0].slurm_job}.json"
-        write_json(self._submissions / name, [submission.model_dump() for submission in submissions])
+    # What it has asked of a queue
+
+    def add_array(self, name: str, array: Array) -> None:
+        write_json(self._arrays / f"{name}.json", array.model_dump())
+
+    def array(self, name: str) -> Array | None:
+        return try_model(Array, self._arrays / f"{name}.json")
+
+    def forget_array(self, name: str) -> None:
+        with suppress(OSError):
+            (self._arrays / f"{name}.json").unlink()
+
+    def unanswered(self) -> list[str]:
+        """Return this user's arrays of which it is not known whether the queue has taken them."""
+        names = _names(self._arrays, "*.json") - _names(self._submissions, "*.json")
+        return sorted(name for name in names if (array := self.array(name)) and array.user == os.getuid())
+
+    def add_submissions(self, name: str, job: str, cluster: str | None) -> list[Submission]:
+        """Record that the queue has taken an array as `job`, and return its elements."""
+        array = self.array(name)
+        assert array
+        shared = array.model_dump(include={"stage", "after", "user"}) | {"array": name, "cluster": cluster}
+        is_single = len(array.allocations) == 1
+        entries = [
+            Submission(slurm_job=job if is_single else f"{job}_{number}", jobs=keys, **shared)
+            for number, keys in enumerate(array.allocations)
+        ]
+        write_json(self._submissions / f"{name}.json", [entry.model_dump() for entry in entries])
+        return entries
 
     def submissions(self) -> list[Submission]:
-        batches = (try_model(_Batch, path) for path in sorted(self._submissions.glob("*.json")))
-        return [submission for batch in batches if batch for submission in batch.root]
+        """Return all that the queue has taken, oldest first."""
+        for name in _names(self._submissions, "*.json") - self._read.keys():
+            if batch := try_model(_Batch, self._submissions / f"{name}.json"):
+                self._read[name] = batch.root
+        entries = (entry for batch in self._read.values() for entry in batch)
+        return sorted(entries, key=lambda entry: [int(n) for n in re.findall(r"\d+", entry.slurm_job)])
+
+    def open_submissions(self) -> list[Submission]:
+        """Return this user's submissions that are not known to have ended. SLURM may hide another's."""
+        ended = _names(self._ended, "*")
+        return [e for e in self.submissions() if e.slurm_job not in ended and e.user == os.getuid()]
+
+    def mark_ended(self, jobs: Iterable[str]) -> None:
+        with suppress(OSError):  # it only saves asking again
+            for job in jobs:
+                self._ended.mkdir(exist_ok=True)
+                (self._ended / job).touch()
+
+    def reopen(self, job: str) -> None:
+        (self._ended / job).unlink(missing_ok=True)
+
+    @contextmanager
+    def turn(self, wait: bool) -> Iterator[bool]:
+        """Be the only one who submits for this launch. Without `wait`, yield False if another is at it."""
+        while (claim := self._turns.take()) is None and wait:
+            time.sleep(0.2)
+        try:
+            yield claim is not None
+        finally:
+            if claim:
+                claim.release()
+
+    def last_round(self) -> float:
+        """Return when somebody last had the `turn`, as a Unix time."""
+        return modified(self._turns.folder)
+
+    # What its user should know
+
+    def note(self, topic: str, text: str | None) -> None:
+        """Keep a sentence for whoever watches or asks for the status. None takes it back."""
+        with suppress(OSError):
+            if text:
+                write_text(self._notes / topic, hidden(text))
+            else:
+                (self._notes / topic).unlink()
+
+    def notes(self) -> dict[str, str]:
+        found = {}
+        for topic in sorted(_names(self._notes, "*")):
+            with suppress(OSError):
+                found[topic] = (self._notes / topic).read_text(encoding="utf-8")
+        return found
+
+
+def _names(folder: Path, pattern: str) -> set[str]:
+    return {path.stem for path in folder.glob(pattern) if not path.name.startswith(".")}

@@ -37,7 +37,7 @@ def fault(completions, trainer_state, log_metric, **kwargs):
             sys.modules["torch"].Tensor.backward = _out_of_memory
         if kind == "hang":
             time.sleep(3600)
-        time.sleep({"slow": 0.2, "drag": 0.04}.get(kind, 0))
+        time.sleep({"crawl": 15, "slow": 0.2, "drag": 0.04}.get(kind, 0))
         while kind == "hold" and order.exists():
             time.sleep(0.05)
     return [random.random() for _ in completions]

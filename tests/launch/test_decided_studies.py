@@ -9,7 +9,7 @@ from ablate.report.selection import View
 from ablate.scheduling.scheduler import needs_of
 from ablate.store.study import META
 from tests.jobs import execute_needed
-from tests.launch.test_slurm import start_cluster
+from tests.launch.cluster import start_cluster
 from tests.project import TOY, wait_until, weights
 
 __all__ = ["start_cluster"]

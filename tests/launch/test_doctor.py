@@ -9,7 +9,7 @@ import pytest
 from ablate.cli.main import main
 from ablate.doctor import node, verdicts
 from tests.launch import nvidia
-from tests.launch.test_slurm import start_cluster  # noqa: F401
+from tests.launch.cluster import start_cluster  # noqa: F401
 from tests.project import Project
 
 CHECKS = "versions launcher driver torch bf16 files hub ranks vLLM training resume evaluation"

@@ -10,12 +10,13 @@ import pytest
 
 from ablate.launch.backends.local import slot_devices
 from ablate.launch.backends.slurm.scripts import script
+from ablate.launch.backends.slurm.site import Site
 from ablate.launch.services import running, take_gpus
 from ablate.spec.errors import ServiceError, UserError
 from ablate.spec.launcher import LauncherConfig, ServiceConfig
 from ablate.store.jobs import JobFolder
 from ablate.trainers.base import Killed
-from tests.launch.test_slurm import start_cluster  # noqa: F401
+from tests.launch.cluster import start_cluster  # noqa: F401
 from tests.project import TOY, wait_until
 
 # Answers with its process id and its GPUs. It has a child, as a model server has workers.
@@ -114,7 +115,7 @@ def test_services_gpus_are_counted_and_kept_apart(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7,8")
     assert slot_devices(launcher, 1) == ["0,1,2,3", "4,5,6,7"]
     stages = ("warm_start", "train", "evaluate", "collect")
-    scripts = [script(launcher, "s", stage, [], ["true"], Path("logs"), 1) for stage in stages]
+    scripts = [script(launcher, Site(), "s", stage, [], ["true"], Path("logs"), 1) for stage in stages]
     assert [re.findall(r"--gpus-per-node=(\d+)", text) for text in scripts] == [["1"], ["4"], ["2"], []]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
     assert take_gpus(launcher.services_of("train")) == {"retriever": "7", "judge": "5,6"}

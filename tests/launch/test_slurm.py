@@ -1,69 +1,15 @@
-"""A real SLURM on loopback: 4 CPUs, 2 GPUs in name, and a partition that preempts."""
+"""Studies on a real SLURM that sets no limits."""
 
-import os
-import shutil
 import signal
-import socket
-import subprocess
-import tempfile
-from pathlib import Path
 
 import pytest
 
 from ablate.launch.devices import visible_gpus
-from ablate.planning.launchers import compose_launcher
 from ablate.scheduling.graph import graph_of
-from ablate.spec.errors import UserError
-from ablate.store.launches import Launch
 from tests.launch import faults
+from tests.launch.cluster import ON_SLURM, start_cluster, submissions  # noqa: F401
 from tests.launch.test_distributed import WITNESS
 from tests.project import TOY, assert_plain, wait_until
-
-SANDBOX = Path(__file__).with_name("slurm-sandbox")
-ON_SLURM = (*TOY, "launcher=slurm", "train.device=cpu")  # the GPUs are allocated, but exist in name only
-
-
-class Cluster:
-    def __init__(self, folder):
-        self.env = {"SLURM_CONF": f"{folder}/slurm.conf"}
-
-    def __call__(self, *command):
-        done = subprocess.run(command, env=os.environ | self.env, capture_output=True, text=True, check=True)
-        return done.stdout.split()
-
-    def jobs(self, *filters):
-        return self("squeue", "--noheader", "--array", "--format=%i", *filters)
-
-
-def free_ports(count):
-    for first in range(16817 + os.getpid() % 500 * 10, 30000, 10):
-        try:
-            for port in range(first, first + count):
-                socket.create_server(("127.0.0.1", port)).close()
-        except OSError:
-            continue
-        return first
-    raise AssertionError("no free ports")
-
-
-@pytest.fixture
-def start_cluster(project, require):
-    folder = tempfile.mkdtemp(prefix="slurm-")
-
-    def start(*flags, extra="", second_node=False):
-        needed = ["slurmctld", "slurmd", "munged", *["slurmdbd", "mariadbd"] * len(flags)]
-        installed = all(shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin") for name in needed)
-        require(installed and os.geteuid() == 0, f"starting SLURM needs root and {', '.join(needed)}")
-        env = os.environ | {"SLURM_SANDBOX_PORT": str(free_ports(3)), "SLURM_SANDBOX_EXTRA": extra}
-        env["SLURM_SANDBOX_SECOND_NODE"] = "1" * second_node
-        up = subprocess.run([SANDBOX, "up", folder, *flags], env=env, capture_output=True, text=True)
-        require(up.returncode == 0, f"SLURM did not start: {up.stderr}")
-        project.env |= Cluster(folder).env
-        return Cluster(folder)
-
-    yield start
-    subprocess.run([SANDBOX, "down", folder], capture_output=True)
-    shutil.rmtree(folder)
 
 
 def training(project, label, past):
@@ -77,13 +23,9 @@ def training(project, label, past):
     return wait_until(job, seconds=400, what=f"{label} passing step {past}")
 
 
-def submissions(project):
-    return [entry for launch in Launch.all(project.study().store) for entry in launch.submissions()]
-
-
 @pytest.mark.slow
 def test_a_sweep_survives_its_submitter_a_time_limit_a_preemption_and_a_cancelled_job(project, start_cluster):
-    cluster = start_cluster(extra="MaxArraySize=2")
+    cluster = start_cluster()
     slow = faults.arm(project, "slow", once=False)
     sweep = ("-m", *ON_SLURM, "seed=1,2,3", "train.max_steps=150", "train.save_steps=50", "launcher.slots=1")
     sweep += ("launcher.setup=['export SET_UP=1']", "launcher.sbatch.comment=mine")
@@ -96,10 +38,7 @@ def test_a_sweep_survives_its_submitter_a_time_limit_a_preemption_and_a_cancelle
     wait_until(lambda: submitted() or submitter.poll() is not None)
     assert submitter.poll() is None, submitter.communicate()
     submitter.kill()
-    assert [entry.stage for entry in submissions(project)].count("train") == 3
-    assert (
-        len({entry.slurm_job.split("_")[0] for entry in submissions(project) if entry.stage == "train"}) == 2
-    )
+    assert [entry.stage for entry in submissions(project)] == ["warm_start", "train", "collect"]
 
     first = project.folders()["uniform/seed1"]
     job = training(project, "uniform/seed1", past=2)
@@ -146,11 +85,9 @@ def test_watching_cancelling_and_sharing_an_allocation_with_accounting(project, 
     assert watcher.returncode == 130
     assert [run["state"] for run in project.json("status", "study")["runs"]] == ["running", "pending"]
 
-    queued = cluster.jobs()
+    queued = cluster.jobs("--name=study.train")
     project.run(*sweep, "--detach")
-    assert cluster.jobs("--name=study.train,study.evaluate") == cluster.jobs(
-        f"--jobs={','.join(queued)}", "--name=study.train,study.evaluate"
-    )
+    assert cluster.jobs("--name=study.train") == queued
 
     project.run("cancel", "study")
     wait_until(lambda: not cluster.jobs())
@@ -188,7 +125,7 @@ def test_the_project_of_init_runs_under_odd_paths_and_its_logs_are_plain(project
     brief = ("--experiments", "correct_only", "seed=1", "warm_start.steps=5", "train.max_steps=2")
     done = project.run("sweep=mine", "launcher=cluster", "launcher.gpus_per_run=0", *odd, *brief)
     assert [run["state"] for run in project.json("status", name, odd[0])["runs"]] == ["done"]
-    assert len(list(project.root.glob(".store/launches/**/*.out"))) == 5  # SLURM wrote a log for each job
+    assert len(list(project.root.glob(".store/launches/**/*.out"))) == len(submissions(project, name))
     assert_plain(done.stdout, done.stderr, *project.logs())
 
 
@@ -212,70 +149,3 @@ def test_a_job_whose_gpu_torch_cannot_use_fails_at_once(project, start_cluster):
     assert "warm start failed: torch cannot use the GPU (CUDA_VISIBLE_DEVICES=" in output
     (start,) = (job for job in graph_of(project.study()).values() if job.stage == "warm_start")
     assert (start.folder.record().attempts, start.folder.checkpoints(), faults.steps(project)) == (1, [], [])
-
-
-def test_a_dry_run_writes_the_scripts(project):
-    profile = """
-        extends: slurm
-        partition: gpu
-        account: lab
-        qos: long
-        constraint: a100
-        timeout_min: 360
-        mem_gb: 64
-        gpus_per_run: 2
-        nodes: 2
-        slots: 4
-        max_array_size: 5
-        setup: [module load cuda]
-        sbatch: {mail-type: FAIL, exclusive: true}
-        cpu_sbatch: {partition: cpu}
-    """
-    project.write("launchers/site.yaml", profile)
-    project.run("-m", *TOY, "launcher=site", "train.prompts_per_step=4", "seed=range(7)", "--dry_run")
-    scripts = {path.stem: path.read_text() for path in (project.root / "study" / "sbatch").iterdir()}
-    assert sorted(scripts) == ["1_warm_start", "2_train", "3_train", "4_evaluate", "5_evaluate", "6_collect"]
-    options = [
-        "partition=gpu",
-        "account=lab",
-        "qos=long",
-        "constraint=a100",
-        "time=360",
-        "mem=65536M",
-        "nodes=2",
-    ]
-    options += [
-        "gpus-per-node=2",
-        "array=0-4%4",
-        "mail-type=FAIL",
-        "exclusive",
-        "dependency=afterany:1_warm_start",
-    ]
-    assert {f"#SBATCH --{option}" for option in options} <= set(scripts["2_train"].splitlines())
-    assert "\nmodule load cuda\n" in scripts["2_train"]
-    assert "--gpus-per-node=1" in scripts["4_evaluate"] and "--nodes=2" not in scripts["4_evaluate"]
-    assert (
-        "--partition=cpu" in scripts["6_collect"]
-        and "gpu" not in scripts["6_collect"].partition("# setup")[0]
-    )
-
-
-@pytest.mark.parametrize(
-    "setting",
-    [
-        {"partition": "gpu\necho hello"},
-        {"sbatch": {"comment": "a\rb"}},
-        {"cpu_sbatch": {"comment\necho": "b"}},
-    ],
-    ids=str,
-)
-def test_no_value_becomes_a_line_of_the_script(tmp_path, setting):
-    with pytest.raises(UserError, match=f"launcher.{next(iter(setting))}") as refusal:
-        compose_launcher([], tmp_path, {"kind": "slurm"} | setting)
-    assert len(str(refusal.value).splitlines()) == 1
-
-
-def test_a_warning_signal_that_cannot_be_caught_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setenv("SUBMITIT_PREEMPT_SIGNAL", "KILL")
-    with pytest.raises(UserError, match="SUBMITIT_PREEMPT_SIGNAL=KILL"):
-        compose_launcher([], tmp_path, {"kind": "slurm"})

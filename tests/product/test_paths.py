@@ -70,8 +70,8 @@ def test_every_kind_of_name_on_one_command_line(starter, ablate):
 
     (script,) = Path(name).glob("*/sbatch/2_train.sh")
     (output,) = (line for line in script.read_text().splitlines() if line.startswith("#SBATCH --output"))
-    command = shlex.split(script.read_text().splitlines()[-1])
-    for path in (shlex.split(output)[1].removeprefix("--output="), command[3], command[-4]):
+    (command,) = (shlex.split(line) for line in script.read_text().splitlines() if line.startswith("srun "))
+    for path in (shlex.split(output)[1].removeprefix("--output="), command[3], command[-5]):
         assert Path(path).is_relative_to(starter.path / name)
 
 

@@ -4,7 +4,7 @@ import json
 import time
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
+from dataclasses import asdict
 from typing import Any
 
 from rich.cells import cell_len, set_cell_size
@@ -17,7 +17,8 @@ from ablate.arguments import Arguments, Parser, open_study
 from ablate.cli.console import STATE_STYLES, make_console, plain, without_controls
 from ablate.cli.progress import describe
 from ablate.cli.standing import comparison_entries, progress_lines
-from ablate.launch.backends.base import QueueUnreachable, active_submissions, release_ended
+from ablate.launch.prospects import Prospect, prospects
+from ablate.report.cost import cost_line, costs
 from ablate.report.health import run_entry
 from ablate.scheduling.graph import training_key
 from ablate.scheduling.scheduler import needs_of, run_state
@@ -28,6 +29,7 @@ from ablate.store.study import Study, study_paths
 
 WATCH_SECONDS = 2
 WATCH_SECONDS_ON_SLURM = 10
+QUEUE_SECONDS = 60  # the controller is shared by the whole cluster
 
 
 def add_arguments(parser: Parser) -> None:
@@ -50,51 +52,43 @@ def main(arguments: Arguments) -> int:
     if arguments.json:
         print(json.dumps(_document(studies), indent=2))
     else:
-        console.print(Group(*map(_view, studies)), crop=False)
+        console.print(Group(*map(_view, studies, prospects(studies))), crop=False)
     return 0
 
 
 def _document(studies: list[Study]) -> dict[str, list[dict[str, Any]]]:
-    runs, comparisons = [], []
-    for study in studies:
-        with suppress(QueueUnreachable):
-            release_ended(study)
-        standing = needs_of(study).standing()
-        runs += [run_entry(study, run) | {"study": study.plan.name} for run in standing.runs]
+    runs, comparisons, wholes = [], [], []
+    for study, prospect in zip(studies, prospects(studies), strict=True):
+        standing, named = needs_of(study).standing(), {"study": study.plan.name}
+        runs += [run_entry(study, run) | named for run in standing.runs]
         comparisons += comparison_entries(study.plan, standing)
-    return {"runs": runs, "comparisons": comparisons}
+        spent = list(map(asdict, costs(study)))
+        wholes.append(named | {"notes": prospect.notes, "stalled": prospect.stalled, "cost": spent})
+    return {"runs": runs, "comparisons": comparisons, "studies": wholes}
 
 
 def _watch(console: Console, studies: list[Study]) -> None:
     """Return once nothing is at work. Only a terminal is shown the states on the way."""
+    names, store = {study.path.name for study in studies}, studies[0].store
+    found, asked = prospects(studies), time.monotonic()
     with Live(console=console, auto_refresh=False, transient=True) as live:
         while True:
-            on_slurm, busy = _activity(studies)
-            if not busy:
+            if time.monotonic() - asked >= QUEUE_SECONDS:
+                found, asked = prospects(studies), time.monotonic()
+            launches = [launch for launch in Launch.all(store) if launch.order.study in names]
+            on_slurm = any(launch.open_submissions() for launch in launches) and any(
+                p.is_queued for p in found
+            )
+            running = (run_state(study, run)[0] == "running" for study in studies for run in study.plan.runs)
+            if not (on_slurm or any(launch.driver_alive() for launch in launches) or any(running)):
                 return
             if console.is_terminal:
-                live.update(Group(*map(_view, studies)), refresh=True)
+                live.update(Group(*map(_view, studies, found)), refresh=True)
             time.sleep(WATCH_SECONDS_ON_SLURM if on_slurm else WATCH_SECONDS)
 
 
-def _activity(studies: list[Study]) -> tuple[bool, bool]:
-    """Return whether a queue holds work of these studies, and whether anything at all does."""
-    names, store = {study.path.name for study in studies}, studies[0].store
-    try:
-        on_slurm = any(launch.order.study in names for launch, _ in active_submissions(store))
-    except QueueUnreachable:
-        on_slurm = True
-    driven = any(launch.driver_alive() and launch.order.study in names for launch in Launch.all(store))
-    running = any(run_state(study, run)[0] == "running" for study in studies for run in study.plan.runs)
-    return on_slurm, on_slurm or driven or running
-
-
-def _view(study: Study) -> RenderableType:
-    waiting: dict[str, str] = {}
-    with suppress(QueueUnreachable):
-        release_ended(study)
-        if not study.plan.standalone:
-            waiting = {key: e.slurm_job for _, e in active_submissions(study.store) for key in e.jobs}
+def _view(study: Study, prospect: Prospect) -> RenderableType:
+    queued = prospect.by_job()
     lines = [("run", "id", "state", "progress", "notes")]
     states: Counter[str] = Counter()
     standing = needs_of(study).standing()
@@ -106,12 +100,19 @@ def _view(study: Study) -> RenderableType:
         if run.fork:
             notes.append(f"forked from {run.fork.arm} at step {run.fork.step}")
         notes += [run.reused and "reused", "tuning" if run.seed in study.plan.tuning_seeds else None]
-        if state in ("pending", "running") and training_key(run.id) in waiting:
-            notes.append(f"SLURM job {waiting[training_key(run.id)]}")
+        if state == "running" and (holder := study.run_folder(run).claims.holder()):
+            notes.append(holder.slurm_job and f"SLURM job {holder.slurm_job}")
+        elif state == "pending" and (held := queued.get(training_key(run.id))):
+            reason = f" ({held.why.partition(':')[0]})" if held.why else ""
+            notes.append(f"SLURM job {held.entry.slurm_job}{reason}")
         lines.append((run.label, run.id, state, _progress(study, run, state), "; ".join(filter(None, notes))))
     counts = ", ".join(f"{number} {state}" for state, number in states.items())
     title = f"{study.plan.name} (dry run)" if study.plan.dry_run else study.plan.name
-    return Group(plain(f"{title}: {counts}", "bold"), _aligned(lines), *map(plain, progress_lines(standing)))
+    below = [*progress_lines(standing), *prospect.notes, cost_line(costs(study))]
+    stalled = [plain(prospect.stalled, "yellow")] if prospect.stalled else []
+    return Group(
+        plain(f"{title}: {counts}", "bold"), _aligned(lines), *map(plain, filter(None, below)), *stalled
+    )
 
 
 def _aligned(lines: Sequence[Sequence[str]]) -> RenderableType:

@@ -1,17 +1,21 @@
 """What a launch backend does, and the lookup of the one that a launcher profile names."""
 
 import importlib
+import os
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from ablate.launch import backends
 from ablate.launch.devices import Gpu, visible_gpus
+from ablate.scheduling.graph import graph_of
 from ablate.scheduling.scheduler import States
 from ablate.spec.config import Config
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.launcher import LauncherConfig
+from ablate.store.claims import Claim
 from ablate.store.launches import Launch, Submission
 from ablate.store.root import Store
 from ablate.store.study import Study
@@ -23,10 +27,20 @@ class QueueUnreachable(UserError):
     """A cluster's controller did not answer, which says nothing about the jobs."""
 
 
+@dataclass(frozen=True)
+class Held:
+    """A submission that a queue still holds."""
+
+    launch: Launch
+    entry: Submission
+    is_pending: bool
+    why: str | None  # the queue's reason for that, and what to change
+
+
 class Backend(ABC):
     """Gives the jobs of a launch a place to run. It asks the scheduler which, and a `Supervisor` runs them.
 
-    Only `follow` is required. The methods from `queued` on are for a backend that has a queue of its own.
+    Only `follow` is required. The methods from `held` on are for a backend that has a queue of its own.
 
     Example:
         class InTurn(Backend):
@@ -74,14 +88,14 @@ class Backend(ABC):
         It calls `on_poll` with the jobs' states now and then, and once more at the end.
         """
 
-    def queued(self) -> Collection[str]:
-        """Return the ids of the submissions that have not ended."""
-        return ()
+    def held(self, launches: Sequence[Launch], patience: float | None = None) -> list[Held]:
+        """Return these launches' submissions that have not ended, or raise `QueueUnreachable`.
 
-    def release_ended(self, study: Study) -> None:  # noqa: B027
-        """Free the claims of the study's jobs that the queue has killed."""
+        `patience` is for how many seconds to ask again, if not for the usual time.
+        """
+        return []
 
-    def cancel(self, ids: list[str]) -> None:  # noqa: B027
+    def cancel(self, entries: list[Submission]) -> None:  # noqa: B027
         """Take these submissions out of the queue."""
 
 
@@ -94,31 +108,59 @@ def backend_for(launcher: LauncherConfig) -> Backend:
     return backend
 
 
-def active_submissions(store: Store) -> list[tuple[Launch, Submission]]:
+def active_submissions(store: Store, patience: float | None = None) -> list[Held]:
     """Return what any command has submitted for this root, and a queue still holds."""
-    active = []
-    for backend, submitted in _submissions(store).items():
-        held = backend.queued()
-        active += [(launch, entry) for launch, entry in submitted if entry.slurm_job in held]
-    return active
+    launches: dict[Backend, list[Launch]] = {}
+    for launch in Launch.all(store):
+        if launch.open_submissions() or launch.unanswered():
+            launches.setdefault(backend_for(launch.order.launcher), []).append(launch)
+    return [held for backend, own in launches.items() for held in backend.held(own, patience)]
 
 
-def live_launches(store: Store, active: list[tuple[Launch, Submission]]) -> list[Launch]:
+def live_launches(store: Store, active: list[Held]) -> list[Launch]:
     """Return the launches that are at work: in a process of this machine, or among `active`."""
-    queued = {launch.path for launch, _ in active}
+    queued = {held.launch.path for held in active}
     return [launch for launch in Launch.all(store) if launch.path in queued or launch.driver_alive()]
 
 
-def release_ended(study: Study) -> None:
-    """Free the claims that jobs left behind when a queue killed them on another node."""
-    if not study.plan.standalone:
-        for backend in _submissions(study.store):
-            backend.release_ended(study)
+def survey(studies: Sequence[Study], patience: float | None = None) -> list[Held]:
+    """Return the `active_submissions` of the studies' root, and free the claims of killed jobs."""
+    studies = [study for study in studies if not study.plan.standalone]
+    everyone = Launch.all(studies[0].store) if studies else []
+    launches = [launch for launch in everyone if launch.submissions() or launch.unanswered()]
+    if not launches:
+        return []
+    # Claims are read before the queue is, so that a job that starts in between is not taken for pending.
+    claims = [claim for study in studies for claim in _claims(study)]
+    active = active_submissions(studies[0].store, patience)
+    release_claims(claims, launches, active)
+    return active
 
 
-def _submissions(store: Store) -> dict[Backend, list[tuple[Launch, Submission]]]:
-    found: dict[Backend, list[tuple[Launch, Submission]]] = {}
-    for launch in Launch.all(store):
-        if entries := launch.submissions():
-            found.setdefault(backend_for(launch.order.launcher), []).extend((launch, e) for e in entries)
-    return found
+def release_claims(
+    claims: Iterable[Claim | None], launches: Sequence[Launch], listed: Sequence[Held]
+) -> None:
+    """Free those claims whose allocations are known to have ended, or are `listed` as pending again."""
+    held = [
+        claim for claim in claims if claim and claim.holder.slurm_job and claim.holder.user == os.getuid()
+    ]
+    if not held:
+        return
+    known = {entry.slurm_job for launch in launches for entry in launch.submissions()}
+    is_open = {entry.slurm_job for launch in launches for entry in launch.open_submissions()}
+    # Two clusters may give out one id.
+    pending, running = ({h.entry.slurm_job for h in listed if h.is_pending == kind} for kind in (True, False))
+    over = (known - is_open) | (pending - running)
+    for claim in held:
+        if claim.holder.slurm_job in over:
+            claim.release()
+
+
+def _claims(study: Study) -> list[Claim | None]:
+    # Finished runs are left out first, since building their jobs would be a third of `status`.
+    unfinished = [
+        run
+        for run in study.plan.runs
+        if not all(study.is_evaluated(run, cell) for cell in run.start_cells + run.cells)
+    ]
+    return [job.folder.claims.live() for job in graph_of(study, runs=unfinished).values() if not job.done()]

@@ -32,6 +32,7 @@ GRACE_SECONDS = 15  # after Ctrl-C, for running steps to end in a checkpoint
 _QUEUE_KEYS = (
     "partition", "account", "qos", "constraint", "timeout_min", "signal_delay_s", "mem_gb", "cpus_per_task",
     "nodes", "setup", "sbatch", "cpu_sbatch", "jobs_per_allocation", "max_array_size", "rounds",
+    "srun_args", "wrapper", "python",
 )  # fmt: skip
 
 

@@ -3,6 +3,8 @@
 import copy
 import os
 import tempfile
+import time
+from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -24,6 +26,8 @@ from ablate.store.runs import Checkpoint, RunFolder
 from ablate.trainers.base import Interrupted
 from ablate.trainers.trl.compat import keep_generation_config, labelled_positions_only, redirect_checkpoints
 from ablate.trainers.trl.reference import load_reference, save_reference
+
+STEPS_TIMED, SLOWER = 20, 1.25  # the next step may take this much longer than the longest of the last ones
 
 
 def trainer_arguments(folder: RunFolder, machine: Machine) -> dict[str, Any]:
@@ -75,17 +79,27 @@ class Checkpointer(TrainerCallback):
             raise Interrupted(f"stopped at step {trainer.state.global_step}")
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self._deadline, self._stepped = self.folder.deadline(), time.time()
+        self._step_seconds: deque[float] = deque(maxlen=STEPS_TIMED)
         if self.resume and self.synced_reference is not None:
             load_reference(self.synced_reference, self.resume.path)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         step, accelerator = state.global_step, self.trainer.accelerator
-        asked = torch.tensor(float(self.folder.stop_request.exists()), device=accelerator.device)
+        must_stop = self._is_out_of_time() | self.folder.stop_request.exists()
+        asked = torch.tensor(float(must_stop), device=accelerator.device)
         stop = bool(accelerator.reduce(asked, "sum")) and step % self.resumable_every == 0
         control.should_save = stop or step >= args.max_steps or self.save_at(step)
         control.should_training_stop |= stop
         if control.should_save:
             keep_generation_config(self.trainer.model)
+
+    def _is_out_of_time(self) -> bool:
+        """Return whether the steps up to the next chance to save may not end before the allocation does."""
+        now = time.time()
+        self._step_seconds.append(now - self._stepped)  # with any save before it
+        self._stepped = now
+        return now + SLOWER * max(self._step_seconds) * self.resumable_every > self._deadline
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         step, accelerator, folder = state.global_step, self.trainer.accelerator, self.folder

@@ -1,58 +1,89 @@
-"""Asks SLURM what it holds. Only `squeue` is used: `sacct` is absent on some sites and late on others."""
+"""Asks SLURM what it holds, with one `squeue` for all jobs. `sacct` is absent or late on many sites."""
 
 import os
-import re
-import subprocess
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import PurePath
 
-from ablate.launch.backends.base import QueueUnreachable
-from ablate.scheduling.graph import graph_of
-from ablate.store.study import Study
+from ablate.launch.backends.base import Held, QueueUnreachable
+from ablate.launch.backends.slurm.commands import PATIENCE_SECONDS, call, on_cluster, seconds_in
+from ablate.launch.backends.slurm.reasons import explain
+from ablate.store.launches import Launch, Submission
 
-DEFAULT_MAX_ARRAY_SIZE = 1001
-
-
-def call(*command: str) -> str:
-    """Run one of SLURM's commands and return its output, or raise `QueueUnreachable`."""
-    # A user's SQUEUE_* settings would filter or reformat the answer.
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
-    try:
-        answer = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
-    except OSError as error:
-        raise QueueUnreachable(f"{command[0]}: {error.strerror}") from None
-    if answer.returncode:
-        raise QueueUnreachable(f"{command[0]} failed: {answer.stderr.strip()}")
-    return answer.stdout
+# After this long, a script that sbatch was given and that SLURM does not list has not been queued.
+UNANSWERED_SECONDS = 600
 
 
-def job_states() -> dict[str, str]:
-    """Return the state of each job that has not ended, by its id. Array elements are listed one by one."""
-    lines = call("squeue", "--noheader", "--all", "--array", "--format=%i %T", f"--user={os.getuid()}")
-    return dict(line.split() for line in lines.splitlines())
+@dataclass(frozen=True)
+class Listed:
+    state: str
+    seconds_left: float | None
+    reason: str
+    script: str  # the name of its file, without the suffix
 
 
-def release_ended(study: Study) -> None:
-    """Free the claims of this study's jobs whose allocations have ended or were requeued."""
-    # Finished runs are left out first, since building their jobs would be a third of `status`.
-    unfinished = [
-        run
-        for run in study.plan.runs
-        if not all(study.is_evaluated(run, cell) for cell in run.start_cells + run.cells)
-    ]
-    # Claims are read before the queue is, so that a job that starts in between is not taken for ended.
-    claims = [job.folder.claims.live() for job in graph_of(study, runs=unfinished).values() if not job.done()]
-    held = [claim for claim in claims if claim and claim.holder.slurm_job]
-    states = job_states() if held else {}
-    for claim in held:
-        is_ours = claim.holder.user == os.getuid()
-        if is_ours and states.get(claim.holder.slurm_job or "", "PENDING") == "PENDING":
-            claim.release()
+@dataclass
+class Queue:
+    """This user's jobs on each cluster, by their ids. Array elements are listed one by one."""
+
+    patience: float = PATIENCE_SECONDS
+    _jobs: dict[tuple[str, ...], dict[str, Listed]] = field(default_factory=dict)
+
+    def jobs(self, cluster: str | None) -> dict[str, Listed]:
+        where = tuple(on_cluster(cluster, self.patience)) if cluster else ()
+        if where not in self._jobs:
+            options = ["--noheader", "--all", "--array", "--format=%i|%T|%L|%r|%o", f"--user={os.getuid()}"]
+            lines = call("squeue", *where, *options, patience=self.patience).splitlines()
+            rows = (line.split("|", 4) for line in lines if line.count("|") >= 4)
+            self._jobs[where] = {
+                job.strip(): Listed(state, seconds_in(left), reason, PurePath(script).stem)
+                for job, state, left, reason, script in rows
+            }
+        return self._jobs[where]
+
+    def held(self, launches: Iterable[Launch]) -> list[Held]:
+        """Return the launches' submissions that are in the queue, and record that the others have ended."""
+        # Read before the queue is, so that a job that is submitted in between is not taken for ended.
+        known = [(launch, launch.open_submissions(), launch.unanswered()) for launch in launches]
+        held = []
+        for launch, entries, unanswered in known:
+            for array in unanswered:
+                entries += self.adopt(launch, array)
+            for entry in entries:
+                listed = self.jobs(entry.cluster).get(entry.slurm_job)
+                if listed is None:
+                    launch.mark_ended([entry.slurm_job])
+                    continue
+                why = explain(listed.reason) if listed.state == "PENDING" else None
+                held.append(Held(launch, entry, is_pending=listed.state == "PENDING", why=why))
+        return held
+
+    def adopt(self, launch: Launch, name: str) -> list[Submission]:
+        """Record an array whose sbatch gave no answer, if SLURM has queued it all the same."""
+        array = launch.array(name)
+        if array is None:
+            return []
+        for cluster in array.clusters:
+            job = next((job for job, listed in self.jobs(cluster).items() if listed.script == name), None)
+            if job:
+                return launch.add_submissions(name, job.partition("_")[0], cluster)
+        if time.time() - array.asked > UNANSWERED_SECONDS:
+            launch.forget_array(name)
+        return []
 
 
-def max_array_size() -> int:
-    """Return the most elements that the site allows in one array."""
-    try:
-        settings = call("scontrol", "show", "config")
-    except QueueUnreachable:
-        settings = ""
-    limits = re.findall(r"(?:MaxArraySize\s*=\s*|max_array_tasks=)(\d+)", settings)
-    return max(1, min(map(int, limits), default=DEFAULT_MAX_ARRAY_SIZE))
+def cancel(entries: Sequence[Submission], patience: float = PATIENCE_SECONDS, *filters: str) -> None:
+    for cluster in {entry.cluster for entry in entries}:
+        ids = [entry.slurm_job for entry in entries if entry.cluster == cluster]
+        try:
+            call(
+                "scancel",
+                *(on_cluster(cluster, patience) if cluster else ()),
+                *filters,
+                "--quiet",
+                *ids,
+                patience=patience,
+            )
+        except QueueUnreachable as error:
+            raise QueueUnreachable(f"{error}; the jobs {' '.join(ids)} are still queued") from None
