@@ -111,6 +111,11 @@ def _limits(
         [a for a in needs if cost and a.config.eval.server.url],
         "the estimate is for generating on this machine, not by eval.server.url; --quick_test times that",
     )
+    yield from _info(
+        "rough_estimate",
+        [a for a in needs if cost and a.config.eval.lm_eval],
+        "the estimate leaves out the benchmarks of lm-eval; --quick_test times them",
+    )
     free = shutil.disk_usage(planned.study.store.root).free
     if cost and cost.bytes_left > free:
         size = "up to" if cost.fewest else "about"

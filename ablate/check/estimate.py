@@ -144,7 +144,7 @@ def _training(arm: Timed, launcher: LauncherConfig) -> tuple[float, int]:
 
 def _evaluation(job: Job, arm: Timed) -> tuple[float, int]:
     rows, samples = arm.member.frozen.facts.eval_rows, arm.member.config.eval.samples
-    questions = sum(cell.limit or rows.get(cell.dataset, 0) for _, cell in job.cells)
+    questions = sum(cell.limit or rows[cell.dataset] for _, cell in job.cells if cell.dataset in rows)
     per_question = arm.pace.question + samples * arm.scoring_seconds
     seconds = EVALUATION_START * arm.pace.imports + questions * per_question
     return seconds, questions * samples * (arm.pace.trace_bytes + SCORE_BYTES)

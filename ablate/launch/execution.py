@@ -1,11 +1,15 @@
 """What each kind of job does, in the process of one attempt."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from ablate.dependencies import journal, watcher
 from ablate.dependencies.present import Present
@@ -17,13 +21,14 @@ from ablate.rollout.backends.base import Backend, Ranker
 from ablate.rollout.codec import Codec
 from ablate.rollout.player import Player
 from ablate.rollout.policy import Policy
-from ablate.rollout.runtime import use_threads
+from ablate.rollout.runtime import Machine, use_threads
+from ablate.rollout.vllm.hosted import stop_host
 from ablate.scheduling.graph import Job
 from ablate.spec.config import Config
 from ablate.spec.errors import ComponentError, UserError
 from ablate.spec.ids import input_key
 from ablate.spec.launcher import LauncherConfig
-from ablate.spec.plan import Cell, Run
+from ablate.spec.plan import HARNESS_MEMO, Cell, HarnessFacts, Run
 from ablate.spec.schema import Role
 from ablate.spec.version import library_versions
 from ablate.store.files import discard, remove, scratch_beside, write_json
@@ -121,11 +126,23 @@ class Execution:
         register_family(self.study, run)
 
     def evaluate(self) -> None:
-        """Load the checkpoint once, for every cell that is missing."""
-        job, plan = self.job, self.study.plan
+        """Make every cell that is missing."""
         self._require_whole_checkpoint()
+        missing, setup_of = self.job.missing_cells(), self.study.plan.setup_of
+        of_harness = [(run, cell) for run, cell in missing if cell.dataset in setup_of(run).harness]
+        later = sum(setup_of(run).harness[cell.dataset].questions(cell.limit) for run, cell in of_harness)
+        # lm-eval comes last, so that what it reads is in the journal of no other cell.
+        done, errors = self._evaluate_task([pair for pair in missing if pair not in of_harness], later)
+        if of_harness:
+            self._evaluate_harness(of_harness, done, later)
+        if errors:
+            raise errors[0]
+
+    def _evaluate_task(self, cells: list[tuple[Run, Cell]], later: int) -> tuple[int, list[ComponentError]]:
+        """Load the checkpoint once, for all of the task's cells. Return their questions, and any errors."""
+        job, plan = self.job, self.study.plan
         work, scorers = [], {}
-        for run, cell in job.missing_cells():
+        for run, cell in cells:
             planned = plan.setup_of(run).eval_inputs
             config = self._config(run, planned, cell.id)
             if run.path not in scorers:
@@ -145,7 +162,7 @@ class Execution:
         # Last comes what an earlier attempt began: that arm's reward may have ended the process.
         work.sort(key=lambda item: item[2].folder.path.exists())
 
-        clock = ProgressClock(job.folder, 0, sum(len(evaluation.rows) for *_, evaluation in work))
+        clock = ProgressClock(job.folder, 0, sum(len(evaluation.rows) for *_, evaluation in work) + later)
         finished = 0
         errors: list[ComponentError] = []
 
@@ -167,15 +184,72 @@ class Execution:
             except ComponentError as error:  # one arm's broken reward must not cost the others their cells
                 errors.append(error)
                 continue
-            labels = {"policy": policy_of(job.run, cell.step), "step": cell.step, "dataset": cell.dataset}
-            compress = config.eval.compress_intermediate and 0 < cell.step != job.run.steps
-            evaluation.finish(environment, labels, compress)
+            evaluation.finish(environment, *self._filing(cell, config))
             self._complete_journal(cell)
             finished += len(evaluation.rows)
             print(f"{cell.dataset}: {len(evaluation.rows)} questions", flush=True)
         player.close()
-        if errors:
-            raise errors[0]
+        return finished, errors
+
+    def _evaluate_harness(self, cells: list[tuple[Run, Cell]], done: int, questions: int) -> None:
+        """Load the checkpoint once, for all cells of lm-eval. The job has answered `done` questions."""
+        from ablate.evaluate.harness.cell import HarnessEvaluation
+
+        job, plan = self.job, self.study.plan
+        stop_host()  # vLLM's engine would hold the memory
+        clock = ProgressClock(job.folder, done, done + questions)
+        model, loaded = None, None
+
+        def on_progress(before: int, size: int, share: float) -> None:
+            clock.reach(before + int(share * size))
+            if job.folder.stop_request.exists():
+                raise Interrupted("stopped between two answers")
+
+        for run, cell in cells:
+            config = self._config(run, plan.setup_of(run).eval_inputs)
+            facts = plan.setup_of(run).harness[cell.dataset]
+            use_threads(config.train.cpu_threads)
+            policy, machine = self._evaluated_policy(config), Machine.choose(config.train)
+            if loaded != policy.variant(machine):
+                model = None  # so that two are never held at once
+                gc.collect()
+                torch.cuda.empty_cache()
+                model, loaded = policy.load_for_generation(machine), policy.variant(machine)
+            benchmark = self._harness_benchmark(cell.dataset, config, facts)
+            evaluation = HarnessEvaluation(self.study.cell_folder(run, cell), benchmark, facts, cell.limit)
+            size = facts.questions(cell.limit)
+            results = evaluation.run(model, policy, partial(on_progress, done, size))
+            evaluation.finish(results, machine.describe(), *self._filing(cell, config))
+            done += size
+            print(f"{cell.dataset}: {size} questions", flush=True)
+
+    def _harness_benchmark(self, name: str, config: Config, facts: HarnessFacts) -> Any:
+        """Load a benchmark of lm-eval, or raise `UserError` if it is not the one that was planned."""
+        from ablate.evaluate.harness.tasks import Benchmark, Catalogue
+
+        settings, smaller = config.eval.lm_eval[name], self.job.folder.record().micro_batch
+        if smaller and smaller < settings.batch_size and not facts.samples:  # memory has run out before
+            settings = settings.model_copy(update={"batch_size": smaller})
+        fix = "after this run was planned; run the command again to plan with what is there now"
+        if version("lm_eval") != facts.version:
+            raise UserError(f"the version of lm-eval changed {fix}")
+        # A new `Present`, since a file may have been edited during the job's earlier cells.
+        now = Present(self.study.store, Path.cwd(), self.launcher, self.launch)
+        if now.differs_from([entry for entry in facts.used if entry[0] != "variable"]):
+            raise UserError(f"a file of eval.benchmarks.{name} changed {fix}")
+        benchmark = Benchmark(Catalogue(settings, facts.folders), self.study.store.datasets / facts.key)
+        if benchmark.data_digest() != facts.data:
+            self.study.store.remember(
+                HARNESS_MEMO, facts.key, None
+            )  # planning cannot see a change on the hub
+            raise UserError(f"the data of eval.benchmarks.{name} changed {fix}")
+        return benchmark
+
+    def _filing(self, cell: Cell, config: Config) -> tuple[dict[str, Any], bool]:
+        """Return the labels of a cell, and whether its traces are compressed."""
+        run = self.job.run
+        labels = {"policy": policy_of(run, cell.step), "step": cell.step, "dataset": cell.dataset}
+        return labels, config.eval.compress_intermediate and 0 < cell.step != run.steps
 
     def _backend(
         self, player: Player, evaluation: CellEvaluation, policy: Policy, codec: Codec

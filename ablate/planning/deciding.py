@@ -80,10 +80,10 @@ def _require_development_benchmark(block: Block) -> None:
         )
     if set(choosing.datasets) & set(main.datasets):
         raise UserError(f"eval.metric={main.name} is on the benchmark that tune chooses on; rank on another")
-    if main.direction is None:
+    if choosing.direction is None:
         raise UserError(
-            f"tune needs to know which way is better for {main.base}; "
-            f"set eval.lower_is_better=[{main.base}] or eval.higher_is_better=[{main.base}]"
+            f"tune needs to know which way is better for {choosing.base}; "
+            f"set eval.lower_is_better=[{choosing.base}] or eval.higher_is_better=[{choosing.base}]"
         )
 
 
@@ -96,6 +96,8 @@ def _require_comparisons(plan: Plan, block: Block, margin: float) -> None:
         )
     baseline = rows[plan.baseline_row(block)][0].setup
     assert baseline
+    if block.is_ranked_by_harness:  # it scores all arms alike, on a scale that planning cannot know
+        return
     if margin >= 1 and _is_known_rate(metric, baseline):
         raise UserError(
             f"decide.margin={margin:g} is more than any gap in {metric}, which lies between 0 and 1; "

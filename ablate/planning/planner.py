@@ -60,7 +60,7 @@ def plan_study(request: Request) -> Planned:
         study, notes = plan_runs(request, composed, resolved, before)
         # 4. What is legal, and probably not meant, becomes a finding.
         arms = [Member(variant, arm, composed.settings[variant]) for variant, arm in resolved.arms.items()]
-        findings = [*lint_study(arms, study.plan), *size_findings(arms, study.plan)]
+        findings = [*lint_study(arms, study.plan), *size_findings(arms, _ranked_on_the_task(study.plan))]
         # 5. So does the GPU memory that each arm needs. It depends on the machine, so the plan leaves it out.
         memory = memory_of(arms, composed.launcher, request.dry_run)
         findings += memory_findings(memory, arms)
@@ -92,6 +92,11 @@ def shown_results(plan: Plan) -> dict[str, dict[str, Any]]:
         results = [run.id, run.start, *(cell.id for cell in (*run.start_cells, *run.cells))]
         shown |= dict.fromkeys(filter(None, results), plan.setup_of(run).config)
     return shown
+
+
+def _ranked_on_the_task(plan: Plan) -> Plan:
+    """Return the plan without the blocks whose verdicts do not rest on the task's own questions."""
+    return plan.model_copy(update={"blocks": [b for b in plan.blocks if not b.is_ranked_by_harness]})
 
 
 def _earlier_plan(path: Path) -> Plan | None:

@@ -230,7 +230,7 @@ def reevaluated(
         # A run that is not done yet still reads its training rows, which the new config has not measured.
         longest = was.longest_prompt and max(was.longest_prompt, new.setup.longest_prompt or 0)
         update |= {"config": config, "longest_prompt": longest, "has_choices": new.setup.has_choices}
-        setup = was.model_copy(update=update)
+        setup = was.model_copy(update=update | {"harness": new.setup.harness})
         result.append(evaluated.model_copy(update={"setup": setup}))
     return result, resolved
 

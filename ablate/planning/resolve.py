@@ -14,6 +14,7 @@ from ablate.planning.identity.matcher import Matcher
 from ablate.planning.identity.results import ResolvedConfig
 from ablate.planning.identity.servers import describe_services, with_passage_counts
 from ablate.planning.preflight.client import Facts, run_preflight
+from ablate.planning.preflight.harness import check_harness_settings, with_harness
 from ablate.planning.sweep import ComposedStudy, Request, store_of
 from ablate.planning.validate import complete, describe_block, require_few_cells, require_rankable
 from ablate.planning.variants import Variant, baseline_among
@@ -85,6 +86,8 @@ class Resolver:
     def resolve(self, configs: Sequence[Config], trains: bool = True) -> list[ResolvedConfig]:
         """Fingerprint the inputs of these configs, run one preflight for all, and complete each."""
         configs = [self.anchored(config) for config in configs]
+        for config in configs:
+            check_harness_settings(config)
         fingerprints = [self._fingerprints(config, trains) for config in configs]
         inputs = [train | evaluation for train, evaluation in fingerprints]
         planned = self._present.planned
@@ -93,6 +96,7 @@ class Resolver:
         resolved = []
         for config, (train, evaluation), facts in zip(configs, fingerprints, answers, strict=True):
             facts = with_passage_counts(facts, config, self._store)
+            facts = with_harness(facts, config, self._present)
             config = complete(config, facts, self._quick_test, trains)
             folder = self._inputs.localize(config.model, train).name
             router_loss = bool(folder and has_router_loss(Path(folder)))
@@ -118,6 +122,7 @@ class Resolver:
                 longest_prompt=facts.longest_prompt,
                 split_dependence=split_dependence(config, router_loss),
                 component_code=needs.component_code(),
+                harness=facts.harness,
             )
             self.matcher.reasons |= {trait.name: trait.reason for trait in (*facts.traits, *services)}
             self.matcher.loaded |= {name: copy for kind, name, copy in facts.used if kind == "code"}
@@ -180,7 +185,11 @@ def _require_room_in_vllm(config: Config, facts: Facts) -> None:
 
 def _cells_of_a_run(arm: ResolvedConfig) -> int:
     steps = arm.config.train.max_steps if arm.trains else 1
-    return math.ceil(steps / (arm.config.eval.every or steps)) * len(arm.facts.eval_rows)
+    return math.ceil(steps / (arm.config.eval.every or steps)) * len(arm.facts.eval_rows | arm.facts.harness)
+
+
+def _harness_tasks(arm: ResolvedConfig) -> dict[str, str | None]:
+    return {name: settings.task or settings.file for name, settings in arm.config.eval.lm_eval.items()}
 
 
 def _block(label: str, arms: dict[Variant, ResolvedConfig], baseline: str | None, picked: bool) -> Block:
@@ -194,7 +203,8 @@ def _block(label: str, arms: dict[Variant, ResolvedConfig], baseline: str | None
     block = describe_block(label, chosen.name, full, arms[chosen].facts)
     for variant in variants:
         own = describe_block(label, chosen.name, arms[variant].config, arms[variant].facts)
-        if own.datasets != block.datasets or block.columns[0] not in own.directions:
+        has_other_tasks = _harness_tasks(arms[variant]) != _harness_tasks(arms[chosen])
+        if own.datasets != block.datasets or block.columns[0] not in own.directions or has_other_tasks:
             raise UserError(
                 f"the arms {chosen.name} and {variant.name} differ in benchmarks or metrics, so they share "
                 "no table; name the key that separates them as by=KEY"

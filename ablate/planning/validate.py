@@ -9,7 +9,7 @@ from ablate.planning.launchers import require_same_precision, require_whole_4_bi
 from ablate.planning.preflight.client import Facts
 from ablate.rewards.weights import schedule
 from ablate.scores import vocabulary
-from ablate.scores.metrics import stated_directions
+from ablate.scores.metrics import harness_metric_named, harness_metrics, with_stated_directions
 from ablate.spec.config import AdvantageConfig, Config
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.plan import MAX_CELLS, Block, Direction
@@ -129,33 +129,45 @@ def _check_gates(config: Config, facts: Facts) -> None:
 
 def describe_block(label: str, baseline: str, config: Config, facts: Facts) -> Block:
     """Return what the block's arms are compared on, going by the config of its baseline."""
-    directions = _directions(config, facts)
+    evaluation = config.eval
+    block = Block(
+        label=label,
+        baseline=baseline,
+        metric="",
+        directions=_directions(config, facts),
+        columns=[],
+        datasets=list(facts.eval_rows),
+        used_for_choosing=evaluation.used_for_choosing,
+        harness={name: found.directions for name, found in facts.harness.items()},
+    )
+    block = with_stated_directions(block, evaluation.higher_is_better, evaluation.lower_is_better, "eval.")
+    directions, datasets = dict(block.directions), block.datasets
     higher = [name for name, direction in directions.items() if direction == "higher"]
     for k in pass_sizes(config.eval.samples):
         directions |= {f"{name}_pass@{k}": "higher" for name in higher}
 
-    datasets = list(facts.eval_rows)
     ranked_on = _ranked_benchmarks(datasets, config.eval.used_for_choosing)
     spellings = {name: name for name in directions}
     if len(datasets) > 1:
         spellings |= {f"{prefix}_{name}": name for prefix in ("avg", *datasets) for name in directions}
-    metric = config.eval.metric or facts.columns[0]
+    metric, of_harness = config.eval.metric or facts.columns[0], harness_metrics(block)
+    for name in of_harness.keys() & spellings.keys():
+        key = f"eval.benchmarks.{of_harness[name].datasets[0]}"
+        raise UserError(f"{key} gives {name}, and so does the task; give that benchmark another name")
+    by_harness = None if metric in spellings else harness_metric_named(metric, of_harness)
+    if by_harness:  # the columns stay the task's own
+        metric = facts.columns[0]
     if metric not in spellings:
-        raise UserError(f"eval.metric={metric}: no such metric; {suggest(metric, directions)}")
+        hint = suggest(metric, [*directions, *of_harness])
+        raise UserError(f"eval.metric={metric}: no such metric; {hint}")
     plain = spellings[metric]
     sampled = f"{plain}_pass@{config.eval.samples}"
     leading = [plain, sampled] if sampled in directions else [plain]
     if len(datasets) > 1 and metric in directions:
         metric = f"{ranked_on[0] if len(ranked_on) == 1 else 'avg'}_{metric}"
-    return Block(
-        label=label,
-        baseline=baseline,
-        metric=metric,
-        directions=directions,
-        columns=list(dict.fromkeys([*leading, *facts.columns])),
-        datasets=datasets,
-        used_for_choosing=config.eval.used_for_choosing,
-    )
+    columns = list(dict.fromkeys([*leading, *facts.columns]))
+    metric = by_harness.name if by_harness else metric
+    return block.model_copy(update={"metric": metric, "directions": directions, "columns": columns})
 
 
 def _directions(config: Config, facts: Facts) -> dict[str, Direction | None]:
@@ -168,14 +180,15 @@ def _directions(config: Config, facts: Facts) -> dict[str, Direction | None]:
         doubtful = (vocabulary.may_be_unwanted(name) and not rewarded_penalty) or is_punished
         if doubtful and directions.get(name) == "higher":
             directions[name] = None
-    evaluation = config.eval
-    stated = stated_directions(evaluation.higher_is_better, evaluation.lower_is_better, directions, "eval.")
-    return directions | stated
+    return directions
 
 
 def require_rankable(block: Block, config: Config, facts: Facts, arms: int) -> None:
     """Raise `UserError` if the table would have to guess which metric ranks the arms, or which way."""
     metric, directions = block.columns[0], block.directions
+    if block.is_ranked_by_harness:
+        metric = block.metric
+        directions = directions | {metric: harness_metrics(block)[metric].direction}
     scores = [name for name in facts.columns if directions[name] == "higher" and name != metric]
     example = next((name for name in (*scores, *facts.components) if directions[name] == "higher"), None)
     other = f"eval.metric={example or 'NAME'}"

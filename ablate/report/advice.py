@@ -12,7 +12,7 @@ from ablate.report.contrasts import Test
 from ablate.report.results import grouped, series
 from ablate.report.table import Advice, Row, Table
 from ablate.scheduling.needs import Standing
-from ablate.spec.plan import Run, more_seeds
+from ablate.spec.plan import Run, Setup, more_seeds
 from ablate.stats.power import Pilot, Size, fixed_levels, size_to_decide
 from ablate.stats.sequential import LEVELS
 from ablate.store.study import Study, policy_of
@@ -53,7 +53,13 @@ class Adviser:
         if self._study.plan.standalone or is_fork:  # no command adds their seeds
             return Advice(gap, size.seeds, questions)
         overrides = self._seed_overrides(table, size, bool(in_stages))
-        more, rows_for = _more_questions(table, row, size.growth) if questions else ({}, {})
+        if questions and table.metric.by_harness:
+            limits = _higher_limits(row.setups[0], table.metric.datasets[0], questions)
+            if limits is None:  # the benchmark has no more
+                return Advice(gap, size.seeds, questions)
+            more, rows_for = limits, dict[str, int]()
+        else:
+            more, rows_for = _more_questions(table, row, size.growth) if questions else ({}, {})
         command = self._command(overrides | more)
         then = self._report_command(table, keeps_margin=bool(in_stages)) if command else None
         return Advice(gap, size.seeds, questions, self._hours(size, bool(in_stages)), command, then, rows_for)
@@ -158,6 +164,19 @@ def _more_questions(table: Table, row: Row, growth: float) -> tuple[dict[str, st
             overrides[f"eval.benchmarks.{name}"] = file = f"more_{name}.jsonl"
             rows_for[file] = sizes[name]
     return overrides, rows_for
+
+
+def _higher_limits(setup: Setup, name: str, questions: int) -> dict[str, str] | None:
+    """Return the overrides that give a benchmark of lm-eval so many questions, or None if it has too few."""
+    facts, settings = setup.harness[name], setup.config["eval"]
+    enough = next((n for n in range(1, max(facts.sizes) + 1) if facts.questions(n) >= questions), None)
+    if enough is None:
+        return None
+    limits = {
+        "eval.limit": settings["limit"],
+        f"eval.lm_eval.{name}.limit": settings["lm_eval"][name]["limit"],
+    }
+    return {key: str(enough) for key, limit in limits.items() if limit and limit < enough}
 
 
 def _spelled(seeds: Sequence[int]) -> str:

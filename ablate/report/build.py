@@ -18,7 +18,15 @@ from ablate.report.tuning import arms_of_rows
 from ablate.report.warnings import UNREADABLE, shown_path, table_warnings
 from ablate.scheduling.needs import Standing
 from ablate.scheduling.scheduler import needs_of
-from ablate.scores.metrics import Metric, Metrics, block_metrics, planned_metric, stated_directions
+from ablate.scores.metrics import (
+    Metric,
+    Metrics,
+    block_metrics,
+    harness_metric_named,
+    planned_metric,
+    task_metric,
+    with_stated_directions,
+)
 from ablate.scores.questions import Questions
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.plan import Arm, Block, Notice
@@ -74,10 +82,9 @@ def build_table(study: Study, block: Block, view: View, standing: Standing, advi
     results = [collect_run(study, run) for run in runs if run.block == block.label]
 
     # 2. Choose the metric, and the checkpoint that stands for each run.
-    known = [metric.base for metric in block_metrics(block, evaluations_of(results)).values()]
-    directions = stated_directions(view.higher_is_better, view.lower_is_better, dict.fromkeys(known), "--")
-    block = block.model_copy(update={"directions": block.directions | directions})
-    metrics = block_metrics(block, evaluations_of(results), held_back=view.select_on)
+    evaluations = evaluations_of(results)
+    block = with_stated_directions(block, view.higher_is_better, view.lower_is_better, "--", evaluations)
+    metrics = block_metrics(block, evaluations, held_back=view.select_on)
     metric = _main_metric(block, metrics, view)
     selection = select(results, metric, _judge(block, metric, view), view)
 
@@ -87,7 +94,8 @@ def build_table(study: Study, block: Block, view: View, standing: Standing, advi
         for name, (arm, tuning) in arms_of_rows(plan, block.label, standing).items()
     }
     baseline = view.baseline or plan.baseline_row(block)
-    is_in_planned_units = metric.base == planned_metric(block, metrics).base
+    planned = planned_metric(block, metrics)
+    is_in_planned_units = (metric.base, metric.by_harness) == (planned.base, planned.by_harness)
     margin = view.margin or (plan.margin if is_in_planned_units else None)
     if baseline not in rows:
         raise UserError(f"--baseline {baseline}: no such arm{_within(block)}; {suggest(baseline, rows)}")
@@ -134,7 +142,7 @@ def _main_metric(block: Block, metrics: Metrics, view: View) -> Metric:
     name = view.metric
     if name is None:
         return planned_metric(block, metrics)
-    metric = metrics.get(name) or metrics.get(f"avg_{name}")
+    metric = metrics.get(name) or metrics.get(f"avg_{name}") or harness_metric_named(name, metrics)
     if metric is None:
         raise UserError(f"--metric {name}: no such metric{_within(block)}; {suggest(name, metrics)}")
     return metric
@@ -149,10 +157,13 @@ def _judge(block: Block, metric: Metric, view: View) -> Metric:
         )
     if view.select_on is None:
         return metric
+    if view.select_on in block.harness:
+        raise UserError(f"--select_on {view.select_on}: lm-eval scores it; pick on one of the task's own")
     if view.select_on not in block.datasets:
         hint = suggest(view.select_on, block.datasets)
         raise UserError(f"--select_on {view.select_on}: no such benchmark{_within(block)}; {hint}")
-    return Metric(metric.name, metric.base, (view.select_on,), metric.direction)
+    own = task_metric(block, metric)
+    return Metric(own.name, own.base, (view.select_on,), own.direction)
 
 
 def _row(

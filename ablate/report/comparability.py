@@ -51,7 +51,7 @@ class Comparability:
 
     def _other_scores(self, one: ArmResults, other: ArmResults, metric: Metric) -> Obstacle | None:
         """Find a key of the task that changes its scoring. It shows where one episode got two scores."""
-        if not (one.setups and other.setups):
+        if metric.by_harness or not (one.setups and other.setups):
             return None
         ours, theirs = (side.setups[0].config.get("task", {}) for side in (one, other))
         keys = [key for key in ours | theirs if key not in _KNOWN_KEYS and ours.get(key) != theirs.get(key)]
@@ -98,6 +98,8 @@ def mixed_scales(runs: Sequence[RunResults], base: str, datasets: Sequence[str])
 
 
 def _other_definition(one: ArmResults, other: ArmResults, metric: Metric) -> Obstacle | None:
+    if metric.by_harness:
+        return None
     # Where a config reads the seed, the arms are compared seed by seed.
     pairs = zip(one.setups, other.setups, strict=False)
     keys = dict.fromkeys(key for pair in pairs for key in scoring_differences(*pair, metric.base))

@@ -119,7 +119,8 @@ class Results:
         Example:
             longest = max(len(trace["turns"]) for trace in results.iter_traces())
         """
-        _require_known("dataset", dataset, [name for b in self.study.plan.blocks for name in b.datasets])
+        blocks = self.study.plan.blocks
+        _require_known("dataset", dataset, [name for b in blocks for name in (*b.datasets, *b.harness)])
         for results in self._picked(arm, seed):
             chosen = [c for c in results.history if c.step == step]
             if step is None:

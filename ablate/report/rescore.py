@@ -115,7 +115,7 @@ def _definition(setup: Setup, name: str) -> Any:
 
 def _of_checkpoint(table: Table, checkpoint: Checkpoint, rewards: Mapping[str, _Reward]) -> dict[str, float]:
     """Return a checkpoint's mean under each reward. Benchmarks count alike, as they do in the metric."""
-    means = [_of_cell(evaluation, rewards) for evaluation in table.metric.evaluations(checkpoint)]
+    means = [_of_cell(evaluation, rewards) for evaluation in table.task_metric.evaluations(checkpoint)]
     complete = [name for name in rewards if means and all(name in cell for cell in means)]
     return {name: fmean(cell[name] for cell in means) for name in complete}
 

@@ -37,10 +37,12 @@ def secondary_results(table: Table) -> Secondary:
 
 
 def leading_metrics(table: Table) -> list[Metric]:
-    """Return the other metrics on the verdict's benchmarks, costs first, and the main one on each other."""
-    metrics, main = distinct_metrics(table), table.metric
+    """Return the verdict's benchmarks' other metrics, costs first, the main one on each other, lm-eval's."""
+    distinct, main = distinct_metrics(table), table.task_metric
+    metrics = [metric for metric in distinct if not metric.by_harness]
     others = sorted((m for m in metrics if m.datasets == main.datasets), key=lambda m: not is_cost(m.base))
-    return others + [metric for metric in metrics if metric.base == main.base]
+    elsewhere = [metric for metric in metrics if metric.base == main.base and metric not in others]
+    return others + elsewhere + [metric for metric in distinct if metric.by_harness]
 
 
 def distinct_metrics(table: Table) -> list[Metric]:

@@ -17,7 +17,7 @@ from ablate.report.supplements import MergedChart, Reference, charts, references
 from ablate.report.units import Units
 from ablate.scheduling.needs import LOST
 from ablate.scores.checkpoints import Checkpoint
-from ablate.scores.metrics import Metric
+from ablate.scores.metrics import Metric, task_metric
 from ablate.scores.questions import Questions
 from ablate.scores.vocabulary import is_loss
 from ablate.spec.plan import Block, Notice
@@ -240,6 +240,11 @@ class Table:
         return [results for row in self.rows for results in row.runs]
 
     @property
+    def task_metric(self) -> Metric:
+        """The main metric, or the task's first where lm-eval gives the main one."""
+        return task_metric(self.block, self.metric, self.view.select_on)
+
+    @property
     def scored_rows(self) -> list[Row]:
         return [row for row in self.rows if row.n]
 
@@ -280,7 +285,8 @@ class Table:
     def units_of(self, metric: Metric) -> Units:
         values = [v for row in self.rows if metric.name in row.scores for v in row.scores[metric.name].sample]
         values += [scores[metric.name] for scores in self.yardsticks.values() if metric.name in scores]
-        return Units.fitting(values, may_be_rate=metric.direction is not None and not is_loss(metric.base))
+        is_no_rate = is_loss(metric.base) or (metric.by_harness and metric.direction == "lower")
+        return Units.fitting(values, may_be_rate=metric.direction is not None and not is_no_rate)
 
     def score(self, row: Row) -> Scores:
         return row.scores[self.metric.name]

@@ -51,11 +51,13 @@ def shown_path(study: Study, run: Run, cell: Cell) -> str:
 
 def _metric(table: Table) -> Warnings:
     metric = table.metric
-    chosen_on = [name for name in metric.datasets if name not in averaged(table.block)]
+    chosen_on = [
+        name for name in metric.datasets if name not in (*averaged(table.block), *table.block.harness)
+    ]
     if metric.on_training_data:
         yield "not_held_out", f"{metric.name} was measured on training data, so no arm is ranked on it."
     elif metric.datasets and metric.direction is None:
-        name = shlex.quote(metric.base)
+        name = shlex.quote(metric.name if metric.by_harness else metric.base)
         cause = f"No arm is ranked, since it is not known which way is better for {metric.name}."
         fix = f"Give --higher_is_better {name} or --lower_is_better {name}, or choose another --metric."
         yield "unknown_direction", f"{cause} {fix}"
@@ -205,8 +207,13 @@ def _early_horizon(table: Table) -> Warnings:
         yield "early_horizon", f"The table is at step {horizon}, since {cause}. {advice}"
 
 
+def _compared_on(table: Table) -> list[str]:
+    """Return the benchmarks of the verdict, and those of lm-eval, which have settings of their own."""
+    return list(dict.fromkeys([*table.metric.datasets, *table.block.harness]))
+
+
 def _question_sets(table: Table) -> Warnings:
-    for dataset in table.metric.datasets:
+    for dataset in _compared_on(table):
         sizes = defaultdict(list)
         for row in table.rows:
             for results, chosen in row.counted.items():
@@ -241,8 +248,9 @@ def _conditions(table: Table) -> Warnings:
             if clashes:
                 yield f"different_{key}", f"{stage} differs in {'; '.join(clashes)}."
     clashes = []
-    for dataset in table.metric.datasets:  # benchmarks may each have their own settings, but arms may not
-        clashes += _clashes((name, e.summary.settings) for name, e in evaluated if e.cell.dataset == dataset)
+    for dataset in _compared_on(table):  # benchmarks may each have their own settings, but arms may not
+        cells = ((name, e) for name, _, c in counted_runs for e in c.evaluations.get(dataset, []))
+        clashes += _clashes((name, evaluation.summary.settings) for name, evaluation in cells)
     if clashes:
         yield "different_evaluation", f"Evaluation differs in {'; '.join(dict.fromkeys(clashes))}."
 

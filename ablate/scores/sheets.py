@@ -58,9 +58,12 @@ class Sheets:
                 self.unreadable.add(folder.scores_file)
             return None
         sheet = Sheet(*self._sorted(tuple(scores.ids)), columns={})
+        summary = evaluation.summary
+        is_imported = "ablate" not in (summary.environment.get("versions") or ())
         for metric, values in scores.metrics.items():
             sheet.add(metric, values)
-            sheet.columns[metric] *= _scale(sheet.columns[metric], evaluation.summary.metrics.get(metric))
+            if is_imported:
+                sheet.columns[metric] *= _scale(sheet.columns[metric], summary.metrics.get(metric))
         return sheet
 
     def _sorted(self, stored: Ids) -> tuple[Ids, NDArray[np.intp]]:

@@ -369,12 +369,37 @@ class TrainConfig(Section):
 
 
 class EvalConfig(Section):
+    class Harness(Section):
+        """A benchmark of lm-eval, with the options of the harness's own command and their defaults."""
+
+        task: str | None = None  # a task, a group or a tag that is built in
+        file: Annotated[str | None, Role.FILE] = None  # or the YAML of one
+        num_fewshot: Whole | None = None
+        apply_chat_template: bool = False
+        fewshot_as_multiturn: bool = True
+        system_instruction: str | None = None
+        gen_kwargs: dict[str, Any] = {}
+        think_end_token: str | None = None
+        limit: Annotated[Count | None, Role.UNHASHED] = None  # it enters ids as a cell's limit
+        batch_size: Annotated[Count, Role.UNHASHED] = 1
+        confirm_run_unsafe_code: Annotated[bool, Role.UNHASHED] = False
+
+        @model_validator(mode="after")
+        def _is_complete(self) -> Self:
+            if bool(self.task) == bool(self.file):
+                raise ValueError("name one task for it, as eval.benchmarks.NAME=lm_eval:TASK under this NAME")
+            if not (self.fewshot_as_multiturn or self.apply_chat_template):
+                raise ValueError("fewshot_as_multiturn does nothing without apply_chat_template=true")
+            return self
+
     metric: Annotated[str | None, Role.UNHASHED] = None
     lower_is_better: Annotated[list[str], Role.UNHASHED] = []
     higher_is_better: Annotated[list[str], Role.UNHASHED] = []
     # Benchmarks that stay out of the verdict. None goes by their names, such as `dev`.
     used_for_choosing: Annotated[list[str] | None, Role.UNHASHED] = None
     benchmarks: Annotated[dict[str, str | None], Role.DATA, Role.UNHASHED] = {}
+    # The benchmarks that were given as `lm_eval:TASK`. A stored config holds it only if there are any.
+    lm_eval: Annotated[dict[str, Harness], Role.UNHASHED, Field(exclude_if=lambda named: not named)] = {}
     every: Annotated[Count | None, Role.UNHASHED] = None
     limit: Annotated[Count | None, Role.UNHASHED] = None
     intermediate_limit: Annotated[Count | None, Role.UNHASHED] = None
@@ -386,6 +411,26 @@ class EvalConfig(Section):
     top_p: Annotated[Number, Field(gt=0, le=1)] = 1.0
     top_k: Whole = 0
     seed: Seed = 0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _harness_apart(cls, values: Any) -> Any:
+        """Move each `lm_eval:TASK` to its options, so that `benchmarks` holds only rows for the task."""
+        if not isinstance(values, dict):
+            return values
+        named, options = values.get("benchmarks", {}), values.get("lm_eval", {})
+        if not (isinstance(named, dict) and isinstance(options, dict)):
+            return values
+        rows, options = {}, dict(options)
+        for name, source in named.items():
+            if not (isinstance(source, str) and source.startswith("lm_eval:")):
+                rows[name] = source
+            elif isinstance(options.setdefault(name, {}), dict):
+                task = source.removeprefix("lm_eval:")
+                is_file = "/" in task or task.endswith((".yaml", ".yml"))
+                chosen = {"task": None, "file": task} if is_file else {"task": task, "file": None}
+                options[name] = options[name] | chosen
+        return values | {"benchmarks": rows, "lm_eval": options}
 
     @model_validator(mode="after")
     def _sampling_is_on(self) -> Self:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, Literal
 from urllib.parse import quote
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from ablate.spec.config import Config
 from ablate.spec.ids import digest
@@ -14,6 +14,8 @@ from ablate.spec.version import FORMAT
 # Sizes beyond any real study, so that a slip is refused before it fills the memory.
 MAX_RUNS = 100_000
 MAX_CELLS = 2_000_000  # evaluations of a checkpoint on a benchmark
+
+HARNESS_MEMO = "lm_eval"  # the topic under which the store remembers `HarnessFacts`
 
 State = Literal["pending", "running", "done", "failed", "diverged", "cancelled"]
 Direction = Literal["higher", "lower"]
@@ -58,6 +60,24 @@ class Cell(BaseModel):
     repeat: int | None = None  # labels imported evaluations of one checkpoint, which are averaged
 
 
+class HarnessFacts(BaseModel):
+    """What planning has found out about a benchmark of lm-eval."""
+
+    key: str  # of these facts in the store, and of the prepared data of a user's file
+    version: str  # lm-eval's
+    data: str  # a hash of its rows
+    sizes: list[int]  # the questions of each task
+    folders: list[str]  # of the built-in tasks that it uses
+    samples: bool  # whether its answers are random
+    longest_answer: int  # in tokens
+    directions: dict[str, Direction | None]  # of its metrics; the first is its main one
+    used: list[tuple[str, str, Any]] = []  # the journal of the user's files and variables
+
+    def questions(self, limit: int | None) -> int:
+        """Return how many questions it has if each task has at most `limit`."""
+        return sum(min(size, limit or size) for size in self.sizes)
+
+
 class Setup(BaseModel):
     """What a job needs besides the seed."""
 
@@ -74,6 +94,7 @@ class Setup(BaseModel):
     eval_rows: dict[str, int] = {}  # the size of each benchmark, before any `eval.limit`
     has_choices: bool = False  # whether beam search ranks the completions
     longest_prompt: int | None = None  # in tokens, of the training rows and all benchmarks
+    harness: dict[str, HarnessFacts] = Field(default={}, exclude_if=lambda named: not named)
 
 
 class Lineage(BaseModel):
@@ -130,6 +151,12 @@ class Block(BaseModel):
     columns: list[str]  # the metrics that the table shows
     datasets: list[str]
     used_for_choosing: list[str] | None = None  # left out of `avg_`; None goes by the benchmarks' names
+    # The benchmarks of lm-eval, with their own metrics. They are not among `datasets`, and in no average.
+    harness: dict[str, dict[str, Direction | None]] = Field(default={}, exclude_if=lambda named: not named)
+
+    @property
+    def is_ranked_by_harness(self) -> bool:
+        return any(self.metric == f"{name}_{base}" for name, own in self.harness.items() for base in own)
 
 
 class Plan(BaseModel):

@@ -57,7 +57,9 @@ def unlink_replaced(study: Study, before: Plan) -> None:
 def _link_final_evaluation(study: Study, run: Run) -> None:
     """Link `eval/` to the last checkpoint's cell, or combine its cells if there are several benchmarks."""
     view, last = study.path / run.path / "eval", max(cell.step for cell in run.cells)
-    cells = {cell.dataset: study.cell_folder(run, cell) for cell in run.cells if cell.step == last}
+    apart = next((block.harness for block in study.plan.blocks if block.label == run.block), {})
+    own = [cell for cell in run.cells if cell.step == last and cell.dataset not in apart]  # not lm-eval's
+    cells = {cell.dataset: study.cell_folder(run, cell) for cell in own}
     summaries = {name: summary for name, folder in cells.items() if (summary := folder.summary())}
     if len(summaries) < len(cells):
         return

@@ -22,7 +22,7 @@ from ablate.spec.secrets import require_no_keys
 from ablate.tasks.loading import built_in_class, with_task_schema
 
 ANY_MODEL = "pretrained"
-_KEPT_BY_EVAL_OPTIONS = ("benchmarks", "metric", "batch_size", "server")
+_KEPT_BY_EVAL_OPTIONS = ("benchmarks", "lm_eval", "metric", "batch_size", "server")
 # The first release left these names to the user's own variables and groups.
 NEWER_KEYS = ("design", "controls", "tune", "decide")
 

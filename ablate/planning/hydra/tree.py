@@ -13,7 +13,7 @@ Tree = dict[str, Any]
 
 # Below these keys, names are the user's to choose, or are checked later: they need no `+`.
 OPEN = (
-    *("reward.weights.", "train.trl.", "task.components.", "eval.benchmarks."),
+    *("reward.weights.", "train.trl.", "task.components.", "eval.benchmarks.", "eval.lm_eval."),
     *("model.lora.", "model.chat_template_kwargs.", "launcher.sbatch.", "launcher.cpu_sbatch."),
     *("launcher.services.", "reward.gates.", "advantage.args.", "task.column_types."),
     "reward.control",  # a stored config, from which a fork starts, lacks it

@@ -139,6 +139,26 @@ class Dependencies:
         }
         return inputs.record(with_traits(settings, [*self.facts.traits, *self.services], "evaluate"))
 
+    def of_harness(self, name: str) -> Record:
+        """Return the record of a cell of lm-eval. Neither the task nor its decoding has a part in it."""
+        options, facts = self.config.eval.lm_eval[name], self.facts.harness[name]
+        own = identity(options, {}, [Role.FILE])
+        if facts.samples:  # a batch's rows share their random numbers
+            own["batch_size"] = options.batch_size
+        # The journal tells the files. Any edit counts, since it is not known which parts the harness uses.
+        read: dict[str, list[Any]] = {}
+        for kind, source, value in sorted(facts.used, key=str):
+            if value and kind in ("code", "bytes", "text", "variable"):
+                read.setdefault(source, []).append(value)
+        used = {source: digest([source, values]) for source, values in read.items()}
+        settings = {
+            "lm_eval": own | {"version": facts.version, "used": used, "data": facts.data},
+            "train": {"precision": self.config.train.precision},
+        }
+        of_model = [trait for trait in self.facts.traits if trait.name == "evaluation_kwargs"]
+        names = {found: source for source, found in used.items()} | {facts.data: f"the data of {name}"}
+        return Record(settings=with_traits(settings, of_model, "evaluate"), data=names)
+
     def of_verdicts(self, name: str) -> Record:
         task, inputs = self.config.task, Collector(self.planned, self.fingerprints)
         options = task.components[name]

@@ -62,7 +62,7 @@ class ResolvedConfig:
             seed = run.seed if self.config.eval.temperature else None
             return run.model_copy(update={"cells": self._cells(run.start, [0], again, seed)})
         every, forked_at = self.config.eval.every or run.steps, run.fork.step if run.fork else 0
-        require_few_cells(run.steps // every * len(self.facts.eval_rows))
+        require_few_cells(run.steps // every * len(self.facts.eval_rows | self.facts.harness))
         steps = [*(step for step in range(every, run.steps, every) if step > forked_at), run.steps]
         cells, start_cells = self._cells(run.id, steps, again), self._cells(run.start, [0], again)
         return run.model_copy(update={"cells": cells, "start_cells": start_cells})
@@ -77,6 +77,11 @@ class ResolvedConfig:
                 limit = min((n for n in limits if n and n < self.facts.eval_rows[dataset]), default=None)
                 data = source and inputs[input_key(Role.DATA, source)]
                 cell_id = digest([policy, step, data, limit, shared[dataset]])
+                cells.append(Cell(id=cell_id, step=step, dataset=dataset, limit=limit))
+            for dataset, facts in self.facts.harness.items():
+                given = [*limits, config.eval.lm_eval[dataset].limit]
+                limit = min((n for n in given if n and n < max(facts.sizes)), default=None)
+                cell_id = digest([policy, step, limit, self._record_of(dataset, None)[1]])
                 cells.append(Cell(id=cell_id, step=step, dataset=dataset, limit=limit))
         return cells
 
@@ -162,15 +167,24 @@ class ResolvedConfig:
                 self.matcher.retire([cell_id])
             return not self.matcher.records.is_retired(cell_id)
 
-        if (cell.dataset, seed) not in self._evaluations:
-            record = self.dependencies.of_evaluation(cell.dataset, seed)
-            self._evaluations[cell.dataset, seed] = record, digest(record.settings)
-        record, settings = self._evaluations[cell.dataset, seed]
+        record, settings = self._record_of(cell.dataset, seed)
         if not (record.data or record.files or self.dependencies.services or self._runs_users_code):
             return self.matcher.choose_plain(cell.id, lambda found: progress(found) > Progress.NONE, again)
         key = digest([policy, cell.step, cell.limit, settings])
+        if cell.dataset in self.facts.harness:
+            return self.matcher.choose(Wanted(cell.id, key, record, progress), again)
         wanted = Wanted(cell.id, key, record, progress, accepts, self.presumed_journal)
         return self.matcher.choose(wanted, again)
+
+    def _record_of(self, dataset: str, seed: int | None) -> tuple[Record, str]:
+        """Return the record of a benchmark's cells, and the hash of its settings."""
+        if (dataset, seed) not in self._evaluations:
+            if dataset in self.facts.harness:
+                record = self.dependencies.of_harness(dataset)
+            else:
+                record = self.dependencies.of_evaluation(dataset, seed)
+            self._evaluations[dataset, seed] = record, digest(record.settings)
+        return self._evaluations[dataset, seed]
 
     def _verdicts(self, again: bool) -> dict[str, str]:
         def progress(verdicts: str) -> Progress:

@@ -21,7 +21,7 @@ from ablate.planning.preflight.architecture import Architecture
 from ablate.spec.config import Config
 from ablate.spec.errors import UserError
 from ablate.spec.ids import digest
-from ablate.spec.plan import Direction, Notice, Trait
+from ablate.spec.plan import Direction, HarnessFacts, Notice, Trait
 from ablate.spec.schema import Role
 from ablate.spec.version import library_versions, require_supported_versions
 from ablate.store.files import try_json, write_json
@@ -53,6 +53,7 @@ class Facts(BaseModel):
     task_roles: dict[str, list[Role]] = {}
     task_paths: dict[str, list[str]] = {}
     used: list[tuple[str, str, Any]] = []  # the journal of the process that found all this
+    harness: dict[str, HarnessFacts] = {}  # other processes find these; see `harness.py`
 
 
 class Question(BaseModel):

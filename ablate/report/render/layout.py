@@ -41,9 +41,15 @@ def caption(table: Table) -> str:
         text += f" Averages leave out {listed(name for name in table.block.datasets if name not in kept)}."
     if any(e.cell.limit for row in table.rows for c in row.checkpoints for e in metric.evaluations(c)):
         text += " Scored on a fixed subsample."
+    if metric.by_harness and any(r.vs_baseline and not _is_paired(table, r) for r in table.rows):
+        text += " The intervals cover the seeds only."
     if any(row.vs_baseline for row in table.rows):
         text += f" Δ is the arm minus {table.baseline.name}.{stopping_rule(table)}"
     return text
+
+
+def _is_paired(table: Table, row: Row) -> bool:
+    return bool(table.questions.terms([row.checkpoints], [table.baseline.checkpoints]))
 
 
 def main_grid(table: Table) -> Grid:
@@ -68,7 +74,8 @@ def main_grid(table: Table) -> Grid:
 
 def comparison_grids(table: Table, every_benchmark: bool) -> list[Grid]:
     """Return the grids that follow the main one. `every_benchmark` breaks down the other metrics too."""
-    return [*_score_grids(table, every_benchmark), *secondary_grids(table, every_benchmark)]
+    scores = [*_score_grids(table, every_benchmark), *_harness_grids(table)]
+    return [*scores, *secondary_grids(table, every_benchmark)]
 
 
 def _score_grids(table: Table, every_benchmark: bool) -> list[Grid]:
@@ -80,13 +87,13 @@ def _score_grids(table: Table, every_benchmark: bool) -> list[Grid]:
         *interaction_grid(table),
         *_rescored_grid(table),
     ]
-    metrics = list(table.metrics.values())
+    metrics, main = [m for m in table.metrics.values() if not m.by_harness], table.task_metric
     shown = [m for m in metrics if m.base in table.block.columns]
-    others = [m for m in shown if m.datasets == table.metric.datasets and m != table.metric]
+    others = [m for m in shown if m.datasets == main.datasets and m != table.metric]
     single = [m for m in metrics if not m.name.startswith("avg_")]
     if len(table.block.datasets) != 1:
-        by_benchmark = {m.datasets[0]: m for m in single if m.base == table.metric.base}
-        grids += _metric_grid(table, f"{table.metric.base} by benchmark", by_benchmark)
+        by_benchmark = {m.datasets[0]: m for m in single if m.base == main.base}
+        grids += _metric_grid(table, f"{main.base} by benchmark", by_benchmark)
     if len(table.block.datasets) == 1 or not every_benchmark:
         return [*grids, *_metric_grid(table, "Other metrics", {m.name: m for m in others})]
     if len(table.block.columns) > 1:
@@ -95,6 +102,19 @@ def _score_grids(table: Table, every_benchmark: bool) -> list[Grid]:
             own = {m.base: m for m in shown if m in single and dataset in m.datasets}
             grids += _metric_grid(table, dataset, own)
     return grids
+
+
+def _harness_grids(table: Table) -> Iterator[Grid]:
+    """Yield the scores on each benchmark of lm-eval."""
+    for dataset in table.block.harness:
+        own = [m for m in table.metrics.values() if m.by_harness and m.datasets == (dataset,)]
+        cells = [e for row in table.rows for c in row.checkpoints for e in c.evaluations.get(dataset, [])]
+        sizes = sorted({e.summary.n or 0 for e in cells})
+        title = f"{dataset} (lm-eval, {' or '.join(f'{size:,}' for size in sizes)} questions"
+        title += ", limited)" if any(e.cell.limit for e in cells) else ")"
+        if lower := [metric.base for metric in own if metric.direction == "lower"]:
+            title += f": lower is better for {listed(lower)}"
+        yield from _metric_grid(table, title, {metric.base: metric for metric in own})
 
 
 def _muted(text: str) -> Entry:

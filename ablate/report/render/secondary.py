@@ -33,17 +33,22 @@ def _change_grid(table: Table, scope: str, metrics: list[Metric]) -> Iterator[Gr
         changes, units = changes_in(table, metric), secondary_units(table, metric)
         fullest = max(changes.values(), key=lambda change: change.baseline_n)
         name, mean = Entry(metric.name + units.label), Entry(units.score(fullest.baseline_mean))
-        entries = (_change(changes.get(row.name), units, len(table.compared(row)[0])) for row in arms)
+        entries = (
+            _change(changes.get(row.name), units, len(table.compared(row)[0]), metric.by_harness)
+            for row in arms
+        )
         lines.append([name, mean, *entries])
     title = f"{SECONDARY}: Δ against {table.baseline.name} (95% CI){scope}"
     yield Grid(title, ["metric", "baseline", *(row.name for row in arms)], lines, "lr" + "r" * len(arms))
 
 
-def _change(change: Change | None, units: Units, seeds: int) -> Entry:
+def _change(change: Change | None, units: Units, seeds: int, may_be_unpaired: bool = False) -> Entry:
     """Return a Δ with its interval. It is muted unless that leaves out 0."""
     if change is None or change.delta is None:
         return Entry(ABSENT, (change and change.no_delta) or "", "muted")
     notes = [" to ".join(map(units.delta, change.ci or ())), f"n={change.n}" if change.n != seeds else ""]
+    if may_be_unpaired and change.covers == ["seeds"]:
+        notes.append("seeds only")
     stands_out = change.ci and change.ci[0] * change.ci[1] > 0
     return Entry(units.delta(change.delta), ", ".join(filter(None, notes)), "" if stands_out else "muted")
 

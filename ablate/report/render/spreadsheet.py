@@ -150,6 +150,8 @@ def _questions(report: Report, results: RunResults, dataset: str) -> str:
     config = report.study.plan.setup_of(results.run).config
     task, settings = config.get("task", {}), config.get("eval", {})
     sources = [task.get("eval_data"), settings.get("benchmarks", {}).get(dataset)]
+    if dataset in settings.get("lm_eval", {}):
+        return repr([dataset, settings["lm_eval"][dataset]["limit"], settings.get("limit")])
     return repr([dataset, sources, settings.get("limit"), settings.get("samples")])
 
 

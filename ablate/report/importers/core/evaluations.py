@@ -138,7 +138,7 @@ def _paired_metrics(found: Found, evaluation: Evaluation, traces: list[Trace]) -
     if traces and evaluation.questions not in (None, len(traces)):
         raise UserError(f"{path}: counts {evaluation.questions:,} questions, but {len(traces):,} are logged")
     averages = means(traces)
-    paired = [name for name, value in evaluation.scores.items() if _agree(value, averages.get(name))]
+    paired = [name for name, value in evaluation.scores.items() if is_mean(value, averages.get(name))]
     others = [name for name in evaluation.scores if name not in paired]
     if others:
         cause = "since the questions have no scores with that mean"
@@ -146,7 +146,8 @@ def _paired_metrics(found: Found, evaluation: Evaluation, traces: list[Trace]) -
     return paired
 
 
-def _agree(score: float | None, mean: float | None) -> bool:
+def is_mean(score: float | None, mean: float | None) -> bool:
+    """Whether a score is the `mean` over its questions, up to rounding."""
     return score is not None and mean is not None and math.isclose(score, mean, abs_tol=_ROUNDING)
 
 

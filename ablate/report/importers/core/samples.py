@@ -29,7 +29,7 @@ def read_samples(path: Path) -> list[Trace]:
         filters.setdefault(filter_name, set()).add(question)
         if question not in traces:
             prompt = section(row, "arguments", "gen_args_0").get("arg_0", "")
-            traces[question] = trace(question, prompt, _response(row), row.get("target"), {})
+            traces[question] = trace(question, prompt, response_of(row), row.get("target"), {})
         for metric, value in _scores(row, where).items():
             if traces[question]["metrics"].setdefault(metric_name(metric, filter_name), value) != value:
                 raise UserError(f"{where}: the question {question} appears twice, with different {metric}")
@@ -67,7 +67,7 @@ def _scores(row: Row, where: str) -> dict[str, float | None]:
     return scores
 
 
-def _response(row: Row) -> Any:
+def response_of(row: Row) -> Any:
     """Return the generated text, or the choices' log-likelihoods."""
     match row.get("resps"):
         case [[str(text), *_], *_]:

@@ -45,7 +45,10 @@ def read_study(found: Found, path: Path) -> None:
     found.is_trained = any(row.setups for row in table.rows)
     for row in table.rows:
         for results in row.runs:
-            found.runs[row.name, results.run.seed] = _run(results)
+            run = found.runs[row.name, results.run.seed] = _run(results)
+            run.cells = {key: cell for key, cell in run.cells.items() if key[1] not in table.block.harness}
+    for name in table.block.harness:
+        found.skipped.append(f"{path}: {name}, which lm-eval scored, since it would enter the averages")
 
 
 def _run(results: RunResults) -> FoundRun:
