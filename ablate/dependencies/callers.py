@@ -31,6 +31,7 @@ _CALLS_COMPONENTS = (
     "ablate.tasks.components.calling",
     "ablate.tasks.components.loading",
     "ablate.spec.usercode",
+    "ablate.evaluate.harness.tasks",  # lm-eval reads the files of a user's task
 )
 
 

@@ -77,6 +77,8 @@ def _of_file(file: Path, built_in: list[Path]) -> tuple[Any, str]:
     if not _has_all_members(manager.task_index, content):
         manager = TaskManager(include_path=[*built_in, file.parent], include_defaults=False)
     entry = manager.task_index.get(content["group"])
+    if file.suffix != ".yaml":
+        raise UserError(f"lm-eval finds a group only in a file that ends in .yaml; rename {file.name}")
     if entry is None or entry.yaml_path != file:
         raise UserError(f"another file beside {file.name} has the name {content['group']} too; rename one")
     return manager, content["group"]
@@ -172,6 +174,7 @@ class Benchmark:
     def _own_caches(self) -> Iterator[None]:
         before = datasets.config.HF_DATASETS_CACHE, sys.dont_write_bytecode
         datasets.disable_progress_bars()
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # it would call a server even for a local file
         if self._cache:
             # Compiled code misses an edit that keeps a file's size and second.
             datasets.config.HF_DATASETS_CACHE, sys.dont_write_bytecode = self._cache, True
