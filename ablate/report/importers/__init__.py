@@ -7,12 +7,14 @@ One that sets `FALLBACK = True` is asked after the others.
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ablate.scores.vocabulary import bookkeeping, is_share
 from ablate.spec.errors import UserError
 from ablate.spec.plan import Direction, State
+from ablate.spec.reader import read_json
 from ablate.spec.reader.cells import Ambiguous, plain_name
 from ablate.store.cells import QuestionScores
 
@@ -50,6 +52,11 @@ class File:
     named: bool  # the user picked it, as the source or by `--pattern`
     folder_in_pattern: bool  # `--pattern` accounts for the name of its folder
     cut: bool  # it lacks the final newline that the source's other tables have
+
+    @cached_property
+    def json(self) -> Any:
+        """Its content as JSON, parsed once for all the importers that look at it."""
+        return read_json(self.path)
 
 
 @dataclass

@@ -23,12 +23,12 @@ from ablate.report.importers.core.evaluations import (
     trace,
 )
 from ablate.spec.errors import UserError
-from ablate.spec.reader import read_json
 from ablate.spec.reader.cells import number
 from ablate.spec.reader.text import MAX_JSON_CHARACTERS
 
 _OWN_NAME = re.compile(rf"{TIME}.*_[A-Za-z0-9]{{22}}\.json")  # it ends in the task's id
 _ZSTANDARD = 93  # the number of this compression in a zip archive
+_OF_A_TRACE = {"id", "epoch", "input", "output", "target"}
 _GRADES = {"C": 1.0, "P": 0.5, "I": 0.0, "N": 0.0}
 
 
@@ -37,7 +37,7 @@ def claims(file: File) -> bool:
     if suffix == ".eval" or _OWN_NAME.fullmatch(file.path.name):
         return True
     try:
-        return file.named and suffix == ".json" and _is_log(read_json(file.path))
+        return file.named and suffix == ".json" and _is_log(file.json)
     except UserError:  # the importer that claims it names the fault
         return False
 
@@ -57,7 +57,7 @@ def _is_log(content: Any) -> bool:
 
 
 def _evaluation(found: Found, file: File) -> Evaluation:
-    log = _read_log(file.path)
+    log = _read_log(file)
     if not _is_log(log):
         raise UserError(f"{file.path}: names no task and model, as a log of Inspect does")
     spec, results = log["eval"], section(log, "results")
@@ -81,7 +81,7 @@ def _evaluation(found: Found, file: File) -> Evaluation:
     reductions = objects(log.get("reductions"))
     if reductions:
         evaluation.questions = len({each["sample_id"] for r in reductions for each in _reduced(r)})
-        evaluation.read_traces = partial(_read_traces, file.path)
+        evaluation.read_traces = partial(_read_traces, file.path, log)
     elif type(total) is int:
         epochs = section(spec, "config").get("epochs")
         evaluation.questions = total // epochs if type(epochs) is int and epochs > 0 else total
@@ -103,9 +103,8 @@ def _metrics(log: dict[str, Any]) -> Iterator[tuple[str, str, dict[str, Any], An
             yield f"{name} ({', '.join(marks)})" if marks else name, metric, entry, value
 
 
-def _read_traces(path: Path) -> list[Trace]:
+def _read_traces(path: Path, log: dict[str, Any]) -> list[Trace]:
     """Return each question with its first epoch's text, and its scores over all epochs."""
-    log = _read_log(path)
     scores: dict[str, dict[str, float | None]] = {}
     for name, _, entry, _ in _metrics(log):
         for reduction in objects(log.get("reductions")):
@@ -139,10 +138,14 @@ def _prompt(given: Any) -> str:
     return "\n\n".join(str(message.get("content")) for message in objects(given))
 
 
-def _read_log(path: Path) -> Any:
+def _read_log(file: File) -> Any:
     """Return a log. That of an archive comes without its samples."""
+    path = file.path
     if path.suffix.lower() != ".eval":
-        return read_json(path)
+        for sample in objects(section(file.json).get("samples")):
+            for key in sample.keys() - _OF_A_TRACE:  # its events are most of a log, and would stay in memory
+                del sample[key]
+        return file.json
     with _opened(path) as archive:
         names = archive.namelist()
         # The header is written when the evaluation ends.

@@ -9,7 +9,6 @@ from ablate.report.importers.core.evaluations import section
 from ablate.report.units import listed
 from ablate.scores.vocabulary import bookkeeping, direction_of, split_of, words
 from ablate.spec.errors import UserError
-from ablate.spec.reader import read_json
 from ablate.spec.reader.cells import number
 
 FALLBACK = True
@@ -22,7 +21,7 @@ def claims(file: File) -> bool:
 
 def read(found: Found, file: File) -> None:
     path, place = file.path, file.place
-    content = read_json(path)
+    content = file.json
     if not isinstance(content, dict):
         return tables.read(found, file)
     split = content.get("split")

@@ -15,13 +15,14 @@ from ablate.report.importers.core.evaluations import (
     add_unreadable,
     means,
     objects,
+    packed,
     section,
     time_of,
 )
 from ablate.report.importers.core.samples import metric_name, read_samples
 from ablate.report.units import counted
 from ablate.spec.errors import UserError
-from ablate.spec.reader import read_json, read_rows
+from ablate.spec.reader import read_rows
 from ablate.spec.reader.cells import number
 
 _RESULTS = re.compile(rf"(?P<label>.+)_{TIME}\.json")
@@ -40,7 +41,7 @@ def claims(file: File) -> bool:
         return True
     if dated or (file.named and file.path.suffix.lower() == ".json"):
         try:
-            return _has_tasks(read_json(file.path))
+            return _has_tasks(file.json)
         except UserError:
             return bool(dated)  # to be named as damaged, under the right run
     return False
@@ -100,7 +101,7 @@ def _has_tasks(content: Any) -> bool:
 
 def _read_results(found: Found, file: File, samples: Samples) -> list[Evaluation]:
     """Read each task as a benchmark, and take the samples that belong to it out of `samples`."""
-    path, content = file.path, read_json(file.path)
+    path, content = file.path, file.json
     tasks = section(content, "results") if _has_tasks(content) else {}
     scores = {task: _scores(found, content, task, path) for task in tasks}
     if not any(scores.values()):
@@ -211,6 +212,6 @@ def _from_samples(found: Found, file: File) -> Evaluation:
         task=dated["task"] if dated else DEFAULT_DATASET,
         scores={**scores},
         questions=len(traces),
-        read_traces=partial(read_samples, file.path),
+        read_traces=packed(traces),
         fault=f"the means leave out {counted(lacking, 'question')} without a score" if lacking else None,
     )

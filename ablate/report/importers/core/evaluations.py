@@ -1,10 +1,11 @@
 """What the evaluation harnesses have in common: dated files, retries, and a score for each question."""
 
 import math
+import pickle
 import re
-from collections.abc import Callable, Collection, Iterable
+import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -74,6 +75,12 @@ def means(traces: list[Trace]) -> dict[str, float]:
     return {name: fmean(values) for name, values in grouped(pairs).items()}
 
 
+def packed(traces: list[Trace]) -> Callable[[], list[Trace]]:
+    """Return what gives `traces` back. They wait compressed, so that their file is parsed only once."""
+    content = zlib.compress(pickle.dumps(traces), level=1)
+    return lambda: pickle.loads(zlib.decompress(content))
+
+
 def place_of(file: File, label: str = "", model: str = "") -> Place:
     """Return the run of a file. A dated name tells none, so its folders, `label` and `model` do."""
     if not time_of(file):
@@ -124,12 +131,13 @@ def _add(found: Found, place: Place, evaluation: Evaluation) -> None:
     cell.settings, cell.questions = evaluation.settings, evaluation.questions
     if evaluation.read_traces:
         try:
-            paired = _paired_metrics(found, evaluation, evaluation.read_traces())
+            traces = evaluation.read_traces()
+            paired = _paired_metrics(found, evaluation, traces)
         except UserError as error:
             found.add_damage(Place(), f"{error}; {evaluation.task} has no score for each question")
             return
         if paired:
-            cell.read_traces = partial(_with_only, evaluation.read_traces, paired)
+            cell.read_traces = packed(_with_only(traces, paired))
 
 
 def _paired_metrics(found: Found, evaluation: Evaluation, traces: list[Trace]) -> list[str]:
@@ -151,5 +159,5 @@ def is_mean(score: float | None, mean: float | None) -> bool:
     return score is not None and mean is not None and math.isclose(score, mean, abs_tol=_ROUNDING)
 
 
-def _with_only(read_traces: Callable[[], Iterable[Trace]], names: Collection[str]) -> list[Trace]:
-    return [each | {"metrics": {name: each["metrics"].get(name) for name in names}} for each in read_traces()]
+def _with_only(traces: list[Trace], names: list[str]) -> list[Trace]:
+    return [each | {"metrics": {name: each["metrics"].get(name) for name in names}} for each in traces]
