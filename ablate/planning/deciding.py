@@ -59,7 +59,11 @@ def add_tuning_benchmarks(settings: Tree, config: Config) -> None:
     ranked_on = held_out([*named, DEFAULT_BENCHMARK], config.eval.used_for_choosing)
     if named:
         is_missing = ranked_on == [DEFAULT_BENCHMARK] and not config.task.eval_data
-        settings["eval"]["benchmarks"] = ({DEFAULT_BENCHMARK: None} if is_missing else {}) | named
+        given = settings["eval"]["benchmarks"]
+        of_harness = {name: given[name] for name in config.eval.lm_eval if name in given}
+        settings["eval"]["benchmarks"] = (
+            ({DEFAULT_BENCHMARK: None} if is_missing else {}) | named | of_harness
+        )
 
 
 def require_decidable(plan: Plan) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import chdir
@@ -20,6 +21,7 @@ from ablate.report.build import Report
 from ablate.report.render.markdown import markdown
 from ablate.report.selection import View
 from ablate.scheduling.graph import graph_of
+from ablate.scores.metrics import Metric, choosing_metric
 from ablate.spec.config import EvalConfig
 from ablate.spec.errors import UserError
 from ablate.spec.launcher import LauncherConfig
@@ -104,6 +106,13 @@ def test_it_can_give_the_verdict(finished):
     view = View(metric="sums_exact_match_first_digit", lower_is_better=("sums_exact_match_first_digit",))
     summary = Report.of(study, view).summary
     assert (summary["metric"], summary["direction"]) == ("sums_exact_match (first-digit)", "lower")
+
+
+def test_tuning_keeps_it_and_chooses_on_the_tasks_own_metric(finished):
+    tuned = ("tune=[train.learning_rate]", "eval.benchmarks.dev=bench/shots.jsonl", "eval.metric=text")
+    (block,) = finished.plan(*ALL, *tuned).plan.blocks
+    assert (block.metric, block.datasets) == ("text_bits_per_byte", ["test", "dev"])
+    assert choosing_metric(block) == Metric("correct", "correct", ("dev",), "higher")
 
 
 def test_only_what_the_harness_uses_evaluates_it_again(finished, monkeypatch):
@@ -249,7 +258,7 @@ def test_an_edit_to_its_files_evaluates_it_again(project):
 
     queued = project.plan(*words, "eval.lm_eval.sums.limit=2")
     project.write("bench/sums.yaml", SUMS)
-    with pytest.raises(UserError, match="a file of eval.benchmarks.sums changed after this run was planned"):
+    with pytest.raises(UserError, match=r"a file of .*sums changed after this run was planned"):
         execute(queued, stages=["evaluate"])
 
 
@@ -284,8 +293,11 @@ def test_groups_and_options_on_a_finished_study(project, monkeypatch):
         (SUMS + "unsafe_code: true\n", "limit=1", "set eval.lm_eval.own.confirm_run_unsafe_code=true"),
         (CHOICE, "gen_kwargs.top_k=2", "generates no text, so eval.lm_eval.own.gen_kwargs has no effect"),
         (SUMS, "gen_kwargs.max_gen_toks=128", "leave no room in the model's context of 128"),
+        pytest.param(SUMS, "gen_kwargs.temperature=1", "gen_kwargs.do_sample=true", marks=pytest.mark.soak),
+        pytest.param(SUMS, "gen_kwargs.max_new_tokens=9", "gen_kwargs.max_gen_toks", marks=pytest.mark.soak),
+        pytest.param(SUMS, "gen_kwargs.top_kk=2", "did you mean top_k", marks=pytest.mark.soak),
     ],
-    ids=["data", "unsafe", "unused option", "context"],
+    ids=["data", "unsafe", "unused option", "context", "greedy", "length twice", "unknown option"],
 )
 def test_a_task_that_cannot_run_is_refused_in_planning(project, task, option, message):
     project.write("bench/own.yaml", task)
@@ -308,6 +320,31 @@ def test_a_built_in_task_is_looked_up_and_fetched_in_planning(project, monkeypat
 
 
 @pytest.mark.slow
+@pytest.mark.soak
+def test_a_built_in_task_runs_by_its_name(project, monkeypatch):
+    """`datasets` takes a folder that is named like the hub's data set in its place."""
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(project.path / "cache"))
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", project.path / "cache")
+    rows = [{"question": f"{n}+1?", "answer": f"#### {n + 1}"} for n in range(3)]
+    for split in ("train", "test"):
+        project.write_rows(f"openai/gsm8k/{split}.jsonl", rows)
+    files = "[{split: train, path: train.jsonl}, {split: test, path: test.jsonl}]"
+    project.write(
+        "openai/gsm8k/README.md", f"---\nconfigs: [{{config_name: main, data_files: {files}}}]\n---\n"
+    )
+    options = ("eval.lm_eval.gsm8k.num_fewshot=1", "eval.lm_eval.gsm8k.gen_kwargs.max_gen_toks=4")
+    words = (*TOY, "eval.benchmarks.gsm8k=lm_eval:gsm8k", *options, "eval.metric=gsm8k")
+    queued = project.plan(*words)
+    project.write_rows("openai/gsm8k/test.jsonl", rows[:2])
+    shutil.rmtree(project.path / "cache")  # as when the hub has a new revision
+    with pytest.raises(UserError, match=r"the data of eval\.benchmarks\.gsm8k changed"):
+        execute_needed(queued)
+    study = project.plan(*words)
+    assert execute_needed(study)["metric"] == "gsm8k_exact_match (strict-match)"
+    assert last_cell(study, "gsm8k").summary().n == 2
+
+
 def test_a_dry_run_imports_neither_torch_nor_numpy(finished):
     words = ["-m", *ALL, "--dry_run"]
     code = f"import sys; from ablate.cli.main import main; main({words}); print(sorted(sys.modules))"

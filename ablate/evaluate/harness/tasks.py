@@ -6,10 +6,12 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import datasets
+import lm_eval.api.task
 import lm_eval.tasks
 import numpy as np
 from lm_eval.api.group import Group
@@ -24,6 +26,7 @@ from ablate.spec.errors import UserError, suggest
 from ablate.spec.ids import digest
 
 BUILT_IN = Path(lm_eval.tasks.__file__).parent
+lm_eval.api.task.tqdm = partial(lm_eval.api.task.tqdm, disable=True)  # a job's log is a plain file
 
 
 @dataclass(frozen=True)

@@ -17,13 +17,15 @@ from ablate.evaluate.harness.tasks import Benchmark, Catalogue, scores_of
 from ablate.planning.preflight.client import ANSWERS, JOURNAL, QUESTIONS, VARIABLES
 from ablate.spec import usercode
 from ablate.spec.config import EvalConfig
-from ablate.spec.errors import UserError, one_line
+from ablate.spec.errors import UserError, one_line, suggest
 from ablate.spec.plan import Direction, HarnessFacts
 from ablate.spec.reader import read_json
 from ablate.store.files import write_json
 from ablate.store.root import Store
 
 TRIED_QUESTIONS = 2  # of each task
+_LENGTHS = ("max_new_tokens", "max_tokens", "max_completion_tokens")  # other names of `max_gen_toks`
+_OF_THE_HARNESS = ("until", "max_gen_toks", "do_sample", "temperature", *_LENGTHS)
 
 
 class _Placeholder(LM):  # type: ignore[misc]
@@ -49,6 +51,7 @@ def examine(name: str, catalogue: Catalogue, key: str, store: Store) -> HarnessF
     benchmark = Benchmark(catalogue, store.datasets / key)
     _require_fitting_options(benchmark, f"eval.lm_eval.{name}")
     decoding = [normalize_gen_kwargs(task.config.generation_kwargs) for task in benchmark.generating]
+    _require_honoured(benchmark.settings.gen_kwargs, decoding, f"eval.lm_eval.{name}.gen_kwargs")
     return HarnessFacts(
         key=key,
         version=version("lm_eval"),
@@ -78,6 +81,21 @@ def _require_fitting_options(benchmark: Benchmark, key: str) -> None:
     for option in ("gen_kwargs", "think_end_token"):
         if getattr(settings, option) and not benchmark.generating:
             raise UserError(f"it generates no text, so {key}.{option} has no effect; leave it out")
+
+
+def _require_honoured(given: dict[str, Any], decoding: list[dict[str, Any]], key: str) -> None:
+    """Refuse an option of generation that the task's own would overrule, or that would fail in the job."""
+    if given.get("temperature") and not any(options["do_sample"] for options in decoding):
+        raise UserError(f"the task is greedy, so {key}.temperature has no effect; add {key}.do_sample=true")
+    for name in (name for name in _LENGTHS if name in given):
+        if any(options["max_gen_toks"] != given[name] for options in decoding):
+            raise UserError(f"the task's own length goes before {key}.{name}; set {key}.max_gen_toks")
+    for name in (name for name in given if name not in _OF_THE_HARNESS):
+        from transformers import GenerationConfig
+
+        known = [*_OF_THE_HARNESS, *(field for field in vars(GenerationConfig()) if field[0] != "_")]
+        if name not in known:
+            raise UserError(f"{key}.{name} is no option of generation; {suggest(name, known)}")
 
 
 def _tried_metrics(benchmark: Benchmark) -> dict[str, Direction | None]:
