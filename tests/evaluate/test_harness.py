@@ -6,12 +6,14 @@ import shutil
 import subprocess
 import sys
 from contextlib import chdir
+from copy import deepcopy
 
 import pytest
 
 import ablate
 from ablate.cli.main import main
-from ablate.evaluate.harness.model import HarnessModel
+from ablate.evaluate.harness.model import Answers, HarnessModel
+from ablate.evaluate.harness.tasks import Benchmark, Catalogue
 from ablate.launch.execution import Execution
 from ablate.planning.amend import plan_evaluation
 from ablate.planning.identity import ids
@@ -20,15 +22,17 @@ from ablate.planning.preflight import client, process
 from ablate.report.build import Report
 from ablate.report.render.markdown import markdown
 from ablate.report.selection import View
+from ablate.rollout.codec import Codec
 from ablate.scheduling.graph import graph_of
 from ablate.scores.metrics import Metric, choosing_metric
-from ablate.spec.config import EvalConfig
+from ablate.spec.config import EvalConfig, ModelConfig
 from ablate.spec.errors import UserError
 from ablate.spec.launcher import LauncherConfig
 from ablate.trainers.base import Interrupted
 from tests.evaluate.harness_tasks import CHOICE, PROMPTS, SUMS, given, write_tasks
 from tests.jobs import execute, execute_needed
 from tests.project import TOY, Project
+from tests.tiny_models import build_model, byte_codec
 
 ARMS = ("train.learning_rate=1e-3,3e-2", "seed=1,2", "train.max_steps=2", "warm_start.steps=100")
 ALL = (*TOY, *ARMS, *given("sums", "choice", "text"))
@@ -199,6 +203,33 @@ def test_a_config_without_it_is_stored_as_before():
     config = EvalConfig(benchmarks={"hard": "hard.jsonl", "maths": "lm_eval:gsm8k"})
     assert (config.benchmarks, config.lm_eval["maths"].task) == ({"hard": "hard.jsonl"}, "gsm8k")
     assert EvalConfig.model_validate(config.model_dump()) == config
+
+
+def test_each_option_reaches_the_harness(project, monkeypatch):
+    monkeypatch.chdir(project.path)
+    model, codec = build_model(max_position_embeddings=256), Codec(deepcopy(byte_codec().tokenizer))
+    config = ModelConfig(name="given")
+
+    def played(**options):
+        settings = EvalConfig.Harness(file=str(project.path / "bench/sums.yaml"), **options)
+        benchmark = Benchmark(Catalogue(settings), project.path / "cache")
+        wrapped = HarnessModel(model, codec, config, settings, Answers(None, lambda share: None))
+        rows = benchmark.run(wrapped, limit=4)["samples"]["sums"]
+        return [(row["arguments"][0][0], row["resps"][0][0]) for row in rows]
+
+    plain = played()
+    prompt, answer = next(pair for pair in plain if pair[1][:1].isascii() and pair[1][:1].strip())
+    assert played(batch_size=3) == plain
+    assert dict(played(think_end_token=answer[0]))[prompt] == answer.split(answer[0])[-1].lstrip()
+    assert played(system_instruction="Add.")[0][0] == "Add.1+0="
+    turns = played(num_fewshot=1, apply_chat_template=True)[0][0]
+    one_turn = played(num_fewshot=1, apply_chat_template=True, fewshot_as_multiturn=False)[0][0]
+    assert (turns.count("assistant"), one_turn.count("assistant")) == (2, 1)
+    codec.tokenizer.chat_template = "{{ strftime_now('%Y') }}"
+    codec = Codec(codec.tokenizer, date="2020-01-02")
+    assert played(apply_chat_template=True)[0][0] == "2020"
+    project.write("bench/sums.yaml", SUMS + "unsafe_code: true\n")
+    assert played(confirm_run_unsafe_code=True) == plain
 
 
 def harness_command(project, checkpoint, *words):

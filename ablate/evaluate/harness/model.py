@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Callable
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -60,9 +59,7 @@ class HarnessModel(HFLM):  # type: ignore[misc]
         answers: Answers,
     ) -> None:
         codec.fit_padding(model)
-        template: dict[str, Any] = {"strftime_now": datetime.fromisoformat(config.date).strftime}
-        if not codec.tokenizer.chat_template:
-            template["chat_template"] = PLAIN_TEMPLATE
+        template = {} if codec.tokenizer.chat_template else {"chat_template": PLAIN_TEMPLATE}
         super().__init__(
             model,
             backend="causal",
@@ -71,8 +68,17 @@ class HarnessModel(HFLM):  # type: ignore[misc]
             think_end_token=settings.think_end_token,
             chat_template_args=template | template_settings(config),
         )
-        self._answers = answers
+        self._answers, self._codec = answers, codec
         self.set_cache_hook(answers)
+
+    def apply_chat_template(self, messages: list[Any], add_generation_prompt: bool = True) -> str:
+        """As in the harness, but a template that shows today's date gets `model.date`."""
+        template = self.tokenizer.get_chat_template(self.chat_template_args.get("chat_template"))
+        if "strftime_now" not in template:
+            return str(super().apply_chat_template(messages, add_generation_prompt))
+        if add_generation_prompt:
+            return self._codec.chat_text(messages)
+        return self._codec.chat_text(messages[:-1]) + str(messages[-1]["content"])  # the answer's beginning
 
     def loglikelihood(self, requests: list[Any]) -> list[Any]:
         return self._answers.to("loglikelihood", requests, super().loglikelihood)
