@@ -59,7 +59,11 @@ def add_tuning_benchmarks(settings: Tree, config: Config) -> None:
     ranked_on = held_out([*named, DEFAULT_BENCHMARK], config.eval.used_for_choosing)
     if named:
         is_missing = ranked_on == [DEFAULT_BENCHMARK] and not config.task.eval_data
-        settings["eval"]["benchmarks"] = ({DEFAULT_BENCHMARK: None} if is_missing else {}) | named
+        given = settings["eval"]["benchmarks"]
+        of_harness = {name: given[name] for name in config.eval.lm_eval if name in given}
+        settings["eval"]["benchmarks"] = (
+            ({DEFAULT_BENCHMARK: None} if is_missing else {}) | named | of_harness
+        )
 
 
 def require_decidable(plan: Plan) -> None:
@@ -80,10 +84,10 @@ def _require_development_benchmark(block: Block) -> None:
         )
     if set(choosing.datasets) & set(main.datasets):
         raise UserError(f"eval.metric={main.name} is on the benchmark that tune chooses on; rank on another")
-    if main.direction is None:
+    if choosing.direction is None:
         raise UserError(
-            f"tune needs to know which way is better for {main.base}; "
-            f"set eval.lower_is_better=[{main.base}] or eval.higher_is_better=[{main.base}]"
+            f"tune needs to know which way is better for {choosing.base}; "
+            f"set eval.lower_is_better=[{choosing.base}] or eval.higher_is_better=[{choosing.base}]"
         )
 
 
@@ -96,6 +100,8 @@ def _require_comparisons(plan: Plan, block: Block, margin: float) -> None:
         )
     baseline = rows[plan.baseline_row(block)][0].setup
     assert baseline
+    if block.is_ranked_by_harness:  # it scores all arms alike, on a scale that planning cannot know
+        return
     if margin >= 1 and _is_known_rate(metric, baseline):
         raise UserError(
             f"decide.margin={margin:g} is more than any gap in {metric}, which lies between 0 and 1; "
