@@ -33,6 +33,8 @@ _FIXES = {
     errno.EACCES: "ask its owner for the right to use it, or work on a copy",
     errno.EPERM: "ask its owner for the right to use it, or work on a copy",
     errno.EROFS: "run this where it can be written to, or work on a copy",
+    errno.ESTALE: "run the command again once the file system answers",
+    errno.EIO: "run the command again once the file system answers",
 }
 
 

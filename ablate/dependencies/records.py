@@ -3,7 +3,6 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import suppress
 from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +12,7 @@ from pydantic import BaseModel
 
 from ablate.dependencies import journal
 from ablate.dependencies.journal import Entry
-from ablate.store.files import scratch_beside, try_model, write_json
+from ablate.store.files import content_file, create_once, try_model, write_json
 from ablate.store.root import Store
 
 _RETIRED = ".retired"
@@ -89,12 +88,8 @@ class Records:
         """Random text that goes into the hash of each variable. Of two commands at once, the first wins."""
         path = self.path / "salt"
         if not path.exists():
-            scratch = scratch_beside(path)
-            scratch.write_text(os.urandom(16).hex())
-            with suppress(FileExistsError):
-                path.hardlink_to(scratch)
-            scratch.unlink()
-        return path.read_text()
+            create_once(path, os.urandom(16).hex())
+        return content_file(path).read_text()
 
     def _file(self, result: str) -> Path:
         return self.path / f"{self._keys[result]}.{result}.json"

@@ -19,10 +19,12 @@ from ablate.doctor.lines import Line, Verdict, line_of
 from ablate.launch.devices import installed_gpus
 from ablate.rollout.engine_memory import GB
 from ablate.spec.nvidia import VISIBLE, driver_version, nvidia_smi
+from ablate.store.files import create_once
 
 LITTLE_SPACE = 20 * GB  # a few checkpoints of a small model
 HUB_SECONDS = 5
 BF16_ERROR = 0.02  # relative; bf16 keeps 8 bits, so rounding gives a tenth of this
+_OTHER_ROOT = "give a root= on another file system"
 
 
 class Expected(BaseModel):
@@ -100,10 +102,12 @@ def files(root: Path, nodes: int) -> Verdict:
             folder = Path(scratch, "first")
             folder.mkdir()
             (folder / "file").write_text("content")
-            operation = "a hard link"
-            os.link(folder / "file", folder / "hard")
+            operation = "creating a claim"
+            if [create_once(folder / "claim", text) for text in ("first", "second")] != [True, False]:
+                return "FAIL", f"two processes could claim one job in {root}; {_OTHER_ROOT}"
+            has_hard_links = (folder / "claim").is_file()
             operation = "a symbolic link"
-            (folder / "soft").symlink_to("hard")
+            (folder / "soft").symlink_to("file")
             operation = "renaming a folder"
             folder = folder.rename(Path(scratch, "second"))
             with (folder / "soft").open("r+") as file:
@@ -111,11 +115,14 @@ def files(root: Path, nodes: int) -> Verdict:
                     operation = "flock, which on Lustre is a mount option,"
                     fcntl.flock(file, fcntl.LOCK_EX)
     except OSError as error:
-        return "FAIL", f"{operation} fails in {root}: {error.strerror}; give a root= on another file system"
+        return "FAIL", f"{operation} fails in {root}: {error.strerror}; {_OTHER_ROOT}"
     free = shutil.disk_usage(root).free
     found = f"links and renames work, {free / GB:,.0f} GB free"
     if free < LITTLE_SPACE:
         return "warn", f"{found}; checkpoints of a large model need more, so free some or give another root="
+    if not has_hard_links:
+        cost = "so final/ and forks take the space of copies"
+        return "warn", f"there are no hard links, {cost}; {free / GB:,.0f} GB are free"
     return "ok", found
 
 

@@ -1,10 +1,11 @@
 """Who is executing a job.
 
-Cluster file systems may lack locks, but they create a hard link atomically. So a job's claims are numbered
-files, the highest number holds, and taking over from a dead holder means creating the next number: of several
-takers only one succeeds.
+Cluster file systems may lack locks, but they let only one process create a name. So a job's claims are
+numbered, the highest number holds, and taking over from a dead holder means creating the next number: of
+several takers only one succeeds. A claim that cannot be read is an error, and never counts as free.
 """
 
+import errno
 import os
 import socket
 import time
@@ -14,9 +15,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, ValidationError
 
-from ablate.store.files import remove, scratch_beside, try_model, write_json
+from ablate.store.files import NO_ANSWER, content_file, create_once, patiently, write_json
 
 HEARTBEAT_SECONDS = 10
 # A holder on another machine cannot be seen, so it counts as dead once it is silent for this long.
@@ -61,15 +62,21 @@ class Claim:
     def include(self, pid: int) -> None:
         """Keep the claim alive for as long as this child process lives too."""
         self.holder.processes[1:] = [Process.of(pid)]
-        write_json(self.path, self.holder.model_dump())
+        patiently(self.path, lambda: write_json(content_file(self.path), self.holder.model_dump()))
 
     def renew(self) -> bool:
         """Renew the claim. Return False if it was taken over, in which case work must stop."""
-        os.utime(self.path)
-        return not self.path.with_name(str(int(self.path.name) + 1)).exists()
+        patiently(self.path, lambda: os.utime(self.path))
+        successor = self.path.with_name(str(int(self.path.name) + 1))
+        try:
+            patiently(successor, successor.stat)
+        except FileNotFoundError:
+            return True
+        return False
 
     def release(self) -> None:
-        os.truncate(self.path, 0)  # works on a full disk, and keeps the number taken
+        # This works on a full disk, and keeps the number taken.
+        patiently(self.path, lambda: os.truncate(content_file(self.path), 0))
 
 
 class Claims:
@@ -77,31 +84,21 @@ class Claims:
         self.folder = folder
 
     def live(self) -> Claim | None:
-        number = self._highest()
-        holder = self._live_holder(number)
+        number, holder = self._latest()
         return Claim(self.folder / str(number), holder) if holder else None
 
     def holder(self) -> Holder | None:
-        return self._live_holder(self._highest())
+        return self._latest()[1]
 
     def take(self, slurm_job: str | None = None) -> Claim | None:
         """Claim the job, or return None if someone else has it."""
-        number = self._highest()
-        current = self._live_holder(number)
+        number, current = self._latest()
         # SLURM never runs a job twice at once, so a requeued one may take over from itself.
         if current and (slurm_job is None or current.slurm_job != slurm_job):
             return None
         holder = Holder(host=socket.gethostname(), processes=[Process.of(os.getpid())], slurm_job=slurm_job)
         path = self.folder / str(number + 1)
-        scratch = scratch_beside(path)
-        try:
-            scratch.write_text(holder.model_dump_json())
-            os.link(scratch, path)
-        except FileExistsError:
-            return None
-        finally:
-            remove(scratch)
-        return Claim(path, holder)
+        return Claim(path, holder) if create_once(path, holder.model_dump_json()) else None
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -113,15 +110,26 @@ class Claims:
         finally:
             claim.release()
 
+    def _latest(self) -> tuple[int, Holder | None]:
+        """Return the highest number, and its holder if that one lives."""
+
+        def look() -> tuple[int, Holder | None]:
+            number = self._highest()
+            return number, self._live_holder(self.folder / str(number)) if number else None
+
+        # A listed claim can be missing for a moment: while its holder replaces it, or `gc` removes the job.
+        return patiently(self.folder, look, (*NO_ANSWER, errno.ENOENT))
+
     def _highest(self) -> int:
         try:
             return max((int(path.name) for path in self.folder.iterdir() if path.name.isdigit()), default=0)
         except FileNotFoundError:
             return 0
 
-    def _live_holder(self, number: int) -> Holder | None:
-        path = self.folder / str(number)
-        if not number or not (holder := try_model(Holder, path)):
+    def _live_holder(self, path: Path) -> Holder | None:
+        try:
+            holder = Holder.model_validate_json(content_file(path).read_bytes())
+        except ValidationError:  # it was released, or its machine lost power before it was on disk
             return None
         if holder.host == socket.gethostname():
             return holder if any(process.alive() for process in holder.processes) else None

@@ -1,15 +1,17 @@
 """Writes that either happen whole or not at all, and reads that survive what is half written."""
 
+import errno
 import gzip
 import hashlib
 import json
 import os
 import shutil
+import time
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import xxhash
 from pydantic import ValidationError
@@ -19,6 +21,28 @@ from ablate.spec.reader.text import MAX_ROW_CHARACTERS
 from ablate.spec.schema import ModelT
 
 SCRATCH_SUFFIX = ".tmp"
+# What a network file system says when it cannot answer, as just after another node has replaced a file.
+NO_ANSWER = (errno.ESTALE, errno.EIO, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN, errno.EAGAIN)
+PAUSES_SECONDS = (0.01, 0.1, 0.5, 1.5, 3.0)
+# What file systems say to a kind of link that they do not have.
+_NO_SUCH_LINK = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL, errno.EXDEV, errno.EMLINK)
+_CONTENT = "content"
+
+T = TypeVar("T")
+
+
+def patiently(path: Path, operation: Callable[[], T], passing: Collection[int] = NO_ANSWER) -> T:
+    """Return `operation()`, which is tried again after an error in `passing`. The last one names a file."""
+    pauses = iter(PAUSES_SECONDS)
+    while True:
+        try:
+            return operation()
+        except OSError as error:
+            error.filename = error.filename or str(path)
+            pause = next(pauses, None) if error.errno in passing else None
+            if pause is None:
+                raise
+        time.sleep(pause)
 
 
 def scratch_beside(path: Path) -> Path:
@@ -65,6 +89,49 @@ def write_text(path: Path, text: str) -> None:
         scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
+def create_once(path: Path, text: str) -> bool:
+    """Create `path` with all of `text` at once, or return False if it exists. Of several callers, one wins.
+
+    It is a hard link. Where there are none, it is a folder with one file, since no rename replaces a folder
+    that holds something. `content_file` finds the text in both.
+    """
+    scratch = scratch_beside(path)
+    try:
+        scratch.write_text(text)
+        try:
+            os.link(scratch, path)
+        except FileExistsError:
+            return False
+        except OSError as error:
+            if error.errno not in _NO_SUCH_LINK:
+                raise
+            return _create_folder_once(path, text)
+        return True
+    finally:
+        remove(scratch)
+
+
+def _create_folder_once(path: Path, text: str) -> bool:
+    scratch = scratch_beside(path)
+    try:
+        scratch.mkdir()
+        (scratch / _CONTENT).write_text(text)
+        scratch.rename(path)
+    except OSError as error:
+        # SMB says "permission denied" when the name is taken.
+        if error.errno in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR, errno.EACCES) and path.exists():
+            return False
+        raise
+    finally:
+        remove(scratch)
+    return True
+
+
+def content_file(path: Path) -> Path:
+    """Return the file that holds the text which `create_once` wrote to `path`."""
+    return path / _CONTENT if path.is_dir() else path
+
+
 def write_json(path: Path, value: Any) -> None:
     write_text(path, json_text(value))
 
@@ -78,11 +145,22 @@ def json_line(value: Any) -> bytes:
     return text.encode(errors="backslashreplace") + b"\n"
 
 
+def _try_bytes(path: Path) -> bytes:
+    """Return a file's content, or nothing if it cannot be opened. No answer is an error: it may be there."""
+    try:
+        return patiently(path, path.read_bytes)
+    except OSError as error:
+        if error.errno in NO_ANSWER:
+            raise
+        return b""
+
+
 def try_json(path: Path) -> Any:
     """Return the content of one of ablate's JSON files, or None if it is missing or damaged."""
     try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError):
+        content = _try_bytes(path)
+        return json.loads(content) if content else None
+    except (ValueError, RecursionError):
         return None
 
 
@@ -104,8 +182,8 @@ def try_model(schema: type[ModelT], path: Path) -> ModelT | None:
 def intact_model(schema: type[ModelT], path: Path) -> ModelT | None:
     """Return a JSON file as `schema`, or None if it is missing or damaged in any way."""
     try:
-        return schema.model_validate_json(path.read_bytes())
-    except (OSError, ValidationError):
+        return schema.model_validate_json(_try_bytes(path))
+    except ValidationError:
         return None
 
 
@@ -143,7 +221,15 @@ def link(path: Path, target: Path) -> None:
     if not path.is_symlink():
         remove(path)
     with replacing(path) as scratch:
-        scratch.symlink_to(relative)
+        try:
+            scratch.symlink_to(relative)
+        except OSError as error:
+            if error.errno not in _NO_SUCH_LINK:
+                raise
+            raise UserError(
+                f"the file system of {path.parent} has no symbolic links ({error.strerror}), and a study's "
+                "folder needs them; give a root= on another one, whose .store may be a link to this one"
+            ) from None
 
 
 def share(source: Path | str, target: Path | str) -> None:
@@ -151,7 +237,9 @@ def share(source: Path | str, target: Path | str) -> None:
     try:
         os.link(source, target)
     except OSError:
-        shutil.copy2(source, target)
+        shutil.copyfile(source, target)
+        with suppress(OSError):  # a file system without links often has no modes either
+            shutil.copystat(source, target)
 
 
 def sync(path: Path) -> None:

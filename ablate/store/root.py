@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from ablate.spec.ids import digest
 from ablate.spec.version import FORMAT, require_known_format
 from ablate.store.cells import CellFolder
 from ablate.store.claims import Claim, Claims
-from ablate.store.files import try_json, write_json
+from ablate.store.files import link, remove, scratch_beside, try_json, write_json
 from ablate.store.jobs import CheckFolder, JobFolder
 from ablate.store.runs import RunFolder
 
@@ -84,7 +85,13 @@ class Store:
         self.start = cache(lambda start_id: RunFolder(self.starts / start_id))
         self.cell = cache(lambda policy_id, step, cell_id: CellFolder(self._step(policy_id, step) / cell_id))
 
-    def create(self) -> None:
+    def create(self, for_studies: bool = True) -> None:
+        """Make the store if need be, or raise `UserError` if the root cannot hold what it is for."""
+        if for_studies:  # their folders are made of links, and the first may be due only after a job
+            with suppress(OSError):  # a root that is only to be read needs none
+                trial = scratch_beside(self.root / "link")
+                link(trial, self.path)
+                remove(trial)
         try:
             if not self._marker.exists():
                 write_json(self._marker, {"format": FORMAT})

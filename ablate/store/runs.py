@@ -4,7 +4,6 @@ import gzip
 import json
 import math
 import re
-import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -75,7 +74,13 @@ class Checkpoint:
 
     def copy_to(self, other: "Checkpoint") -> None:
         with files.replacing(other.path) as scratch:
-            shutil.copytree(self.path, scratch, copy_function=files.share)
+            scratch.mkdir()
+            for path in sorted(self.path.rglob("*")):  # `copytree` fails where folders have no modes
+                target = scratch / path.relative_to(self.path)
+                if path.is_dir():
+                    target.mkdir()
+                else:
+                    files.share(path, target)
 
     def export_weights(self, target: Path) -> None:
         """Make `target` a folder that plain `transformers` or `peft` loads."""

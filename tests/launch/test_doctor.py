@@ -93,18 +93,22 @@ def test_slurm_jobs_that_never_start(project, start_cluster):  # noqa: F811
     assert (statuses["torch"], statuses["training"]) == ("skip", "skip")
 
 
-def test_a_file_system_without_hard_links(project, monkeypatch, capsys):
+def test_a_file_system_without_links(project, monkeypatch, capsys):
     def refuse(*_):
         raise OSError(errno.EPERM, "Operation not permitted")
 
     monkeypatch.setattr(os, "link", refuse)
+    monkeypatch.setattr(node, "LITTLE_SPACE", 0)
+    status, text = node.files(project.path, nodes=1)
+    assert status == "warn" and "no hard links" in text
+    monkeypatch.setattr(os, "symlink", refuse)
     monkeypatch.setattr(node.hub, "HF_HUB_OFFLINE", True)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.chdir(project.path)
     assert main(["doctor", "train.device=cpu"]) == 1
     statuses, texts = report(capsys.readouterr().out)
     assert failed(statuses) == ["files"] and statuses["torch"] == "ok"
-    assert texts["files"].startswith("a hard link fails in") and not list(project.path.iterdir())
+    assert texts["files"].startswith("a symbolic link fails in") and not list(project.path.iterdir())
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def add_arguments(parser: Parser) -> None:
 def main(arguments: Arguments) -> int:
     os.environ.update(SETTINGS)  # our own lines of progress are enough
     config, store = _config(arguments.settings), Store(arguments.root)
-    store.create()
+    store.create(for_studies=False)
     if config.kind == "dense":
         from ablate.rollout.cuda import take_gpu
 
