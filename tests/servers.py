@@ -18,19 +18,25 @@ def serving(server):
 
 @contextmanager
 def scripted(answer):
-    """`answer(path, body, headers)` gives JSON, bytes, or a status and one of these. Yields the URL."""
+    """`answer(path, body, headers)` gives JSON, bytes, or a status, one of these and perhaps headers.
+
+    Yields the URL.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
             reply = answer(self.path, body, self.headers)
-            status, content = reply if isinstance(reply, tuple) else (200, reply)
+            status, content, *headers = reply if isinstance(reply, tuple) else (200, reply)
             with suppress(OSError):  # the client may have stopped waiting
-                self.send_response(status)
+                self.send_response_only(status)
+                for name, value in dict(*headers).items():
+                    self.send_header(name, value)
                 self.end_headers()
-                self.wfile.write(content if isinstance(content, bytes) else json.dumps(content).encode())
+                if self.command != "HEAD":
+                    self.wfile.write(content if isinstance(content, bytes) else json.dumps(content).encode())
 
-        do_GET = do_POST
+        do_GET = do_HEAD = do_POST
 
         def log_message(self, *_):
             pass

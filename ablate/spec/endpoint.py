@@ -1,7 +1,10 @@
 """JSON over HTTP, for servers that a job needs. A fault is retried, and never passes for an answer."""
 
 import os
+import re
+import time
 from collections.abc import Callable
+from email.utils import mktime_tz, parsedate_tz
 from http import HTTPStatus
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -17,6 +20,7 @@ from ablate.spec.launcher import LOOPBACK, resolve
 FIRST_PAUSE_SECONDS = 1.0  # doubled for each further attempt
 LONGEST_PAUSE_SECONDS = 30.0
 LOOK_SECONDS = 3.0
+LONGEST_ASKED_WAIT_SECONDS = 600.0  # for one request, over all of a server's `Retry-After`
 _PASSING_STATUSES = (408, 429)
 _LOCKED_STATUSES = (401, 403, 407)
 # What /v1/models says of the weights. Fields such as `created` change with each start of the server.
@@ -28,9 +32,10 @@ T = TypeVar("T")
 class Refused(ServiceError):
     """The server understood the request and will not serve it, so asking again would not help."""
 
-    def __init__(self, message: str, status: int = HTTPStatus.BAD_REQUEST) -> None:
+    def __init__(self, message: str, status: int = HTTPStatus.BAD_REQUEST, reply: str = "") -> None:
         super().__init__(message)
         self.status = status
+        self.reply = reply  # whole, and so not to be shown: it may quote the key
 
 
 class Endpoint:
@@ -74,13 +79,27 @@ class Endpoint:
         raise ServiceError(f"{self._what} at {url} {fault}{times}; once it works, run the command again")
 
     def _request(self, url: str, body: Any) -> Any:
-        reply = self._client.request("GET" if body is None else "POST", url, json=body)
-        if reply.is_success:
-            return reply.json()
-        fault = f"answered {reply.status_code} {self._shown(reply.text)}"
-        if reply.status_code < 500 and reply.status_code not in _PASSING_STATUSES:
-            raise Refused(f"{self._what} at {url} {fault}; check its address and settings", reply.status_code)
-        raise httpx.HTTPStatusError(fault, request=reply.request, response=reply)
+        """Return the reply's JSON. Waiting for as long as the server asks uses up no attempt."""
+        waited = 0.0
+        while True:
+            reply = self._client.request("GET" if body is None else "POST", url, json=body)
+            if reply.is_success:
+                return reply.json()
+            status = reply.status_code
+            fault = f"answered {status} {self._shown(reply.text)}"
+            if status < 500 and status not in _PASSING_STATUSES:
+                message = f"{self._what} at {url} {fault}; check its address and settings"
+                raise Refused(message, status, reply.text)
+            pause = _asked_pause(reply.headers) if self._config.retries else None
+            if pause is None:
+                raise httpx.HTTPStatusError(fault, request=reply.request, response=reply)
+            waited += pause
+            if waited > LONGEST_ASKED_WAIT_SECONDS:
+                raise ServiceError(
+                    f"{self._what} at {url} {fault}, and asks to wait {waited:,.0f} s in all, which is over "
+                    f"{LONGEST_ASKED_WAIT_SECONDS:g} s; run the command again later, or raise its rate limit"
+                )
+            time.sleep(pause)
 
     def look(self, url: str) -> Any:
         """GET `url` once and briefly. Return its JSON, or None if the server has no such page.
@@ -104,6 +123,19 @@ class Endpoint:
         """Return `text` as one short line without the key, which some servers quote."""
         line = " ".join(str(text).split())
         return (line.replace(self._key, "***") if self._key else line)[:200]
+
+
+def _asked_pause(headers: httpx.Headers) -> float | None:
+    """Return the seconds that `Retry-After` asks for, as a number or as a date. None if it asks nothing."""
+    asked = headers.get("Retry-After", "")
+    if re.fullmatch(r"\d+(\.\d+)?", asked):
+        return max(1.0, float(asked))
+    until, now = parsedate_tz(asked), parsedate_tz(headers.get("Date", ""))
+    try:
+        # The server's own clock is used where it tells it, since ours may differ.
+        return max(1.0, mktime_tz(until) - (mktime_tz(now) if now else time.time())) if until else None
+    except (ValueError, OverflowError):  # no such year
+        return None
 
 
 def openai_base(url: str) -> str:
