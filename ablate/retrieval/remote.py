@@ -34,7 +34,7 @@ class _Document(BaseModel):
 
 class _Scored(BaseModel):
     document: _Document
-    score: float
+    score: float | None = None  # Search-R1's web search servers give only an order
 
 
 class _Retrieved(BaseModel):
@@ -112,7 +112,7 @@ class Remote:
             results = _BATCH.validate_python(reply)
             return [[Passage(str(document.id), document.contents) for document in found] for found in results]
         return [
-            [Passage(str(hit.document.id), hit.document.contents, hit.score) for hit in found]
+            [Passage(str(hit.document.id), hit.document.contents, hit.score or 0.0) for hit in found]
             for found in _Retrieved.model_validate(reply).result
         ]
 

@@ -93,3 +93,51 @@ def test_a_key_is_sent_from_the_environment_and_never_shown(opened, monkeypatch)
         with pytest.raises(ServiceError, match=r"401 .*Bearer \*\*\*"):
             opened(kind="remote", url=url, api_key_env="WIKI_KEY")
     assert seen == ["Bearer s3cret"]  # a refusal is not retried
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    taken = []
+    monkeypatch.setattr(endpoint, "time", SimpleNamespace(sleep=taken.append, time=lambda: 1_700_000_000))
+    return taken
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"Retry-After": "45"},
+        {"Retry-After": "Tue, 14 Nov 2023 22:14:05 GMT"},
+        {"Retry-After": "Sun, 06 Nov 1994 08:00:45 GMT", "Date": "Sun, 06 Nov 1994 08:00:00 GMT"},
+    ],
+    ids=["seconds", "a date", "a date by another clock"],
+)
+def test_the_wait_that_a_server_asks_for_is_kept_and_costs_no_attempt(pauses, headers):
+    replies = [{"ok": 1}, (503, b"", headers), (429, b"", headers), (429, b"", headers)]
+    with scripted(lambda *_: replies.pop()) as url:
+        assert endpoint.Endpoint("it", EndpointConfig(url=url, retries=1)).ask(url, {}, dict) == {"ok": 1}
+    assert pauses == [45] * 3
+
+
+@pytest.mark.parametrize(
+    ("asked", "retries", "waited", "message"),
+    [
+        ("250", 5, [250, 250], "asks to wait 750 s"),
+        ("86400", 5, [], "asks to wait 86,400 s"),
+        ("soon", 1, [], "2 times"),
+        ("45", 0, [], "answered 429"),
+    ],
+)
+def test_waiting_for_a_server_has_an_end(pauses, asked, retries, waited, message):
+    with (
+        scripted(lambda *_: (429, b"", {"Retry-After": asked})) as url,
+        pytest.raises(ServiceError, match=message),
+    ):
+        endpoint.Endpoint("it", EndpointConfig(url=url, retries=retries)).ask(url, {}, dict)
+    assert pauses == waited
+
+
+def test_a_web_search_server_gives_no_scores_and_ignores_topk(opened):
+    hits = [{"document": {"contents": f'"Page {number}"\nsnippet'}} for number in range(5)]
+    with scripted(lambda path, body, headers: {"result": [hits for _ in body["queries"]]}) as url:
+        (found,) = opened(kind="remote", url=url).search(["a"], 2)
+    assert [passage.contents for passage in found] == ['"Page 0"\nsnippet', '"Page 1"\nsnippet']

@@ -8,12 +8,13 @@ import gzip
 import io
 import json
 import re
+import tarfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from ablate.spec.errors import UserError
 
@@ -27,6 +28,7 @@ _OTHER_KINDS = {
     b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull`",
 }
 _GZIP = b"\x1f\x8b"
+_TAR_MARKS, _TAR_MARK_AT = (b"ustar\0", b"ustar  \0"), 257
 _CHUNK = 1 << 20
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
@@ -65,8 +67,10 @@ def too_long(path: Path, line: int) -> UserError:
 @contextmanager
 def _opened(path: Path) -> Iterator[TextIO]:
     try:
-        with path.open("rb") as raw:
+        with path.open("rb") as raw, ExitStack() as unpacking:
             content = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP) else raw
+            if content.peek(tarfile.BLOCKSIZE).startswith(_TAR_MARKS, _TAR_MARK_AT):
+                content = unpacking.enter_context(_only_member(content, path))
             head = content.peek(64)
             for start, kind in _OTHER_KINDS.items():
                 if head.startswith(start):
@@ -74,15 +78,39 @@ def _opened(path: Path) -> Iterator[TextIO]:
             encoding = json.detect_encoding(head).removesuffix("-sig")  # `_checked` drops the mark
             # Bytes that are not UTF-8 are let through at first, so that their line can be named.
             errors = "surrogateescape" if encoding == "utf-8" else "strict"
-            yield io.TextIOWrapper(content, encoding, errors)
+            text = io.TextIOWrapper(content, encoding, errors)  # it closes the file once it has no name
+            yield text
     except FileNotFoundError:
         raise UserError(f"{path}: no such file; check the path") from None
     except UnicodeError:
         raise UserError(f"{path}: damaged {encoding.upper()} text; save it again, as UTF-8") from None
-    except (gzip.BadGzipFile, EOFError, zlib.error):
+    except (gzip.BadGzipFile, EOFError, zlib.error, tarfile.TarError):
         raise UserError(f"{path}: the compressed file is damaged or cut short; fetch it again") from None
     except OSError as error:
         raise UserError(f"{path}: {error.strerror}") from None
+
+
+@contextmanager
+def _only_member(packed: Any, path: Path) -> Iterator[Any]:
+    """Yield the one file in a tar archive, such as Search-R1's `wiki-18.jsonl.gz`. Nothing is unpacked."""
+    with tarfile.open(fileobj=packed, mode="r:") as archive:
+        # macOS adds a file `._NAME` for each file.
+        members = (member for member in archive if member.isfile() and not Path(member.name).match("._*"))
+        first = next(members, None)
+        content = archive.extractfile(first) if first else None
+        if first is None or content is None:
+            raise UserError(f"{path} is a tar archive that holds no file; fetch it again")
+        yield content
+        # Only who has read it all looks further, since that means unpacking it all.
+        if content.tell() < first.size:
+            return
+        if second := next(members, None):
+            raise UserError(
+                f"{path} is a tar archive of several files ({first.name!r}, {second.name!r}); "
+                "unpack it with `tar -xf`, and name one of them"
+            )
+        while packed.read(_CHUNK):  # gzip compares its checksum at the very end
+            pass
 
 
 def _checked(text: str, path: Path, first_line: int) -> str:
