@@ -16,7 +16,7 @@ from ablate.spec.reader.rows import saved_files, saved_split
 from ablate.spec.schema import ModelT, Role
 from ablate.spec.usercode import source_files, split_file
 from ablate.store.files import checksum
-from ablate.store.models import Hub
+from ablate.store.models import Hub, is_hub_dataset
 from ablate.store.root import Store
 
 # A larger file is hashed once for each size and time of change. A small one is always read.
@@ -24,7 +24,6 @@ _LARGE_BYTES = 32 << 20
 _CLOCK_TICK_SECONDS = 2  # a younger file may change again and keep its times
 _SCRIPT_SUFFIXES = (".py", ".sh", ".yaml", ".yml", ".toml")
 _HUB_MODEL = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
-_HUB_DATASET = re.compile(r"\w[\w.-]*/[\w.-]+(:[^:/]+){0,2}")
 # Options and variables of a command that say where a server runs, and where it writes.
 _PLACE = re.compile(r"(?i)(^|[-_])(port|host|gpus?|devices?|parallel[-_]size|[tdp]p[-_]size)([-_]|$)")
 _OUTPUT = re.compile(
@@ -57,7 +56,7 @@ class Inputs:
         if not path.exists() and not (self._project / reference.partition("/")[0]).is_dir():
             if role is Role.MODEL and _HUB_MODEL.fullmatch(reference):
                 return reference
-            if role is Role.DATA and _HUB_DATASET.fullmatch(reference) and not is_table(path):
+            if role is Role.DATA and is_hub_dataset(reference) and not is_table(path):
                 split = "train" if key.startswith("task.data") else "test"
                 return reference if ":" in reference else f"{reference}:{split}"
         path = self._existing(reference, key)

@@ -4,9 +4,13 @@ Planning pins and fetches them, so jobs need no network. Left alone, transformer
 with random numbers.
 """
 
+import errno
+import glob
+import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import nullcontext
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +20,11 @@ from ablate.store.files import replacing, try_json
 from ablate.store.root import Store
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
-_OTHER_FOLDERS = ["*/*"]  # ONNX exports, original checkpoints and training logs
+_HUB_DATASET = re.compile(r"\w[\w.-]*/[\w.-]+")
+_SEPARATOR = re.compile(r":(?![^\[]*\])")  # not the colon of a slice, as in `train[:100]`
+_DATASET_FORM = "OWNER/NAME[:CONFIG]:SPLIT"
+# The hub's downloader for large files is in Rust, and `datasets` looks ahead: both give only a text.
+_NO_SPACE = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), "Not enough disk space")
 # Tensors that cannot change what the loaded model computes: constants that older releases of transformers
 # saved, and separate parts such as a vision tower, a value head or a pooler that the classifier does not use.
 _HARMLESS = re.compile(
@@ -33,7 +41,7 @@ class Hub:
         """Return the commit that `name` stood for when it was first used under this root."""
         key = digest([name, revision])
         if not (pinned := self._store.recall("revisions", key)):
-            pinned = {"name": name, "commit": _download(name, revision, _SMALL_FILES).name}
+            pinned = {"name": name, "commit": _download(name, revision).name}
             self._store.remember("revisions", key, pinned)
         return str(pinned["commit"])
 
@@ -43,10 +51,13 @@ class Hub:
 
         folder = Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}" / "snapshots" / commit
         if not folder.is_dir():
-            _download(name, commit, _SMALL_FILES)
+            _download(name, commit)
         for suffix in ("safetensors", "bin") if weights else ():
             if not has_weights(folder):
-                _download(name, commit, [*_SMALL_FILES, f"*model*.{suffix}"])
+                _download(name, commit, f"*model*.{suffix}")
+            listed = [file for files in _listed_weights(folder) for file in files if file.endswith(suffix)]
+            if listed and not has_weights(folder):
+                _snapshot(name, commit, allow_patterns=[glob.escape(file) for file in listed])
         if weights and not has_weights(folder):
             raise UserError(
                 f"{name} has no weights in the Hugging Face cache; fetch it where the hub is reachable"
@@ -60,40 +71,103 @@ class Hub:
             import datasets
 
             datasets.disable_progress_bars()
-            name, *config, split = reference.split(":")
+            name, *config, split = _SEPARATOR.split(reference)
             try:
                 rows = datasets.load_dataset(name, *config, split=split)
             except Exception as error:
-                raise UserError(
-                    f"{name} is no file here, nor a hub data set in reach ({one_line(error)[:200]}); "
-                    "check the path, or write OWNER/NAME[:CONFIG]:SPLIT"
-                ) from error
+                said = one_line(error)[:200]
+                if isinstance(error, ValueError):  # it was found, and lacks this config, split or slice
+                    otherwise = f"{reference} cannot be loaded ({said}); write {_DATASET_FORM}"
+                else:
+                    otherwise = (
+                        f"{name} is no file here, nor a hub data set in reach ({said}); "
+                        f"check the path, or write {_DATASET_FORM}"
+                    )
+                raise UserError(_why_not_fetched(name, error) or otherwise) from error
             with replacing(path) as scratch:
                 rows.to_parquet(str(scratch))
         return path
 
 
+def is_hub_dataset(reference: str) -> bool:
+    """Return whether `reference` has the form `OWNER/NAME[:CONFIG][:SPLIT]`. The split may have slices."""
+    name, *rest = _SEPARATOR.split(reference)
+    return bool(_HUB_DATASET.fullmatch(name)) and len(rest) <= 2 and all(p and "/" not in p for p in rest)
+
+
 def has_weights(folder: Path) -> bool:
-    for index in folder.glob("*.index.json"):
-        if all((folder / shard).exists() for shard in try_json(index)["weight_map"].values()):
-            return True
+    if any(all((folder / file).exists() for file in files) for files in _listed_weights(folder)):
+        return True
     whole = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
     return any((folder / name).exists() for name in whole)
 
 
-def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
+def _listed_weights(folder: Path) -> Iterator[list[str]]:
+    """Yield each set of files that an index or the config names as the weights. They may have any name."""
+    indexes = sorted(folder.glob("*model*.index.json"))  # transformers reads no others by itself
+    named = _entry(folder / "config.json", "transformers_weights")
+    if isinstance(named, str) and named.endswith(".index.json"):
+        indexes = [folder / named]
+    elif isinstance(named, str):
+        yield [named]
+    for index in indexes:
+        shards = _entry(index, "weight_map")
+        if shards and isinstance(shards, dict):
+            yield sorted(set(map(str, shards.values())))
+
+
+def _entry(path: Path, key: str) -> Any:
+    content = try_json(path)
+    return content.get(key) if isinstance(content, dict) else None
+
+
+def _download(name: str, revision: str | None, *weights: str) -> Path:
+    """Fetch a model's small files, and those that match the patterns `weights`. Return its folder."""
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    patterns = [*_SMALL_FILES, *weights]
+    # Folders hold ONNX exports, original checkpoints and training logs, but also additional_chat_templates/.
+    in_folders = [f"*/*{Path(pattern).suffix}" for pattern in patterns if pattern != "*.jinja"]
+    with nullcontext() if weights else disable_progress_bars():
+        return _snapshot(name, revision, allow_patterns=patterns, ignore_patterns=in_folders)
+
+
+def _snapshot(name: str, revision: str | None, **patterns: Any) -> Path:
+    from huggingface_hub import snapshot_download
+
     try:
-        with disable_progress_bars() if patterns == _SMALL_FILES else nullcontext():
-            chosen: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": _OTHER_FOLDERS}
-            return Path(snapshot_download(name, revision=revision, **chosen))
+        return Path(snapshot_download(name, revision=revision, **patterns))
     except Exception as error:  # the client's own errors, and those of whichever HTTP library it uses
         raise UserError(
-            f"{name} is no folder here, and neither the hub nor its cache has it ({type(error).__name__}); "
-            "check the name, the network and HF_TOKEN"
+            _why_not_fetched(name, error, revision)
+            or f"{name} is no folder here, and neither the hub nor its cache has it "
+            f"({type(error).__name__}); check the name, the network and HF_TOKEN"
         ) from error
+
+
+def _why_not_fetched(name: str, error: BaseException | None, revision: str | None = None) -> str | None:
+    """Return the cause and the fix, if `name` exists and something else kept it from being fetched."""
+    from huggingface_hub import constants, errors
+
+    while error:  # the clients wrap the cause in errors of their own
+        status = getattr(getattr(error, "response", None), "status_code", 0)
+        if isinstance(error, errors.GatedRepoError):
+            return (
+                f"{name} is gated; ask for access on its page on the hub, and then run `hf auth login` or "
+                "set HF_TOKEN to a token that may read gated repositories"
+            )
+        if isinstance(error, errors.RevisionNotFoundError):
+            return f"{name} has no revision {revision}; give one of its branches, tags or commits"
+        if status == HTTPStatus.TOO_MANY_REQUESTS or status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+            return f"the hub answered {status} for {name}; run the command again later, with HF_TOKEN set"
+        full = next((text for text in _NO_SPACE if text in str(error)), None)
+        if full or (isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS)):
+            return (
+                f"{name} cannot be written to the hub's cache, {constants.HF_HUB_CACHE} "
+                f"({full or one_line(error)}); set HF_HOME to a writable folder with room"
+            )
+        error = error.__cause__ or error.__context__
+    return None
 
 
 def load_whole(kind: Any, folder: Path | str, what: str, **options: Any) -> Any:
