@@ -13,6 +13,24 @@ if TYPE_CHECKING:
     from ablate.store.study import Study
 
 Arguments = argparse.Namespace
+_CONFIG_FOLDER = "ablate adds conf/ in the working directory to its own, so move or link your folder there"
+_FOR_A_STUDY = "run `ablate --cfg job` with the same overrides"
+# Hydra's flags, each with what to do where the command does not have it.
+_HYDRA_FLAGS = {
+    ("--cfg", "-c"): _FOR_A_STUDY,
+    ("--resolve",): _FOR_A_STUDY,
+    ("--package", "-p"): _FOR_A_STUDY,
+    ("--config_name", "-cn"): (
+        "save that config as conf/experiment/NAME.yaml, with `# @package _global_` as its first line, "
+        "and add +experiment=NAME"
+    ),
+    ("--config_dir", "-cd", "--config_path", "-cp"): _CONFIG_FOLDER,
+    ("--info", "-i"): "`ablate --help` lists the groups and their options, and `--cfg job` prints the config",
+    ("--hydra_help",): "see `ablate --help`",
+    ("--run", "-r"): "leave it out, since a command without -m is one run",
+    ("--shell_completion", "-sc"): "see `ablate completion --help`",
+    ("--experimental_rerun",): "run the same command again, and add --retrain to train finished runs anew",
+}
 
 
 class Parser(argparse.ArgumentParser):
@@ -29,7 +47,18 @@ class Parser(argparse.ArgumentParser):
         typed = Arguments(command_line=[*self.prog.split(), *words])
         if self.get_default("root"):  # `root=DIR` means the same to every command
             words = [f"--{word}" if word.startswith("root=") else word for word in words]
+        if self.get_default("multirun") is not None:
+            self._refuse_hydra_flags(words)
         return self.parse_intermixed_args([_with_underscores(word) for word in words], typed)
+
+    def _refuse_hydra_flags(self, words: list[str]) -> None:
+        """Look before argparse does, which would read `-cn` as `-c n`."""
+        for word in words:
+            flag = _with_underscores(word).partition("=")[0]
+            for spellings, instead in _HYDRA_FLAGS.items():
+                if flag in spellings and flag not in self._option_string_actions:
+                    typed = word.partition("=")[0]
+                    raise UserError(f"{typed} is a flag of Hydra's that is not taken here; {instead}")
 
     def add_root(self) -> None:
         self.add_argument("--root", type=Path, default=Path("artifacts"), help="the folder of studies")
@@ -59,6 +88,14 @@ class Parser(argparse.ArgumentParser):
         add = self.add_argument
         add("--reuse", action="store_true", help="keep finished runs whose settings have changed")
         add("--retrain", nargs="*", metavar="ARM", help="train these arms again, or all, whatever is stored")
+
+    def add_config_flags(self) -> None:
+        add = self.add_argument
+        add(
+            "-c", "--cfg", choices=["job", "hydra", "all"], metavar="job", help="only print each arm's config"
+        )
+        add("--resolve", action="store_true", help="with --cfg: check it, and fill in its interpolations")
+        add("-p", "--package", metavar="KEY", help="with --cfg: print only this part, such as reward")
 
     def add_json(self) -> None:
         self.add_argument("--json", action="store_true", help="print one JSON document and nothing else")

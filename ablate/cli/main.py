@@ -89,6 +89,7 @@ def parser_of(command: str | None) -> Parser:
     parser.add_request()
     parser.add_launch_flags()
     parser.add_reuse_flags()
+    parser.add_config_flags()
     parser.add_argument("--version", action="version", version=f"ablate {__version__}")
     return parser
 
@@ -101,9 +102,15 @@ def _run_study(words: list[str]) -> int:
     if words[0].isalpha():
         raise UserError(f"no command {words[0]}; {suggest(words[0], COMMANDS)}")
     misplaced = [word for word in words if word in COMMANDS]
-    if misplaced and not {"--experiments", "--retrain"} & set(words):  # an arm may have a command's name
+    # An arm, or a part of the config, may have a command's name.
+    if misplaced and not {"--experiments", "--retrain", "--package", "-p"} & set(words):
         raise UserError(f"the command goes first, as in `ablate {misplaced[0]} ...`")
     arguments = parser.parse(words)
+    if arguments.cfg or arguments.resolve or arguments.package:
+        from ablate.cli.configs import print_configs
+
+        print_configs(arguments)
+        return 0
 
     from ablate.cli.launching import carry_out  # only now, so that --help is quick
     from ablate.planning.planner import plan_study
