@@ -95,6 +95,7 @@ class Supervisor:
         """Begin the imports that the next job would wait for."""
         if self._start_method == "fork":
             worker.import_libraries()
+            worker.opened(self.launch.path)
         elif self._start_method == "spare" and not (self._spare and self._spare[0].is_alive()):
             theirs, ours = multiprocessing.Pipe(duplex=False)
             arguments = (self.launch.path, theirs, os.getpid())

@@ -20,7 +20,7 @@ from ablate.launch import distributed, services
 from ablate.launch.environment import warning_signal
 from ablate.launch.outcome import SUSPECT_NOTE, Outcome
 from ablate.launch.processes import die_with, note_signals, restore_python_defaults
-from ablate.scheduling.graph import Job, graph_of
+from ablate.scheduling.graph import Graph, Job, graph_of
 from ablate.spec import usercode
 from ablate.spec.errors import UserError
 from ablate.spec.secrets import hidden
@@ -43,10 +43,17 @@ def attempt(launch_path: Path, key: str, supervisor: int) -> NoReturn:
     note_signals(*ignored)
     restore_python_defaults(ignored)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    launch = Launch(launch_path)
-    job = graph_of(launch.study)[key]
+    launch, graph = opened(launch_path)
+    job = graph[key]
     mask_output(job.folder.log)
     run_and_exit(job, lambda: _do(launch, job), ends_job=True)
+
+
+@cache
+def opened(launch_path: Path) -> tuple[Launch, Graph]:
+    """Return a launch and its jobs. A large plan is read ahead of time, and once for all forks."""
+    launch = Launch(launch_path)
+    return launch, graph_of(launch.study)
 
 
 def _do(launch: Launch, job: Job) -> None:
@@ -131,6 +138,7 @@ def stand_by(launch_path: Path, orders: Connection, supervisor: int) -> None:
     os.setsid()  # at once, or a signal to the slot's group would end it in the middle of its imports
     die_with(supervisor)
     import_libraries()
+    opened(launch_path)
     with suppress(EOFError):
         attempt(launch_path, orders.recv(), supervisor)
 

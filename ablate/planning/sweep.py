@@ -105,6 +105,9 @@ def compose_study(request: Request, weigh: Weigh) -> ComposedStudy:
     first = composer.validated(settings[sweep.variants[0]])
     if first.tracking.backend == "wandb":
         require_extra("wandb", "tracking=wandb")
+        project_name = first.tracking.project
+        if len(project_name) > 128 or set(project_name) & set("/\\#?%:"):
+            raise UserError(f"tracking.project={project_name}: W&B takes 128 characters, and none of /\\#?%:")
     seeds = seeds_of(first, sweep.variants[0].changes, request.quick_test, trains=not sweep.probe)
     _require_few_runs(len(settings) * len(seeds.all))
     name = (first.name or sweep.name) + ("-quick" if request.quick_test else "")

@@ -123,9 +123,9 @@ class Codec:
         return list(self._apply_template(messages, (), template, **options))
 
     @property
-    def template(self) -> Any:
-        """The chat template in use."""
-        return self._template_kwargs.get("chat_template") or self.tokenizer.chat_template
+    def template_for_tools(self) -> str:
+        """The chat template that a prompt with tools gets. A model may have several."""
+        return str(self.tokenizer.get_chat_template(self._template_kwargs.get("chat_template"), tools=[]))
 
     def _with_tools(
         self, prompt: list[Message], tools: Sequence[dict[str, Any]]

@@ -19,7 +19,7 @@ class ToolFormat:
         self._codec, self._parser = codec, parser
         try:  # some templates write an earlier turn differently once another follows
             is_steady = is_chat_template_prefix_preserving(parser)
-            self._template = None if is_steady else get_training_chat_template(parser)
+            self._template = parser.chat_template if is_steady else get_training_chat_template(parser)
         except ValueError:
             raise UserError(
                 "the model's chat template rewrites a turn once a tool has answered it, so it cannot be "
@@ -55,7 +55,7 @@ def tool_format(codec: Codec) -> ToolFormat | None:
     from trl.chat_template_utils import add_response_schema
 
     parser = copy.deepcopy(codec.tokenizer)
-    parser.chat_template = codec.template
+    parser.chat_template = codec.template_for_tools
     if not (getattr(parser, "response_template", None) or getattr(parser, "response_schema", None)):
         try:
             add_response_schema(parser)

@@ -47,11 +47,22 @@ def _age_at_boot(process: psutil.Process) -> float:
     return process.create_time() - psutil.boot_time()  # unmoved when the clock is set
 
 
+def _pid_namespace() -> int | None:
+    namespace = Path("/proc/self/ns/pid")
+    return namespace.stat().st_ino if namespace.exists() else None
+
+
 class Holder(BaseModel):
     host: str
     processes: list[Process]
     slurm_job: str | None = None
     user: int = Field(default_factory=os.getuid)
+    namespace: int | None = Field(default_factory=_pid_namespace)
+
+    @property
+    def is_in_sight(self) -> bool:
+        """Whether its process ids mean the same here. In another container on this host they do not."""
+        return (self.host, self.namespace) == (socket.gethostname(), _pid_namespace())
 
 
 @dataclass
@@ -131,6 +142,6 @@ class Claims:
             holder = Holder.model_validate_json(content_file(path).read_bytes())
         except ValidationError:  # it was released, or its machine lost power before it was on disk
             return None
-        if holder.host == socket.gethostname():
+        if holder.is_in_sight:
             return holder if any(process.alive() for process in holder.processes) else None
         return holder if time.time() - path.stat().st_mtime < SILENCE_SECONDS else None

@@ -109,7 +109,7 @@ class Launch:
     def driver_alive(self) -> bool:
         """Return whether the process that follows the launch still does, on this machine."""
         driver = try_model(Holder, self._driver)
-        return bool(driver and driver.host == socket.gethostname() and driver.processes[0].alive())
+        return bool(driver and driver.is_in_sight and driver.processes[0].alive())
 
     # What it has asked of a queue
 

@@ -373,3 +373,6 @@ ELSEWHERE = {
     "train.refill_groups.max_batches": "trainers/test_refill.py",
     "eval.server.url": "rollout/test_served.py",
 }
+_OF_LM_EVAL = """task file num_fewshot apply_chat_template fewshot_as_multiturn system_instruction
+    gen_kwargs think_end_token limit batch_size confirm_run_unsafe_code"""
+ELSEWHERE |= {f"eval.lm_eval.{name}": "evaluate/test_harness.py" for name in _OF_LM_EVAL.split()}

@@ -13,6 +13,7 @@ CASES = [
     (["model=./nowhere"], "./nowhere does not exist"),
     (["model=pretrained"], "model.name has no value"),
     (["sweep=reward_weight"], "did you mean reward_weights?"),
+    (["tracking=wandb", "tracking.project=lab/runs"], "W&B takes 128 characters"),
     (["launcher=slrum"], "did you mean slurm?"),
     (["launcher.partition=gpu"], "add launcher=slurm"),
     (["launcher.timeout_min=5"], "no effect on a local launch"),

@@ -7,10 +7,12 @@ import sys
 import pytest
 
 import ablate
+from ablate.check.sampling import ScriptedBackend
 from ablate.evaluate.predictions import score_file
 from ablate.planning.planner import save
 from ablate.rollout.loop import play
 from ablate.rollout.policy import Policy
+from ablate.rollout.tool_format import tool_format
 from ablate.spec import usercode
 from ablate.spec.config import TaskConfig
 from ablate.spec.errors import ComponentError, UserError
@@ -147,9 +149,21 @@ def test_calls_in_a_format_that_nobody_can_read_are_refused(agent, project):
         project.plan("task=toy", f"model={model}", *COUNTER)
 
 
-def test_a_template_without_tools_gets_them_as_text(agent, project):
-    from ablate.check.sampling import ScriptedBackend
+def test_a_models_second_template_is_used_for_tools_and_enters_ids(agent, project):
+    from trl.chat_template_utils import qwen3_chat_template
 
+    model = save_chat_model(project.path / "model", "{% for m in messages %}{{ m.content }}{% endfor %}")
+    words, ids = ("task=toy", f"model={model}", *COUNTER), set()
+    for greeting in ("", "Hello."):
+        project.write("model/additional_chat_templates/tool_use.jinja", greeting + qwen3_chat_template)
+        plan = project.plan(*words, f"root=root{len(ids)}").plan
+        ids.add(plan.runs[0].id)
+        codec = Policy.given(plan.config_of(plan.runs[0])).load_codec()
+        assert (tool_format(codec) is None) == bool(greeting)
+    assert len(ids) == 2
+
+
+def test_a_template_without_tools_gets_them_as_text(agent, project):
     template = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
     model = save_chat_model(project.path / "model", template)
     plan = project.plan("task=toy", f"model={model}", *COUNTER, "task.max_completion_length=200").plan

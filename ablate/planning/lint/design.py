@@ -73,7 +73,8 @@ def lint_study(arms: Sequence[Member], plan: Plan) -> list[Finding]:
         baseline = next(arm for arm in members if arm.variant.name == block.baseline)
         real = [arm for arm in members if not arm.config.reward.control]
         findings += _equivalent(real)
-        advice += _different_scoring(members, baseline, metric=block.columns[0])
+        if not block.is_ranked_by_harness:
+            advice += _different_scoring(members, baseline, metric=block.columns[0])
         if baseline.frozen.trains:
             findings += [] if baseline.config.reward.control else _confounded(real, baseline)
             findings += [*_unequal_budgets(members), *_unequal_refills(members)]

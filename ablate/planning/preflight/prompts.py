@@ -15,6 +15,7 @@ from ablate.rollout.loop import require_room
 from ablate.rollout.templates import lost_message, lost_text, marked
 from ablate.spec.config import Config, ModelConfig
 from ablate.spec.errors import UserError, errors_at, one_line
+from ablate.spec.ids import digest
 from ablate.spec.plan import Notice, Stage, Trait
 from ablate.spec.reader import Row
 from ablate.tasks.base import Task
@@ -271,6 +272,11 @@ def _check_template(
     if chats and "chat_template" in config.model.chat_template_kwargs and not codec.tokenizer.chat_template:
         reason = "prompts follow model.chat_template_kwargs.chat_template"
         yield Trait(name="given_template", stages=stages, reason=reason)
+    if task.tools and Path(codec.tokenizer.name_or_path, "additional_chat_templates").is_dir():
+        reason = "prompts follow the model's own template for tools"
+        yield Trait(
+            name="template_for_tools", stages=stages, reason=reason, value=digest(codec.template_for_tools)
+        )
     if getattr(codec.tokenizer, "sanitize_control_tokens", False) and any(
         codec.prompt_ids(chat, task.tools) != codec.encode(codec.chat_text(chat, task.tools))
         for chat in chats
