@@ -118,6 +118,6 @@ def test_faults_change_no_weight_and_no_run_is_trained_twice(project, start_clus
     restarts = sum(len(set(pids)) - 1 for pids in played.values())
     spent = project.json("status")["studies"][0]["cost"]
     print(f"{dict(struck)}: {restarts} restarts\n{project.run('status').stdout}")
-    assert restarts >= count // 3 and 0 < sum(cost["lost_gpu_hours"] for cost in spent)
+    assert restarts >= count // 3 and sum(cost["lost_gpu_hours"] for cost in spent) > 0
     log.unlink()
     assert result(project) == local_result(project, words)
