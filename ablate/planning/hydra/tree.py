@@ -16,6 +16,7 @@ OPEN = (
     *("reward.weights.", "train.trl.", "task.components.", "eval.benchmarks."),
     *("model.lora.", "model.chat_template_kwargs.", "launcher.sbatch.", "launcher.cpu_sbatch."),
     *("launcher.services.", "reward.gates.", "advantage.args.", "task.column_types."),
+    "task.generators.",
     "reward.control",  # a stored config, from which a fork starts, lacks it
 )
 _MISSING = object()
@@ -52,6 +53,11 @@ def apply(tree: Tree, change: Change) -> None:
         raise UserError(f"{change}: {key} exists already; leave out the +")
     if change.action == "delete" and change.value not in (None, current):
         raise UserError(f"{change}: {key} is {current}; write ~{key}")
+
+    names = select(tree, "task.generators") if key.startswith("task.generators.") else None
+    if names and isinstance(names, str | list) and not key.split(".")[2].isdigit():
+        # Generators that were given as bare names gain settings, and none of them is lost.
+        tree["task"]["generators"] = {str(n): {} for n in ([names] if isinstance(names, str) else names)}
 
     *parents, name = key.split(".")
     node: Any = tree

@@ -27,6 +27,7 @@ _SHARED_RESULTS: dict[tuple[str, ...], str] = {
     ("task.late_components",): "the curriculum does not read it; set curriculum=jump or curriculum=ramp",
     ("task.presets",): "another option is chosen for that group; sweep the group itself",
     ("task.data_to_split",): "planning sets it from task.data; sweep that",
+    ("task.library_version",): "planning sets it to the installed version; leave it out",
     ("task.stated_weights", "task.charged_weights"): "planning sets it from reward.weights; sweep those",
     ("model.follows_instructions",): "only a task's YAML reads it, and this one does not; sweep the prompt",
     ("model.trust_remote_code",): "it only allows a model's own code to run; give it one value",
@@ -132,7 +133,7 @@ def _of_task(config: Config) -> Iterator[Inert]:
     task, name = config.task, _built_in(config)
     own = task.model_dump()
     from_files = bool(task.eval_data or config.eval.benchmarks) and all(config.eval.benchmarks.values())
-    if name in ("prompts", "recommend"):
+    if name in ("prompts", "recommend", "reasoning_gym"):
         yield ["task.max_turns"], "in this task, whose episodes have one turn; leave it out"
     if name == "prompts" and own["system_prompt"]:
         yield ["task.chat"], "beside task.system_prompt, which makes every prompt a chat; drop one"
@@ -140,6 +141,8 @@ def _of_task(config: Config) -> Iterator[Inert]:
         yield ["task.train_size"], _GENERATED_ROWS
     if name and (from_files or (name == "verify" and task.data)):
         yield ["task.eval_size", "task.held_out"], _GENERATED_ROWS
+    if name == "reasoning_gym" and all(entry["levels"] is not None for entry in own["generators"].values()):
+        yield ["task.levels", "task.eval_levels"], "where every generator has levels of its own; change those"
     if name == "verify" and not own["shuffle"]:
         yield ["task.shuffle_seed"], "without task.shuffle=true"
     if name == "verify" and not own["judge"]["model"]:
