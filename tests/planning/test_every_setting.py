@@ -42,9 +42,10 @@ from tests.verify.problems import problem
 
 pytestmark = pytest.mark.usefixtures("preflight_in_process")
 
-TASKS = ("prompts", "tool_use", "search_qa", "verify", "recommend")
+TASKS = ("prompts", "tool_use", "search_qa", "verify", "recommend", "reasoning_gym")
 # Sections that are set as a whole, or whose keys the user names.
 WHOLE = ("curriculum.points", "reward.gates", "task.stated_weights", "task.charged_weights")
+WHOLE += ("task.generators",)
 
 
 def keys_of(schema, prefix=""):
@@ -240,6 +241,7 @@ def trained(study, run, evaluated):
 SCRIPTS = {
     "search_qa": [["<search>Ann</search>", "<answer>Rome</answer>"]],
     "verify": [["<submit>5</submit>"], ["<explore/>"] * 3 + ["<submit>7</submit>"]],
+    "reasoning_gym": [["1"], ["<answer>1</answer>"]],
     "tool_use": [["Thought: no\nAction: nothing", "Thought: done\nAction: FINISH"]],
 }
 

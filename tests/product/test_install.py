@@ -89,6 +89,7 @@ def test_an_extra_may_be_distributed_under_another_name(monkeypatch):
     [
         ("wandb", ["task=mine", "tracking=wandb"], "wandb"),
         ("deepspeed", ["task=mine", "launcher=deepspeed"], "deepspeed"),
+        ("reasoning_gym", ["task=reasoning_gym"], "reasoning-gym"),
         ("faiss", ["task=search_qa", "task.retriever.encoder=intfloat/e5-small-v2"], "faiss-cpu"),
         ("faiss", ["retriever", "corpus=data.csv", "encoder=intfloat/e5-small-v2"], "faiss-cpu"),
     ],

@@ -59,7 +59,7 @@ def score(source: Source, seed: int, index: int, question: str, answer: str, sec
     dataset, entry = _dataset(key, seed), _entry(key, seed, index)
     if entry["question"] != question:
         raise UserError(f"task.generators.{source.name} does not give the same question twice; leave it out")
-    if source.name in quirks.READ_WITH_SYMPY and not quirks.is_plain_formula(answer):
+    if not quirks.may_verify(source.name, answer):
         return 0.0
     if source.name in quirks.READ_WITH_EVAL:
         vars(sys.modules[type(dataset).__module__])["eval"] = ast.literal_eval
@@ -124,7 +124,9 @@ def _typed(schema: Any, key: str, name: str, value: Any) -> Any:
         return TypeAdapter(types[name]).validate_python(value)
     except (ValidationError, PydanticUserError):
         if types[name] in (int, float, bool, str):
-            raise UserError(f"{key}.{name}={value}: expected a value of type {types[name].__name__}") from None
+            raise UserError(
+                f"{key}.{name}={value}: expected a value of type {types[name].__name__}"
+            ) from None
         return value  # the library's other annotations are too loose to refuse by
 
 

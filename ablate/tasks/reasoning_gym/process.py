@@ -21,8 +21,8 @@ _MODULE = "ablate.tasks.reasoning_gym.library"
 _ENVIRONMENT = {"PYTHONHASHSEED": "0", "TZ": "UTC", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
-class OutOfTime(Exception):
-    """A request used up its CPU time."""
+class Aborted(Exception):
+    """A request used up its CPU time, or crashed native code."""
 
 
 class LibraryProcess:
@@ -34,7 +34,7 @@ class LibraryProcess:
         atexit.register(self.close)
 
     def call(self, function: str, **arguments: Any) -> Any:
-        """Return the function's result, or raise its `UserError`, or `OutOfTime`."""
+        """Return the function's result, or raise its `UserError`, or `Aborted`."""
         with self._lock:
             process = self._running()
             assert process.stdin and process.stdout
@@ -48,8 +48,8 @@ class LibraryProcess:
             if not line.endswith("\n"):
                 status = process.wait()
                 self.close()
-                if status == -signal.SIGPROF:
-                    raise OutOfTime
+                if -status in (signal.SIGPROF, signal.SIGSEGV, signal.SIGABRT):
+                    raise Aborted
                 # Not the answer's fault, as far as is known, so it must not become a score of 0.
                 raise RuntimeError(f"reasoning-gym's process ended with status {status}")
         reply = json.loads(line)

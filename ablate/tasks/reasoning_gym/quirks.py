@@ -16,6 +16,8 @@ REFUSED = {
 READ_WITH_EVAL = ("binary_matrix", "n_queens", "spiral_matrix", "string_insertion")
 # Theirs pass it to SymPy's `parse_expr`, which also ends in `eval`.
 READ_WITH_SYMPY = ("countdown", "intermediate_integration", "polynomial_multiplication", "simple_integration")
+# Theirs take NaN for a number that is close enough to any other.
+_FOOLED_BY_NAN = ("complex_arithmetic", "number_sorting")
 
 _TRIGONOMETRY = ("sin", "cos", "tan", "cot", "sec", "csc")
 _MATH_NAMES = {
@@ -26,7 +28,14 @@ _NUMBER = re.compile(r"(?<![\w.])(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _OPERATORS_AND_NAMES = re.compile(r"[-+*/^(),\sA-Za-z0-9]*", re.ASCII)
 
 
-def is_plain_formula(text: str) -> bool:
+def may_verify(name: str, answer: str) -> bool:
+    """Return whether the generator's verifier can be trusted with this answer. If not, it is a wrong one."""
+    if name in _FOOLED_BY_NAN:
+        return "nan" not in answer.casefold()
+    return name not in READ_WITH_SYMPY or _is_plain_formula(answer)
+
+
+def _is_plain_formula(text: str) -> bool:
     """Return whether `text` has only numbers, arithmetic, variables of one letter and common functions.
 
     Without strings, attributes and other names, Python can do nothing with it but calculate.
@@ -46,7 +55,7 @@ def right_answer(name: str, entry: dict[str, Any]) -> str | None:
         return metadata.get("example_answer") or metadata.get("example_correct_answer") or None
     answer = str(entry["answer"])
     # Some are left as `Integral(...)`. To accept that would let a policy hand any question back unsolved.
-    return None if name in READ_WITH_SYMPY and not is_plain_formula(answer) else answer
+    return answer if may_verify(name, answer) else None
 
 
 def stable_metadata(name: str, entry: dict[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from ablate.spec.errors import UserError
 from ablate.spec.ids import derive_seed, digest
 from ablate.spec.reader import Row
 from ablate.tasks.reasoning_gym.config import ReasoningGymConfig
-from ablate.tasks.reasoning_gym.process import OutOfTime, shared_process
+from ablate.tasks.reasoning_gym.process import Aborted, shared_process
 
 # Some generators make other items at another size, so rows come from data sets of one size, in turn.
 DATASET_SIZE = 500
@@ -97,9 +97,9 @@ def _items(source: Source, data_seed: int) -> Iterator[dict[str, Any]]:
         for index in range(DATASET_SIZE):
             try:
                 item = shared_process().call("generate", source=source, seed=seed, index=index)
-            except OutOfTime:  # to skip the item would make the rows depend on the machine's speed
+            except Aborted:  # to skip the item would make the rows depend on the machine's speed
                 raise UserError(
-                    f"{source} takes over {GENERATION_SECONDS} s for one question; make it easier"
+                    f"{source} takes over {GENERATION_SECONDS} s for a question, or crashes; make it easier"
                 ) from None
             yield item | {"dataset_seed": seed, "dataset_index": index}
 
@@ -107,4 +107,9 @@ def _items(source: Source, data_seed: int) -> Iterator[dict[str, Any]]:
 def _row(source: Source, item: dict[str, Any]) -> Row:
     parts = (source.name, source.level, digest(item["question"]))
     name = "-".join(str(part) for part in parts if part is not None)
-    return {"id": name, "generator": source.name, "level": source.level, "difficulty": source.level or 0} | item
+    return {
+        "id": name,
+        "generator": source.name,
+        "level": source.level,
+        "difficulty": source.level or 0,
+    } | item

@@ -17,7 +17,7 @@ from ablate.store.root import Store
 from ablate.tasks import Episode, Prompt, Shortcut, Task
 from ablate.tasks.episode import Demonstration
 from ablate.tasks.reasoning_gym.config import LIBRARY, NO_FILES, ReasoningGymConfig, installed_version
-from ablate.tasks.reasoning_gym.process import OutOfTime, shared_process
+from ablate.tasks.reasoning_gym.process import Aborted, shared_process
 from ablate.tasks.reasoning_gym.rows import Source, draw, quotas, side_of, sources_of
 
 OPEN, CLOSE = "<answer>", "</answer>"
@@ -151,7 +151,7 @@ class ReasoningGym(Task):
                 answer=answer,
                 seconds=self.config.score_seconds,
             )
-        except OutOfTime:
+        except Aborted:
             return None
         return value
 
