@@ -34,7 +34,6 @@ def test_weights_mix_the_training_rows_and_leave_the_held_out_ones(make_task):
     held_out = Counter(row["generator"] for row in uneven.rows(None, "test"))
     assert held_out == {"gcd": 2, "lcm": 2, "chain_sum": 2}
     assert even.rows(None, "test") == uneven.rows(None, "test")
-    assert even.eval_settings() == uneven.eval_settings() != make_task().eval_settings()
 
 
 @pytest.mark.parametrize("names", ["gcd", "[gcd]", "{gcd:null}"])

@@ -105,7 +105,7 @@ def _at_level(source: Source) -> Any:
         raise UserError(f"{key} has no levels; set {key}.levels=[]")
     curriculum = factory.create_curriculum(source.name)
     highest = max(len(attribute.levels) for attribute in curriculum.attributes.values()) - 1
-    if source.level > highest:
+    if source.level not in range(highest + 1):
         raise UserError(f"{key} has the levels 0 to {highest}, and not {source.level}; set {key}.levels")
     curriculum.set_global_level(source.level)
     # The default mode mixes all lower levels in, so a row of a high level could be an easy one.
@@ -116,7 +116,7 @@ def _typed(schema: Any, key: str, name: str, value: Any) -> Any:
     """Return a setting as the type that the generator declares, such as a tuple or a date."""
     if name in _SET_BY_ABLATE:
         raise UserError(f"{key}.{name} is set by ablate; use {_SET_BY_ABLATE[name]}")
-    types = {field.name: field.type for field in dataclasses.fields(schema)}
+    types: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(schema)}
     if name not in types:
         known = ["weight", "levels", *(field for field in types if field not in _SET_BY_ABLATE)]
         raise UserError(f"unknown key {key}.{name}; {suggest(name, known)}")

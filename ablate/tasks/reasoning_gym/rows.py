@@ -35,7 +35,8 @@ class Source(NamedTuple):
 
 
 def sources_of(config: ReasoningGymConfig, name: str, split: str) -> list[Source]:
-    return [Source.of(config, name, level) for level in config.levels_of(name, split) or [None]]
+    levels = config.levels_of(name, split)
+    return [Source.of(config, name, level) for level in levels] or [Source.of(config, name, None)]
 
 
 def quotas(config: ReasoningGymConfig, split: str) -> list[tuple[Source, int]]:

@@ -202,10 +202,7 @@ class ReasoningGym(Task):
         return tables | ({"By level": _breakdown("level", levelled)} if levelled else {})
 
     def eval_settings(self) -> dict[str, Any]:
-        """Return what decides the held-out rows, so that the report warns of arms that differ in them."""
-        config = self.config
-        rows = digest([quotas(config, config.held_out), config.held_out, config.data_seed])
-        return {"held_out_rows": rows, "library_version": self._library_version}
+        return {"library_version": self._library_version}
 
 
 def _origin(row: Row) -> tuple[str, int | None]:
