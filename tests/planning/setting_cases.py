@@ -337,6 +337,16 @@ CONTEXTS = {
         task="recommend",
         scripted=True,
     ),
+    "reasoning_gym": Context(
+        UNTRAINED + "task=reasoning_gym model.scratch.context=1024 task.train_size=4 task.eval_size=2",
+        counts="""
+            task.generators=gcd task.generators.chain_sum.max_terms=2 task.levels=1 task.eval_levels=1
+            task.train_size=3 task.eval_size=1 task.held_out=dev task.data_seed=1 task.system_prompt=direct
+        """,
+        inert="task.library_version=0 task.max_turns=2",
+        task="reasoning_gym",
+        scripted=True,
+    ),
     "beams": Context(
         SHOP + "task.template='Next:{history}' task.eval_beams=12 train.num_generations=4",
         counts="task.sample_beams=true task.eval_beams=14",
@@ -368,6 +378,8 @@ ELSEWHERE = {
     "train.fast.vllm": "rollout/test_generators.py",
     "model.chat_template": "rollout/test_prompts.py",
     "model.keep_special_tokens": "rollout/test_prompts.py",
+    "task.require_tags": "gym/test_scoring.py",
+    "task.score_seconds": "gym/test_scoring.py",
     "task.tools": "tasks/test_agents.py",
     "task.environment": "tasks/test_agents.py",
     "train.refill_groups.max_batches": "trainers/test_refill.py",
