@@ -251,7 +251,11 @@ def finish(planned: Planned, launch: Launch | None) -> Ending:
             f"Since this command began, {'; '.join(changes[:4])}. "
             "The table is of the inputs as they were; run the command again to bring it up to date"
         )
-    if launch and backend_for(planned.launcher).has_queue and (stalled := stall(launch)):
+    if (
+        launch
+        and backend_for(planned.launcher).has_queue
+        and (stalled := stall(study, planned.train, launch))
+    ):
         notes.append(stalled)
     return Ending(report, notes, _causes(Scheduler.of_study(study, planned.train).look()))
 

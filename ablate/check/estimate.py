@@ -60,6 +60,7 @@ class Estimate:
 def estimate(study: Study, launcher: LauncherConfig, arms: Mapping[tuple[str, str], Timed]) -> Estimate:
     """Return the time and disk that a study takes. `arms` are by block and name."""
     least, most = _bounds(study.plan, needs_of(study).standing())
+    least, most = ([run for run in runs if not run.fork] for runs in (least, most))  # no command plans those
     found = _of_runs(study, most, launcher, arms)
     return found if len(least) == len(most) else replace(found, fewest=_of_runs(study, least, launcher, arms))
 

@@ -8,6 +8,7 @@ from typing import Literal
 from ablate.check.measures import MANY, Phase, Sampled
 from ablate.planning.lint.design import named
 from ablate.report.units import counted, listed
+from ablate.rewards.weights import gated
 from ablate.spec.plan import Finding
 
 LITTLE_SIGNAL = 0.9
@@ -122,6 +123,15 @@ def _dead(arms: Sequence[Sampled]) -> Iterator[Finding]:
         alone = sum(map(bool, phase.config.reward.weights.values())) == 1
         last = "add a component that varies" if alone else f"set reward.weights.{name}=0"
         fix = f"mend it, help the policy to earn it, or {last}"
+        gate = phase.config.reward.gates.get(name)
+        scores = phase.sample.honest.scores_at(phase.steps.start)
+        if (
+            gate
+            and len(values) > 1
+            and not any(gated(score, phase.config.reward).get(name) for score in scores)
+        ):
+            fact = f"{AT_START} {name} is never paid, since its gate needs {gate.by} of {gate.at_least:g}"
+            fix = f"lower reward.gates.{name}.at_least, or help the policy to reach it"
         if is_guard:
             fix = "it does punish shortcuts, so keep it as a guard"
         yield flaw.finding("dead_component", f"{fact}; {fix}", "info" if is_guard else "warning")

@@ -20,7 +20,7 @@ from ablate.tasks.components.loading import PROGRESS
 from ablate.tasks.components.trainer_state import Course, DeferredState
 from ablate.tasks.data import as_task_row
 from ablate.tasks.data_checks import data_warnings
-from ablate.tasks.episode import Episode, Message, Turn
+from ablate.tasks.episode import Episode, turns_of
 from ablate.tasks.scorer import Scorer
 
 BATCH = 256
@@ -149,7 +149,7 @@ def _episode(task: Task, trace: Row, rows: Mapping[str, Row]) -> Episode:
     """Rebuild the episode. A completion that is a list of messages keeps all of them."""
     messages = unpacked(trace.get("completion"))
     is_chat = isinstance(messages, list) and all(isinstance(m, dict) and "role" in m for m in messages)
-    turns = _turns(messages) if is_chat and "turns" not in trace else []
+    turns = turns_of(messages) if is_chat and "turns" not in trace else []
     if not turns:
         return task.episode_from(trace, rows)
     episode = task.episode_from(trace | {"completion": turns[-1].text}, rows)
@@ -158,19 +158,6 @@ def _episode(task: Task, trace: Row, rows: Mapping[str, Row]) -> Episode:
     elif isinstance(trace["completion"], str):  # after a text prompt, text that looks like messages is text
         return task.episode_from(trace, rows)
     return episode
-
-
-def _turns(messages: list[Message]) -> list[Turn]:
-    turns: list[Turn] = []
-    for message in messages:
-        content = message.get("content")
-        parts = content if isinstance(content, list) else [{"text": content}]
-        text = "".join(str(part["text"]) for part in parts if isinstance(part, dict) and part.get("text"))
-        if message["role"] == "assistant":
-            turns.append(Turn(text))
-        elif turns:
-            turns[-1].observation = "\n".join(filter(None, [turns[-1].observation, text]))
-    return turns
 
 
 def _add_tokens(episode: Episode, trace: Row, task: Task, codec: Codec | None) -> None:

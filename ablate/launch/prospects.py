@@ -1,12 +1,14 @@
 """Why a study's jobs wait in a queue, and whether anything will still carry the study on."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from ablate.launch.backends.base import Held, QueueUnreachable, backend_for, survey
+from ablate.report.results import grouped
 from ablate.report.units import counted
 from ablate.scheduling.scheduler import Scheduler, outstanding
+from ablate.store.jobs import modified
 from ablate.store.launches import Launch
 from ablate.store.study import Study
 
@@ -36,41 +38,51 @@ def prospects(studies: Sequence[Study]) -> list[Prospect]:
     return [_prospect(study, held) for study in studies]
 
 
-def stall(launch: Launch) -> str | None:
-    """Return why a launch with nothing in the queue has not finished, and how to go on; None if it has."""
-    now = Scheduler.of(launch).look()
+def stall(study: Study, train: Collection[str] | None, launch: Launch | None) -> str | None:
+    """Return why a study with nothing in the queue has work left, and how to go on; None if it has none."""
+    now = Scheduler.of_study(study, train).look()
     if not outstanding(now) or "running" in now.values():
         return None
-    unknown = f"its jobs were cancelled or could not start; their logs are in {launch.log_folder()}"
-    plan = launch.study.plan
+    cause = "its jobs were cancelled or could not start"
+    if launch:
+        cause = launch.notes().get("stalled", f"{cause}; their logs are in {launch.log_folder()}")
+    plan = study.plan
     command = f"`{shlex.join(plan.command)}` in {plan.project}" if plan.command else "its command again"
-    left = counted(len(outstanding(now)), "job")
-    return f"Stalled with {left} left: {launch.notes().get('stalled', unknown)}. To go on, run {command}"
+    return f"Stalled with {counted(len(outstanding(now)), 'job')} left: {cause}. To go on, run {command}"
 
 
 def _prospect(study: Study, held: list[Held]) -> Prospect:
-    launches = _launches(study)
     own = [one for one in held if one.launch.order.study == study.path.name]
     if own:
-        notes = [
-            text for topic, text in own[-1].launch.notes().items() if topic not in ("waiting", "stalled")
-        ]
-        pending: dict[str, list[str]] = {}
-        for one in own:
-            if one.why:
-                pending.setdefault(one.why, []).append(one.entry.slurm_job)
-        for why, jobs in pending.items():
-            more = f" and {len(jobs) - 1} more" if len(jobs) > 1 else ""
-            notes.append(f"Pending: SLURM job {jobs[0]}{more}. {why}.")
-        return Prospect(held, True, notes)
-    last = launches[-1] if launches else None
-    if (
-        last
-        and backend_for(last.order.launcher).has_queue
-        and not (last.driver_alive() or last.open_submissions())
-    ):
-        return Prospect(held, stalled=stall(last))
-    return Prospect(held)
+        return Prospect(held, True, _notes(own))
+    plan, launches = study.plan, _launches(study)
+    if plan.standalone or plan.dry_run or any(one.driver_alive() or one.may_be_queued() for one in launches):
+        return Prospect(held)
+    last = launches[-1] if launches else None  # `gc` may have removed them
+    launcher = last.order.launcher if last else plan.config_of(plan.runs[0]).launcher
+    if not backend_for(launcher).has_queue or (last and last.cancelled.exists()):
+        return Prospect(held)
+    asked = [launch.order.train for launch in launches]
+    train = None if None in asked or not asked else {run for runs in asked for run in runs or ()}
+    stalled = stall(study, train, last)
+    is_unreported = last and modified(study.path / "ablation_summary.json") < modified(
+        last.path / "order.json"
+    )
+    if is_unreported and not stalled and not outstanding(Scheduler.of_study(study, train).look()):
+        stalled = f"Its jobs have ended without a table. To write it, run `ablate report {shlex.quote(str(study.path))}`"
+    return Prospect(held, stalled=stalled)
+
+
+def _notes(own: list[Held]) -> list[str]:
+    told = own[-1].launch.notes()
+    notes = [text for topic, text in told.items() if topic not in ("waiting", "stalled")]
+    if "stalled" in told and not any(one.entry.jobs for one in own):
+        notes.append(f"Held up, since {told['stalled']}. Its collector tries again.")
+    pending = grouped((one.why, one.entry.slurm_job) for one in own)
+    for why, jobs in pending.items():
+        more = f" and {len(jobs) - 1} more" if len(jobs) > 1 else ""
+        notes.append(f"Pending: SLURM job {jobs[0]}{more}. {why}.")
+    return notes
 
 
 def _launches(study: Study) -> list[Launch]:

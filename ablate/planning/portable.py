@@ -20,7 +20,7 @@ from ablate.store.study import Study, find_runs
 from ablate.tasks.agent.task import Agent
 from ablate.tasks.components.arguments import Context, column_names
 from ablate.tasks.data import as_task_row
-from ablate.tasks.episode import Episode, Turn
+from ablate.tasks.episode import Episode, Turn, turns_of
 from ablate.tasks.loading import build_task, trained_part, with_task_schema
 from ablate.tasks.prompts import Prompts
 from ablate.tasks.scorer import Scorer
@@ -69,7 +69,7 @@ class PortableReward:
             info = dict(extra_info or {})
             if reads_prompt and self._prompt_field not in info:
                 raise UserError(f"verl passes no prompt; put it into extra_info as {self._prompt_field}")
-            row = dict.fromkeys(_GROUND_TRUTH_AS, ground_truth) | info | {"data_source": data_source}
+            row = info | dict.fromkeys(_GROUND_TRUTH_AS, ground_truth) | {"data_source": data_source}
             row |= {"reward_model": {"ground_truth": ground_truth}, "extra_info": info}
             prompt = info.get(self._prompt_field, "")
             if is_chat and isinstance(prompt, str):
@@ -139,8 +139,5 @@ def _warn_of_edits(setup: Setup, inputs: Inputs) -> None:
 
 def _episode(row: dict[str, Any], prompt: Any, completion: Any, tokens: Sequence[int]) -> Episode:
     messages = None if isinstance(completion, str) else completion
-    text = completion if messages is None else messages[-1].get("content") or ""
-    ids = list(tokens)
-    return Episode(
-        row, prompt, turns=[Turn(text)], messages=messages, completion_ids=ids, model_mask=[1] * len(ids)
-    )
+    turns, ids = [Turn(completion)] if messages is None else turns_of(messages), list(tokens)
+    return Episode(row, prompt, turns=turns, messages=messages, completion_ids=ids, model_mask=[1] * len(ids))

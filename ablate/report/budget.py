@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from statistics import fmean
 
-from ablate.report.results import series
+from ablate.report.results import RunResults, series
 from ablate.report.table import Row, Table
 from ablate.report.units import listed
 
@@ -14,7 +14,11 @@ def rollouts_by_arm(table: Table) -> dict[str, float]:
     """Return each arm's mean rollouts up to its compared checkpoints, or nothing if no arm refills."""
     if not any(map(_refills, table.rows)):
         return {}
-    return {row.name: _rollouts(row) for row in table.rows if row.n and row.setups}
+    return {
+        row.name: fmean(_played(table, r, c.step) for r, c in row.counted.items())
+        for row in table.rows
+        if row.n and row.setups
+    }
 
 
 def budget_findings(table: Table) -> Iterator[str]:
@@ -34,12 +38,15 @@ def _refills(row: Row) -> bool:
     return any(setup.config.get("train", {}).get("refill_groups") for setup in row.setups)
 
 
-def _rollouts(row: Row) -> float:
-    counts = []
-    for results, checkpoint in row.counted.items():
-        train = (results.run.setup or row.setups[0]).config["train"]
-        logged = dict(series(results.training, PLAYED))
-        batches = range(1, checkpoint.step + 1, train["trl"].get("num_iterations", 1))
-        usual = train["prompts_per_step"] * train["num_generations"]
-        counts.append(sum(logged.get(step, usual) for step in batches))
-    return fmean(counts)
+def _played(table: Table, results: RunResults, last: int) -> float:
+    """Return a run's rollouts up to a step. Those before a fork had its parent's sizes."""
+    fork = results.run.fork
+    earlier = table.runs[: table.runs.index(results)] if fork else []
+    parent = next((other for other in earlier if fork and other.run.id == fork.run), None)
+    first = min(fork.step, last) if fork and parent else 0
+    setups = next(row.setups for row in table.rows if results in row.runs)
+    train = (results.run.setup or setups[0]).config["train"]
+    logged, updates = dict(series(results.training, PLAYED)), train["trl"].get("num_iterations", 1)
+    batches = (step for step in range(first + 1, last + 1) if (step - 1) % updates == 0)
+    own = sum(logged.get(step, train["prompts_per_step"] * train["num_generations"]) for step in batches)
+    return own + (_played(table, parent, first) if parent else 0)

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from statistics import median_high
 from typing import Any
 
+import numpy as np
+
 from ablate.report.comparability import ONE_SCALE, mixed_scales
 from ablate.report.definitions import as_texts
 from ablate.report.results import grouped
@@ -30,6 +32,7 @@ def table_warnings(study: Study, table: Table) -> list[Notice]:
     """Return a table's warnings. `docs/reading-the-table.md` lists the codes."""
     checks = [
         _metric(table),
+        _coverage_of_metric(table),
         _obstacles(table),
         _runs(table),
         _decision(table),
@@ -63,6 +66,17 @@ def _metric(table: Table) -> Warnings:
         yield "unknown_direction", f"{cause} {fix}"
     elif chosen_on and table.view.select_on is None:
         yield "not_held_out", f"{listed(chosen_on)} is used for choosing, so scores on it may flatter."
+
+
+def _coverage_of_metric(table: Table) -> Warnings:
+    """Say so if the table's metric is None for some questions, as a reward for one kind of row is."""
+    cells = (c.evaluations[name][0] for c in table.baseline.checkpoints[:1] for name in table.metric.datasets)
+    sheets = [sheet for sheet in map(table.questions.sheets.of, cells) if sheet]
+    columns = [sheet.columns[table.metric.base] for sheet in sheets if table.metric.base in sheet.columns]
+    scored, asked = sum(int(np.isfinite(column).sum()) for column in columns), sum(map(len, columns))
+    if 0 < scored < asked:
+        cause = f"{table.metric.name} applies to only {scored:,} of the {asked:,} questions"
+        yield "partial_metric", f"{cause}, so the others have no say in the ranking."
 
 
 def _obstacles(table: Table) -> Warnings:

@@ -76,13 +76,13 @@ class Claim:
         patiently(self.path, lambda: write_json(content_file(self.path), self.holder.model_dump()))
 
     def renew(self) -> bool:
-        """Renew the claim. Return False if it was taken over, in which case work must stop."""
+        """Renew the claim. Return False if it was freed or taken over, in which case work must stop."""
         patiently(self.path, lambda: os.utime(self.path))
         successor = self.path.with_name(str(int(self.path.name) + 1))
         try:
             patiently(successor, successor.stat)
         except FileNotFoundError:
-            return True
+            return patiently(self.path, lambda: content_file(self.path).stat().st_size) > 0
         return False
 
     def release(self) -> None:

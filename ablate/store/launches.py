@@ -59,6 +59,7 @@ class Launch:
         self.path = path
         self.log = path / "launch.log"
         self.stop_request = path / ".stop"
+        self.cancelled = path / ".cancelled"  # its study wants none of its jobs, though another may
         self.snapshot = path / "code"  # the user's Python files as they were
         self.variables = path / "variables.json"  # hashes of the command's environment
         self._driver = path / "driver.json"
@@ -153,6 +154,10 @@ class Launch:
         """Return this user's submissions that are not known to have ended. SLURM may hide another's."""
         ended = _names(self._ended, "*")
         return [e for e in self.submissions() if e.slurm_job not in ended and e.user == os.getuid()]
+
+    def may_be_queued(self) -> bool:
+        """Return whether a submission, of any user, is not known to have ended."""
+        return bool({entry.slurm_job for entry in self.submissions()} - _names(self._ended, "*"))
 
     def mark_ended(self, jobs: Iterable[str]) -> None:
         with suppress(OSError):  # it only saves asking again

@@ -129,6 +129,20 @@ def text_argument(call: Any, tool: str, name: str, decode: Callable[[str], Any] 
     return value.encode(errors="replace").decode()  # JSON can spell half of a character
 
 
+def turns_of(messages: list[Message]) -> list[Turn]:
+    """Return a completion's messages as the model's turns, each with the replies to it."""
+    turns: list[Turn] = []
+    for message in messages:
+        content = message.get("content")
+        parts = content if isinstance(content, list) else [{"text": content}]
+        text = "".join(str(part["text"]) for part in parts if isinstance(part, dict) and part.get("text"))
+        if message["role"] == "assistant":
+            turns.append(Turn(text))
+        elif turns:
+            turns[-1].observation = "\n".join(filter(None, [turns[-1].observation, text]))
+    return turns
+
+
 def is_chat(value: Any) -> bool:
     """Return whether `value` is a list of one or more messages, each with a role and content."""
     if not isinstance(value, list) or not value:

@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from operator import itemgetter
 from pathlib import Path
 from random import Random
 from typing import Annotated, Any, Self
@@ -68,14 +67,18 @@ class Prompts(Task):
         self.columns = (config.prompt_field, *USUAL_COMPLETION_FIELDS)
 
     def iter_rows(self, source: str | None, split: str) -> Iterator[Row]:
-        share, field, training = self.config.hold_out, self.config.prompt_field, split == "train"
+        share, training = self.config.hold_out, split == "train"
         whole = source if training else self.config.data_to_split
         if share and whole and (training or not source):
             rows = list(super().iter_rows(whole, split))
-            return iter(one_side(rows, itemgetter(field), share, whole, not training))
+            return iter(one_side(rows, self._question_of, share, whole, not training))
         if self.config.data and not (source or training):
             raise UserError(NO_HELD_OUT_PART)
         return super().iter_rows(source, split)
+
+    def _question_of(self, row: Row) -> Any:
+        """Return what decides the side of a row under `task.hold_out`."""
+        return row[self.config.prompt_field]
 
     def check_row(self, row: Row) -> Row:
         name = column(row, self.config.prompt_field, "task.prompt_field")

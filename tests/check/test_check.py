@@ -16,6 +16,8 @@ from ablate.check.records import Rollouts
 from ablate.check.scoring import score
 from ablate.cli.checkup import show
 from ablate.launch.gc import find_garbage
+from ablate.planning.amend import plan_fork
+from ablate.planning.planner import save
 from ablate.scheduling.needs import run_range
 from ablate.scheduling.scheduler import needed_runs
 from ablate.store.study import Study
@@ -333,6 +335,16 @@ def test_a_controls_noise_is_predicted_as_training_pays_it(project, checked):
     (folder,) = execute(checkup.planned.study)
     trained = [episode["advantage"] for step in (1, 3) for episode in folder.trajectories.read(step)]
     assert checkup.blocks[""].arms[0].phases[0].honest.advantages.ravel()[:16].tolist() == trained
+
+
+def test_the_estimate_leaves_out_a_fork_and_gives_gpu_hours_on_slurm(project, checked):
+    study = save(project.planned(*TOY))
+    execute(study)
+    save(plan_fork(study, study.plan.runs, 2, ["reward.weights.brevity=0"], "late", dry_run=False))
+    assert (checked(*TOY, timed=True).estimate.runs, checked(*TOY, timed=True).estimate.gpu_hours) == (1, {})
+    estimate = checked(*TOY, "launcher=slurm", "train.device=cpu", timed=True).estimate
+    assert estimate.gpu_hours.keys() == {"start policy", "uniform"}
+    assert estimate.gpu_hours["uniform"] > estimate.run_seconds / 3600
 
 
 def test_the_estimate_of_a_study_in_stages_is_a_range(checked):

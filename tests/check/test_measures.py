@@ -102,6 +102,11 @@ def test_dead_components(arms):
     assert "dead_component" not in findings_of(arms([*by_row, ALL_WRONG]))
 
 
+def test_a_gate_that_never_opens_is_named(arms):
+    closed = arms([[(0.9, 1), (0.8, 2)]] * 2, "reward.gates.brevity=correct")
+    assert "its gate needs correct of 1" in findings_of(closed)["dead_component"].message
+
+
 def test_a_constant_is_dead_although_normalising_moves_its_term(arms):
     findings = findings_of(arms([[(1, 5), (None, 5)], [(1, 5), (0, 5)]], "reward.normalize=true"))
     assert "brevity is always 5" in findings["dead_component"].message

@@ -38,7 +38,7 @@ def fault(completions, trainer_state, log_metric, **kwargs):
         if kind == "hang":
             time.sleep(3600)
         time.sleep({"crawl": 15, "slow": 0.2, "drag": 0.04}.get(kind, 0))
-        while kind == "hold" and order.exists():
+        while kind == "hold" and order.exists() and json.loads(order.read_text())[1] == at:
             time.sleep(0.05)
     return [random.random() for _ in completions]
 """

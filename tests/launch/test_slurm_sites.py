@@ -1,7 +1,9 @@
 """Studies on a real SLURM that is set up as real sites are."""
 
+import os
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -150,10 +152,51 @@ def test_what_cannot_be_granted_is_refused_and_status_says_why_a_study_waits(pro
     assert first in {entry.slurm_job for entry in submissions(project)}
 
 
+def test_queued_studies_that_share_runs_and_a_shell_without_slurm(project, start_cluster):
+    cluster = start_cluster(extra="PartitionName=closed Nodes=ALL State=DOWN")
+    queued = ("-m", *ON_SLURM, "launcher.partition=closed", "launcher.slots=1", "--detach")
+    project.run(*queued, "seed=1", "name=first")
+    assert (
+        "keep its launcher settings"
+        in project.run(*queued, "seed=1", "name=same", "launcher.mem_gb=1").stdout
+    )
+    project.run(*queued, "seed=2", "name=other")  # it shares the warm start alone, and has a slot of its own
+    assert [len(cluster.jobs(f"--name={name}.train")) for name in ("first", "same", "other")] == [1, 0, 1]
+
+    launches = list((project.root / ".store/launches").iterdir())
+    for launch in launches:
+        os.utime(launch, (0, 0))
+    project.run("gc", "--delete", env={"PATH": str(Path(sys.executable).parent)})
+    assert all(launch.exists() for launch in launches)
+
+    assert "other and same" in project.run("cancel", "first").stdout
+    project.run("cancel", "other")
+    assert cluster.jobs("--name=first.train")
+    project.run("cancel", "same")
+    wait_until(lambda: not cluster.jobs(), 30)
+
+
+def test_a_collector_that_is_let_go_early_frees_no_claim_and_a_lost_one_is_named(project, start_cluster):
+    cluster = start_cluster(extra="PartitionName=late Nodes=ALL")
+    hold = faults.arm(project, "hold", step=3, once=False)
+    project.run(*ON_SLURM, "launcher.cpu_sbatch.partition=late", "--detach")
+    wait_until(lambda: 3 in faults.step_numbers(project))
+    (first,) = cluster.jobs("--name=study.collect")
+    cluster("scontrol", "update", f"jobid={first}", "dependency=")
+    wait_until(lambda: first not in cluster.jobs())
+    cluster("scontrol", "update", "partitionname=late", "state=down")
+    hold.unlink()
+    wait_until(lambda: cluster.jobs() == cluster.jobs("--name=study.collect"))
+    assert faults.step_numbers(project) == [1, 2, 3, 4] and trained_once(project)
+    cluster("scancel", "--user=root")
+    wait_until(lambda: not cluster.jobs())
+    assert "have ended without a table" in project.run("status").stdout
+
+
 def test_another_cluster_an_empty_environment_and_a_container(project, start_cluster, require):
     require(shutil.which("bwrap"), "bubblewrap is not installed")
     home = start_cluster("--accounting")
-    other = start_cluster(beside=home)
+    other = start_cluster(beside=home, extra="JobRequeue=0")
     hidden = [
         word
         for name in ("sbatch", "squeue", "scontrol")
@@ -196,7 +239,11 @@ def test_another_cluster_an_empty_environment_and_a_container(project, start_clu
     assert [run["state"] for run in project.json("status")["runs"]] == ["running"] * 2
     project.run(*words, "--detach")
     assert other.jobs("--name=study.train") == training
-    other("scancel", "--signal=USR2", training[0])  # the wrapper outlives it, and the script requeues the job
+    other("scancel", "--signal=USR2", training[-1])  # the wrapper outlives it
+    wait_until(lambda: any(folder.stop_request.exists() for folder in project.folders().values()))
+    faults.arm(project, "hold", step=4, once=False)
+    wait_until(lambda: other.jobs("--name=study.train", "--states=pending"))
+    assert other.jobs("--name=study.train", "--states=running") == training[:1]  # it is requeued alone
     hold.unlink()
     wait_for_table(project, other)
     assert sorted(faults.step_numbers(project)) == [1, 1, 2, 2, 3, 3, 4, 4]

@@ -86,3 +86,25 @@ def test_an_edit_since_the_launch_is_named(project, preflight_in_process):
     project.write("rewards.py", REWARDS.replace("/ 10", "/ 5"))
     with pytest.warns(UserWarning, match=r"rewards\.py was edited"):
         ablate.reward_fn(study.path, study.plan.arms[0].name)
+
+
+def test_verls_ground_truth_beats_a_key_of_extra_info(study):
+    reward = ablate.reward_fn(study.path, "gated", signature="verl")
+    assert reward("gsm8k", "72", "72", {"answer": "48 / 2 = 24 #### 72"})["correct"] == 1
+
+
+def test_a_reward_of_verls_keeps_what_verl_passes_and_reads_a_whole_dialogue(project, preflight_in_process):
+    source = "def compute_score(solution_str, extra_info):\n"
+    source += "    return 100 * extra_info['num_turns'] + len(solution_str)"
+    project.write("rewards.py", source)
+    row = {"data_source": "sums", "reward_model": {"ground_truth": "2"}}
+    for name in ("train", "test"):
+        project.write_rows(f"{name}.jsonl", [row | {"question": name}])
+    path = save(project.planned(*TOY)).path
+    assert (
+        ablate.reward_fn(path, "uniform", signature="verl")("sums", "2", "2", {"num_turns": 8})["score"]
+        == 801
+    )
+    said = [{"role": role, "content": "ab"} for role in ("assistant", "tool", "assistant")]
+    columns = {name: [value] for name, value in row.items()}
+    assert ablate.reward_fn(path, "uniform")([[{"role": "user", "content": "?"}]], [said], **columns) == [406]

@@ -3,6 +3,7 @@ import json
 import pytest
 
 import ablate
+from ablate.cli.main import main
 from ablate.spec.reader.cells import number
 from tests.report.studies import arm_of, warnings_of
 
@@ -26,9 +27,10 @@ def snapshot(folder):
         TIDY.replace("0.25", "25%").replace("0.35", "35.0 %"),
         "My results\n\n" + TIDY.replace("arm,seed", "Arm, Seed").replace(",10,", ",10.0,"),
         TIDY + TIDY,
+        TIDY + "Average,,10,nq,em,0.37\n",
         "arm,seed,step,em,comment\nf1,1,10,0.25,ok\nf1,2,10,0.35,ok\nNA,1,10,0.5,ok\n",
     ],
-    ids=["plain", "utf-16", "decimal comma", "percent", "title", "joined twice", "wide"],
+    ids=["plain", "utf-16", "decimal comma", "percent", "title", "joined twice", "average", "wide"],
 )
 def test_tables_are_read_as_people_save_them(imported, source, content):
     summary = imported(source({"scores.csv": content}) / "scores.csv")
@@ -205,3 +207,9 @@ def test_names_cannot_leave_the_study(imported, source, tmp_path):
     summary = imported(source({"scores.csv": "arm,dataset,em\n../../up,/tmp/..,0.5\ncsv,/tmp/..,0.6\n"}))
     assert scores(summary) == {"../../up": {"0": 0.5}, "csv": {"0": 0.6}}
     assert sorted(path.name for path in tmp_path.iterdir()) == ["source", "study"]
+
+
+def test_a_column_for_each_seed_is_not_taken_for_a_metric(source, tmp_path, capsys):
+    scores = source({"scores.csv": "arm,seed 1,seed 2,mean\nbase,.61,.62,.615\n"}) / "scores.csv"
+    assert main(["import", str(scores), "--out", str(tmp_path / "study")]) == 2
+    assert "give each seed a row" in capsys.readouterr().err

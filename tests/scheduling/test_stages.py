@@ -143,7 +143,7 @@ def test_an_arm_that_keeps_failing_is_given_up(build):
 def test_a_cancelled_study_starts_no_further_look(build):
     play(staged(build, WORKED), from_table(WORKED), until=2)
     last = ready(Scheduler.of_study(build.study))
-    assert cancel_runs(build.study, build.study.plan.runs) == 2 * 7
+    assert cancel_runs(build.study, build.study.plan.runs) == (2 * 7, [])
     for run in last:  # they were about to end
         build.end(run, WORKED[run.arm][run.seed])
     assert not outstanding(Scheduler.of_study(build.study).look())

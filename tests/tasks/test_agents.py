@@ -86,6 +86,42 @@ def test_a_held_out_row_always_gets_the_same_draw_and_training_does_not(agent):
     assert len({str(task.begin(first).prompt) for _ in range(4)}) > 1
 
 
+def test_a_replay_draws_what_the_evaluation_drew(agent, project):
+    roll = "import random\nclass Die:\n def reset(self): ...\n def get_reward(self): return random.random()\n"
+    project.write("die.py", roll + ' def roll(self) -> float:\n  """Roll."""\n  return random.random()')
+    task = agent(environment="die.py:Die")
+    played = [task.replay(row_of(task, id=n), [json_tool_call("roll", {})] * 2) for n in (1, 1, 2)]
+    drawn = [(*(turn.observation for turn in e.turns), task.score(e)["Die"]) for e in played]
+    assert drawn[0] == drawn[1] and len({*drawn[0], *drawn[2]}) == 6
+
+
+def test_several_environments_are_ranked_on_all_rows_and_split_by_all_columns(agent, project):
+    source = "from agent import Counter\nclass Other(Counter): ...\nBOTH = {0: Counter, 1: Other}"
+    project.write("both.py", source)
+    project.write_rows("mix.jsonl", [{"prompt": "Go.", "answer": n, "environment": n % 2} for n in range(40)])
+    task = agent(environment="both.py:BOTH", data="mix.jsonl", data_to_split="mix.jsonl", hold_out=0.3)
+    trained, held_out = task.rows("mix.jsonl", "train"), task.rows(None, "test")
+    assert [{row["environment"] for row in side} for side in (trained, held_out)] == [{0, 1}] * 2
+    scorer = Scorer(task)
+    scores = scorer.score([task.replay(row, ["No."]) for row in held_out])
+    assert [score[next(iter(scorer.directions))] for score in scores] == [
+        -row["answer"] / 4 for row in held_out
+    ]
+
+
+def test_a_file_of_tools_offers_decorated_functions_and_no_grader(agent, project):
+    cached = 'import functools\n@functools.cache\ndef today() -> str:\n    """The day."""\n'
+    project.write("tools.py", cached + "def compute_score(solution_str, ground_truth): ...")
+    assert [schema["function"]["name"] for schema in agent(tools="tools.py").tools] == ["today"]
+
+
+def test_a_reset_that_returns_no_text_is_refused(agent, project):
+    project.write("bad.py", "class A:\n def reset(self): return [{'role': 'user', 'content': 'Hi'}]")
+    task = agent(environment="bad.py:A")
+    with pytest.raises(ComponentError, match="return text or None"):
+        task.begin(row_of(task))
+
+
 def test_a_subclass_of_prompts_gets_tools_unless_the_key_is_its_own(agent, project):
     source = """
         from ablate.tasks.prompts import Prompts

@@ -68,6 +68,6 @@ def test_cancelling_spares_what_another_study_is_waiting_for(project):
     other = planned(project, "name=other", "seed=2")
     begin(save(other), other.launcher, None).set_driver(os.getpid())
     study = save(planned(project, "seed=1"))
-    assert cancel_runs(study, study.plan.runs) == 2  # its training and evaluation, but not the start policy's
+    assert cancel_runs(study, study.plan.runs)[0] == 2  # training and evaluation, not the start policy's
     assert run_state(study, study.plan.runs[0])[0] == "cancelled"
     assert study.store.start(study.plan.runs[0].start).unfinished_state() == "pending"

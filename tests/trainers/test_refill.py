@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ablate.planning.amend import plan_fork
 from ablate.planning.planner import save
 from ablate.report.build import Report
 from ablate.report.render.spreadsheet import table_csv
@@ -79,6 +80,20 @@ def test_a_step_that_cannot_be_filled_stops_at_max_batches_and_trains_on_its_fir
         1,
     )
     assert groups(folder, 1) == groups(plain, 1)
+
+
+def test_a_fork_counts_its_parents_rollouts_and_a_batch_is_counted_once(project):
+    project.add_rewards(SOLVED.replace("float(truth % 2 and place % 2)", "truth % 2 or None"))
+    words = (*TOY, "train.trl.num_iterations=2", "eval.limit=4", "eval.metric=solved")
+    study = save(project.planned(*words))
+    execute(study, EVERY_STAGE)
+    changes = ["train.refill_groups={by:solved,max_batches:2}", "train.prompts_per_step=1"]
+    study = save(plan_fork(study, study.plan.runs, 2, changes, "late", dry_run=False))
+    _, fork = execute(study, EVERY_STAGE)
+    assert [record.get("refill/rollouts") for record in metrics(fork)] == [None, None, 8, 0]
+    summary = Report.of(study, View()).summary
+    assert [arm["rollouts"] for arm in summary["arms"]] == [16, 8 + 8]
+    assert "partial_metric" in {notice["code"] for notice in summary["warnings"]}
 
 
 def test_a_resumed_run_equals_an_unbroken_one(project, monkeypatch):

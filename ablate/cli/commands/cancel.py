@@ -3,7 +3,7 @@
 from ablate.arguments import Arguments, Parser
 from ablate.cli.console import make_console, say
 from ablate.launch.cancel import cancel_runs
-from ablate.report.units import counted
+from ablate.report.units import counted, listed
 from ablate.store.study import find_runs
 
 
@@ -15,7 +15,8 @@ def add_arguments(parser: Parser) -> None:
 
 def main(arguments: Arguments) -> int:
     study, runs = find_runs("/".join(filter(None, [arguments.target, arguments.arm])), arguments.root)
-    jobs = cancel_runs(study, runs)
+    jobs, kept_for = cancel_runs(study, runs)
     message = f"Cancelled {counted(jobs, 'job')}. The study's command takes them up from their checkpoints."
-    say(make_console(), message if jobs else "Nothing was left to cancel.")
+    kept = f" Jobs that are shared with {listed(kept_for)} go on." if kept_for else ""
+    say(make_console(), (message if jobs else "Nothing was left to cancel.") + kept)
     return 0

@@ -118,9 +118,13 @@ def active_submissions(store: Store, patience: float | None = None) -> list[Held
 
 
 def live_launches(store: Store, active: list[Held]) -> list[Launch]:
-    """Return the launches that are at work: in a process of this machine, or among `active`."""
+    """Return the launches that are at work on this machine, are among `active`, or may be queued.
+
+    The last are another user's, or those of a queue that this machine cannot ask.
+    """
     queued = {held.launch.path for held in active}
-    return [launch for launch in Launch.all(store) if launch.path in queued or launch.driver_alive()]
+    launches = Launch.all(store)
+    return [one for one in launches if one.path in queued or one.may_be_queued() or one.driver_alive()]
 
 
 def survey(studies: Sequence[Study], patience: float | None = None) -> list[Held]:

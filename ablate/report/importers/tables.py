@@ -73,6 +73,12 @@ def read(found: Found, file: File) -> None:
     if ("metric" in roles) != ("value" in roles):
         has, lacks = ("metric", "value") if "metric" in roles else ("value", "metric")
         raise NotScores(f"{path}: has a {has} column but no {lacks} column, and a tidy table needs both")
+    per_seed = [name for name in columns if re.fullmatch(r"seed_?\d+", plain_name(name))]
+    if len(per_seed) > 1 and "seed" not in roles:
+        raise Ambiguous(
+            f"{path}: {per_seed[0]} and {per_seed[1]} are columns, and nothing names their metric; give each "
+            "seed a row, under the columns arm, seed and the metric's name"
+        )
     styled = not any(name.islower() for name in roles.values())
     roles = _further_roles(roles, first[1]) | roles
     taken = [*roles.values(), column_called(STATE_COLUMNS, columns)]
@@ -155,7 +161,10 @@ def _place_of(found: Found, where: str, row: Row, roles: dict[str, str], place: 
     cells = {role: row.get(name) for role, name in roles.items()}
     if all(_label(value).lower() == name.lower() for name, value in row.items()):
         return None  # the header again, where tables were joined
-    if any(_is_summary(cells.get(role)) for role in ("dataset", "seed", "step")):
+    has_no_seed = "seed" in cells and not _label(cells["seed"])  # with one, an arm may well be called `mean`
+    if any(
+        _is_summary(cells.get(role)) for role in ("dataset", "seed", "step", "arm" if has_no_seed else "")
+    ):
         found.skipped.append(f"{where}: an average, which is computed again")
         return None
     for role in ("arm", "dataset"):

@@ -74,7 +74,7 @@ def load_environments(reference: str) -> dict[str | None, Environment]:
                 f"task.environment={reference} is called without arguments ({error}); give them defaults, "
                 "or name a functools.partial"
             ) from None
-    return {name: Environment(factory) for name, factory in factories.items()}
+    return {name if name is None else str(name): Environment(factory) for name, factory in factories.items()}
 
 
 @contextmanager

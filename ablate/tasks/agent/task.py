@@ -2,9 +2,10 @@
 
 import copy
 import inspect
+import json
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,7 +23,7 @@ from ablate.tasks.data import column
 from ablate.tasks.episode import OUT_OF_TURNS, Episode, Message, Prompt, Reply, RowNumber
 from ablate.tasks.prompts import Prompts, PromptsConfig
 
-TOOL_ERRORS = "tool_errors"
+TOOL_ERRORS, OWN_REWARD = "tool_errors", "environment_reward"
 ROWS_WITHOUT_DATA = {"train": 1000, "test": 200}
 RESET_TOKENS = 1024  # what planning allows for the text of `reset`, which it does not call
 _NO_PROMPT = [{"role": "user", "content": ""}]
@@ -33,6 +34,7 @@ class State:
     """What an episode keeps. Its environment is free again once this is gone."""
 
     tools: dict[str, toolkit.Tool] = field(default_factory=dict)
+    calls: int = 0
     errors: int = 0
 
 
@@ -53,6 +55,8 @@ class Agent(Prompts):
         rewarding = (environment.name for environment in self.environments.values() if environment.has_reward)
         self.words = [*self.words, *toolkit.CALL_TAGS]
         self.components = [*self.components, *dict.fromkeys(rewarding)]
+        if len(self.environments) > 1 and all(e.has_reward for e in self.environments.values()):
+            self.metrics = {**self.metrics, OWN_REWARD: "higher"}  # each class's covers only its own rows
         self._last_metrics = {TOOL_ERRORS: "lower"} if self.tools else {}
         self._unseen_prompt_tokens = RESET_TOKENS if self.environments else 0
         self._is_training = False
@@ -91,6 +95,12 @@ class Agent(Prompts):
     def sameness(self, row: Row) -> Any:
         is_placeholder = self._owns_the_data and row[self.config.prompt_field] == _NO_PROMPT
         return row["id"] if is_placeholder else super().sameness(row)
+
+    def _question_of(self, row: Row) -> Any:
+        if not self.environments:
+            return super()._question_of(row)
+        columns = {name: value for name, value in row.items() if name.casefold() != "id"}  # `reset` reads any
+        return json.dumps(columns, sort_keys=True, default=str, ensure_ascii=False)
 
     def prompt(self, row: Row) -> Prompt:
         prompt = super().prompt(row)
@@ -163,10 +173,25 @@ class Agent(Prompts):
         return most is None or turn <= most
 
     def _answer(self, turns: Sequence[tuple[Episode, Message]]) -> list[list[Message]]:
-        results = toolkit.answer([(message, episode.state.tools) for episode, message in turns], self._runner)
+        def seeded(episode: Episode, tool: toolkit.Tool) -> toolkit.Tool:
+            def call(**arguments: Any) -> Any:
+                episode.state.calls += 1
+                with self._chance(episode, episode.state.calls):
+                    return tool(**arguments)
+
+            return call
+
+        calls = [(said, {n: seeded(e, tool) for n, tool in e.state.tools.items()}) for e, said in turns]
+        results = toolkit.answer(calls, self._runner)
         for (episode, _), own in zip(turns, results, strict=True):
             episode.state.errors += sum(isinstance(result, BaseException) for _, result in own)
         return [[toolkit.reply_message(*result) for result in own] for own in results]
+
+    def _chance(self, episode: Episode, moment: int | str) -> AbstractContextManager[None]:
+        """Outside training, let the episode alone decide what is drawn, so that a replay draws the same."""
+        if self._is_training:
+            return nullcontext()
+        return own_randomness(derive_seed(str(episode.row["id"]), episode.sample, moment))
 
     def _settled(self, result: Any) -> Any:
         async def wait() -> Any:
@@ -181,8 +206,13 @@ class Agent(Prompts):
         instance = episode.row.get(ENVIRONMENTS)
         name = type(instance).__name__
         if name in scores:
-            with failures_of(f"{name}.get_reward on row {episode.row['id']}"):
+            with (
+                self._chance(episode, "reward"),
+                failures_of(f"{name}.get_reward on row {episode.row['id']}"),
+            ):
                 scores[name] = self._settled(instance.get_reward())  # type: ignore[union-attr]
+        if OWN_REWARD in self.metrics:
+            scores[OWN_REWARD] = scores.get(name)
         errors = dict.fromkeys(self._last_metrics, episode.state and episode.state.errors)
         return errors | super().score(episode) | scores
 
@@ -199,6 +229,7 @@ class Agent(Prompts):
         unprompted = {key: value for key, value in trace.items() if key != "prompt"}  # it has reset's text
         episode = super().episode_from(unprompted, rows)
         episode.prompt, episode.messages = trace.get("prompt", episode.prompt), trace.get("messages")
+        episode.sample = trace.get("sample", 0)
         return episode
 
     def _restore(self, episode: Episode) -> None:
@@ -252,6 +283,9 @@ def _with_observation(prompt: Prompt, observation: Any, row: Row) -> Prompt:
                 f"row {row['id']} has no prompt, and reset() returned none; give one of them"
             )
         return prompt
+    is_parts = isinstance(observation, list) and all(isinstance(p, dict) and "type" in p for p in observation)
+    if not (isinstance(observation, str) or is_parts):
+        raise ComponentError(f"reset() returned {observation!r:.60} for row {row['id']}; return text or None")
     text = toolkit.as_text(observation, "reset()")
     added = [{"type": "text", "text": text}] if isinstance(content, list) else text
     return [*prompt[:-1], prompt[-1] | {"content": content + added}]

@@ -12,6 +12,7 @@ from ablate.spec import usercode
 from ablate.spec.errors import ComponentError, UserError, one_line
 from ablate.spec.reader.cells import unpacked
 from ablate.tasks.components.signatures import Signature
+from ablate.tasks.components.verl import is_verls
 from ablate.tasks.episode import Message, ToolsOrText, json_tool_call
 
 Tool = Callable[..., Any]
@@ -38,8 +39,9 @@ def load_tools(references: Sequence[str]) -> list[Tool]:
 
 def _defined_in(module: Any) -> Iterator[Tool]:
     for name, value in vars(module).items():
-        is_own = inspect.isfunction(value) and value.__module__ == module.__name__
-        if is_own and not name.startswith("_") and not Signature.of(value).scores:
+        is_own = getattr(value, "__module__", None) == module.__name__ and hasattr(value, "__name__")
+        is_function = is_own and callable(value) and not inspect.isclass(value)  # with any decorator
+        if is_function and not (name.startswith("_") or Signature.of(value).scores or is_verls(value)):
             yield value
 
 

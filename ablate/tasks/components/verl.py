@@ -79,7 +79,7 @@ def _arguments(episode: Episode, source: Any, graded: Any) -> tuple[Any, str, An
     )
     turns = 1 + len(episode.turns) + sum(reply is not None for reply in replies)  # verl counts the prompt too
     added = {"num_turns": turns, "rollout_reward_scores": {}}
-    return source, text, graded["ground_truth"], (unpacked(episode.row.get("extra_info")) or {}) | added
+    return source, text, graded["ground_truth"], added | (unpacked(episode.row.get("extra_info")) or {})
 
 
 def ground_truth(row: Row) -> Any:

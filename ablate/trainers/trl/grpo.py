@@ -317,6 +317,8 @@ class EpisodeTrainer(HookedGRPOTrainer):
         super().log(logs, start_time)  # this adds TRL's figures to `logs`
         if "loss" in logs:
             self._step_log.write(with_trl_logs(self._batch_record, logs))
+            if PLAYED in self._batch_record:  # further updates on this batch play nothing
+                self._batch_record[PLAYED] = 0
 
     # 7. Checkpoint
 

@@ -112,7 +112,8 @@ def _require_a_start(first: submission.Round) -> None:
         return
     stage, error = first.refusal
     if not isinstance(error, Refusal):
-        raise QueueUnreachable(f"{error}; nothing is left in the queue, so run the command again")
+        left = "a job may be queued all the same" if first.launch.unanswered() else "nothing is left queued"
+        raise QueueUnreachable(f"{error}; {left}. Run the command again, which finds any that is")
     if not first.workers and says_full(error):
         raise UserError(
             f"SLURM takes no more of your jobs ({error}); run the command again once some have ended"
@@ -137,6 +138,14 @@ def _leave_notes(launch: Launch, first: submission.Round) -> None:
             "limit",
             f"SLURM takes only {len(first.submitted)} more of your jobs. They take the rest in turn, and "
             "submit more where a node may. If the study stalls, `ablate status` says what is left to do.",
+        )
+    earlier = [other for other in first.launches if other.order.launcher != launcher]
+    kept = [e for other in earlier for e in other.open_submissions() if e in first.workers]
+    if kept:
+        launch.note(
+            "settings",
+            f"SLURM job {kept[0].slurm_job} and any others of an earlier command keep its launcher settings. "
+            "To replace them, `ablate cancel` the study and run this command again.",
         )
     if site.collector_needs_gpu:
         launch.note(

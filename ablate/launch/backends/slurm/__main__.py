@@ -26,6 +26,8 @@ def main(study: str, name: str, array: str) -> int:
         print("This job was queued twice, since SLURM's answer was lost. The other one does the work.")
         return 0
     launch.reopen(slurm_job)  # it may have been requeued
+    if entry.stage != COLLECT:
+        launch.note("stalled", None)
     note_ended_before(launch, entry)
     comes_back = collect(launch, entry) if entry.stage == COLLECT else Allocation(launch, entry).work()
     return REQUEUE if comes_back else 0

@@ -48,6 +48,7 @@ class Allocation:
         if signal.SIGTERM in self._received:  # whether it comes back is SLURM's decision
             return False
         if ran_out and self._has_progressed() and self._takeable(self._scheduler.look()):
+            self._launch.note("stalled", "a job reached its time limit, and SLURM did not requeue it")
             return True
         self._leave()
         return False
@@ -154,11 +155,21 @@ def _end_of(launch: Launch, entry: Submission) -> float:
 
 
 def note_ended_before(launch: Launch, entry: Submission) -> None:
-    """Record that the jobs which this one has waited for are over, and free what they have left claimed."""
-    launches = [other for other in Launch.all(launch.study.store) if other.open_submissions()]
-    for other in launches:
+    """Record which of the jobs that this one has waited for were killed, and free what they have claimed."""
+    launches = Launch.all(launch.study.store) if entry.after else []
+
+    def awaited(other: Launch) -> list[str]:
         same_cluster = (e.slurm_job for e in other.open_submissions() if e.cluster == entry.cluster)
-        other.mark_ended([job for job in same_cluster if job.partition("_")[0] in entry.after])
-    if entry.after:
-        running = (job for job, state in Scheduler.of(launch).look().items() if state == "running")
-        release_claims([job.folder.claims.live() for job in running], launches, [])
+        return [job for job in same_cluster if job.partition("_")[0] in entry.after]
+
+    launches = list(filter(awaited, launches))
+    if not launches:
+        return
+    running = (job for job, state in Scheduler.of(launch).look().items() if state == "running")
+    claims = [job.folder.claims.live() for job in running]
+    try:
+        Queue(PATIENCE_SECONDS).held(launches)  # somebody may have lifted the dependency
+    except QueueUnreachable:
+        for other in launches:
+            other.mark_ended(awaited(other))
+    release_claims(claims, launches, [])

@@ -5,7 +5,7 @@ import signal
 import time
 from pathlib import Path
 
-from ablate.launch.backends.slurm.commands import Refusal, says_full
+from ablate.launch.backends.slurm.commands import PATIENCE_SECONDS, Refusal, says_full
 from ablate.launch.backends.slurm.submission import Round
 from ablate.launch.environment import warning_signal
 from ablate.launch.processes import note_signals
@@ -16,7 +16,6 @@ from ablate.store.launches import Launch, Submission
 from ablate.store.study import Study
 
 POLL_SECONDS = 5
-PATIENCE_SECONDS = 120
 
 
 def collect(launch: Launch, entry: Submission) -> bool:
@@ -37,7 +36,8 @@ def collect(launch: Launch, entry: Submission) -> bool:
     if taken.refusal:
         error = taken.refusal[1]
         launch.note("stalled", f"its last job could submit no more ({error})")
-        if not isinstance(error, Refusal) or says_full(error):  # this will pass
+        has_rounds = int(os.environ.get("SLURM_RESTART_COUNT", 0)) < launch.order.launcher.rounds
+        if says_full(error) or (has_rounds and not isinstance(error, Refusal)):  # this will pass
             return True
     wrap_up(Study.open(launch.study.path))
     launch.mark_ended([entry.slurm_job])

@@ -8,7 +8,7 @@ _NEVER = f"it can never start; {_CANCEL_AND}"
 _ADVICE = {
     r"Dependency$": "it follows the study's earlier jobs",
     r"DependencyNeverSatisfied": f"{_CANCEL_AND} another launcher.sbatch.dependency",
-    r"Priority|Resources": "it is in line; a lower launcher.timeout_min fits more gaps",
+    r"Priority|Resources": "it is in line",
     r"BeginTime": "it was requeued or given a start time, and starts by itself",
     r"PartitionTimeLimit|.*MaxWall.*": f"{_NEVER} a lower launcher.timeout_min",
     r"PartitionNodeLimit|.*MaxNodePerJob.*": f"{_NEVER} other launcher.nodes",
@@ -21,11 +21,11 @@ _ADVICE = {
     r"JobHeldUser": "it is on hold; run `scontrol release` on it, and leave out launcher.sbatch.hold",
     r"JobHeldAdmin": "the site has put it on hold; ask the site's staff",
     r".*held.*|JobHoldMaxRequeue": "its node could not start it; run `scontrol release` on it",
-    r"Partition(Down|Inactive)": "the partition is closed; wait, or choose another launcher.partition",
-    r".*Grp.*(Minutes|Wall).*": "the account's hours are used up; wait, or choose another launcher.account",
+    r"Partition(Down|Inactive)": f"the partition is closed; wait, or {_CANCEL_AND} another launcher.partition",
+    r".*Grp.*(Minutes|Wall).*": f"the hours are used up; wait, or {_CANCEL_AND} another launcher.account",
     r"(Assoc|QOS).*|JobArrayTaskLimit": "you or your group are at a limit; it starts as other jobs end",
     r".*Reserv.*|ReqNodeNotAvail.*|Nodes required.*|NodeDown": (
-        "its nodes are down or reserved; wait, or lower launcher.timeout_min to end before a maintenance"
+        f"its nodes are down or reserved; wait, or {_CANCEL_AND} a launcher.timeout_min that ends before that"
     ),
 }
 

@@ -48,13 +48,19 @@ class Sbatch:
                 path.unlink()
                 raise
             except QueueUnreachable:  # the controller may have queued it, and lost its answer
-                adopted = queue.Queue(self.patience).adopt(launch, name)
+                adopted = self._adopted(name)
                 if adopted:
                     site.cluster = adopted[0].cluster
                     return adopted
                 if is_last:
                     raise
         raise AssertionError("the last attempt raises")
+
+    def _adopted(self, name: str) -> list[Submission]:
+        try:
+            return queue.Queue(self.patience).adopt(self.launch, name)
+        except Refusal as error:  # squeue's, which does not say that the job was refused
+            raise QueueUnreachable(str(error)) from None
 
     def require_grantable(self, stages: list[str]) -> None:
         """Raise `UserError` for a request that the site can never grant. Drop defaults that it refuses."""

@@ -94,6 +94,9 @@ def script(
     options = {"job-name": f"{study}.{stage}"} | options_of(launcher, site, stage)
     dependencies = [options.get("dependency"), "afterany:" + ":".join(after) if after else None]
     options["dependency"] = ",".join(filter(None, dependencies)) or None
+    options["requeue"] = not options.get("no-requeue") and launcher.sbatch.get(
+        "requeue", True
+    )  # off on some sites
     warning = warning_signal().name.removeprefix("SIG")
     options["signal"] = f"{warning}@{warning_seconds(launcher)}"
     # One supervisor for the whole allocation; it starts the other nodes for each attempt.
@@ -111,7 +114,9 @@ def script(
         f"unset {' '.join(RENDEZVOUS)}",
         *_choice_of_python(launcher, site, stage),
     ]
-    requeue = 'scontrol requeue "$SLURM_JOB_ID"'  # here, since a container may lack SLURM's commands
+    # Here, since a container may lack SLURM's commands. The last element's SLURM_JOB_ID is its array's.
+    own_id = "${SLURM_ARRAY_JOB_ID}_${SLURM_ARRAY_TASK_ID}" if size > 1 else "$SLURM_JOB_ID"
+    requeue = f'scontrol requeue "{own_id}"'
     return _make_sbatch_string(
         f'"${{ablate[@]}}" {shlex.join([*_MODULE, *words])} || status=$?',
         logs,

@@ -4,8 +4,6 @@ import getpass
 import os
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import suppress
 from typing import Self
 
 from pydantic import BaseModel
@@ -65,7 +63,7 @@ class Site(BaseModel):
     collector_needs_gpu: bool = False
     most_minutes: tuple[float, str] | None = None  # with what sets that limit
     most_jobs: int | None = None  # that this user may have in the queue
-    refused_at: float | None = None  # when a refusal showed that
+    refused_at: float = 0.0  # when a refusal showed that
 
     @classmethod
     def of(cls, launch: Launch) -> Self:
@@ -102,14 +100,11 @@ def ask_site(launcher: LauncherConfig, threads: int) -> Site:
     nodes = _nodes(site, launcher)
     site.share = _share(nodes, launcher, threads)
     limits = (
-        list(_accounting_limits(site, launcher))
-        if "slurmdbd" in settings.get("AccountingStorageType", "")
-        else []
+        _accounting_limits(site, launcher) if "slurmdbd" in settings.get("AccountingStorageType", "") else []
     )
     enforced = limits if "limits" in settings.get("AccountingStorageEnforce", "") else []
     # Which of several limits counts depends on the site, so only the widest is certain.
-    site.most_jobs = max((int(jobs) for _, _, jobs, _ in enforced if jobs.isdigit()), default=None)
-    walls = [(seconds / 60, whose) for whose, wall, _, _ in enforced if (seconds := seconds_in(wall))]
+    walls = [(seconds / 60, whose) for whose, wall, _ in enforced if (seconds := seconds_in(wall))]
     of_partitions = [(seconds_in(node[4]), f"the partition {node[0].rstrip('*')}") for node in nodes]
     may_exceed = any("PartitionTimeLimit" in flags for *_, flags in limits)
     bounds = [max(walls)] if walls else []
@@ -150,37 +145,32 @@ def _share(nodes: list[list[str]], launcher: LauncherConfig, threads: int) -> Sh
     )
 
 
-def _accounting_limits(site: Site, launcher: LauncherConfig) -> Iterator[tuple[str, str, str, str]]:
-    """Yield whose limit, its wall time, its submitted jobs and its flags, of all that may hold for a job."""
+def _accounting_limits(site: Site, launcher: LauncherConfig) -> list[tuple[str, str, str]]:
+    """Return whose limit, its wall time and its flags, for each account and QOS that may hold for a job."""
 
     def rows(*query: str) -> list[list[str]]:
         text = call("sacctmgr", "--noheader", "--parsable2", "show", *query, patience=0)
-        return [line.split("|") for line in text.splitlines() if line.count("|") == 3]
+        return [line.split("|") for line in text.splitlines() if line.count("|") == 2]
 
     account, qos = site.option(launcher, "account"), site.option(launcher, "qos")
-    with suppress(QueueUnreachable):  # many sites keep users from asking
-        where = [
-            f"user={getpass.getuser()}",
-            f"cluster={site.cluster}",
-            *([f"account={account}"] if account else []),
-        ]
-        own = rows("assoc", *where, "format=Account,MaxWall,MaxSubmit,QOS")
+    where = [
+        f"user={getpass.getuser()}",
+        f"cluster={site.cluster}",
+        *([f"account={account}"] if account else []),
+    ]
+    try:
+        accounts = rows("assoc", *where, "format=Account,MaxWall,QOS")
+        every_qos = rows("qos", "format=Name,MaxWall,Flags")
         partitions = call(
             "scontrol", *on_cluster(site.cluster), "--oneliner", "show", "partition", patience=0
         )
-        names = set(qos.split(",") if qos else (name for row in own for name in row[3].split(",")))
-        of_partitions = set(re.findall(r" QoS=(\S+)", partitions))
-        services = [
-            row
-            for row in rows("qos", "format=Name,MaxWall,MaxSubmitPU,Flags")
-            if row[0] in names | of_partitions
-        ]
-        found = [(f"the account {name}", wall, jobs, "") for name, wall, jobs, _ in own]
-        found += [(f"the QOS {name}", wall, jobs, flags) for name, wall, jobs, flags in services]
-        # A limit is certain only if every account, or every QOS that the job may get, has one.
-        possible = [row for row in services if row[0] in names]
-        has = [
-            any(rows and all(row[column] for row in rows) for rows in (own, possible)) for column in (1, 2)
-        ]
-        for whose, wall, jobs, flags in found:
-            yield whose, wall if has[0] else "", jobs if has[1] else "", flags
+    except QueueUnreachable:  # many sites keep users from asking
+        return []
+    names = qos.split(",") if qos else [name for row in accounts for name in row[2].split(",")]
+    possible = [row for row in every_qos if row[0] in names]
+    of_partitions = [row for row in every_qos if row[0] in re.findall(r" QoS=(\S+)", partitions)]
+    # A limit is certain only if every account has one, or every QOS that the job may get.
+    is_certain = any(group and all(row[1] for row in group) for group in (accounts, possible))
+    found = [(f"the account {name}", wall, "") for name, wall, _ in accounts]
+    found += [(f"the QOS {name}", wall, flags) for name, wall, flags in (*possible, *of_partitions)]
+    return [(whose, wall if is_certain else "", flags) for whose, wall, flags in found]

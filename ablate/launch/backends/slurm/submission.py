@@ -42,6 +42,7 @@ class Round:
     was_full: bool = False  # whether the collector fitted only in the place of another job
     _in_queue: int | None = None  # all of the user's jobs
     _pending: set[str] = field(default_factory=set)
+    _of_other_studies: list[Submission] = field(default_factory=list)
 
     @cached_property
     def site(self) -> Site:
@@ -52,20 +53,32 @@ class Round:
         return queue.Queue(self.patience)
 
     @cached_property
+    def _unfinished(self) -> list[Job]:
+        return [job for job, state in self.scheduler.look().items() if state != "done"]
+
+    @cached_property
+    def launches(self) -> list[Launch]:
+        return related_launches(self.launch, {job.key for job in self._unfinished})
+
+    @cached_property
     def held(self) -> list[Submission]:
         """The submissions that work on this launch's jobs. If SLURM does not answer, the records tell."""
-        unfinished = [job for job, state in self.scheduler.look().items() if state != "done"]
-        launches = related_launches(self.launch, {job.key for job in unfinished})
-        claims = [job.folder.claims.live() for job in unfinished]
+        claims = [job.folder.claims.live() for job in self._unfinished]
         listed = []
         with suppress(QueueUnreachable):
-            listed = self._queue.held(launches)
+            listed = self._queue.held(self.launches)
             self._in_queue = len(self._queue.jobs(self.site.cluster))
-        release_claims(claims, launches, listed)
+        release_claims(claims, self.launches, listed)
         self._pending = {held.entry.slurm_job for held in listed if held.is_pending}
-        entries = (e for launch in launches for e in launch.open_submissions() if e.slurm_job != self.leaving)
-        own = {entry.slurm_job for entry in self.launch.submissions()}
-        return [entry for entry in entries if entry.stage != COLLECT or entry.slurm_job in own]
+        keys, holders = {job.key for job in self._unfinished}, {c.holder.slurm_job for c in claims if c}
+        found = self.launch.open_submissions()
+        for other in self.launches[1:]:
+            workers = [entry for entry in other.open_submissions() if entry.stage != COLLECT]
+            if other.order.study != self.launch.order.study:
+                workers = [e for e in workers if keys & set(e.jobs) or e.slurm_job in holders]
+                self._of_other_studies += workers
+            found += workers
+        return [entry for entry in found if entry.slurm_job != self.leaving]
 
     @property
     def workers(self) -> list[Submission]:
@@ -86,7 +99,8 @@ class Round:
             if warm_starts and not starting and stage != "warm_start":
                 due = [job for job in due if now[job] == "ready"]
             before = [] if stage == "warm_start" else starting
-            free = launcher.slots and max(0, launcher.slots - len(self.workers) + len(before))
+            in_slots = sum(e not in before and e not in self._of_other_studies for e in self.workers)
+            free = launcher.slots and max(0, launcher.slots - in_slots)
             self._fill(stage, allocations_of(due, stage, launcher)[:free], before)
         if outstanding(now) and not self.has_collector and (self.workers or not self.refusal):
             self._add_collector()
@@ -117,7 +131,7 @@ class Round:
 
     def _room(self) -> int:
         site = self.site
-        is_stale = site.refused_at and time.time() - site.refused_at > LIMIT_TRUSTED_SECONDS
+        is_stale = time.time() - site.refused_at > LIMIT_TRUSTED_SECONDS
         if site.most_jobs is None or self._in_queue is None or is_stale:
             return 10**9
         return max(site.most_jobs - self._in_queue, 0 if self.workers else 1)  # only SLURM may stall a study
