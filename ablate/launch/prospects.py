@@ -69,7 +69,8 @@ def _prospect(study: Study, held: list[Held]) -> Prospect:
         last.path / "order.json"
     )
     if is_unreported and not stalled and not outstanding(Scheduler.of_study(study, train).look()):
-        stalled = f"Its jobs have ended without a table. To write it, run `ablate report {shlex.quote(str(study.path))}`"
+        command = shlex.join(["ablate", "report", str(study.path)])
+        stalled = f"Its jobs have ended without a table. To write it, run `{command}`"
     return Prospect(held, stalled=stalled)
 
 

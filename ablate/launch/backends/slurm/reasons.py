@@ -25,7 +25,7 @@ _ADVICE = {
     r".*Grp.*(Minutes|Wall).*": f"the hours are used up; wait, or {_CANCEL_AND} another launcher.account",
     r"(Assoc|QOS).*|JobArrayTaskLimit": "you or your group are at a limit; it starts as other jobs end",
     r".*Reserv.*|ReqNodeNotAvail.*|Nodes required.*|NodeDown": (
-        f"its nodes are down or reserved; wait, or {_CANCEL_AND} a launcher.timeout_min that ends before that"
+        f"its nodes are down or reserved; wait, or {_CANCEL_AND} a lower launcher.timeout_min"
     ),
 }
 
