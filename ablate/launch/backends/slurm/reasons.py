@@ -21,7 +21,7 @@ _ADVICE = {
     r"JobHeldUser": "it is on hold; run `scontrol release` on it, and leave out launcher.sbatch.hold",
     r"JobHeldAdmin": "the site has put it on hold; ask the site's staff",
     r".*held.*|JobHoldMaxRequeue": "its node could not start it; run `scontrol release` on it",
-    r"Partition(Down|Inactive)": f"the partition is closed; wait, or {_CANCEL_AND} another launcher.partition",
+    r"Partition(Down|Inactive)": f"it is closed; wait, or {_CANCEL_AND} another launcher.partition",
     r".*Grp.*(Minutes|Wall).*": f"the hours are used up; wait, or {_CANCEL_AND} another launcher.account",
     r"(Assoc|QOS).*|JobArrayTaskLimit": "you or your group are at a limit; it starts as other jobs end",
     r".*Reserv.*|ReqNodeNotAvail.*|Nodes required.*|NodeDown": (
