@@ -76,6 +76,16 @@ def test_two_processes_give_the_advantages_that_one_does(project):
     assert kept[0].equals(kept[1]) and len(kept[0]) == 32
 
 
+@pytest.mark.soak
+def test_two_processes_refill_their_groups_as_one_does(project):
+    project.write("rewards.py", "import os\n" + PLANTED.replace("(truth + 1)", "truth % 2"))
+    run = (*TOY, "train.refill_groups=true")
+    project.run(*run, "root=one")
+    project.run(*run, "root=two", "launcher=accelerate", "launcher.processes=2")
+    one, two = (sorted((project.path / f"advantages-{n}.txt").read_text().splitlines()) for n in (1, 2))
+    assert one == two and len(one) == 32 and not any(line.endswith(" 0.0") for line in one)
+
+
 @pytest.mark.parametrize(
     "layout", [(), ("launcher.accelerate=zero3", "launcher.processes=2")], ids=["zero2", "zero3"]
 )

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from ablate.scheduling.graph import graph_of
+from ablate.store.launches import Launch
 from tests.jobs import execute
 from tests.launch import faults
 from tests.launch.cluster import (
@@ -162,6 +163,8 @@ def test_queued_studies_that_share_runs_and_a_shell_without_slurm(project, start
     )
     project.run(*queued, "seed=2", "name=other")  # it shares the warm start alone, and has a slot of its own
     assert [len(cluster.jobs(f"--name={name}.train")) for name in ("first", "same", "other")] == [1, 0, 1]
+    # The node has 4 cores and 16,000 MB for its 2 GPUs.
+    assert cluster("squeue", "--noheader", "--name=first.train", "--format=%C %m") == ["2", "7200M"]
 
     launches = list((project.root / ".store/launches").iterdir())
     for launch in launches:
@@ -179,8 +182,13 @@ def test_queued_studies_that_share_runs_and_a_shell_without_slurm(project, start
 def test_a_collector_that_is_let_go_early_frees_no_claim_and_a_lost_one_is_named(project, start_cluster):
     cluster = start_cluster(extra="PartitionName=late Nodes=ALL")
     hold = faults.arm(project, "hold", step=3, once=False)
-    project.run(*ON_SLURM, "launcher.cpu_sbatch.partition=late", "--detach")
+    dying = ("launcher.setup=['[[ $SLURM_JOB_NAME != *.evaluate ]] || exit 1']", "launcher.rounds=1")
+    project.run(*ON_SLURM, "launcher.cpu_sbatch.partition=late", *dying, "--detach")
     wait_until(lambda: 3 in faults.step_numbers(project))
+    (launch,) = Launch.all(project.study().store)
+    for _ in range(3):  # the training's allocation resubmits the evaluation once, and not in every round
+        wait_until(lambda last=launch.last_round(): launch.last_round() > last)  # noqa: B008
+    assert [entry.stage for entry in submissions(project)].count("evaluate") == 2
     (first,) = cluster.jobs("--name=study.collect")
     cluster("scontrol", "update", f"jobid={first}", "dependency=")
     wait_until(lambda: first not in cluster.jobs())

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from collections import Counter
 from contextlib import closing, suppress
 
 from ablate.launch.backends.base import QueueUnreachable, release_claims
@@ -119,7 +120,9 @@ class Allocation:
         with suppress(OSError), launch.turn(wait) as has_turn:  # a full disk is the job's to report
             if has_turn:
                 taken = Round(launch, self._scheduler, PATIENCE_SECONDS if leaving else 0, job_id)
-                taken.take()
+                # A job whose allocations keep dying is left to the collector, which counts the rounds.
+                tries = Counter(key for entry in launch.submissions() for key in entry.jobs)
+                taken.take(left_out={key for key, count in tries.items() if count > self._launcher.rounds})
                 return taken
         return None
 

@@ -1,7 +1,7 @@
 """Submits the jobs that are missing, as far as they fit. The command does so first, and then its jobs."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -88,12 +88,12 @@ class Round:
     def has_collector(self) -> bool:
         return any(entry.stage == COLLECT for entry in (*self.held, *self.submitted))
 
-    def take(self) -> None:
+    def take(self, left_out: Collection[str] = ()) -> None:
         """Submit allocations for the jobs that have none, and a collector if there is none."""
         covered = {key for entry in self.workers for key in entry.jobs}
         now, launcher = self.scheduler.look(), self.launch.order.launcher
         warm_starts = {job.key for job in outstanding(now) if job.stage == "warm_start"}
-        due = [job for job in submittable(now) if job.key not in covered]
+        due = [job for job in submittable(now) if job.key not in covered and job.key not in left_out]
         for stage in STAGES:
             starting = [entry for entry in self.workers if warm_starts & set(entry.jobs)]
             if warm_starts and not starting and stage != "warm_start":
@@ -114,10 +114,7 @@ class Round:
         while waiting and not self.refusal:
             size = min(size, len(waiting), self._room() - (not self.has_collector and bool(self.workers)))
             if size < 1:
-                self.refusal = (
-                    stage,
-                    Refusal(f"too many jobs; you may have {self.site.most_jobs} in the queue"),
-                )
+                self.refusal = stage, Refusal(f"too many jobs; the limit is {self.site.most_jobs}")
                 return
             try:
                 self._submit(stage, waiting[:size], before)
