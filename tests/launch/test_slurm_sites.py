@@ -93,7 +93,7 @@ def test_a_limit_that_only_sbatch_knows_and_an_answer_that_is_lost(project, star
     wrap(project, "sbatch", refusal_beyond(5) + loses, after="echo Maintenance on Monday at 8.")
     fail_every_fourth_squeue(project)
     project.run("-m", *words, "launcher=slurm", "launcher.sbatch.parsable=true", "--detach")
-    assert not lost.exists()
+    assert not lost.exists() and len(cluster.jobs("--name=study.train")) >= 3
     assert set(cluster.jobs()) <= {entry.slurm_job for entry in submissions(project)}
     wait_for_table(project, cluster)
     assert trained_once(project)

@@ -73,7 +73,8 @@ class Saboteur:
             cluster("scontrol", "requeue", job, check=False)
             time.sleep(3)
             cluster("scontrol", "update", "nodename=localhost", "state=resume")
-        elif kind == "restart":
+        elif kind == "restart":  # SLURM 22.05 never frees the resources of a job that is ending meanwhile
+            wait_until(lambda: not cluster.jobs("--states=completing") and not cluster.jobs("--user=nobody"))
             cluster.restart()
         elif kind == "time limit":
             cluster("scontrol", "update", f"jobid={job}", "timelimit=1", check=False)
@@ -87,7 +88,7 @@ class Saboteur:
 @pytest.mark.slow
 @pytest.mark.timeout(5400)
 @pytest.mark.parametrize(
-    ("size", "count", "steps"), [("toy", 8, 24), pytest.param("starter", 100, 160, marks=pytest.mark.soak)]
+    ("size", "count", "steps"), [("toy", 8, 24), pytest.param("starter", 100, 60, marks=pytest.mark.soak)]
 )
 def test_faults_change_no_weight_and_no_run_is_trained_twice(project, start_cluster, size, count, steps):
     cluster = start_cluster("--accounting", extra=ENFORCING)

@@ -73,14 +73,14 @@ class Queue:
         return []
 
 
-def cancel(entries: Sequence[Submission], patience: float = PATIENCE_SECONDS, *filters: str) -> None:
+def cancel(entries: Sequence[Submission], patience: float = PATIENCE_SECONDS) -> None:
+    """Cancel these jobs. With a filter such as `--state`, scancel would end an element's whole array."""
     for cluster in {entry.cluster for entry in entries}:
         ids = [entry.slurm_job for entry in entries if entry.cluster == cluster]
         try:
             call(
                 "scancel",
                 *(on_cluster(cluster, patience) if cluster else ()),
-                *filters,
                 "--quiet",
                 *ids,
                 patience=patience,

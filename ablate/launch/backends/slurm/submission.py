@@ -158,7 +158,7 @@ class Round:
             return False
         last = pending[-1]
         with suppress(QueueUnreachable):  # it may have started meanwhile
-            queue.cancel([last], self.patience, "--state=PENDING")
+            queue.cancel([last], self.patience)
             queue.Queue(self.patience).held([self.launch])
         if last in self.launch.open_submissions():
             return False
