@@ -59,8 +59,9 @@ def _prospect(study: Study, held: list[Held]) -> Prospect:
     if plan.standalone or plan.dry_run or any(one.driver_alive() or one.may_be_queued() for one in launches):
         return Prospect(held)
     last = launches[-1] if launches else None  # `gc` may have removed them
-    launcher = last.order.launcher if last else plan.config_of(plan.runs[0]).launcher
-    if not backend_for(launcher).has_queue or (last and last.cancelled.exists()):
+    kinds = (arm.setup.config.get("launcher", {}).get("kind") for arm in plan.arms if arm.setup)
+    was_queued = backend_for(last.order.launcher).has_queue if last else "slurm" in kinds
+    if not was_queued or (last and last.cancelled.exists()):
         return Prospect(held)
     asked = [launch.order.train for launch in launches]
     train = None if None in asked or not asked else {run for runs in asked for run in runs or ()}

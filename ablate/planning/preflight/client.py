@@ -115,12 +115,21 @@ def _relevant(config: Config) -> dict[str, Any]:
 
 
 def _ask(questions: dict[str, Any], present: Present) -> dict[str, Any]:
+    is_watched = any(runs_users_code(question["inputs"]) for question in questions.values())
+    found, used = ask_process("process", questions, present, is_watched, "the task's code")
+    return {key: facts | {"used": used} for key, facts in found.items()}
+
+
+def ask_process(
+    module: str, asked: Any, present: Present, is_watched: bool, what: str
+) -> tuple[Any, list[Any]]:
+    """Have a module of this package load `what` in a new process. Return its facts, and its journal."""
     with tempfile.TemporaryDirectory() as folder:
-        write_json(Path(folder, QUESTIONS), questions)
-        if any(runs_users_code(question["inputs"]) for question in questions.values()):
+        write_json(Path(folder, QUESTIONS), asked)
+        if is_watched:
             write_json(Path(folder, VARIABLES), present.hashes)
         ended = subprocess.run(
-            [sys.executable, "-m", "ablate.planning.preflight.process", str(present.store.root), folder],
+            [sys.executable, "-m", f"{__package__}.{module}", str(present.store.root), folder],
             cwd=present.project,
             env=for_jobs(),
             stdin=subprocess.DEVNULL,
@@ -130,7 +139,7 @@ def _ask(questions: dict[str, Any], present: Present) -> dict[str, Any]:
         answer, used = try_json(Path(folder, ANSWERS)), journal.read(str(Path(folder, JOURNAL)))
     if answer is None:
         last_line = ended.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise UserError(f"loading the task's code ended with status {ended.returncode}: {last_line}")
+        raise UserError(f"loading {what} ended with status {ended.returncode}: {last_line}")
     if "error" in answer:
         raise UserError(answer["error"])
-    return {key: facts | {"used": used} for key, facts in answer["facts"].items()}
+    return answer["facts"], used

@@ -3,24 +3,19 @@
 Each benchmark has a process of its own, so that an edit to one's files evaluates no other again.
 """
 
-import subprocess
-import sys
-import tempfile
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from ablate.dependencies import journal
 from ablate.dependencies.present import Present
-from ablate.launch.environment import for_jobs
-from ablate.planning.preflight.client import ANSWERS, JOURNAL, QUESTIONS, VARIABLES, Facts
+from ablate.planning.preflight.client import Facts, ask_process
 from ablate.spec.config import Config, EvalConfig
 from ablate.spec.errors import UserError, errors_at
 from ablate.spec.ids import digest, unseal
 from ablate.spec.plan import HARNESS_MEMO, HarnessFacts
 from ablate.spec.version import require_extra
 from ablate.store.claims import Claims
-from ablate.store.files import remove, try_json, write_json
+from ablate.store.files import remove
 from ablate.tasks.loading import benchmarks
 
 _NOT_ASKED = {"limit", "batch_size"}  # no answer depends on them
@@ -77,21 +72,5 @@ def _facts(name: str, settings: EvalConfig.Harness, present: Present) -> Harness
 
 
 def _ask(question: dict[str, Any], present: Present) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as folder:
-        write_json(Path(folder, QUESTIONS), question)
-        write_json(Path(folder, VARIABLES), present.hashes)
-        ended = subprocess.run(
-            [sys.executable, "-m", f"{__name__}_process", str(present.store.root), folder],
-            cwd=present.project,
-            env=for_jobs(),
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            check=False,
-        )
-        answer, used = try_json(Path(folder, ANSWERS)), journal.read(str(Path(folder, JOURNAL)))
-    if answer is None:
-        last_line = ended.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise UserError(f"loading it ended with status {ended.returncode}: {last_line}")
-    if "error" in answer:
-        raise UserError(answer["error"])
-    return dict(answer["facts"], used=used)
+    facts, used = ask_process("harness_process", question, present, is_watched=True, what="it")
+    return dict(facts, used=used)
