@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from ablate.store.launches import Launch
+from ablate.store.root import Store
 from tests.project import TOY
 
 SANDBOX = Path(__file__).with_name("slurm-sandbox")
@@ -80,8 +81,8 @@ def start_cluster(project, require):
         yield start
 
 
-def submissions(project, name="study"):
-    return [entry for launch in Launch.all(project.study(name).store) for entry in launch.submissions()]
+def submissions(project):
+    return [entry for launch in Launch.all(Store(project.root)) for entry in launch.submissions()]
 
 
 def wrap(project, command, before="", after=""):

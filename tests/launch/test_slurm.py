@@ -125,7 +125,7 @@ def test_the_project_of_init_runs_under_odd_paths_and_its_logs_are_plain(project
     brief = ("--experiments", "correct_only", "seed=1", "warm_start.steps=5", "train.max_steps=2")
     done = project.run("sweep=mine", "launcher=cluster", "launcher.gpus_per_run=0", *odd, *brief)
     assert [run["state"] for run in project.json("status", name, odd[0])["runs"]] == ["done"]
-    assert len(list(project.root.glob(".store/launches/**/*.out"))) == len(submissions(project, name))
+    assert len(list(project.root.glob(".store/launches/**/*.out"))) == len(submissions(project))
     assert_plain(done.stdout, done.stderr, *project.logs())
 
 
