@@ -24,6 +24,7 @@ def training(project, label, past):
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_a_sweep_survives_its_submitter_a_time_limit_a_preemption_and_a_cancelled_job(project, start_cluster):
     cluster = start_cluster()
     slow = faults.arm(project, "slow", once=False)

@@ -114,6 +114,7 @@ def test_where_nodes_may_not_submit_one_allocation_does_it_all(project, start_cl
     assert [arm["n"] for arm in project.summary()["arms"]] == [3, 3] and len(submissions(project)) == 1
 
 
+@pytest.mark.soak
 def test_what_cannot_be_granted_is_refused_and_status_says_why_a_study_waits(project, start_cluster):
     cluster = start_cluster("--accounting", extra=f"{ENFORCING}\nPartitionName=short Nodes=ALL MaxTime=10")
     cluster.administer("modify user root set MaxWall=300")
@@ -179,16 +180,19 @@ def test_queued_studies_that_share_runs_and_a_shell_without_slurm(project, start
     wait_until(lambda: not cluster.jobs(), 30)
 
 
+@pytest.mark.soak
 def test_a_collector_that_is_let_go_early_frees_no_claim_and_a_lost_one_is_named(project, start_cluster):
     cluster = start_cluster(extra="PartitionName=late Nodes=ALL")
     hold = faults.arm(project, "hold", step=3, once=False)
-    dying = ("launcher.setup=['[[ $SLURM_JOB_NAME != *.evaluate ]] || exit 1']", "launcher.rounds=1")
+    broken = project.write("site-packages/study.evaluate", "")
+    dying = ("launcher.setup=['[[ ! -e site-packages/$SLURM_JOB_NAME ]] || exit 1']", "launcher.rounds=1")
     project.run(*ON_SLURM, "launcher.cpu_sbatch.partition=late", *dying, "--detach")
     wait_until(lambda: 3 in faults.step_numbers(project))
     (launch,) = Launch.all(project.study().store)
     for _ in range(3):  # the training's allocation resubmits the evaluation once, and not in every round
         wait_until(lambda last=launch.last_round(): launch.last_round() > last)  # noqa: B008
     assert [entry.stage for entry in submissions(project)].count("evaluate") == 2
+    broken.unlink()
     (first,) = cluster.jobs("--name=study.collect")
     cluster("scontrol", "update", f"jobid={first}", "dependency=")
     wait_until(lambda: first not in cluster.jobs())
