@@ -91,7 +91,7 @@ class Host:
 
     def _connect(self) -> Connection:
         try:
-            with suppress(ConnectionRefusedError):
+            with suppress(ConnectionError, EOFError):  # a host that was just killed may still listen
                 return Client(address(), authkey=_key())
             _start_host(self._log)
             return Client(address(), authkey=_key())
