@@ -8,9 +8,11 @@ from functools import lru_cache
 from statistics import fmean
 from typing import Any
 
+from ablate.evaluate.columns import kept_columns
 from ablate.rewards.weights import Scores
 from ablate.scores.counts import counts_of
 from ablate.spec.plan import Direction
+from ablate.spec.secrets import values_to_hide
 from ablate.store.cells import QuestionScores
 from ablate.tasks.episode import Episode
 from ablate.tasks.scorer import Scorer
@@ -33,9 +35,16 @@ def make_trace(scorer: Scorer, episode: Episode, scores: Scores) -> dict[str, An
         "ending": episode.ending,
         "components": components,
         "metrics": metrics,
+        "columns": kept_columns(episode.row, *_not_kept(scorer)),
         **({"reward_info": episode.reward_info} if episode.reward_info else {}),
         **scorer.task.trace(episode),
     }
+
+
+@lru_cache(maxsize=1)  # reading the environment takes longer than making a trace
+def _not_kept(scorer: Scorer) -> tuple[list[str], list[str]]:
+    """Return the columns that a trace has elsewhere, and the keys that it must not have."""
+    return ["id", str(getattr(scorer.task.config, "prompt_field", "prompt"))], values_to_hide()
 
 
 def pass_sizes(samples: int) -> list[int]:

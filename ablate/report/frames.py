@@ -98,7 +98,7 @@ class Results:
         The arguments narrow down what is read. Without `step`, it is each run's last evaluated checkpoint.
 
         Columns: `block`, `arm`, `seed`, `step`, `dataset`, `id`, `sample`, `prompt`, `turns`, `ending`,
-        `metrics.<name>`, `components.<name>`, and any that the task adds.
+        `metrics.<name>`, `components.<name>`, the data's `columns.<name>`, and any that the task adds.
 
         Example:
             results.traces(seed=42).groupby("arm")["ending"].value_counts()
@@ -204,4 +204,7 @@ def _frame(traces: Iterator[dict[str, Any]], columns_if_empty: list[str]) -> pd.
     rows = list(traces)
     for row, group in product(rows, ("metrics", "components")):
         row |= {f"{group}.{name}": value for name, value in (row.pop(group, None) or {}).items()}
+    for row in rows:
+        if isinstance(row.get("columns"), dict):  # a task may use the key for something else
+            row |= {f"columns.{name}": value for name, value in row.pop("columns").items()}
     return pd.DataFrame(rows) if rows else pd.DataFrame(columns=[*_RUN, *columns_if_empty])

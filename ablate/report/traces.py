@@ -200,6 +200,9 @@ def _shown_trace(trace: dict[str, Any]) -> dict[str, Any]:
     ]
     numbers = {**(trace.get("metrics") or {}), **(trace.get("components") or {})}
     facts = {"ending": trace.get("ending")} | {k: v for k, v in trace.items() if k not in _SHOWN_APART}
+    if isinstance(facts.get("columns"), dict):  # a task may use the key for something else
+        columns = facts.pop("columns")
+        facts |= {name: value for name, value in columns.items() if name not in facts}
     return {
         "turns": turns,
         "numbers": " · ".join(f"{k} {v:.3g}" for k, v in numbers.items() if isinstance(v, int | float)),

@@ -50,7 +50,8 @@ class CellFolder:
     """An evaluation's summary, scores and traces.
 
     A trace has `id`, `sample`, `prompt` (text or messages), `turns` (each a `text` and an `observation`),
-    `ending`, `components`, `metrics`, and whatever its task adds.
+    `ending`, `components`, `metrics`, its row's other `columns`, and whatever its task adds. Older and
+    imported traces have no `columns`, and a task may use that key for something else.
     """
 
     def __init__(self, path: Path) -> None:

@@ -10,12 +10,14 @@ import numpy as np
 import torch
 from lm_eval.defaults import DEFAULT_OTHER_SEED
 
+from ablate.evaluate.columns import kept_columns
 from ablate.evaluate.harness.model import Answers, HarnessModel
 from ablate.evaluate.harness.tasks import Benchmark, scores_of
 from ablate.report.importers.core.evaluations import Trace, is_mean, means, trace
 from ablate.report.importers.core.samples import response_of
 from ablate.rollout.policy import Policy
 from ablate.spec.plan import HarnessFacts
+from ablate.spec.secrets import values_to_hide
 from ablate.store.cells import CellFolder, CellSummary, QuestionScores
 
 
@@ -78,13 +80,15 @@ class HarnessEvaluation:
         """Return a trace for each question, with its scores under all filters."""
         traces: dict[str, Trace] = {}
         has_several = len(self.benchmark.tasks) > 1  # each task counts its questions from 0
+        keys = values_to_hide()
         for part in self.benchmark.parts():
             for task in part.tasks:
                 for row in results["samples"][task]:
                     question = f"{task}/{row['doc_id']}" if has_several else str(row["doc_id"])
                     if question not in traces:
                         own = trace(question, row["arguments"][0][0], response_of(row), row["target"], {})
-                        traces[question] = own | {"ending": "answered", "components": {}}
+                        columns = kept_columns(row["doc"], (), keys)
+                        traces[question] = own | {"ending": "answered", "components": {}, "columns": columns}
                     for metric in row["metrics"]:
                         traces[question]["metrics"][part.metric(metric, row["filter"])] = _number(row[metric])
         return list(traces.values())
