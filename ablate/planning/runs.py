@@ -55,6 +55,7 @@ def plan_runs(
         blocks=resolved.blocks,
         arms=[_arm(variant, config.setup) for variant, config in arms.items()],
         runs=runs,
+        display_names=composed.display_names,
     )
     require_decidable(plan)
     study = Study(composed.path, plan)

@@ -20,6 +20,7 @@ from ablate.planning.variants import Variant, grid_of, keys_in, picked
 from ablate.spec.config import Config, DecideConfig
 from ablate.spec.errors import UserError, errors_at
 from ablate.spec.launcher import LauncherConfig
+from ablate.spec.names import DisplayNames
 from ablate.spec.plan import MAX_RUNS, escape
 from ablate.spec.reader import read_json, read_yaml
 from ablate.spec.schema import Number, Section, Whole, expected_type, flatten, validate
@@ -58,6 +59,7 @@ class Expansion:
     seeds: list[Any] | None  # None leaves them to the config
     launcher: list[Change]
     probe: bool
+    display_names: DisplayNames | None = None
 
 
 @dataclass
@@ -72,6 +74,7 @@ class ComposedStudy:
     trains: bool
     settings: dict[Variant, Tree]  # with their interpolations still in them
     configs: dict[tuple[Variant, int], Config]  # by arm and seed; only the first, unless it reads the seed
+    display_names: DisplayNames | None = None
 
 
 class SweepFile(Section):
@@ -85,6 +88,7 @@ class SweepFile(Section):
     tune: list[str] | str = []
     decide: DecideConfig = DecideConfig()
     probe: bool = False  # train nothing, as with `ablate eval MODEL`
+    display_names: DisplayNames | None = None
 
 
 class RewardFile(Section):
@@ -123,7 +127,17 @@ def compose_study(request: Request, weigh: Weigh) -> ComposedStudy:
         variant.control = configs[variant, seeds.all[0]].reward.control  # also where an arm sets it by hand
     path, trains = store.root / escape(name), not sweep.probe
     return ComposedStudy(
-        name, path, store, launcher, seeds, first.decide.margin, first.baseline, trains, settings, configs
+        name,
+        path,
+        store,
+        launcher,
+        seeds,
+        first.decide.margin,
+        first.baseline,
+        trains,
+        settings,
+        configs,
+        sweep.display_names,
     )
 
 
@@ -190,7 +204,7 @@ def expand(request: Request, composer: Composer, weigh: Weigh = stated_weights) 
     # `--experiments` picks among a sweep file's controls. Those that the command itself asks for stay.
     if any(axis.key == "controls" for axis in given) and not set(chosen) & set(controls):
         chosen += [control for control in controls if any(arm.block == control.block for arm in chosen)]
-    return Expansion(name, chosen, seeds, launcher, request.probe)
+    return Expansion(name, chosen, seeds, launcher, request.probe, sweep.display_names)
 
 
 def _require_few_runs(size: int) -> None:

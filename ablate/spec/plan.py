@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 
 from ablate.spec.config import Config
 from ablate.spec.ids import digest
+from ablate.spec.names import DisplayNames
 from ablate.spec.version import FORMAT
 
 # Sizes beyond any real study, so that a slip is refused before it fills the memory.
@@ -176,6 +177,7 @@ class Plan(BaseModel):
     arms: list[Arm]
     runs: list[Run]
     warnings: list[Notice] = []
+    display_names: DisplayNames | None = Field(default=None, exclude_if=lambda names: names is None)
 
     @property
     def is_adaptive(self) -> bool:
