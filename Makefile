@@ -47,8 +47,9 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.installed-dev
-	$(BIN)/python -m benchmarks.sweep
+# ARGS="reasoning --trials 1" chooses what is timed; see ARGS=--help.
+bench: .venv/.installed-dev $(if $(wildcard .venv-vllm/.installed),,.venv-vllm/.installed)
+	$(BIN)/python -m benchmarks.sweep $(ARGS)
 
 reference: install
 	$(BIN)/python docs/make_reference.py

@@ -4,15 +4,20 @@ import ctypes
 import os
 import subprocess
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 from ablate.launch.environment import SETTINGS
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 _PR_SET_CHILD_SUBREAPER = 36
+
+
+class CommandFailed(SystemExit):
+    """A side could not do its trial. Unless it is caught, the benchmark ends with this message."""
 
 
 def measure(command: list[str], folder: Path) -> dict[str, float]:
@@ -28,7 +33,7 @@ def measure(command: list[str], folder: Path) -> dict[str, float]:
         while True:
             usages.append(os.wait4(-1, 0)[2])
     if status:
-        raise SystemExit(f"{' '.join(command)} failed:\n{log.read_text()[-3000:]}")
+        raise CommandFailed(f"{' '.join(command)} failed:\n{log.read_text()[-3000:]}")
     return {
         "wall_s": wall,
         "cpu_s": sum(usage.ru_utime + usage.ru_stime for usage in usages),
@@ -37,8 +42,14 @@ def measure(command: list[str], folder: Path) -> dict[str, float]:
     }
 
 
+def learning(steps: Sequence[dict[str, Any]], reward: str) -> dict[str, float]:
+    """Return the means over logged steps that show whether both sides have met the same work."""
+    keys = {"flat_groups": "frac_reward_zero_std", "mean_length": "completions/mean_length", "reward": reward}
+    return {name: fmean(step[key] for step in steps) for name, key in keys.items()}
+
+
 def summary(trials: list[dict[str, Any]]) -> dict[str, Any]:
-    """The median and range of each figure, and the first trial's scores, which later ones repeat."""
+    """Return the median and range of each figure, and the trials themselves."""
     figures = {name: [trial[name] for trial in trials] for name in trials[0] if name != "scores"}
     spread = {name: {"median": median(v), "min": min(v), "max": max(v)} for name, v in figures.items()}
-    return spread | {"trials": len(trials), "scores": trials[0]["scores"]}
+    return spread | {"trials": trials}

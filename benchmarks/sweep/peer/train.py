@@ -14,7 +14,10 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
 from trl import GRPOConfig, GRPOTrainer
 
-from benchmarks.sweep.peer.workloads import Essays, Tools
+from benchmarks.sweep.peer.engine import use_vllm
+from benchmarks.sweep.peer.workloads import Essays, Tools, WordProblems
+
+WORKLOADS = {"tools": Tools, "essays": Essays, "word_problems": WordProblems}
 
 
 @hydra.main(config_path="conf", version_base=None)
@@ -23,7 +26,7 @@ def main(config: DictConfig) -> None:
     set_seed(config.seed)
     out = Path(hydra.core.hydra_config.HydraConfig.get().runtime.output_dir)
     tokenizer = AutoTokenizer.from_pretrained(config.model, padding_side="left")
-    workload = {"tools": Tools, "essays": Essays}[config.workload](config, tokenizer)
+    workload = WORKLOADS[config.workload](config, tokenizer)
     arguments = GRPOConfig(
         output_dir=str(out),
         seed=config.seed,
@@ -34,6 +37,7 @@ def main(config: DictConfig) -> None:
         disable_tqdm=True,
         report_to="none",
         **config.grpo,
+        **(use_vllm(torch.cuda.is_available()) if config.get("vllm") else {}),
     )
     halved = config.lora and torch.cuda.is_available()  # as ablate holds a frozen base
     trainer = GRPOTrainer(
@@ -47,9 +51,9 @@ def main(config: DictConfig) -> None:
     trainer.train()
     trainer.save_model(str(out / "final"))
     score = workload.evaluate(trainer.model.eval())
-    (out / "score.json").write_text(
-        json.dumps({"arm": config.reward.name, "seed": config.seed, "score": score})
-    )
+    steps = [step for step in trainer.state.log_history if "reward" in step]
+    result = {"arm": config.reward.name, "seed": config.seed, "score": score, "steps": steps}
+    (out / "score.json").write_text(json.dumps(result))
 
 
 if __name__ == "__main__":

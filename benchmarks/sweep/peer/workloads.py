@@ -1,6 +1,7 @@
 """The peer's rollouts, rewards and evaluation. All text comes from transformers' `generate`."""
 
 import json
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -11,7 +12,7 @@ from omegaconf import DictConfig
 from ablate.tasks.episode import OUT_OF_TOKENS, Episode
 from ablate.tasks.tool_use import ToolUse
 from ablate.tasks.tool_use.task import ToolUseConfig
-from benchmarks.sweep import essays
+from benchmarks.sweep import essays, word_problems
 
 
 @torch.no_grad()
@@ -81,12 +82,14 @@ class Tools:
 
 
 class Essays:
-    """One turn, with TRL's own rollouts."""
+    """One turn, with TRL's own rollouts. The first reward is the score."""
+
+    rewards: Sequence[Callable[..., list[float]]] = (essays.on_topic, essays.variety)
 
     def __init__(self, config: DictConfig, tokenizer: Any) -> None:
         self.config, self.tokenizer = config, tokenizer
         self.prompts = self.read("train.jsonl")
-        self.trainer_options = {"reward_funcs": [essays.on_topic, essays.variety]}
+        self.trainer_options = {"reward_funcs": list(self.rewards)}
 
     def read(self, name: str) -> list[dict[str, Any]]:
         return [json.loads(line) for line in Path(self.config.data, name).read_text().splitlines()]
@@ -98,6 +101,10 @@ class Essays:
             model, self.tokenizer, ids["input_ids"], self.config.grpo.max_completion_length, False
         )
         texts = self.tokenizer.batch_decode(turns, skip_special_tokens=True)
-        return fmean(
-            essays.on_topic([row["prompt"] for row in rows], [[{"content": text}] for text in texts])
-        )
+        columns = {name: [row[name] for row in rows] for name in rows[0]}
+        completions = [[{"content": text}] for text in texts]
+        return fmean(self.rewards[0](prompts=columns.pop("prompt"), completions=completions, **columns))
+
+
+class WordProblems(Essays):
+    rewards = (word_problems.correct, word_problems.formatted, word_problems.variety)
