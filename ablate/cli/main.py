@@ -28,7 +28,9 @@ The same command is always safe to run again: it does only the work that is miss
 FAILED = 1
 BAD_INPUT = 2
 INTERRUPTED = 130
-_ONLY_PRINT = ("status", "logs")  # so they may end with their reader
+_ONLY_PRINT = ("status", "logs", "list", "show", "diff")  # so they may end with their reader
+# An error may quote the name of an arm or a column, which must not steer the terminal.
+_STEERING = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _FIXES = {
     errno.EACCES: "ask its owner for the right to use it, or work on a copy",
     errno.EPERM: "ask its owner for the right to use it, or work on a copy",
@@ -129,7 +131,8 @@ def _epilog() -> str:
 
 
 def _refuse(message: str, status: int) -> int:
-    print("error:", *hidden(message).splitlines(), file=sys.stderr)
+    line = " ".join(hidden(message).splitlines())
+    print("error:", _STEERING.sub(lambda match: ascii(match[0])[1:-1], line), file=sys.stderr)
     return status
 
 

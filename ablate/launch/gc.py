@@ -7,16 +7,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from ablate.dependencies.records import Records
 from ablate.launch.backends.base import active_submissions, live_launches
 from ablate.report.health import training_flags
 from ablate.retrieval.factory import index_of
 from ablate.spec.errors import UserError
 from ablate.spec.plan import Run
-from ablate.store.files import SCRATCH_SUFFIX, discard, require_within
+from ablate.store.claims import Claims
+from ablate.store.files import SCRATCH_SUFFIX, discard, remove_empty, require_within
 from ablate.store.jobs import JobFolder
 from ablate.store.launches import Launch
+from ablate.store.models import Hub
 from ablate.store.root import IndexFolder, Store, index_id
-from ablate.store.study import Study, policy_of, study_paths
+from ablate.store.study import META, Study, policy_of, study_paths
 
 # A command that has just begun has not yet said that it is alive.
 YOUNG_LAUNCH_SECONDS = 600
@@ -28,11 +31,13 @@ class Garbage:
     reason: str
     job: JobFolder | None = None  # whose claim protects it
     index: IndexFolder | None = None  # whose builders and servers do
+    dry_run: Study | None = None  # only the files that it wrote are deleted
 
     @cached_property
     def size(self) -> int:
         """What deleting it frees: a file that is also linked from elsewhere counts for nothing."""
-        files = [file.lstat() for file in (self.path, *self.path.rglob("*")) if file.is_file()]
+        paths = _files_of(self.dry_run) if self.dry_run else (self.path, *self.path.rglob("*"))
+        files = [file.lstat() for file in paths if file.is_file()]
         links = Counter(stat.st_ino for stat in files)
         own = {stat.st_ino: stat.st_size for stat in files if stat.st_nlink <= links[stat.st_ino]}
         return sum(own.values())
@@ -47,6 +52,8 @@ def find_garbage(store: Store, checkpoints: bool, set_aside: bool, indexes: bool
     live = live_launches(store, active_submissions(store))
     studies = list(map(Study.open, study_paths(store.root)))
     studies = [study for study in studies if not (study.plan.standalone or study.is_copy)]
+    dry_runs = [study for study in studies if _is_disposable(study, store)]
+    studies = [study for study in studies if study not in dry_runs]
     in_use = [*studies, *(launch.study for launch in live)]
     wanted = [(study, run) for study in in_use for run in study.plan.runs]
     if not set_aside:
@@ -64,10 +71,49 @@ def find_garbage(store: Store, checkpoints: bool, set_aside: bool, indexes: bool
         is_young = time.time() - launch.path.stat().st_mtime <= YOUNG_LAUNCH_SECONDS
         if not is_young and all(launch.path != other.path for other in live):
             garbage.append(Garbage(launch.path, "the files of a launch that is over"))
+    if dry_runs and not any(folder.claims.holder() for folder in checks):
+        garbage += _left_by_dry_runs(store, dry_runs, needs)
     for item in garbage:
         for path in (item.path, *([item.job.claims.folder] if item.job else [])):
             require_within(path, real)
+    garbage += [Garbage(study.path, "the configs of a dry run", dry_run=study) for study in dry_runs]
     return [item for item in garbage if not (item.job and item.job.claims.holder())]
+
+
+def _is_disposable(study: Study, store: Store) -> bool:
+    """Return whether it is a dry run in this root, and not one that a link brings here."""
+    return study.plan.dry_run and study.store.root == store.root
+
+
+def _files_of(dry_run: Study) -> list[Path]:
+    """Return the files that a dry run wrote, its plan last. What lies behind a link is not among them."""
+    configs = (dry_run.path / run.path / "config.json" for run in dry_run.plan.runs)
+    paths = [*configs, *dry_run.path.glob("sbatch/*.sh"), dry_run.path / META]
+    return [path for path in paths if path.is_file() and path.resolve() == path]
+
+
+def _left_by_dry_runs(store: Store, dry_runs: list[Study], needs: "_Needs") -> Iterator[Garbage]:
+    """Yield what planning has put into the store for these dry runs alone."""
+    own = _Needs([(study, run) for study in dry_runs for run in study.plan.runs])
+    for path in sorted(own.hub_data - needs.hub_data):
+        if path.exists():
+            yield Garbage(path, "a hub data set that only a dry run has")
+    # The records of real results refer to the copies of code, and planning's answers do so too.
+    records = Records(store)
+    if not (needs.policies or any(records.path.glob("*.json"))):
+        for path in (store.path / "memo" / "facts", store.path / "memo" / "contents", records.sources):
+            if path.exists():
+                yield Garbage(path, "what planning kept for a dry run")
+
+
+def _free_dry_run(study: Study) -> bool:
+    with Claims(study.store.path / "saving" / study.path.name).held():  # a launch may be taking its place
+        if not ((study.path / META).exists() and Study.open(study.path).plan.dry_run):
+            return False
+        for path in _files_of(study):
+            path.unlink()
+            remove_empty(path.parent, study.path.parent)
+    return True
 
 
 def _kept_aside(study: Study) -> list[Run]:
@@ -78,6 +124,8 @@ def _kept_aside(study: Study) -> list[Run]:
 
 def free(item: Garbage) -> bool:
     """Delete it, unless its job has been taken up since it was listed."""
+    if item.dry_run:
+        return _free_dry_run(item.dry_run)
     claim = item.job.claims.take() if item.job else None
     if (item.job and not claim) or (item.index and item.index.in_use()):
         return False
@@ -96,6 +144,7 @@ class _Needs:
         self.checkpoints: set[tuple[str, int]] = set()
         self.models: list[Path] = []  # results that another study takes as its model
         self.fingerprints: set[str] = set()  # of all inputs; of a hub model, its commit
+        self.hub_data: set[Path] = set()
         for study, run in runs:
             self.policies |= {run.id, policy_of(run, 0)}
             self.checkpoints.add((run.id, run.steps or 0))
@@ -110,6 +159,8 @@ class _Needs:
             inputs = study.plan.setup_of(run).inputs | study.plan.setup_of(run).eval_inputs
             self.fingerprints |= {fingerprint.rpartition("@")[2] for fingerprint in inputs.values()}
             self.models += [Path(key[6:]).resolve() for key in inputs if key.startswith("model:/")]
+            names = (key[5:] for key in inputs if key.startswith("data:") and not key.startswith("data:/"))
+            self.hub_data.update(map(Hub(study.store).dataset_path, names))
 
     def holds_a_model(self, path: Path) -> bool:
         real = path.resolve()  # the store may be a link

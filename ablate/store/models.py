@@ -64,9 +64,13 @@ class Hub:
             )
         return folder
 
+    def dataset_path(self, reference: str) -> Path:
+        """Return where a hub data set lies once it is fetched."""
+        return self._store.datasets / f"{digest(reference)}.parquet"
+
     def dataset(self, reference: str) -> Path:
         """Return `NAME[:CONFIG]:SPLIT` as a parquet file. It is fetched once, which pins it."""
-        path = self._store.datasets / f"{digest(reference)}.parquet"
+        path = self.dataset_path(reference)
         if not path.exists():
             import datasets
 

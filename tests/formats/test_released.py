@@ -79,6 +79,11 @@ def test_export(old, capsys):
     assert results(printed(capsys, "report", "copy", "--no_plots")) == results(old.summary())
 
 
+def test_show_reads_traces_that_have_no_columns(old, capsys):
+    assert main(["show", "study", "--best", "-n", "1"]) == 0
+    assert capsys.readouterr().out.count("the 1 best by reward, of 14 completions") == 2
+
+
 def test_gc_finds_nothing_to_free(old, capsys):
     assert main(["gc", "--delete", "--checkpoints"]) == 0
     assert "Nothing to free" in capsys.readouterr().out

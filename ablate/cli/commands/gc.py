@@ -6,7 +6,7 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from ablate.arguments import Arguments, Parser
-from ablate.cli.console import listing, make_console, plain, print_within, say, shown
+from ablate.cli.console import escaped, listing, make_console, print_within, say, shown
 from ablate.launch.gc import Garbage, find_garbage, free
 from ablate.spec.errors import UserError
 from ablate.store.root import Store
@@ -37,7 +37,7 @@ def main(arguments: Arguments) -> int:
         return 0
     table = listing("size", "what", "where")
     for item in garbage:
-        table.add_row(decimal(item.size), item.reason, plain(shown(item.path)))
+        table.add_row(decimal(item.size), item.reason, escaped(shown(item.path)))
     print_within(console, [table])
     if arguments.delete:
         _require_writable(garbage)
