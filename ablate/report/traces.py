@@ -201,7 +201,7 @@ def _shown_trace(trace: dict[str, Any]) -> dict[str, Any]:
     numbers = {**(trace.get("metrics") or {}), **(trace.get("components") or {})}
     facts = {"ending": trace.get("ending")} | {k: v for k, v in trace.items() if k not in _SHOWN_APART}
     if isinstance(facts.get("columns"), dict):  # a task may use the key for something else
-        columns = facts.pop("columns")
+        columns: Any = facts.pop("columns")
         facts |= {name: value for name, value in columns.items() if name not in facts}
     return {
         "turns": turns,
