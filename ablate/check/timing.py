@@ -23,7 +23,7 @@ from ablate.check.sampling import some_rows
 from ablate.rollout.backends.base import Backend, Ranker, unwrapped
 from ablate.rollout.backends.selection import local_backend
 from ablate.rollout.codec import Codec
-from ablate.rollout.fast_paths import any_mask, obstacle, reach
+from ablate.rollout.fast_paths import obstacle
 from ablate.rollout.loop import play
 from ablate.rollout.player import Player
 from ablate.rollout.policy import Policy
@@ -34,10 +34,11 @@ from ablate.store.files import json_line, sync
 from ablate.tasks.base import Task
 from ablate.tasks.episode import Episode
 from ablate.trainers import batches
+from ablate.trainers.lean_layers import has_lean_layers
 from ablate.trainers.model_setup import load_trainable, new_adapter
 from ablate.trainers.passes import split
-from ablate.trainers.token_tree import IGNORED, Tree
-from ablate.trainers.trl.compat import labelled_positions_only
+from ablate.trainers.token_tree import IGNORED, Tree, tree_kernels
+from ablate.trainers.trl.compat import labelled_positions_only, one_pass_head
 
 STEPS = 5
 ENOUGH_SECONDS = 1.5  # of rollouts, and of updates; no further one is begun after this long
@@ -166,12 +167,17 @@ class _Update:
         self._config, self._model, self._machine = config, model, machine
         self._tokens = batches.tokens_per_pass(config, batches.has_router_loss(policy.base))
         self._shares_prompts = "shared_prompt" in machine.fast and not obstacle(model)
+        self._lean = "lean_forward" in machine.fast and machine.precision == "fp32" and has_lean_layers(model)
         self.trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._optimizer = torch.optim.AdamW(self.trained, lr=0.0, fused=True)  # the policy stays as it is
 
     def __call__(self, episodes: Sequence[Episode]) -> None:
         size = batches.planned_micro_batch(self._config)
-        with labelled_positions_only() if "labelled_head" in self._machine.fast else nullcontext():
+        is_fast = "labelled_head" in self._machine.fast
+        with (
+            labelled_positions_only() if is_fast else nullcontext(),
+            one_pass_head() if is_fast else nullcontext(),
+        ):
             for first in range(0, len(episodes), size):
                 ids, mask, wanted = _padded(episodes[first : first + size], self._model.device)
                 for part in split(mask, wanted.shape[1], self._tokens):
@@ -182,8 +188,8 @@ class _Update:
 
     def _pass(self, ids: Tensor, mask: Tensor, wanted: Tensor) -> None:
         model, width, tree = self._model, wanted.shape[1], None
-        if self._shares_prompts and ids.shape[1] <= reach(model):
-            tree = Tree.of(ids, mask, width, model.config.get_text_config().hidden_size)
+        if self._shares_prompts:
+            tree = Tree.if_it_pays(model, ids, mask, width, self._lean)
         labels = ids.masked_fill(mask == 0, IGNORED)
         labels[:, :-width] = IGNORED
 
@@ -193,7 +199,7 @@ class _Update:
                     return tree.log_probs(model, wanted)[0]
                 return model(input_ids=ids, attention_mask=mask, labels=labels, fused_lm_head=True).log_probs
 
-        with any_mask(model) if tree else nullcontext():
+        with tree_kernels(model, self._lean) if tree else nullcontext():
             if self._config.train.trl.get("beta"):
                 with torch.no_grad():  # the reference model's pass
                     log_probs()

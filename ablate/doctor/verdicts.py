@@ -67,7 +67,11 @@ def vllm(trials: Sequence[Trial]) -> Verdict:
 
 def weight_sync(records: Sequence[dict[str, Any]]) -> Verdict:
     """Judge a run's log. In the first step, sampler and trainer have the same weights without any sync."""
-    first, *later = [record[LOGP_DIFFERENCE] for record in records]
+    # A step whose groups are all flat computes no log-probability.
+    measured = [record[LOGP_DIFFERENCE] for record in records if record[LOGP_DIFFERENCE] is not None]
+    if len(measured) < 2:
+        return "skip", "too few steps had a gradient to compare it with the trainer"
+    first, *later = measured
     found = f"log-probabilities differ from the trainer's by {first:.3f}, and after updates {max(later):.3f}"
     if first > 2 * ROUNDING:
         return "FAIL", f"{found}, so it computes another model; {_SWITCH_OFF}"

@@ -27,16 +27,16 @@ def any_shape() -> Iterator[None]:
 
 
 @contextmanager
-def any_mask(model: Any) -> Iterator[None]:
+def any_mask(model: Any, attention: str = "sdpa") -> Iterator[None]:
     """Make the model follow a given mask of `any_shape` meanwhile, which flash attention cannot.
 
     The context must last through a backward pass, in which checkpointed layers are computed again.
     """
     configs = (vars(module).get("config") for module in model.modules())
     asked = [(c, c._attn_implementation) for c in configs if getattr(c, "_attn_implementation", None)]
-    others = [(config, kind) for config, kind in asked if kind != "sdpa"]
+    others = [(config, kind) for config, kind in asked if kind != attention]
     for config, _ in others:
-        config._attn_implementation = {"": "sdpa"}  # this form leaves its sub-configs alone
+        config._attn_implementation = {"": attention}  # this form leaves its sub-configs alone
     try:
         with any_shape():
             yield

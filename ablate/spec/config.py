@@ -293,6 +293,7 @@ class FastConfig(Section):
     lean_forward: bool | None = None
     shared_prompt: bool | None = None
     labelled_head: bool | None = None
+    skip_zero_rows: bool | None = None
     onednn: bool | None = None
     vllm: bool | None = None
 

@@ -21,10 +21,6 @@ class Pass:
     def completions(self, padded: Tensor) -> Tensor:
         return padded[self.rows, : self.width]
 
-    def moved(self, by: int) -> "Pass":
-        """Return this pass in a batch that has `by` more rows before its micro-batch."""
-        return Pass(slice(self.rows.start + by, self.rows.stop + by), self.columns, self.width)
-
 
 def split(mask: Tensor, width: int, tokens: int | None, at_least: int = 1, multiple: int = 1) -> list[Pass]:
     """Return passes of adjacent rows, each without the padding that all its rows have.

@@ -1,12 +1,13 @@
-"""The loss's forward pass over a tree: tokens that rows share are computed once.
+"""The loss's forward pass over a tree: nothing is padded, and tokens that rows share are computed once.
 
 A node is a token together with the next, so each node has one label, as TRL's fused head expects.
-A tree is laid out depth first in one row of the batch, a *lane*. A node attends to its ancestors alone.
+The tree is laid out depth first in one row. A node attends to its ancestors alone.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from itertools import groupby, pairwise
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,10 @@ import torch
 from torch import Tensor
 
 from ablate.rollout.backends.kv_decoder import shared_length
+from ablate.rollout.fast_paths import any_mask, reach
+from ablate.trainers import tree_attention
+from ablate.trainers.lean_layers import lean_layers
+from ablate.trainers.tree_attention import Blocks, visible
 
 IGNORED = -100  # the label of a position without a loss
 # A layer's products cost a token as much as attending to this many keys for each unit of its width.
@@ -21,6 +26,9 @@ KEYS_PER_WIDTH = 6
 WORTHWHILE = 0.9  # of the plain cost; a given mask rules out the fastest attention kernels
 # With the copy that attention makes of it, a mask of this many entries takes 0.8 GB in 16 bits.
 LARGEST_MASK = 16384**2
+# The nodes of a block of attention. A GPU needs large ones to be busy.
+BLOCK_ON_A_CPU, BLOCK_ON_A_GPU = 64, 1024
+BLOCKS_OF_A_ROW = 4  # at most, since each block keeps a copy of its ancestors' keys
 
 
 @dataclass(frozen=True)
@@ -30,74 +38,85 @@ class _Row:
     prompt_length: int
 
 
-Lane = list[tuple[_Row, int]]  # each row, and how many nodes it shares with the one before
-
-
 @dataclass(frozen=True)
 class Tree:
-    """The layout of a batch's rows as lanes."""
+    """The layout of a batch's rows."""
 
-    lanes: list[Lane]
-    width: int  # of the longest lane
+    rows: list[tuple[_Row, int]]  # each row, and how many nodes it shares with the one before
+    block: int | None  # the nodes of a block of attention; None for one mask over all nodes
 
     @classmethod
-    def of(cls, ids: Tensor, mask: Tensor, completion_width: int, model_width: int | None) -> "Tree | None":
-        """Return the cheapest layout of TRL's padded rows, or None if each needs too large a mask.
-
-        With `model_width`, it is also None unless it beats the rows as they are.
-        """
-        prompt_lengths = mask[:, :-completion_width].sum(1).tolist()
+    def of(cls, model: Any, ids: Tensor, mask: Tensor, width: int, block: int | None = None) -> "Tree":
+        """Return the tree of TRL's padded rows, whose last `width` columns hold the completions."""
+        prompt_lengths = mask[:, :-width].sum(1).tolist()
         padded = zip(ids.cpu().numpy(), mask.bool().cpu().numpy(), prompt_lengths, strict=True)
         rows = [_Row(number, row[real].tolist(), length) for number, (row, real, length) in enumerate(padded)]
         rows.sort(key=lambda row: row.tokens)
-        by_prompt = [list(group) for _, group in groupby(rows, lambda row: row.tokens[: row.prompt_length])]
-        layouts = [[_lane(group) for group in groups] for groups in (by_prompt, [rows])]
-        trees = [cls(lanes, max(map(_size, lanes))) for lanes in layouts]
-        trees = [tree for tree in trees if len(tree.lanes) * tree.width**2 <= LARGEST_MASK]
-        if not trees:
+        shared = [max(0, shared_length(before.tokens, row.tokens) - 1) for before, row in pairwise(rows)]
+        least = BLOCK_ON_A_CPU if ids.is_cpu else BLOCK_ON_A_GPU
+        block = block or max(least, max(len(row.tokens) for row in rows) // BLOCKS_OF_A_ROW)
+        return cls(list(zip(rows, [0, *shared], strict=True)), block if _takes_blocks(model) else None)
+
+    @classmethod
+    def if_it_pays(cls, model: Any, ids: Tensor, mask: Tensor, width: int, lean: bool) -> "Tree | None":
+        """Return the tree, or None if its masks are too large or the rows are faster as they are.
+
+        With `lean` layers, which only a tree has, they never are.
+        """
+        if ids.shape[1] > reach(model):
             return None
-        products = KEYS_PER_WIDTH * (model_width or 0)
+        tree = cls.of(model, ids, mask, width)
+        products = KEYS_PER_WIDTH * model.config.get_text_config().hidden_size
+        cost, plain = tree.size * products + tree.pairs, ids.numel() * (products + ids.shape[1] / 2)
+        return tree if tree.pairs <= LARGEST_MASK and (lean or cost < WORTHWHILE * plain) else None
 
-        def cost(tree: Tree) -> float:
-            return len(tree.lanes) * tree.width * (products + tree.width)
+    @property
+    def size(self) -> int:
+        """The number of nodes."""
+        return sum(len(row.tokens) - 1 - shared for row, shared in self.rows)
 
-        best, plain = min(trees, key=cost), ids.numel() * (products + ids.shape[1] / 2)
-        return best if model_width is None or cost(best) < WORTHWHILE * plain else None
+    @property
+    def pairs(self) -> int:
+        """About how many pairs of nodes attention computes."""
+        if self.block is None:
+            return self.size**2
+        depths = sum((len(row.tokens) - 1) ** 2 - shared**2 for row, shared in self.rows) // 2
+        return depths + self.size * min(self.block, self.size) // 2
 
     def log_probs(self, model: Any, wanted: Tensor) -> tuple[Tensor, Tensor | None]:
         """Return log-probabilities and entropies of the completion tokens that `wanted` marks, else 0.
 
-        Call it within `any_mask`.
+        Call it within `tree_kernels`.
         """
-        shape = (len(self.lanes), self.width)
-        ids, positions, labels = np.zeros(shape, int), np.zeros(shape, int), np.full(shape, IGNORED)
-        last_descendant = np.tile(np.arange(self.width), (shape[0], 1))
+        ids, positions = np.zeros(self.size, int), np.zeros(self.size, int)
+        labels, last_descendant = np.full(self.size, IGNORED), np.arange(self.size)
         marks, nodes = wanted.bool().cpu().numpy(), np.zeros(wanted.shape, int)
-        for lane_number, lane in enumerate(self.lanes):
-            path, size = np.zeros(0, int), 0
-            for row, shared in lane:
-                tokens = np.array(row.tokens)
-                new = np.arange(size, size + len(tokens) - 1 - shared)
-                path, size = np.concatenate([path[:shared], new]), size + len(new)
-                ids[lane_number, new] = tokens[shared:-1]
-                positions[lane_number, new] = range(shared, len(path))
-                last_descendant[lane_number, path] = size - 1
-                columns = marks[row.number].nonzero()[0]
-                scored = path[row.prompt_length - 1 + columns]
-                labels[lane_number, scored] = tokens[row.prompt_length + columns]
-                nodes[row.number, columns] = lane_number * self.width + scored
+        path, size = np.zeros(0, int), 0
+        for row, shared in self.rows:
+            tokens = np.array(row.tokens)
+            new = np.arange(size, size + len(tokens) - 1 - shared)
+            path, size = np.concatenate([path[:shared], new]), size + len(new)
+            ids[new], positions[new] = tokens[shared:-1], range(shared, len(path))
+            last_descendant[path] = size - 1
+            columns = marks[row.number].nonzero()[0]
+            nodes[row.number, columns] = scored = path[row.prompt_length - 1 + columns]
+            labels[scored] = tokens[row.prompt_length + columns]
 
         def tensor(array: Any) -> Tensor:
             return torch.from_numpy(array).to(wanted.device)
 
-        keys = torch.arange(self.width, device=wanted.device)
-        visible = (keys <= keys[:, None]) & (keys[:, None] <= tensor(last_descendant)[:, None, None, :])
+        if self.block:
+            ends, labelled = torch.from_numpy(last_descendant), torch.from_numpy(labels != IGNORED)
+            attention: dict[str, Any] = {"tree_blocks": Blocks(ends, labelled, self.block, wanted.device)}
+        else:
+            every = torch.arange(size, device=wanted.device)
+            attention = {"attention_mask": visible(every, every, tensor(last_descendant))[None, None]}
         found = model(
-            input_ids=tensor(ids),
-            position_ids=tensor(positions),
-            attention_mask=visible,
-            shift_labels=tensor(labels),
+            input_ids=tensor(ids[None]),
+            position_ids=tensor(positions[None]),
+            shift_labels=tensor(labels[None]),
             fused_lm_head=True,
+            **attention,
         )
 
         def by_row(values: Tensor) -> Tensor:
@@ -107,10 +126,17 @@ class Tree:
         return by_row(found.log_probs), None if found.entropy is None else by_row(found.entropy)
 
 
-def _lane(rows: Sequence[_Row]) -> Lane:
-    shared = [max(0, shared_length(before.tokens, row.tokens) - 1) for before, row in pairwise(rows)]
-    return list(zip(rows, [0, *shared], strict=True))
+@contextmanager
+def tree_kernels(model: Any, lean: bool) -> Iterator[None]:
+    """Make the model compute trees meanwhile. The context must last through the backward pass."""
+    with (
+        any_mask(model, tree_attention.NAME if _takes_blocks(model) else "sdpa"),
+        lean_layers(model) if lean else nullcontext(),
+    ):
+        yield
 
 
-def _size(lane: Lane) -> int:
-    return sum(len(row.tokens) - 1 - shared for row, shared in lane)
+def _takes_blocks(model: Any) -> bool:
+    """Return whether the model hands its further arguments to an attention of our choice."""
+    inner = next(module for module in model.modules() if hasattr(type(module), "is_backend_compatible"))
+    return bool(inner.is_backend_compatible())

@@ -63,3 +63,38 @@ def test_processes_that_need_different_numbers_of_passes_agree(project, require,
     assert log == [pytest.approx(record, abs=1e-5, rel=1e-3) for record in whole_log]
     torch.testing.assert_close(load(parts), load(whole), atol=1e-6, rtol=1e-4)
     assert parts != whole  # by rounding, so there were other passes
+
+
+@pytest.mark.parametrize(
+    "layout", [pytest.param(n, marks=pytest.mark.soak) for n in ("ddp", "zero2", "zero3")]
+)
+def test_processes_without_a_row_to_compute_stay_in_step(project, require, layout):
+    """One process has a flat group in each step, and in the second step both do."""
+    require(layout == "ddp" or importlib.util.find_spec("deepspeed"), "DeepSpeed is not installed")
+    project.write("two.jsonl", '{"question": "1+1", "answer": 2}\n{"question": "1+1+1", "answer": 3}')
+    project.write(
+        "rewards.py",
+        """
+        def correct(completions, answer, trainer_state, **_):
+            varies = trainer_state is None or trainer_state.global_step not in (2, 3)
+            return [float(varies and truth == 2 and n % 4 == 0) for n, truth in enumerate(answer)]
+        """,
+    )
+    run = (*TOY, "task.data=two.jsonl", "launcher=accelerate", "launcher.processes=2", "train.max_steps=4")
+    run += ("train.trl={num_iterations:2,optim:adamw_torch,adam_epsilon:1}", "train.learning_rate=0.1")
+    run += ("train.micro_batch=2", "train.micro_batch_tokens=8", "launcher.slots=1")
+    run += () if layout == "ddp" else (f"launcher.accelerate={layout}",)
+
+    def trained(skips):
+        project.run(*run, f"train.fast.skip_zero_rows={skips}")
+        (folder,) = project.folders().values()
+        found = metrics(folder), load(weights(folder))
+        shutil.rmtree(folder.path)  # or its id would be trained once
+        return found
+
+    (plain_log, plain), (log, fast) = trained(False), trained(True)
+    assert [record["frac_rows_in_loss"] for record in log] == [0.5, 0.5, 0, 0]
+    assert [record["entropy"] is None for record in log] == [False, False, True, True]
+    assert plain_log[0]["grad_norm"] > 0.01
+    assert [r["grad_norm"] for r in log] == pytest.approx([r["grad_norm"] for r in plain_log], rel=1e-3)
+    torch.testing.assert_close(fast, plain, atol=1e-6, rtol=1e-4)

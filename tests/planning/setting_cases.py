@@ -38,7 +38,7 @@ VERIFY = UNTRAINED + "task=verify model.scratch.context=4096 "
 SHOP = UNTRAINED + "task=recommend task.items=20 task.train_size=16 task.eval_size=4 "
 FAST = " ".join(
     f"train.fast.{name}=false"
-    for name in ("prefix_cache", "lean_forward", "shared_prompt", "labelled_head", "onednn")
+    for name in ("prefix_cache", "lean_forward", "shared_prompt", "labelled_head", "skip_zero_rows", "onednn")
 )
 
 

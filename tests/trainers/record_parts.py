@@ -16,6 +16,7 @@ ELSEWHERE = {
     "_last_lr": "torch.optim.lr_scheduler:LRScheduler.",
     "_original_object_hash": "transformers:GenerationConfig.",
     "_use_triton": "trl.trainer.utils:",
+    "_ChunkedLogProbFunction": "trl.trainer.utils:",
     "create_model_from_path": "trl.trainer.grpo_trainer:",
 }
 # ablate does not touch these, but they decide what a step computes.

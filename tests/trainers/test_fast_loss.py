@@ -40,7 +40,7 @@ max_turn_length: 3
 
 @pytest.fixture
 def train(project, monkeypatch, preflight_in_process):
-    """Returns each step's gradients and record, and the shapes of the trees that were used."""
+    """Returns each step's gradients and record, and the sizes of the trees that were used."""
     project.write("talk.py", TALK)
     project.write("conf/task/talk.yaml", TASK)
     play_batch, log_probs, seen = EpisodeTrainer.play_batch, Tree.log_probs, {}
@@ -51,7 +51,7 @@ def train(project, monkeypatch, preflight_in_process):
         return play_batch(trainer)
 
     def counting(tree, model, wanted):
-        seen["trees"] += [len(tree.lanes)] * torch.is_grad_enabled()
+        seen["trees"] += [tree.size] * torch.is_grad_enabled()
         return log_probs(tree, model, wanted)
 
     monkeypatch.setattr(EpisodeTrainer, "play_batch", playing)
@@ -84,6 +84,7 @@ def train(project, monkeypatch, preflight_in_process):
 )
 def test_a_shared_prompt_and_the_labelled_head_change_no_gradient(train, architecture, settings):
     off = ("train.fast.shared_prompt=false", "train.fast.labelled_head=false")
+    settings = [*settings, "train.fast.skip_zero_rows=false"]  # so that each row is in the logged entropy
     plain, plain_records, unused = train("plain", architecture, *settings, *off)
     fast, fast_records, trees = train("fast", architecture, *settings)
     assert trees and not unused
@@ -121,6 +122,7 @@ def test_the_fast_paths_work_beside_another_attention(train, causal_only, capsys
     settings = (
         "train.trl={beta:0.1,model_init_kwargs:{attn_implementation:causal_only}}",
         "train.micro_batch=4",
+        "train.fast.lean_forward=false",
     )
     settings += (f"train.micro_batch_tokens={tokens}",)
     plain, *_ = train("plain", "llama", *settings, "train.fast.shared_prompt=false")
@@ -132,14 +134,14 @@ def test_the_fast_paths_work_beside_another_attention(train, causal_only, capsys
 
 
 def test_cudnn_gets_no_tree_to_plan_in_either_direction(train):
-    allowed = []
+    allowed, settings = [], ("train.fast.lean_forward=false", "train.trl.activation_checkpointing=true")
 
     def watch(module, _):
         if torch.is_grad_enabled() and type(module).__name__ == "LlamaAttention":
             allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
 
     with torch.nn.modules.module.register_module_forward_pre_hook(watch):
-        *_, trees = train("fast", "llama", "train.max_steps=1", "train.micro_batch=16")
+        *_, trees = train("fast", "llama", "train.max_steps=1", "train.micro_batch=16", *settings)
     assert (len(trees), allowed) == (1, [False] * 4)  # two layers, and both again
     assert torch.backends.cuda.cudnn_sdp_enabled()
 
@@ -156,24 +158,6 @@ def test_a_model_that_a_tree_would_change_takes_the_plain_path(train, capsys, ar
     *_, trees = train("fast", architecture, "train.max_steps=1", "train.prompts_per_step=1")
     assert not trees
     assert capsys.readouterr().out.count(f"instead of train.fast.shared_prompt: {reason}") == 1
-
-
-def layout(prompts, completion, model_width=64):
-    """Groups of four completions that share nothing."""
-    ids = torch.tensor([[*prompt, *[n] * completion] for prompt in prompts for n in range(4)])
-    tree = Tree.of(ids, torch.ones_like(ids), completion, model_width)
-    return tree and (len(tree.lanes), tree.width)
-
-
-def test_the_layout_follows_from_the_shapes():
-    assert layout([[7] * 100, [8] * 100], 5) == (2, 99 + 4 * 5)
-    assert layout([[7] * 100 + [8], [7] * 100 + [9]], 5) == (1, 99 + 2 * (1 + 4 * 5))
-    assert layout([[7] * 10, [8] * 10], 500) is None
-
-
-def test_no_tree_has_a_mask_beyond_the_bound():
-    assert layout([[7] * 16_000], 5, model_width=4096) == (1, 15_999 + 4 * 5)
-    assert layout([[7] * 17_000], 5, model_width=4096) is None
 
 
 def test_a_resume_keeps_the_fast_paths_that_the_run_began_with(project):

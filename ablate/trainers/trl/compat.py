@@ -16,21 +16,25 @@ release that has not been tried; after a change here, run `python -m tests.train
 | `_get_output_dir`, `_load_from_checkpoint` | To stage a checkpoint, and to load every tensor of one. |
 | `_original_object_hash` | To save a generation config as it was given. |
 | `_use_triton` | To skip the output layer at positions without a loss, on a CPU too. |
+| `_ChunkedLogProbFunction` | To compute the output layer and its gradient in one pass on a CPU. |
 | `create_model_from_path` | To load the reference model as the policy was loaded. |
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
 import torch
 import trl.trainer.utils
 from torch import Tensor
+
+from ablate.trainers.head import head_log_probs
 
 # ablate starts vLLM itself. TRL would import it for nothing, which takes seconds, and fails if it is broken.
 with patch.object(import_module("trl.import_utils"), "is_vllm_available", return_value=False):
@@ -59,9 +63,21 @@ class HookedGRPOTrainer(GRPOTrainer):
         """Return the log-probabilities of the last `width` tokens, their entropies, and any router loss."""
         return super()._get_per_token_logps_and_entropies(model, ids, mask, width, *args, **options)
 
-    def unlogged(self) -> AbstractContextManager[Any]:
-        """Return a context in which TRL's loss adds nothing to the log."""
-        return patch.object(self, "_metrics", defaultdict(lambda: defaultdict(list)))
+    @property
+    def reads_entropy(self) -> bool:
+        """Whether the objective depends on the entropies, which are otherwise only logged."""
+        return bool(self.args.entropy_coef or self.use_adaptive_entropy or self.top_entropy_quantile < 1)
+
+    @contextmanager
+    def unlogged(self) -> Iterator[Collection[str]]:
+        """Keep TRL's loss from adding to the log meanwhile, and yield the names that it would have added."""
+        with patch.object(self, "_metrics", defaultdict(lambda: defaultdict(list))) as metrics:
+            yield metrics["train"]
+
+    def add_to_log(self, figures: Mapping[str, float]) -> None:
+        """Add a micro-batch's figures. A step logs the mean of those that are not NaN, or else None."""
+        for name, value in figures.items():
+            self._metrics["train"][name].append(value)
 
     def __init__(self, **arguments: Any) -> None:
         settings = arguments["args"]
@@ -141,6 +157,25 @@ def labelled_positions_only() -> AbstractContextManager[Any]:
     """
     original = trl.trainer.utils._use_triton
     return patch.object(trl.trainer.utils, "_use_triton", lambda d: d.type == "cpu" or original(d))
+
+
+@contextmanager
+def one_pass_head() -> Iterator[None]:
+    """Let TRL's fused head use `head_log_probs` meanwhile, where it can. Entropies lose their gradient."""
+    theirs = trl.trainer.utils._ChunkedLogProbFunction
+
+    def apply(*arguments: Any) -> Any:
+        hidden, weight, bias, labels, temperature, _, cap, scale, outputs, *chosen_ids = arguments
+        in_fp32 = hidden.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        is_plain = cap is None and set(outputs) <= {"log_probs", "entropy"} and chosen_ids == [None, None]
+        is_sharded = hasattr(weight, "ds_id")  # ZeRO-3 has taken it apart again by the backward pass
+        if not (hidden.is_cpu and in_fp32 and is_plain) or is_sharded:
+            return theirs.apply(*arguments)
+        log_probs, entropies = head_log_probs(hidden, weight, bias, labels, scale / temperature)
+        return log_probs, entropies if "entropy" in outputs else None, None, None, None, None
+
+    with patch.object(trl.trainer.utils, "_ChunkedLogProbFunction", SimpleNamespace(apply=apply)):
+        yield
 
 
 def reference_loaded_by(load: Callable[..., Any]) -> AbstractContextManager[Any]:

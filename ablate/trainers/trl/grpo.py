@@ -12,6 +12,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any, TypeVar
 
+import torch
 from accelerate.utils import gather_object
 from datasets import Dataset
 from transformers import set_seed
@@ -44,7 +45,7 @@ from ablate.trainers.base import Diverged, Training
 from ablate.trainers.model_setup import keep_adapter_in_fp32, load_trainable, new_adapter
 from ablate.trainers.resume import record_numerics
 from ablate.trainers.trl.checkpointing import Checkpointer, trainer_arguments
-from ablate.trainers.trl.compat import Batch, HookedGRPOTrainer, reference_loaded_by
+from ablate.trainers.trl.compat import Batch, HookedGRPOTrainer, one_pass_head, reference_loaded_by
 from ablate.trainers.trl.fields import SAMPLING, vllm_correction
 from ablate.trainers.trl.reference import SyncedAdapter, anchor_reference, load_reference_model
 from ablate.trainers.trl.split_loss import SplitLoss
@@ -132,8 +133,13 @@ class EpisodeTrainer(HookedGRPOTrainer):
         machine.prepare(self.ref_model)
         if syncs_adapter:
             self.add_callback(SyncedAdapter(self.model))
-        self._tree_loss = TreeLoss(self, super().log_probs) if "shared_prompt" in machine.fast else None
-        self._split_loss = SplitLoss(self, super().log_probs, self._tree_loss, sizes.micro_batch_tokens)
+        plain, lean, skips = (
+            super().log_probs,
+            "lean_forward" in machine.fast,
+            "skip_zero_rows" in machine.fast,
+        )
+        self._tree_loss = TreeLoss(self, plain, lean) if "shared_prompt" in machine.fast else None
+        self._split_loss = SplitLoss(self, plain, self._tree_loss, sizes.micro_batch_tokens, skips)
         self._rollout_rows = sizes.rollout_rows
         if not self.is_deepspeed_enabled:  # its shards cannot be used yet
             self._probe_fast_paths()
@@ -182,10 +188,12 @@ class EpisodeTrainer(HookedGRPOTrainer):
             raise Diverged(f"non-finite logits at step {step + 1}") from error
         own, drop = self._own_share(self._batch), self.args.mask_truncated_completions
         prompts = [self._codec.decode(e.prompt_ids) if self.log_completions else "" for e in own]
+        masks = [[0] * len(e.model_mask) if drop and e.truncated else e.model_mask for e in own]
+        self._find_advantages(has_loss=[any(mask) for mask in masks])
         return prompts, {
             "prompt_ids": [e.prompt_ids for e in own],
             "completion_ids": [e.completion_ids for e in own],
-            "env_mask": [[0] * len(e.model_mask) if drop and e.truncated else e.model_mask for e in own],
+            "env_mask": masks,
             "logprobs": [e.logprobs for e in own] if self._engine else None,
         }
 
@@ -274,10 +282,16 @@ class EpisodeTrainer(HookedGRPOTrainer):
 
     # 4. Advantages
 
+    def _find_advantages(self, has_loss: list[bool]) -> None:
+        """Compute them before TRL asks, since they tell which rows the old policy has to score."""
+        scores, tokens = [s.scores for s in self._batch], [s.tokens for s in self._batch]
+        self._found = advantages(self._config, scores, self._weights, tokens, self.state.global_step)
+        own = torch.tensor(self._own_share(self._found.values), dtype=torch.float32, device="cpu")
+        self._split_loss.begin_batch(own, torch.tensor(has_loss, device="cpu"))
+
     def rewards_and_advantages(self) -> tuple[Sequence[float | None], Sequence[float]]:
         config, size, step = self._config, self.num_generations, self.state.global_step
-        batch, first, weights = self._batch, self._first_batch, self._weights
-        found = advantages(config, [s.scores for s in batch], weights, [s.tokens for s in batch], step)
+        found, first, weights = self._found, self._first_batch, self._weights
         # Refilling picks groups by their rewards, so only the first batch shows how the policy does.
         paid, paid_weights = paid_scores(config, [s.scores for s in first], weights, step)
         rewards = [total_reward(scores, paid_weights, config.reward) for scores in paid]
@@ -296,7 +310,7 @@ class EpisodeTrainer(HookedGRPOTrainer):
         )
         self._folder.trajectories.write(step, records)
 
-    # 5. Loss. It is TRL's; `SplitLoss` bounds its memory, and `TreeLoss` computes shared tokens once.
+    # 5. Loss. It is TRL's; `SplitLoss` picks the rows of each pass, and `TreeLoss` lays out their tokens.
 
     def micro_batches(self, batch: Batch) -> list[Batch] | None:
         return self._tree_loss.micro_batches(batch, self._split_loss.own_passes) if self._tree_loss else None
@@ -309,7 +323,9 @@ class EpisodeTrainer(HookedGRPOTrainer):
         return self._split_loss.loss(model, inputs, super().compute_loss)
 
     def log_probs(self, *args: Any, **options: Any) -> Any:
-        return self._split_loss.log_probs(*args, **options)
+        in_one_pass = "labelled_head" in self._machine.fast and not self.reads_entropy
+        with one_pass_head() if in_one_pass else nullcontext():
+            return self._split_loss.log_probs(*args, **options)
 
     # 6. Log
 

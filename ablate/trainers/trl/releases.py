@@ -115,7 +115,7 @@ def _fault(part: str, parameters: list[str] | None) -> str | None:
     # An override that the library no longer calls would be skipped without an error.
     places = owner.__mro__[:-1] if inspect.isclass(owner) else [owner]
     sources = (inspect.getsource(import_module(getattr(p, "__module__", p.__name__))) for p in places)
-    use = re.compile(rf"\.{name}\b" if inspect.isclass(owner) else rf"(?<!def )\b{name}\(")
+    use = re.compile(rf"\.{name}\b" if inspect.isclass(owner) else rf"(?<!def )\b{name}[.(]")
     return None if any(map(use.search, sources)) else f"{shown} is no longer used"
 
 
