@@ -22,7 +22,7 @@ def rollouts_by_arm(table: Table) -> dict[str, float]:
 
 
 def budget_findings(table: Table) -> Iterator[str]:
-    played = rollouts_by_arm(table)
+    played = table.rollouts
     usual = played.get(table.baseline.name)
     if not played:
         return
@@ -40,9 +40,7 @@ def _refills(row: Row) -> bool:
 
 def _played(table: Table, results: RunResults, last: int) -> float:
     """Return a run's rollouts up to a step. Those before a fork had its parent's sizes."""
-    fork = results.run.fork
-    earlier = table.runs[: table.runs.index(results)] if fork else []
-    parent = next((other for other in earlier if fork and other.run.id == fork.run), None)
+    fork, parent = results.run.fork, table.parent_of(results)
     first = min(fork.step, last) if fork and parent else 0
     setups = next(row.setups for row in table.rows if results in row.runs)
     train = (results.run.setup or setups[0]).config["train"]

@@ -6,6 +6,7 @@ from typing import Any
 
 from ablate.report import factors, verdicts
 from ablate.report.advice import Adviser
+from ablate.report.budget import rollouts_by_arm
 from ablate.report.findings import findings
 from ablate.report.health import flags_of
 from ablate.report.rescore import gaming, rescore
@@ -130,6 +131,7 @@ def build_table(study: Study, block: Block, view: View, standing: Standing, advi
     table.effects, table.interactions = factors.main_effects(table), factors.interactions(table)
     table.flips = verdicts.rank_flips(table)
     table.secondary = secondary_results(table)
+    table.rollouts = rollouts_by_arm(table)
 
     # 5. Say why the table may mislead, and what it shows.
     table.warnings = table_warnings(study, table)

@@ -26,7 +26,7 @@ def speeds(table: Table) -> dict[str, Speed]:
         )
     if threshold is not None and table.units.rate and table.scored_rows and not 0 <= threshold <= 1:
         raise UserError(f"--threshold {threshold:g}: {table.metric.name} lies between 0 and 1; give a share")
-    own = _shared_curves(table, baseline.counted)
+    own = shared_curves(table, baseline.counted, table.selection.horizon)
     if not own:
         return {}
     if threshold is None:
@@ -51,7 +51,7 @@ def _default_threshold(table: Table, baseline: Curves) -> float | None:
 
 def _against_baseline(table: Table, row: Row, threshold: float | None) -> dict[str, Speed]:
     sides = table.compared(row)
-    curves = _shared_curves(table, [run for side in sides for run in side])
+    curves = shared_curves(table, [run for side in sides for run in side], table.selection.horizon)
     if not (curves and all(sides)):
         return {}
     ours, theirs = ({run: curves[run] for run in side} for side in sides)
@@ -73,33 +73,34 @@ def _speed(ours: Curves, theirs: Curves, threshold: float | None, sign: int) -> 
     return Speed(steps, fmean(areas), area_change, threshold, reached, fmean(taken), steps_change)
 
 
-def _shared_curves(table: Table, runs: Collection[RunResults]) -> Curves:
-    """Return each run's curve on the steps and questions that all share. With too few steps, none."""
-    horizon, histories = table.selection.horizon, {run: _history(table, run) for run in runs}
-    steps = _common(table.metric.curve(history.values()) for history in histories.values())
+def shared_curves(
+    table: Table, runs: Collection[RunResults], horizon: int | None, fewest: int = FEWEST_POINTS
+) -> Curves:
+    """Return each run's curve on the steps and questions that all share. Under `fewest` steps, none."""
+    histories = {run: history(table, run) for run in runs}
+    steps = _common(table.metric.curve(own.values()) for own in histories.values())
     steps = [step for step in steps if horizon is None or step <= horizon]
-    if len(steps) < FEWEST_POINTS:
+    if len(steps) < fewest:
         return {}
-    checkpoints = [history[step] for history in histories.values() for step in steps]
+    checkpoints = [own[step] for own in histories.values() for step in steps]
     smallest = {
         dataset: min((c.evaluations[dataset][0] for c in checkpoints), key=_limit)
         for dataset in table.metric.datasets
     }
     curves = {run: _curve(table, [own[step] for step in steps], smallest) for run, own in histories.items()}
     steps = _common(curves.values())
-    if len(steps) < FEWEST_POINTS:
+    if len(steps) < fewest:
         return {}
     return {run: {step: curve[step] for step in steps} for run, curve in curves.items()}
 
 
-def _history(table: Table, results: RunResults) -> dict[int, Checkpoint]:
+def history(table: Table, results: RunResults) -> dict[int, Checkpoint]:
     """Return a run's checkpoints by step. Up to a fork they are its parent's, if that is in the table."""
-    own, fork = {checkpoint.step: checkpoint for checkpoint in results.history}, results.run.fork
-    earlier = table.runs[: table.runs.index(results)] if fork else []  # a fork stands after its parent
-    for parent in earlier:
-        if fork and parent.run.id == fork.run:
-            return {step: c for step, c in _history(table, parent).items() if step <= fork.step} | own
-    return own
+    own = {checkpoint.step: checkpoint for checkpoint in results.history}
+    fork, parent = results.run.fork, table.parent_of(results)
+    if not (fork and parent):
+        return own
+    return {step: c for step, c in history(table, parent).items() if step <= fork.step} | own
 
 
 def _curve(table: Table, checkpoints: list[Checkpoint], smallest: dict[str, Evaluation]) -> Curve:

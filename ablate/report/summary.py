@@ -4,7 +4,6 @@ import json
 from dataclasses import asdict
 from typing import Any
 
-from ablate.report.budget import rollouts_by_arm
 from ablate.report.health import entry_of
 from ablate.report.table import Row, Table
 from ablate.spec.plan import Notice, Plan
@@ -56,9 +55,9 @@ def _table(table: Table, warnings: list[Notice]) -> dict[str, Any]:
         "warnings": [notice.model_dump() for notice in warnings],
         "findings": table.findings,
     }
-    rollouts = rollouts_by_arm(table)
-    for arm in record["arms"] if rollouts else ():
-        arm["rollouts"] = rollouts.get(arm["name"])
+    if table.rollouts:
+        for arm in record["arms"]:
+            arm["rollouts"] = table.rollouts.get(arm["name"])
     if table.rescoring:
         record["rescored"] = {
             policy: {reward: {"mean": s.mean, "sd": s.sd} for reward, s in scores.items()}

@@ -234,6 +234,7 @@ class Table:
     findings: list[str] = field(default_factory=list)
     rescoring: Rescoring | None = None
     secondary: Secondary = field(default_factory=Secondary)
+    rollouts: dict[str, float] = field(default_factory=dict)  # by arm; empty unless an arm refills its groups
 
     @property
     def runs(self) -> list[RunResults]:
@@ -287,6 +288,15 @@ class Table:
         values += [scores[metric.name] for scores in self.yardsticks.values() if metric.name in scores]
         is_no_rate = is_loss(metric.base) or (metric.by_harness and metric.direction == "lower")
         return Units.fitting(values, may_be_rate=metric.direction is not None and not is_no_rate)
+
+    def parent_of(self, results: RunResults) -> RunResults | None:
+        """Return the run that a fork branches off, if that is in the table."""
+        fork = results.run.fork
+        if not fork:
+            return None
+        runs = self.runs
+        earlier = runs[: runs.index(results)]  # a fork stands after its parent
+        return next((other for other in earlier if other.run.id == fork.run), None)
 
     def score(self, row: Row) -> Scores:
         return row.scores[self.metric.name]

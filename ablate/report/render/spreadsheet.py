@@ -7,7 +7,6 @@ from contextlib import suppress
 from itertools import chain, islice
 from typing import Any, TextIO
 
-from ablate.report.budget import rollouts_by_arm
 from ablate.report.build import Report
 from ablate.report.changes import Change
 from ablate.report.render.grid import printable
@@ -28,9 +27,9 @@ def table_csv(report: Report) -> str:
         shared: Record = {"block": table.block.label} if table.block.label else {}
         marks: Record = {"quick_test": True} if report.study.plan.quick_test else {}
         arms = [shared | _arm(table, row) | marks for row in table.rows]
-        rollouts = rollouts_by_arm(table)
-        for arm in arms if rollouts else ():
-            arm["rollouts"] = rollouts.get(arm["arm"])
+        if table.rollouts:
+            for arm in arms:
+                arm["rollouts"] = table.rollouts.get(arm["arm"])
         for label, scores in table.yardsticks.items():
             means = {f"{name}_mean": value for name, value in scores.items()}
             records.append(dict.fromkeys(arms[0]) | shared | {"arm": label} | means | marks)
