@@ -9,6 +9,7 @@ from ablate.report.advice import Adviser
 from ablate.report.budget import rollouts_by_arm
 from ablate.report.findings import findings
 from ablate.report.health import flags_of
+from ablate.report.methods import methods
 from ablate.report.rescore import gaming, rescore
 from ablate.report.results import RunResults, collect_run, evaluations_of, is_number
 from ablate.report.secondary import secondary_results
@@ -68,6 +69,11 @@ class Report:
         if plan.quick_test and all(notice.code != SMOKE_TEST.code for notice in planned):
             planned.insert(0, SMOKE_TEST)
         return planned + table.warnings
+
+    @cached_property
+    def methods(self) -> dict[Table, str]:
+        """Each table's methods paragraph. It names the compute, so the summary leaves it out."""
+        return methods(self.study, self.tables)
 
     @cached_property
     def summary(self) -> dict[str, Any]:

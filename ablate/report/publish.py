@@ -7,8 +7,8 @@ import xxhash
 
 from ablate.report.build import Report
 from ablate.report.render import spreadsheet
-from ablate.report.render.latex import latex
-from ablate.report.render.markdown import markdown
+from ablate.report.render.latex import latex, methods_latex
+from ablate.report.render.markdown import markdown, methods_markdown
 from ablate.report.results import evaluations_of
 from ablate.report.selection import View
 from ablate.scores.metrics import block_metrics
@@ -40,6 +40,10 @@ def _write(report: Report, folder: ReportFolder, figures: bool) -> None:
     texts = {folder.summary: json_text(report.summary)}
     for suffix, render in (("md", markdown), ("tex", latex), ("csv", spreadsheet.table_csv)):
         texts[folder.table(suffix)] = render(report)
+    texts[folder.methods("md")], texts[folder.methods("tex")] = (
+        methods_markdown(report),
+        methods_latex(report),
+    )
     curves = _curves(report, folder)
     # The traces are read twice, since there may be too many to hold.
     columns = spreadsheet.probe_columns(report)
@@ -90,7 +94,7 @@ def _stamp(report: Report) -> str:
     plan = report.study.plan
     stamp = xxhash.xxh3_128(json.dumps([__version__, report.summary, plan.command, plan.versions]).encode())
     for table in report.tables:
-        stamp.update(json.dumps(table.differences).encode())
+        stamp.update(json.dumps([table.differences, report.methods[table]]).encode())
         for results in table.runs:
             cells = [(e.cell.id, e.summary.metrics, e.summary.tables) for e in results.evaluations]
             browsed = filter(None, [results.start, table.selection.chosen.get(results)])

@@ -249,6 +249,26 @@ class Table:
     def scored_rows(self) -> list[Row]:
         return [row for row in self.rows if row.n]
 
+    @cached_property
+    def has_one_step(self) -> bool:
+        """Whether all compared checkpoints are at the same step."""
+        return len({step for row in self.rows for step in row.steps.values()}) <= 1
+
+    @property
+    def checkpoint_in_words(self) -> str:
+        """Which checkpoint stands for a run, such as `at step 100`. Empty where nothing was trained."""
+        view, selection = self.view, self.selection
+        limit = f" up to step {selection.horizon}" if selection.horizon is not None else ""
+        steps = set(selection.reached.values())
+        if view.select == "best":
+            picked = f", picked on {view.select_on}" if view.select_on else ""
+            return f"at each run's best checkpoint{limit}{picked}"
+        if selection.own_ends:
+            return "at each arm's own end"
+        if len(steps) == 1:
+            return f"at step {steps.pop()}"
+        return f"at each run's last checkpoint{limit}" if steps else ""
+
     @property
     def start(self) -> dict[str, float]:
         return self.baseline.start

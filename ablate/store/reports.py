@@ -26,6 +26,9 @@ class ReportFolder:
     def table(self, suffix: str) -> Path:
         return self.path / f"ablation_table.{suffix}"
 
+    def methods(self, suffix: str) -> Path:
+        return self.path / f"ablation_methods.{suffix}"
+
     def curve(self, run: Run) -> Path:
         return self._curves / f"{_prefixed(run.block, run.arm)}_s{run.seed}.csv"
 

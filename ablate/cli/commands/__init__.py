@@ -18,6 +18,8 @@ COMMANDS = {
     "eval": "evaluate a study's checkpoints, or a model, without training",
     "score": "score predictions or traces made elsewhere",
     "report": "compare the arms, and write the table, plots and page",
+    "table": "print one table for a paper, as Markdown, LaTeX or CSV",
+    "plot": "write one figure for a paper, with its data beside it",
     "import": "make a study from results produced elsewhere",
     "export": "write a light copy of a study to share",
     "retriever": "index a corpus, and serve searches of it over HTTP",

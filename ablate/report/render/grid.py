@@ -5,6 +5,10 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+HEADING = "heading"  # the style of a first entry that stands alone, above a group of rows
+# The narrowest column and page of the usual two-column styles, and a width that no column has.
+COLUMN_INCHES, PAGE_INCHES, WIDEST_COLUMN_INCHES = 3.03, 6.3, 3.6
+
 _BREAKS = ("[, ]", "[=/]", "[._-]")  # the best places first
 _DIRECTION_OVERRIDES = frozenset("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
 
@@ -13,7 +17,7 @@ _DIRECTION_OVERRIDES = frozenset("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u20
 class Entry:
     text: str
     note: str = ""  # in small print, beside or below the text
-    style: str = ""  # `best`, `muted`, or a verdict
+    style: str = ""  # `best`, `muted`, `heading`, or a verdict
 
     @property
     def inline(self) -> str:
@@ -26,6 +30,7 @@ class Grid:
     header: list[str]
     rows: list[list[Entry]]
     align: str  # `l` or `r` for each column
+    tied: frozenset[int] = frozenset()  # in print, these columns stay beside the one before them
 
     def widths(self) -> list[int]:
         lines = [self.header, *([entry.inline for entry in row] for row in self.rows)]

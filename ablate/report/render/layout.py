@@ -1,51 +1,64 @@
 """The grids that compare the arms, shared by the terminal, Markdown, LaTeX and the page."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ablate.report.factors import grid_rows
 from ablate.report.findings import remedy
+from ablate.report.names import Names
 from ablate.report.render.decision import advice_grid, interaction_grid, stopping_rule, tuning_grid
 from ablate.report.render.grid import Entry, Grid
 from ablate.report.render.secondary import secondary_grids
-from ablate.report.table import START_POLICY, Gain, Row, Table
+from ablate.report.table import START_POLICY, Gain, Row, Scores, Table
 from ablate.report.tuning import spelled
-from ablate.report.units import ABSENT, Units, listed, p_value, percent
+from ablate.report.units import ABSENT, Units, counted, listed, p_value, percent
 from ablate.scores.metrics import Metric, averaged
 from ablate.stats.significance import same
 
 BLANK = Entry("")
+OWN_NAMES = Names()
 
 
-def caption(table: Table) -> str:
-    """Say what the numbers are, fully enough to stand under the table in a paper."""
-    metric, view, selection = table.metric, table.view, table.selection
+def caption(
+    table: Table,
+    names: Names = OWN_NAMES,
+    metrics: Sequence[Metric] = (),
+    seeds: int | None = None,
+    with_delta: bool = True,
+) -> str:
+    """Say what the numbers are, fully enough to stand under the table in a paper.
+
+    By default it is about the main metric, and leaves the number of seeds to the column n.
+    """
+    metric, view = table.metric, table.view
     if not metric.datasets:
         return "Training logs only."
-    parts = [metric.name + (f" ({metric.direction} is better)" if metric.direction else "")]
-    limit = f" up to step {selection.horizon}" if selection.horizon is not None else ""
-    steps = set(selection.reached.values())
-    if view.select == "best":
-        picked = f", picked on {view.select_on}" if view.select_on else ""
-        parts.append(f"at each run's best checkpoint{limit}{picked}")
-    elif selection.own_ends:
-        parts.append("at each arm's own end")
-    elif len(steps) == 1:
-        parts.append(f"at step {steps.pop()}")
-    elif steps:
-        parts.append(f"at each run's last checkpoint{limit}")
-    text = f"{' '.join(parts)}: mean ± SD over n seeds."
+    what = _with_directions(metrics or [metric], names)
+    spread = "one seed" if seeds == 1 else f"mean ± SD over {seeds or 'n'} seeds"
+    text = f"{what} {table.checkpoint_in_words}".strip() + f": {spread}."
     kept = averaged(table.block, view.select_on)
     if len(table.block.datasets) > 1 and len(kept) < len(table.block.datasets):
-        text += f" Averages leave out {listed(name for name in table.block.datasets if name not in kept)}."
+        left_out = (names.benchmark(name) for name in table.block.datasets if name not in kept)
+        text += f" Averages leave out {listed(left_out)}."
     if any(e.cell.limit for row in table.rows for c in row.checkpoints for e in metric.evaluations(c)):
         text += " Scored on a fixed subsample."
     if metric.by_harness and any(r.vs_baseline and not _is_paired(table, r) for r in table.rows):
         text += " The intervals cover the seeds only."
-    if any(row.vs_baseline for row in table.rows):
-        text += f" Δ is the arm minus {table.baseline.name}.{stopping_rule(table)}"
+    if with_delta and any(row.vs_baseline for row in table.rows):
+        text += f" Δ is the arm minus {names.arm(table.baseline.name)}.{stopping_rule(table)}"
     return text
+
+
+def _with_directions(metrics: Sequence[Metric], names: Names) -> str:
+    """List the metrics, and say which way is better: once if they all agree, or else for each."""
+
+    def way(metric: Metric) -> str:
+        return f" ({metric.direction} is better)" if metric.direction else ""
+
+    if len({metric.direction for metric in metrics}) == 1:
+        return listed(map(names.metric, metrics), most=len(metrics)) + way(metrics[0])
+    return listed((names.metric(metric) + way(metric) for metric in metrics), most=len(metrics))
 
 
 def _is_paired(table: Table, row: Row) -> bool:
@@ -61,14 +74,11 @@ def main_grid(table: Table) -> Grid:
         if metric.name in scores
     ]
     best = table.best(metric)
-    own_steps = len({step for row in table.rows for step in row.steps.values()}) > 1
     for row in table.rows:
         score = _score(row, metric, units, best) if metric.datasets else BLANK
-        if own_steps and any(row.steps.values()):
-            first, last = min(row.steps.values()), max(row.steps.values())
-            score = replace(score, note=f"step {last}" if first == last else f"steps {first}–{last}")
+        score = replace(score, note=steps_note(table, row) or score.note)
         n = row.n if metric.datasets else len(row.runs)
-        rows.append([Entry(row.name, _remarks(table, row)), Entry(str(n)), score, *_comparison(table, row)])
+        rows.append([Entry(row.name, remarks(table, row)), Entry(str(n)), score, *_comparison(table, row)])
     return Grid("", header, rows, "lrrrrrrl").without_empty_columns([""])
 
 
@@ -121,31 +131,49 @@ def _muted(text: str) -> Entry:
     return Entry(text, style="muted")
 
 
-def _remarks(table: Table, row: Row) -> str:
-    """Return what a reader must know before trusting the row."""
+def steps_note(table: Table, row: Row) -> str:
+    """Return the steps of an arm's checkpoints, unless all arms stand at one step."""
+    if table.has_one_step or not any(row.steps.values()):
+        return ""
+    first, last = min(row.steps.values()), max(row.steps.values())
+    return f"step {last}" if first == last else f"steps {first}–{last}"
+
+
+def remarks(table: Table, row: Row, names: Names = OWN_NAMES, in_full: bool = False) -> str:
+    """Return what a reader must know before trusting the row. `in_full` says `2 runs` in place of `2`."""
+
+    def runs(count: int) -> str:
+        return counted(count, "run") if in_full else str(count)
+
     left_out = Counter("unscored" if r.state == "done" else r.state for r in row.runs if r not in row.counted)
     if not table.metric.datasets:
         del left_out["unscored"]
     flagged = Counter(code for r in row.runs for code in dict.fromkeys(f.code for f in table.flags[r]))
     parents = filter(None, (results.run.fork for results in row.runs))
-    forks = dict.fromkeys(f"fork of {fork.arm} at step {fork.step}" for fork in parents)
-    flags = (f"{code} in {count}" if len(row.runs) > 1 else code for code, count in flagged.items())
+    forks = dict.fromkeys(f"fork of {names.arm(fork.arm)} at step {fork.step}" for fork in parents)
+    flags = (f"{code} in {runs(count)}" if len(row.runs) > 1 else code for code, count in flagged.items())
     kind = ["control"] if row.arm.control else []
     if row.tuning:
         edge = " at the edge" if row.tuning.at_edge else ""
         kind.append(
             spelled(row.tuning.chosen) + edge or ("tuning failed" if row.tuning.is_made else "tuning")
         )
-    return ", ".join([*kind, *forks, *(f"{count} {state}" for state, count in left_out.items()), *flags])
+    return ", ".join(
+        [*kind, *forks, *(f"{runs(count)} {state}" for state, count in left_out.items()), *flags]
+    )
 
 
 def _score(row: Row, metric: Metric, units: Units, best: list[Row]) -> Entry:
-    if metric.name not in row.scores:
+    return mean_and_sd(row.scores.get(metric.name), units, row.n, row in best)
+
+
+def mean_and_sd(scores: Scores | None, units: Units, seeds: int, is_best: bool) -> Entry:
+    """Return an arm's score. A note gives its number of seeds, if that is not `seeds`."""
+    if scores is None:
         return Entry(ABSENT)
-    scores = row.scores[metric.name]
     text = units.score(scores.mean) + (f" ± {units.score(scores.sd)}" if scores.sd is not None else "")
-    note = f"n={len(scores.values)}" if len(scores.values) != row.n else ""
-    return Entry(text, note, "best" if row in best else "")
+    note = f"n={len(scores.values)}" if len(scores.values) != seeds else ""
+    return Entry(text, note, "best" if is_best else "")
 
 
 def _comparison(table: Table, row: Row) -> list[Entry]:

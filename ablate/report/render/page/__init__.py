@@ -72,6 +72,7 @@ def _section(report: Report, table: Table, plots: list["Plot"]) -> dict[str, Any
         "caption": caption(table),
         "main": main_grid(table),
         "findings": table.findings,
+        "methods": report.methods[table],
         "warnings": report.warnings(table),
         "images": images,
         "left_out": left_out,
