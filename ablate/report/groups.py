@@ -102,7 +102,8 @@ class _Column:
 
     def values(self) -> dict[Question, str | None]:
         """Return the value of each question that the compared runs have a score for."""
-        table, questions = self._table, {}
+        table = self._table
+        questions: dict[Question, None] = {}
         for checkpoint in (checkpoint for row in table.rows for checkpoint in row.checkpoints):
             for evaluation in table.metric.evaluations(checkpoint):
                 sheet = table.questions.sheets.of(evaluation)

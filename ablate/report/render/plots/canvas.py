@@ -40,7 +40,8 @@ SCREEN_STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "svg.hashsalt": "ablate",
 }
-PRINT_STYLE = SCREEN_STYLE | {
+PRINT_STYLE: dict[Any, Any] = {
+    **SCREEN_STYLE,
     "font.size": 7,
     "axes.titlesize": 7,
     "axes.titlepad": 3,

@@ -3,12 +3,13 @@
 from itertools import cycle
 from typing import Any
 
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from ablate.report.render.decision import stopping_rule
-from ablate.report.render.grid import printable
 from ablate.report.render.plots.canvas import (
     COLORS,
     GREY,
@@ -71,7 +72,9 @@ def tradeoff(canvas: Canvas, other: Metric) -> Drawing | None:
     if not rows:
         return None
     figure = canvas.figure(min(3.2, 0.72 * canvas.width))
-    axes, entries, records = figure.add_subplot(), [], []
+    axes = figure.add_subplot()
+    entries: list[tuple[Artist, str]] = []
+    records: list[Record] = []
     thin_markers = cycle("1+x234")
     for name, found in table.yardsticks.items():
         if name in canvas.excerpt.order and all(metric.name in found for metric in metrics.values()):
@@ -94,7 +97,7 @@ def tradeoff(canvas: Canvas, other: Metric) -> Drawing | None:
     axes.set_xlabel(wrapped(names.metric(other), canvas.characters(0.8)))
     axes.set_ylabel(wrapped(canvas.excerpt.metric_name, 32))
     axes.locator_params(nbins=5)
-    canvas.add_legend(figure, [*entries])
+    canvas.add_legend(figure, entries)
     labels = {f"{axis}_metric": names.metric(metric) for axis, metric in metrics.items()}
     what = f"{canvas.excerpt.metric_name} against {names.metric(other)} {table.checkpoint_in_words}".strip()
     bars = " Bars show ± 1 SD." if any(row.n > 1 for row in rows) else ""
@@ -107,7 +110,8 @@ def task_chart(canvas: Canvas, chart: MergedChart) -> Drawing:
     shown = [name for name in canvas.excerpt.order if name in chart.policies]
     figure = canvas.figure(min(4.0, 0.72 * canvas.width))
     axes = figure.add_subplot()
-    lines, records = [], []
+    lines: list[tuple[Artist, str]] = []
+    records: list[Record] = []
 
     def draw(name: str, points: list[Point], **style: Any) -> None:
         lines.append((_line(axes, points, **style), name))
@@ -129,14 +133,14 @@ def task_chart(canvas: Canvas, chart: MergedChart) -> Drawing:
     axes.xaxis.set_major_locator(MaxNLocator(ticks, integer=whole, steps=[1, 2, 5, 10]))
     cut = f" (the first {MOST_STYLES} policies)" if len(shown) > MOST_STYLES else ""
     axes.set(xlabel=wrapped(chart.x + cut, canvas.characters(0.8)), ylabel=wrapped(chart.y, 36))
-    canvas.add_legend(figure, [*lines])
+    canvas.add_legend(figure, lines)
     where = (
         f" on {canvas.excerpt.names.benchmark(chart.dataset)}" if len(canvas.table.block.datasets) > 1 else ""
     )
     return Drawing(figure, records, f"{chart.title}{where}: means over seeds.")
 
 
-def _line(axes: Axes, points: list[Point], **style: Any) -> Any:
+def _line(axes: Axes, points: list[Point], **style: Any) -> Line2D:
     style |= {"linestyle": ""} if len(points) == 1 else {}
     return axes.plot([x for x, _ in points], [y for _, y in points], **style)[0]
 
@@ -159,8 +163,7 @@ def _draw_scores(canvas: Canvas, axes: Axes, rows: list[Row]) -> None:
     table = canvas.table
     for y, row in enumerate(rows):
         sample = table.score(row).sample
-        dots = {"color": COLORS[0], "alpha": 0.45, "markeredgewidth": 0, "markersize": 6 * canvas.scale}
-        axes.plot(sample, [y] * len(sample), "o", **dots)
+        axes.plot(sample, [y] * len(sample), "o", color=COLORS[0], alpha=0.45, mew=0, ms=6 * canvas.scale)
         axes.plot(table.score(row).mean, y, "|", color=INK, markersize=14 * canvas.scale, markeredgewidth=1.4)
     if table.metric.name in table.start:
         axes.axvline(table.start[table.metric.name], color=SLATE, linestyle=":", linewidth=1)
@@ -183,8 +186,7 @@ def _draw_differences(canvas: Canvas, axes: Axes, rows: list[Row]) -> None:
     if table.margin:
         edge = table.margin * units.factor
         axes.axvspan(-edge, edge, color=GREY, alpha=0.2, linewidth=0)
-    label = f"Δ {printable(canvas.excerpt.metric_name)}{units.label}"
-    axes.set_xlabel(wrapped(label, min(48, canvas.characters(0.5))))
+    axes.set_xlabel(wrapped(f"Δ {canvas.excerpt.metric_name}{units.label}", min(48, canvas.characters(0.5))))
 
 
 def _comparable(canvas: Canvas, row: Row) -> Comparison | None:

@@ -29,7 +29,8 @@ from ablate.report.speed import history, shared_curves
 from ablate.report.table import Row, Scores
 from ablate.report.units import listed
 from ablate.spec.errors import UserError, suggest
-from ablate.stats.learning import Curve
+
+Curve = dict[int, float]
 
 MOST_POINTS = 25
 MOST_PANELS, MOST_IN_A_COLUMN = 24, 12
@@ -65,8 +66,9 @@ def mean_curves(canvas: Canvas, unit: Unit = "steps") -> Drawing | None:
         steps = sorted(next(iter(runs.values())))
         spent = [fmean(at) for at in zip(*(spent_at(results, steps, unit) for results in runs), strict=True)]
         points = [Scores({results.run.seed: own[step] for results, own in runs.items()}) for step in steps]
-        style = canvas.style(row) | {"markersize": 3.5, "markevery": some_markers(len(steps), number)}
-        (line,) = axes.plot(spent, [point.mean for point in points], linewidth=1, **style)
+        style, marked = canvas.style(row), some_markers(len(steps), number)
+        means = [point.mean for point in points]
+        (line,) = axes.plot(spent, means, linewidth=1, markersize=3.5, markevery=marked, **style)
         entries.append((line, canvas.name(row.name)))
         if has_bands:
             low, high = ([point.mean + side * (point.sd or 0) for point in points] for side in (-1, 1))
@@ -203,7 +205,8 @@ def _seed_panels(
     figure, grid = _grid(canvas, [canvas.name(row.name) for row in rows], share_y, fewer_with="--arms")
     runs = [results for row in rows for results in row.runs if curves[results]]
     seeds = sorted({results.run.seed for results in runs})
-    styles = {seed: numbered_style(number) | {"linestyle": "-"} for number, seed in enumerate(seeds)}
+    solid: dict[str, Any] = {"linestyle": "-"}  # dots mean that a run did not finish
+    styles = {seed: numbered_style(number) | solid for number, seed in enumerate(seeds)}
     for row, axes in zip(rows, grid, strict=True):
         for results in (results for results in row.runs if curves[results]):
             curve, seed = curves[results], results.run.seed
