@@ -31,7 +31,7 @@ def print_configs(arguments: Arguments) -> None:
         shared.append(Change("seeds", sweep.seeds))
     documents = []
     for variant in sweep.variants:
-        settings = composer.settings([*variant.changes, *shared])
+        settings = variant.settings(composer, shared)
         require_no_keys(settings)
         if arguments.resolve:
             settings = composer.validated(settings).model_dump(mode="json")

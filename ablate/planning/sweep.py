@@ -10,6 +10,7 @@ from typing import Any
 from ablate.planning import folders
 from ablate.planning.deciding import Seeds, add_tuning_benchmarks, seeds_of
 from ablate.planning.designs import AskedArms, Weigh, control_arms, stated_weights, with_design
+from ablate.planning.exported import exported_variants, require_same_inputs
 from ablate.planning.hydra.compose import NEWER_KEYS, Composer
 from ablate.planning.hydra.groups import setting_type
 from ablate.planning.hydra.interpolation import refers_to
@@ -19,12 +20,14 @@ from ablate.planning.launchers import compose_launcher, is_launcher_key
 from ablate.planning.variants import Variant, grid_of, keys_in, picked
 from ablate.spec.config import Config, DecideConfig
 from ablate.spec.errors import UserError, errors_at
+from ablate.spec.exported import ExportedStudy
 from ablate.spec.launcher import LauncherConfig
 from ablate.spec.names import DisplayNames
 from ablate.spec.plan import MAX_RUNS, escape
 from ablate.spec.reader import read_json, read_yaml
 from ablate.spec.schema import Number, Section, Whole, expected_type, flatten, validate
 from ablate.spec.version import require_extra
+from ablate.store.inputs import Inputs
 from ablate.store.root import Store
 
 DEFAULT_SWEEP = "reward_weights"
@@ -60,6 +63,7 @@ class Expansion:
     launcher: list[Change]
     probe: bool
     display_names: DisplayNames | None = None
+    exported: ExportedStudy | None = None
 
 
 @dataclass
@@ -89,6 +93,7 @@ class SweepFile(Section):
     decide: DecideConfig = DecideConfig()
     probe: bool = False  # train nothing, as with `ablate eval MODEL`
     display_names: DisplayNames | None = None
+    exported: ExportedStudy | None = None  # in place of `arms`
 
 
 class RewardFile(Section):
@@ -104,7 +109,7 @@ def compose_study(request: Request, weigh: Weigh) -> ComposedStudy:
     shared = [Change("launcher", launcher.model_dump())]
     if sweep.seeds:
         shared.append(Change("seeds", sweep.seeds))
-    settings = {variant: composer.settings([*variant.changes, *shared]) for variant in sweep.variants}
+    settings = {variant: variant.settings(composer, shared) for variant in sweep.variants}
 
     first = composer.validated(settings[sweep.variants[0]])
     if first.tracking.backend == "wandb":
@@ -116,14 +121,20 @@ def compose_study(request: Request, weigh: Weigh) -> ComposedStudy:
     _require_few_runs(len(settings) * len(seeds.all))
     name = (first.name or sweep.name) + ("-quick" if request.quick_test else "")
     store = store_of(first, request.project)
+    if sweep.exported:
+        require_same_inputs(sweep.exported, Inputs(store, request.project), request.project)
 
-    configs = {}
+    configs, of_study = {}, {"name": name, "seeds": seeds.counted, "root": str(store.root)}
     for variant, tree in settings.items():
-        tree |= {"name": name, "seeds": seeds.counted, "root": str(store.root)}
+        tree |= of_study
         if first.tune:
             add_tuning_benchmarks(tree, composer.validated(tree))
         for seed in seeds.all if refers_to(tree, "seed") else seeds.all[:1]:
             configs[variant, seed] = composer.validated(tree, seed)
+        for seed in seeds.all if variant.stored and None not in variant.stored else ():
+            configs[variant, seed] = composer.validated(
+                variant.settings(composer, shared, seed) | of_study, seed
+            )
         variant.control = configs[variant, seeds.all[0]].reward.control  # also where an arm sets it by hand
     path, trains = store.root / escape(name), not sweep.probe
     return ComposedStudy(
@@ -176,6 +187,12 @@ def expand(request: Request, composer: Composer, weigh: Weigh = stated_weights) 
             raise UserError(f"{axis.key} cannot be swept: it has one value for the whole study")
     launcher = [axis.choices[0] for axis in axes if is_launcher_key(axis.key)]
     axes = [axis for axis in axes if not is_launcher_key(axis.key)]
+    if sweep.exported:
+        if sweep.arms:
+            raise UserError(f"sweep={sweep_name} has both `arms` and `exported`; keep one of them")
+        chosen = picked(exported_variants(sweep.exported, axes, composer.project), request.experiments)
+        name = Path(str(sweep_name)).stem
+        return Expansion(name, chosen, seeds, launcher, request.probe, sweep.display_names, sweep.exported)
     axes = [*axes, *_task_axes(axes, next(iter(arms.values())), composer)]
     _require_few_runs(math.prod(len(axis.choices) for axis in axes) * len(arms) * len(seeds or [0]))
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from ablate.planning.hydra.compose import Composer
 from ablate.planning.hydra.overrides import Axis, Change
+from ablate.planning.hydra.tree import Tree
 from ablate.spec.errors import UserError, suggest
 
 
@@ -23,6 +24,8 @@ class Variant:
     # In an arm of a design: the weights that it has set to 0, and the parts of its name.
     left_out: dict[str, float] = field(default_factory=dict)
     aliases: set[str] = field(default_factory=set)
+    # In an arm of an export: its whole config, under None or by seed.
+    stored: dict[int | None, Tree] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -32,6 +35,19 @@ class Variant:
     def spellings(self) -> set[str]:
         """The names that pick it as a baseline, or in `--experiments`."""
         return {self.name, self.row_name, self.swept.get("arm", self.name), *self.aliases}
+
+    def settings(self, composer: Composer, shared: Sequence[Change] = (), seed: int | None = None) -> Tree:
+        """Return its config as plain data. `seed` matters only where an export has a config for each."""
+        changes = [*self.changes, *shared]
+        if not self.stored:
+            return composer.settings(changes)
+        if seed is None or None in self.stored:
+            return composer.amended(next(iter(self.stored.values())), changes, earlier=())
+        if seed not in self.stored:
+            raise UserError(
+                f"seed={seed}: the settings of {self.name} follow the seed; use the export's seeds"
+            )
+        return composer.amended(self.stored[seed], changes, earlier=())
 
 
 def grid_of(

@@ -10,6 +10,7 @@ from ablate.store.files import remove, remove_empty, scratch_beside, try_json, w
 from ablate.store.study import META, Study, read_plan
 
 WRITTEN = ".written.json"  # the list of the files that the last import or export wrote
+RUNNABLE = "runnable"  # the folder of an export from which its study can be run again
 
 
 def check_destination(out: Path, source: Path) -> None:
@@ -62,7 +63,7 @@ def _earlier_files(out: Path, plan: Plan) -> set[Path]:
     files = {path for run in earlier.runs for path in _files_of(study, run)}
     names = try_json(out / WRITTEN)
     if isinstance(names, list):  # it only narrows, since it may be a stranger's
-        files = files & {out / str(name) for name in names}
+        files = {*files, *(out / RUNNABLE).rglob("*")} & {out / str(name) for name in names}
     files.add(out / WRITTEN)
     # What lies behind a link is not in this folder.
     return {out / META, *(path for path in files if path.is_file() and path.resolve() == path)}

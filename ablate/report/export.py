@@ -8,8 +8,9 @@ from typing import Any, Literal
 
 from ablate.report.build import Report
 from ablate.report.definitions import scoring_of
-from ablate.report.destination import check_destination, new_study
+from ablate.report.destination import RUNNABLE, check_destination, new_study
 from ablate.report.results import RunResults, collect_run, is_number
+from ablate.report.runnable import Runnable
 from ablate.report.selection import View
 from ablate.report.weights import PROVENANCE_KEY, weight_digests
 from ablate.scheduling.scheduler import needed_runs
@@ -29,11 +30,11 @@ _LOGIN = re.compile(r"(?<=://)[^\s/@]+@")
 Traces = Literal["compared", "all", "none"]
 
 
-def export(study: Study, out: Path, traces: Traces = "compared") -> Study:
+def export(study: Study, out: Path, traces: Traces = "compared", runnable: Runnable | None = None) -> Study:
     """Copy a study into `out`, and return the copy.
 
     `traces="compared"` keeps the traces of the start policy and of the checkpoints in the default table.
-    Only `"all"` takes the training trajectories along.
+    Only `"all"` takes the training trajectories along. `runnable` adds the folder that runs it again.
     """
     check_destination(out, study.path)
     _require_own_files(study)
@@ -63,6 +64,8 @@ def export(study: Study, out: Path, traces: Traces = "compared") -> Study:
                 with_traces = traces == "all" or (traces == "compared" and old.step in compared)
                 source = study.cell_folder(source_run, old)
                 _copy_cell(source, copy.cell_folder(run, new), anonymize, with_traces)
+        if runnable:
+            runnable.write(copy.path / RUNNABLE, plan)
     return Study.open(out)
 
 

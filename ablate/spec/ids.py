@@ -106,6 +106,11 @@ def seal(text: str, variables: Mapping[str, str]) -> str:
     return re.sub(values, lambda match: f"<env:{names[match[0]]}:{_seal_digest(match[0])}>", text)
 
 
+def seals_as_interpolations(text: str) -> str:
+    """Return `text` with `${oc.env:NAME}` in place of each seal, as the user once wrote it."""
+    return _SEAL.sub(r"${oc.env:\1}", text)
+
+
 def unseal_text(text: str, strict: bool = True) -> str:
     """Return `text` with the values of its seals. One that this process lacks is an error if `strict`."""
 

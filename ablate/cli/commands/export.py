@@ -1,8 +1,11 @@
 """`ablate export STUDY --out DIR`."""
 
+import shlex
+import sys
 from pathlib import Path
 
 from ablate.arguments import Arguments, Parser, open_study
+from ablate.spec.errors import UserError
 
 
 def add_arguments(parser: Parser) -> None:
@@ -14,20 +17,43 @@ def add_arguments(parser: Parser) -> None:
         default="compared",
         help="whose traces to keep (compared: those of the start policy and the table's checkpoints)",
     )
+    parser.add_argument(
+        "--runnable", action="store_true", help="add the code, configs and data that run the study again"
+    )
+    parser.add_argument(
+        "--no_data", action="store_true", help="with --runnable: give the data's fingerprints, and no copy"
+    )
     parser.add_argument("--no_plots", action="store_true", help="draw no plots, which is much quicker")
 
 
 def main(arguments: Arguments) -> int:
+    if arguments.no_data and not arguments.runnable:
+        raise UserError("--no_data is for --runnable; add that, or leave it out: other exports have no data")
     study = open_study(arguments)
 
     from rich.filesize import decimal
 
+    from ablate.planning.replan import relocated
+    from ablate.report.destination import RUNNABLE
     from ablate.report.export import export
     from ablate.report.publish import publish
+    from ablate.report.render.grid import printable
+    from ablate.report.runnable import Runnable
+    from ablate.report.runnable.instructions import COMMAND, INSTRUCTIONS
     from ablate.report.units import counted
+    from ablate.store.study import Study
 
-    copy = export(study, arguments.out, arguments.traces)
+    runnable = None
+    if arguments.runnable:
+        runnable = Runnable(Study(study.path, relocated(study.plan, study)), not arguments.no_data)
+    copy = export(study, arguments.out, arguments.traces, runnable)
     publish(copy, figures=not arguments.no_plots)
     size = sum(path.stat().st_size for path in copy.path.rglob("*") if path.is_file())
     print(f"Exported {counted(len(copy.plan.runs), 'run')} to {arguments.out} ({decimal(size)}).")
+    if runnable:
+        for warning in runnable.warnings:
+            print(f"warning: {printable(warning)}", file=sys.stderr)
+        folder = arguments.out / RUNNABLE
+        print(f"To run it again: cd {shlex.quote(str(folder))} && {COMMAND}")
+        print(f"{folder / INSTRUCTIONS} lists all that was copied. Read those files before you share them.")
     return 0
