@@ -1,7 +1,7 @@
 """DAPO's dynamic sampling: a group whose episodes all score the same gives way to one that teaches."""
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from ablate.rewards.controls import paid_scores
 from ablate.rewards.weights import Scores, total_reward, varies
@@ -23,9 +23,24 @@ def further_rows(
         easiest, hardest = min(levels), max(levels)
         allowed = [number for number in allowed if easiest <= difficulty[number] <= hardest]
     size, taken = len(first), set(first)
-    shuffled = random.Random(derive_seed("refill", seed, step)).sample(allowed, len(allowed))
-    queue = sorted(shuffled, key=taken.__contains__)
+    shuffled = _shuffled(allowed, random.Random(derive_seed("refill", seed, step)))
+    queue: list[int] = []
+    repeats: list[int] = []
+    for number in shuffled:
+        (repeats if number in taken else queue).append(number)
+        if len(queue) == draw * size:
+            break
+    queue += repeats
     return [queue[place % len(queue)] for place in range((draw - 1) * size, draw * size)]
+
+
+def _shuffled(items: Sequence[int], rng: random.Random) -> Iterator[int]:
+    """Yield the items in the order of `rng.sample(items, len(items))`, with work only for those taken."""
+    moved: dict[int, int] = {}
+    for last in reversed(range(len(items))):
+        place = rng.randrange(last + 1)
+        yield moved.get(place, items[place])
+        moved[place] = moved.get(last, items[last])
 
 
 def varying_groups(

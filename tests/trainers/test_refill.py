@@ -2,6 +2,7 @@
 
 import csv
 import io
+import random
 from itertools import groupby
 
 import pytest
@@ -15,6 +16,7 @@ from ablate.report.render.spreadsheet import table_csv
 from ablate.report.selection import View
 from ablate.rewards.refill import further_rows
 from ablate.spec.errors import UserError
+from ablate.spec.ids import derive_seed
 from ablate.trainers.trl.grpo import EpisodeTrainer
 from tests.jobs import execute
 from tests.project import TOY, metrics
@@ -136,3 +138,12 @@ def test_further_rows_are_as_hard_as_the_first_and_repeat_only_once_all_are_used
     drawn = [n for draw in (1, 2, 3) for n in further_rows(first, len(difficulty), difficulty, seed, 0, draw)]
     assert len(drawn) == 3 * len(first) and set(drawn) <= fitting
     assert len({*first, *drawn}) == min(len(fitting), 4 * len(first))
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(st.integers(1, 60), st.lists(st.integers(0, 59), min_size=1, max_size=4), st.integers(1, 9))
+def test_further_rows_are_those_of_a_whole_shuffle(rows, first, draw):
+    first = [number % rows for number in first]
+    shuffled = random.Random(derive_seed("refill", 7, 3)).sample(range(rows), rows)
+    queue = sorted(shuffled, key=first.__contains__) * 40
+    assert further_rows(first, rows, None, 7, 3, draw) == queue[(draw - 1) * len(first) :][: len(first)]
