@@ -2,9 +2,12 @@
 
     python benchmarks/planning_speed.py
 
+It also times a sweep over a task's setting on 200,000 rows, against one variant of it.
 `status` looks at 1,000 finished runs, each with a real run's log of 100 steps.
 """
 
+import json
+import random
 import shutil
 import subprocess
 import sys
@@ -31,6 +34,26 @@ def timed(folder: str, *words: str) -> float:
 def dry_run(folder: str, seeds: int, name: str) -> float:
     arms = ("reward=baseline,uniform", "reward.weights.tool=1,2,3,4,5")
     return timed(folder, "-m", *arms, f"seed=range(0,{seeds})", f"name={name}", "--dry_run")
+
+
+def write_large_task(folder: str, rows: int) -> None:
+    rng, words = random.Random(0), ["mill", "apples", "bought", "sold", "seven", "each", "day", "left"]
+    for name, count in (("train", rows), ("test", 100)):
+        lines = (
+            json.dumps({"prompt": " ".join(rng.choices(words, k=40)), "answer": n}) for n in range(count)
+        )
+        Path(folder, f"{name}.jsonl").write_text("\n".join(lines))
+    Path(folder, "rewards.py").write_text(
+        "def size(completions, **_):\n    return list(map(len, completions))\n"
+    )
+
+
+def task_sweep(folder: str, variants: int, *more: str) -> float:
+    """Time a dry run on the files of `write_large_task`, in a new root."""
+    files = ("task.data=train.jsonl", "task.eval_data=test.jsonl", "task.rewards=rewards.py")
+    lengths = f"task.max_completion_length=range(8,{8 + variants})"
+    root = f"root={Path(tempfile.mkdtemp(dir=folder)).name}"
+    return timed(folder, "-m", "task=prompts", "task.chat=true", *files, lengths, *more, root, "--dry_run")
 
 
 def composing_each(seeds: int) -> float:
@@ -66,6 +89,10 @@ def main() -> None:
             f"dry run of 1,000: {small:.2f} s; composing each: {each:.1f} s, {each / small:.0f} times as long"
         )
         print(f"dry run of 10,000: {large:.2f} s, {large / small:.1f} times as long as 1,000")
+
+        write_large_task(folder, 200_000)
+        one, six = task_sweep(folder, 1), task_sweep(folder, 6)
+        print(f"dry run on 200,000 rows: {one:.1f} s for one variant of the task, {six:.1f} s for six")
 
         timed(folder, "name=real", "seed=1000", "warm_start.steps=20")
         timed(folder, "-m", "seed=range(0,1000)", "warm_start.steps=20", "name=many", "--dry_run")

@@ -72,10 +72,7 @@ def preflight_in_process(monkeypatch):
     from ablate.planning.preflight import client, process
 
     def ask(questions, present):
-        inputs = present.planned.inputs
-        return {
-            key: process.examine(client.Question(**q), inputs).model_dump(mode="json")
-            for key, q in questions.items()
-        }
+        asked = {key: client.Question(**question) for key, question in questions.items()}
+        return process.examine_all(asked, present.planned.inputs)
 
     monkeypatch.setattr(client, "_ask", ask)

@@ -127,6 +127,13 @@ def test_planning_speed(project):
     assert [run["state"] for run in project.json("status", "many")["runs"]] == ["done"] * 2
 
 
+def test_planning_speed_of_a_task_sweep(project):
+    planning_speed.write_large_task(project.path, rows=20)
+    planning_speed.task_sweep(project.path, 2, "name=sweep")
+    (folder,) = project.path.glob("*/sweep")
+    assert [arm.setup.train_rows for arm in Study.open(folder).plan.arms] == [20, 20]
+
+
 def test_check_speed(project):
     shown = python(project, "-m", "benchmarks.check_speed", *TOY)
     assert re.search(r"first check .*\ncached check .*\ntime: .*\ndisk: ", shown)

@@ -13,10 +13,12 @@ from ablate.spec.config import TaskConfig
 from ablate.spec.errors import UserError
 from ablate.spec.plan import Direction, Stage, Trait
 from ablate.spec.reader import Reading, Row, read_data
+from ablate.spec.reader.rows import has_header
 from ablate.spec.schema import validate
 from ablate.store.cells import Chart
 from ablate.store.root import Store
 from ablate.tasks.data import as_task_row, column, find_row
+from ablate.tasks.data_cache import shared_rows
 from ablate.tasks.episode import OUT_OF_TURNS, Choices, Episode, Prompt, Reply, RowNumber, StoredTrace, Turn
 
 Shortcut = Callable[[Row], Sequence[str] | None]  # gives the turns to play on a row, or None to skip it
@@ -109,18 +111,13 @@ class Task:
                 raise UserError(f"this task has no {split} data of its own; set {key}=FILE")
             yield from ({"id": RowNumber(number), **row} for number, row in enumerate(generated))
             return
-        checked = None
-        for number, (place, row) in enumerate(read_file(self, Path(source), split)):
-            try:
-                checked = self.check_row(as_task_row(row, number))
-                self.prompt(checked)
-            except UserError as error:
-                raise UserError(f"{place}: {error}") from None
-            except KeyError as error:
-                raise UserError(f"{place}: no column {error}; the row has {', '.join(row)}") from None
-            yield checked
-        if checked is None:
-            raise UserError(f"{source} has no rows")
+        path = Path(source)
+        rows = _checked_rows(self, source, read_file(self, path, split))
+        settings = self._check_settings()
+        if settings is not None and "_check_settings" in vars(type(self)):  # a subclass may read others
+            check = (type(self), self.config.column_types, settings)
+            rows = shared_rows(path, check, rows, self._readings[path, split])
+        yield from rows
 
     # --- Optional: the episode ---
 
@@ -264,6 +261,10 @@ class Task:
         """What the reader has noticed, by file and by the split that it was read for."""
         return {}
 
+    def _check_settings(self) -> tuple[Any, ...] | None:
+        """Return all that decides a built-in task's `columns`, `check_row`, and whether `prompt` refuses."""
+        return None
+
     @classmethod
     def _dev_split(cls, config: Any) -> str | None:
         """Return the `task.held_out` with which a built-in task generates development rows, if any."""
@@ -277,7 +278,24 @@ class Task:
 def read_file(task: Task, path: Path, split: str, also: Sequence[str] = ()) -> Iterator[tuple[str, Row]]:
     """Yield the place and the row for each row of a file. `also` are columns besides the task's own."""
     reading = task._readings[path, split] = Reading()
-    return read_data(path, ("id", *also, *task.columns), task.config.column_types, reading)
+    expected, types = ("id", *also, *task.columns), task.config.column_types
+    key = (expected if has_header(path) else (), types)
+    return shared_rows(path, key, read_data(path, expected, types, reading), reading)
+
+
+def _checked_rows(task: Task, source: str, rows: Iterator[tuple[str, Row]]) -> Iterator[Row]:
+    checked = None
+    for number, (place, row) in enumerate(rows):
+        try:
+            checked = task.check_row(as_task_row(row, number))
+            task.prompt(checked)
+        except UserError as error:
+            raise UserError(f"{place}: {error}") from None
+        except KeyError as error:
+            raise UserError(f"{place}: no column {error}; the row has {', '.join(row)}") from None
+        yield checked
+    if checked is None:
+        raise UserError(f"{source} has no rows")
 
 
 def _completed(task: Task, trace: Row, row: Row) -> Episode:

@@ -1,6 +1,6 @@
 """What all tasks do with rows: find a column or a row, and split a file by `task.hold_out`."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
@@ -12,6 +12,7 @@ from ablate.spec.reader import Row
 from ablate.spec.reader.cells import as_id, is_missing, plain_name, with_plain_names
 from ablate.spec.reader.json_files import composed
 from ablate.spec.schema import Number
+from ablate.tasks.data_cache import once
 from ablate.tasks.episode import Prompt, RowNumber
 
 NO_HELD_OUT_PART = (
@@ -61,17 +62,16 @@ def find_row(trace: Row, key: str, rows: Mapping[str, Row]) -> Row:
 
 
 def one_side(
-    rows: Iterable[Row], question_of: Callable[[Row], Any], share: float, source: str, held_out: bool
+    rows: Sequence[Row], question_of: Callable[[Row], Any], share: float, source: str, held_out: bool
 ) -> list[Row]:
     """Return the rows that are held out, or those that are left for training.
 
     A row's question decides its side, so copies of it stay together, and new rows move no old one.
     """
-    side = []
-    for row in rows:
-        draw = derive_seed("hold out", composed(question_of(row)))  # two spellings of an accent are one
-        if (draw < share * 2**32) == held_out:
-            side.append(row)
+    questions = [question_of(row) for row in rows]
+    # Composed, since two spellings of an accent are one question.
+    draws = once(("hold out", questions), lambda: [derive_seed("hold out", composed(q)) for q in questions])
+    side = [row for row, draw in zip(rows, draws, strict=True) if (draw < share * 2**32) == held_out]
     if not side:
         fate = "held out" if held_out else "left for training"
         raise UserError(f"with task.hold_out={share:g}, no question of {source} is {fate}; change it")

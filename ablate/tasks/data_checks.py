@@ -103,7 +103,7 @@ def _suspect_prompts(task: Task, source: str, rows: Sequence[Row]) -> Iterator[N
             f"first has the id {answered[0]}), so the model sees that answer; move it to a column of its own",
         )
     for name in _MEDIA_COLUMNS:
-        if any(_is_filled(row.get(name)) for row in rows):
+        if any(_is_filled(row[name]) for row in rows if name in row):
             yield Notice(
                 code="media_not_shown",
                 message=f"{file}: the model is given text alone, and never sees the column {name}; "

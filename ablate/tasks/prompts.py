@@ -80,6 +80,9 @@ class Prompts(Task):
         """Return what decides the side of a row under `task.hold_out`."""
         return row[self.config.prompt_field]
 
+    def _check_settings(self) -> tuple[Any, ...]:
+        return (self.config.prompt_field,)
+
     def check_row(self, row: Row) -> Row:
         name = column(row, self.config.prompt_field, "task.prompt_field")
         prompt = _decoded(row[name])

@@ -1,9 +1,11 @@
 """The subprocess that loads a task, its data and its tokenizer, to find mistakes before any job starts."""
 
+import gc
 import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -33,6 +35,7 @@ from ablate.store.files import write_json
 from ablate.store.inputs import Inputs
 from ablate.store.root import Store
 from ablate.tasks.base import Task
+from ablate.tasks.data_cache import share_files, sharing
 from ablate.tasks.data_checks import data_warnings, traits_of
 from ablate.tasks.episode import Episode
 from ablate.tasks.loading import (
@@ -50,6 +53,13 @@ from ablate.trainers.start_policy import demonstrated_episodes
 from ablate.trainers.trl.releases import check_releases
 
 
+def examine_all(questions: dict[str, Question], inputs: Inputs) -> dict[str, Any]:
+    """Return the facts for each question. Data that several of them need is read and tokenized once."""
+    splits = any(question.config["task"].get("hold_out") for question in questions.values())
+    with sharing() if splits or len(questions) > 1 else nullcontext():
+        return {key: examine(question, inputs).model_dump(mode="json") for key, question in questions.items()}
+
+
 def examine(question: Question, inputs: Inputs) -> Facts:
     """Load a config's task, data and tokenizer, and report on them. A mistake raises `UserError`."""
     config = inputs.localize(with_task_schema(Config.model_validate(question.config)), question.inputs)
@@ -61,8 +71,9 @@ def examine(question: Question, inputs: Inputs) -> Facts:
         )
 
     needs_training_rows = question.trains or config.has_warm_start
-    train_rows = task.rows(config.task.data, "train") if needs_training_rows else []
     files = benchmarks(config)
+    share_files([config.task.data, *files.values()])
+    train_rows = task.rows(config.task.data, "train") if needs_training_rows else []
     eval_rows = {name: benchmark_task(task, config, name).rows(files[name], "test") for name in files}
     sources = {config.task.data or "the training data": train_rows} if train_rows else {}
     sources |= {_source_of(config, name): rows for name, rows in eval_rows.items()}
@@ -222,6 +233,7 @@ def _own_keys(task: Task, config: Config, inputs: Inputs) -> dict[str, Any]:
 
 
 def main(root: str, folder: str) -> None:
+    gc.set_threshold(100_000)  # rows and imports make millions of objects, and hardly any garbage
     store, project = Store(Path(root)), Path.cwd()
     usercode.import_from(project)
     inputs = Inputs(store, project)
@@ -232,8 +244,7 @@ def main(root: str, folder: str) -> None:
         if Path(folder, VARIABLES).exists():
             planned = [question.inputs for question in questions.values()]
             watch(store, Path(folder, JOURNAL), Path(folder, VARIABLES), planned)
-        facts = {key: examine(question, inputs) for key, question in questions.items()}
-        answer = {"facts": {key: found.model_dump(mode="json") for key, found in facts.items()}}
+        answer = {"facts": examine_all(questions, inputs)}
     except UserError as error:
         answer = {"error": str(error)}
     except Exception as error:

@@ -19,6 +19,7 @@ from ablate.spec.ids import digest
 from ablate.spec.plan import Notice, Stage, Trait
 from ablate.spec.reader import Row
 from ablate.tasks.base import Task
+from ablate.tasks.data_cache import key_of, shared_table
 from ablate.tasks.episode import Message, Prompt
 from ablate.trainers.base import trainer_for
 from ablate.trainers.start_policy import build_codec, demonstrated_episodes
@@ -48,9 +49,10 @@ def check_prompts(
     _check_date(config.model.date)
     yield from _check_typed_stops(getattr(config.task, "stop", None))
     prompts = [task.prompt(row) for rows in sources.values() for row in rows]
-    if config.model.scratch and _fit_scratch_model(config, task, prompts):
+    bound = max(map(_most_tokens, prompts), default=0) if config.model.scratch else 0
+    if config.model.scratch and _fit_scratch_model(config, task, prompts, bound):
         yield from _idle_template_settings(config, template="", prints_date=False)
-        yield LongestPrompt(max(map(_most_tokens, prompts), default=0) + _most_tokens(list(task.tools)))
+        yield LongestPrompt(bound + _most_tokens(list(task.tools)))
         return
     codec = _codec(config, task, train_rows)
     chats = [prompt for prompt in prompts if not isinstance(prompt, str)]
@@ -86,12 +88,12 @@ def load_codec(config: Config) -> Codec:
         raise UserError(f"model.name={config.model.name} cannot be loaded: {one_line(error)}") from None
 
 
-def _fit_scratch_model(config: Config, task: Task, prompts: Sequence[Prompt]) -> bool:
+def _fit_scratch_model(config: Config, task: Task, prompts: Sequence[Prompt], most_tokens: int) -> bool:
     """Return whether all is well without a look at the tokenizer, which takes seconds to train."""
     assert config.model.scratch
     messages = (message for prompt in prompts if not isinstance(prompt, str) for message in prompt)
     return (
-        all(_most_tokens(prompt) < config.model.scratch.context for prompt in prompts)
+        most_tokens < config.model.scratch.context
         and all(isinstance(m.get("content"), str) and not m.get("tool_calls") for m in messages)
         and not any("<|" in text for text in task.stop)
         and "chat_template" not in template_settings(config.model)
@@ -121,6 +123,14 @@ def _codec(config: Config, task: Task, train_rows: Sequence[Row]) -> Codec:
     return codec
 
 
+def _all_that_decides_tokens(config: Config, task: Task, codec: Codec, embeddings: int | None) -> list[Any]:
+    """Return what is equal for two configs only if a `_Reader` finds the same in any prompt."""
+    model = config.model.model_dump(exclude={"lora", "dropout"})
+    trained = codec.tokenizer.backend_tokenizer.to_str() if config.model.scratch else None
+    tools = [list(task.tools), getattr(task.tools, "text", None)]
+    return [model, trained, list(task.new_tokens), tools, codec.context, embeddings]
+
+
 class _Reader:
     """Turns each row's prompt into tokens, and looks at what becomes of it."""
 
@@ -129,6 +139,8 @@ class _Reader:
         self._system_prompt = getattr(config.task, "system_prompt", None)
         self._shown: set[str] = set()  # the shapes of dialogue of which the template shows every message
         self.longest = 0
+        self._known: dict[bytes, tuple[int, tuple[str, ...]]]
+        self._known = shared_table(_all_that_decides_tokens(config, task, codec, embeddings))
 
     def read(self, source: str, rows: Sequence[Row]) -> Iterator[Notice]:
         with errors_at(source):
@@ -137,28 +149,42 @@ class _Reader:
             where = f"in {len(ids):,} of {len(rows):,} rows, such as {ids[0]}"
             yield Notice(code="suspect_rows", message=f"{Path(source).name}: {where}, {doubt}")
 
-    def _doubts(self, row: Row) -> Iterator[str]:
-        codec, tokenizer, prompt = self._codec, self._codec.tokenizer, self._task.prompt(row)
+    def _doubts(self, row: Row) -> tuple[str, ...]:
+        prompt = self._task.prompt(row)
+        key = key_of(prompt)
+        if key not in self._known:
+            self._known[key] = self._look_at(row, prompt)
+        length, doubts = self._known[key]
+        self.longest = max(self.longest, length)
+        return doubts
+
+    def _look_at(self, row: Row, prompt: Prompt) -> tuple[int, tuple[str, ...]]:
+        """Return the number of a prompt's tokens, and what is suspect about them."""
+        codec, tokenizer, doubts = self._codec, self._codec.tokenizer, []
         if isinstance(prompt, str):
             text, ids = prompt, codec.prompt_ids(prompt)
         else:
             text = self._chat_text(row, prompt)
             ids = codec.encode(text)
             if lost_text(prompt, text):
-                yield "the chat template leaves out a part of a message, such as earlier reasoning"
+                doubts.append("the chat template leaves out a part of a message, such as earlier reasoning")
         require_room(row, len(ids), codec.context)
-        self.longest = max(self.longest, len(ids))
         self._require_embeddings(row, ids)
         start, end, unknown = tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.unk_token_id
         if ids[:2] == [start, start]:
-            yield (
+            doubts.append(
                 f"the prompt already begins with the start token {tokenizer.bos_token}, so the model "
                 "sees it twice; take it out of the text"
             )
         if isinstance(prompt, str) and ids[-1] == end and not text.rstrip().endswith(tokenizer.eos_token):
-            yield "the tokenizer puts its end token after the prompt; save it with add_eos_token=False"
+            doubts.append(
+                "the tokenizer puts its end token after the prompt; save it with add_eos_token=False"
+            )
         if unknown not in (start, end) and unknown in ids and tokenizer.unk_token not in text:
-            yield f"the tokenizer cannot spell a part of the prompt, and the model sees {tokenizer.unk_token}"
+            doubts.append(
+                f"the tokenizer cannot spell a part of the prompt, and the model sees {tokenizer.unk_token}"
+            )
+        return len(ids), tuple(doubts)
 
     def _chat_text(self, row: Row, prompt: list[Message]) -> str:
         try:

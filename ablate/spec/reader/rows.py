@@ -24,6 +24,11 @@ def is_table(path: Path) -> bool:
     return _suffix(path) in ROW_SUFFIXES
 
 
+def has_header(path: Path) -> bool:
+    """Return whether the columns to expect have a say in how the file is read."""
+    return _suffix(path) in _CSV_SUFFIXES
+
+
 def read_rows(
     path: Path, header_has: Collection[str] = (), skipped: list[str] | None = None
 ) -> Iterator[tuple[str, Row]]:

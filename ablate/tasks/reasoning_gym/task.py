@@ -15,6 +15,7 @@ from ablate.spec.ids import digest
 from ablate.spec.reader import Row
 from ablate.store.root import Store
 from ablate.tasks import Episode, Prompt, Shortcut, Task
+from ablate.tasks.data_cache import once
 from ablate.tasks.episode import Demonstration
 from ablate.tasks.reasoning_gym.config import LIBRARY, NO_FILES, ReasoningGymConfig, installed_version
 from ablate.tasks.reasoning_gym.process import Aborted, shared_process
@@ -68,7 +69,7 @@ class ReasoningGym(Task):
         place = ("reasoning_gym", digest([*arguments, self._library_version, self.version]))
         rows: list[Row] | None = self._store.recall(*place) if self._store else None
         if rows is None:
-            rows = draw(*arguments)
+            rows = once(place, lambda: draw(*arguments))
             if self._store:
                 self._store.remember(*place, rows)
         return rows

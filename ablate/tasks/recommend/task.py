@@ -11,6 +11,7 @@ from ablate.spec.errors import UserError
 from ablate.spec.reader import Row
 from ablate.tasks import Choices, Episode, Prompt, Shortcut, Task, Turn
 from ablate.tasks.data import find_row
+from ablate.tasks.data_cache import once
 from ablate.tasks.episode import Demonstration
 from ablate.tasks.recommend.catalogue import read_catalogue
 from ablate.tasks.recommend.config import PLACEHOLDER, RecommendConfig
@@ -32,7 +33,10 @@ class Recommend(Task):
     def __init__(self, config: RecommendConfig) -> None:
         super().__init__(config)
         self._shop = Shop(config.category, config.items) if config.generated else None
-        self.catalogue = self._shop.catalogue if self._shop else read_catalogue(config.index, config.info)
+        files = config.index, config.info
+        self.catalogue = (
+            self._shop.catalogue if self._shop else once(("catalogue", files), lambda: read_catalogue(*files))
+        )
         self.new_tokens = self.catalogue.tokens
         answers = [sid + config.suffix for sid in self.catalogue.sids]
         self.choices = Choices(answers, config.eval_beams, config.sample_beams)
@@ -42,15 +46,19 @@ class Recommend(Task):
         self.metrics = dict.fromkeys([f"ndcg@{leading}", *names], "higher")
 
     def generate_rows(self, split: str) -> list[Row] | None:
-        if self._shop is None:
+        shop, config = self._shop, self.config
+        if shop is None:
             return None
-        if split == "train":
-            return self._shop.rows(split, self.config.train_size)
-        return self._shop.rows(self.config.held_out, self.config.eval_size)
+        own, size = (split, config.train_size) if split == "train" else (config.held_out, config.eval_size)
+        return once(("shop", config.category, config.items, own, size), lambda: shop.rows(own, size))
 
     @classmethod
     def _dev_split(cls, config: RecommendConfig) -> str | None:
         return "valid" if config.generated else None
+
+    def _check_settings(self) -> tuple[Any, ...]:
+        config = self.config
+        return config.generated, config.category, config.items, config.index, config.info
 
     def check_row(self, row: Row) -> Row:
         return checked_row(row, self.catalogue)

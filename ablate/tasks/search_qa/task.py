@@ -62,6 +62,9 @@ class SearchQA(Task):
         retriever = config.retriever_for("test")  # the generated questions are about no corpus of the user's
         return None if retriever.corpus and retriever.kind != "remote" else "dev"
 
+    def _check_settings(self) -> tuple[Any, ...]:
+        return ()
+
     def check_row(self, row: Row) -> Row:
         return checked_row(row)
 

@@ -13,6 +13,7 @@ from ablate.spec.reader.cells import with_plain_names
 from ablate.spec.schema import Count, Role, validate
 from ablate.tasks import Episode, Prompt, Reply, Shortcut, Task, Turn
 from ablate.tasks.data import find_row
+from ablate.tasks.data_cache import once
 from ablate.tasks.episode import OUT_OF_TOKENS, OUT_OF_TURNS, Demonstration
 from ablate.tasks.tool_use import environment, protocol
 from ablate.tasks.tool_use.data import TaskRow, Trace, generate_tasks
@@ -55,21 +56,27 @@ class ToolUse(Task):
         self._papers = environment.read_papers(Path(file)) if file else environment.invented_papers()
 
     def generate_rows(self, split: str) -> list[Row]:
-        if split == "train":
-            return generate_tasks(split, self.config.train_size, self._papers)
-        return generate_tasks(self.config.held_out, self.config.eval_size, self._papers)
+        config = self.config
+        own, size = (split, config.train_size) if split == "train" else (config.held_out, config.eval_size)
+        return once(("tool_use", own, size, self._papers), lambda: generate_tasks(own, size, self._papers))
 
     @classmethod
     def _dev_split(cls, config: ToolUseConfig) -> str | None:
         return "dev"
+
+    def _check_settings(self) -> tuple[Any, ...]:
+        return (self.config.catalogue,)
 
     def check_row(self, row: Row) -> Row:
         known = with_plain_names(row)
         return known | validate(TaskRow, known).model_dump()
 
     def row_warnings(self, rows: Sequence[Row]) -> Iterable[str]:
-        calls = ((row["id"], _setup(row) + reference_calls(row)) for row in rows)
-        failing = [str(row_id) for row_id, expected in calls if not can_be_served(expected, self._papers)]
+        calls = [(str(row["id"]), _setup(row) + reference_calls(row)) for row in rows]
+        failing = once(
+            ("failing calls", calls, self._papers),
+            lambda: [name for name, expected in calls if not can_be_served(expected, self._papers)],
+        )
         if failing:
             more = ", ..." if len(failing) > 3 else ""
             yield (

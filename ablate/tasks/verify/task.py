@@ -15,6 +15,7 @@ from ablate.spec.schema import validate
 from ablate.store.root import Store
 from ablate.tasks import Chart, Episode, Prompt, Reply, Shortcut, Task
 from ablate.tasks.data import NO_HELD_OUT_PART, count_system_messages, find_row, one_side
+from ablate.tasks.data_cache import once
 from ablate.tasks.episode import OUT_OF_TOKENS, OUT_OF_TURNS, Demonstration, Message, StoredTrace
 from ablate.tasks.verify import data, demonstrations, protocol, scoring
 from ablate.tasks.verify.answers import needs_strict_rules, same_answer
@@ -72,6 +73,10 @@ class Verify(Task):
     @classmethod
     def _dev_split(cls, config: VerifyConfig) -> str | None:
         return None if config.data else "dev"
+
+    def _check_settings(self) -> tuple[Any, ...]:
+        config = self.config
+        return config.shuffle, config.shuffle_seed, config.max_explores, self._decides_price
 
     def check_row(self, row: Row) -> Row:
         return self._arranged(checked_row(row))
@@ -165,8 +170,11 @@ class Verify(Task):
 
         That holds also for a price that happens to agree, or its arm would differ in more than the price.
         """
-        config = self.config
-        return _states_price(row) and (config.stated is not None or config.stated_weights != Weights())
+        return _states_price(row) and self._decides_price
+
+    @property
+    def _decides_price(self) -> bool:
+        return self.config.stated is not None or self.config.stated_weights != Weights()
 
     def _asked(self, row: Row) -> list[Message]:
         if not row["question"]:
@@ -191,11 +199,11 @@ class Verify(Task):
         return scoring.score_attempt(self._attempt(episode), episode.row, right, self.config.charged_weights)
 
     def _scoring_traits(self, rows: Sequence[Row], stages: list[Stage]) -> list[Trait]:
-        for row in rows:
-            if needs_strict_rules(row["ground_truth"], (c["answer"] for c in row["candidates"])):
-                reason = "units, dates, names and tiny numbers in answers are compared strictly"
-                return [Trait(name=f"strict_answers_to_{stages[0]}", stages=stages, reason=reason)]
-        return []
+        cases = [(row["ground_truth"], [c["answer"] for c in row["candidates"]]) for row in rows]
+        if not once(("strict answers", cases), lambda: any(needs_strict_rules(*case) for case in cases)):
+            return []
+        reason = "units, dates, names and tiny numbers in answers are compared strictly"
+        return [Trait(name=f"strict_answers_to_{stages[0]}", stages=stages, reason=reason)]
 
     def shortcuts(self, rows: Sequence[Row]) -> Mapping[str, Shortcut]:
         commonest = winner([row["ground_truth"] for row in rows]) or ""
