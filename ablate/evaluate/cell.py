@@ -15,9 +15,10 @@ from transformers import set_seed
 
 from ablate.evaluate.traces import GENERATION_METRICS, make_trace, means, question_scores
 from ablate.rewards.weights import Scores
-from ablate.rollout.backends.base import Backend, Ranker, Stream
+from ablate.rollout.backends.base import Backend, Gradual, Ranker, Stream
 from ablate.rollout.codec import Codec
 from ablate.rollout.loop import Batch, play_batches
+from ablate.rollout.overlap import Overlap
 from ablate.scores.counts import COUNTS
 from ablate.spec.config import EvalConfig
 from ablate.spec.errors import UserError, suggest
@@ -27,7 +28,10 @@ from ablate.store.cells import CellFolder, CellSummary
 from ablate.store.files import write_json
 from ablate.tasks.base import Task
 from ablate.tasks.components.arguments import Context, column_names
+from ablate.tasks.components.early import EarlyScores
 from ablate.tasks.scorer import Scorer
+
+BATCHES_AT_ONCE = 4  # of single turns, so that waiting ones can take the rows of those that have ended
 
 
 @dataclass
@@ -41,26 +45,41 @@ class CellEvaluation:
     context: Context = field(default_factory=Context)
 
     def generate(
-        self, backend: Backend | Ranker | Stream, codec: Codec, on_progress: Callable[[int], None]
+        self,
+        backend: Backend | Ranker | Stream,
+        codec: Codec,
+        on_progress: Callable[[int], None],
+        overlap: Overlap | None = None,
     ) -> None:
         """Append a trace for each question and sample, going on from where an earlier attempt stopped."""
         settings = self.settings
         samples, questions = settings.samples, max(1, settings.batch_size // settings.samples)
+        scored_together = questions * samples
+        if isinstance(backend, Gradual) and self.scorer.task._has_one_turn:
+            questions *= BATCHES_AT_ONCE
         context = replace(self.context, tokenizer=codec.tokenizer)
         done = self.folder.resume(questions * samples) // samples
 
+        early: EarlyScores | None = None
+
         def batches() -> Iterator[Batch]:
+            nonlocal early
             for first in range(done, len(self.rows), questions):
                 rows = self.rows[first : first + questions]
                 set_seed(derive_seed("eval", settings.seed, first))
+                if overlap and isinstance(backend, Gradual):
+                    seed = derive_seed("scores", settings.seed, first)
+                    overlap.scoring = early = self.scorer.early_scores(context, seed)
                 yield rows, [derive_seed("question", settings.seed, first + n) for n in range(len(rows))]
 
         reached = done
-        for episodes in play_batches(self.scorer.task, batches(), samples, backend, codec):
+        for episodes in play_batches(self.scorer.task, batches(), samples, backend, codec, overlap):
             if isinstance(backend, Stream):  # later batches have drawn random numbers meanwhile
                 set_seed(derive_seed("scores", settings.seed, reached))
-            scored = zip(episodes, self.scorer.score(episodes, samples, context), strict=True)
-            self.folder.append([make_trace(self.scorer, episode, scores) for episode, scores in scored])
+            for first in range(0, len(episodes), scored_together):
+                batch = episodes[first : first + scored_together]
+                scored = zip(batch, self.scorer.score(batch, samples, context, early), strict=True)
+                self.folder.append([make_trace(self.scorer, episode, scores) for episode, scores in scored])
             reached += len(episodes) // samples
             on_progress(reached)
 

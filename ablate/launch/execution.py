@@ -180,7 +180,7 @@ class Execution:
             codec = policy.load_codec()
             backend, environment = self._backend(player, evaluation, policy, codec)
             try:
-                evaluation.generate(backend, codec, partial(on_progress, cell))
+                evaluation.generate(backend, codec, partial(on_progress, cell), player.overlap)
             except ComponentError as error:  # one arm's broken reward must not cost the others their cells
                 errors.append(error)
                 continue

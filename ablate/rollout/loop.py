@@ -2,9 +2,11 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import count, takewhile
+from typing import TYPE_CHECKING
 
-from ablate.rollout.backends.base import Backend, Ranker, Stream, TurnRequest
+from ablate.rollout.backends.base import Backend, Gradual, Ranker, Stream, TurnRequest
 from ablate.rollout.codec import Codec
 from ablate.rollout.tool_format import tool_format
 from ablate.spec.errors import UserError
@@ -12,6 +14,9 @@ from ablate.spec.ids import derive_seed
 from ablate.spec.reader import Row
 from ablate.tasks.base import Task
 from ablate.tasks.episode import OUT_OF_TOKENS, Episode
+
+if TYPE_CHECKING:
+    from ablate.rollout.overlap import Overlap
 
 Batch = tuple[Sequence[Row], Sequence[int]]  # rows, and a seed for each or none
 MOST_HELD = 4096  # episodes that have begun, while one before them has not ended
@@ -24,10 +29,12 @@ def play(
     backend: Backend | Ranker,
     codec: Codec,
     seeds: Sequence[int] = (),
+    overlap: "Overlap | None" = None,
 ) -> list[Episode]:
     """Play `samples` episodes of each row to their end. The episodes of a row are adjacent.
 
-    With `seeds`, one for each row, what is sampled for a row does not depend on the other rows.
+    With `seeds`, one for each row, what is sampled for a row does not depend on the other rows. With
+    `overlap`, tools and rewards work on the turns that have ended while the others are decoded.
 
     Example:
         backend = local_backend(task, "test", model, codec, {"temperature": 0}, batch_size=16, fast=())
@@ -37,6 +44,8 @@ def play(
         return _play_ranked(task, rows, samples, backend, codec)
     game = _Game(task, samples, codec)
     episodes = game.begin(rows, seeds)
+    if overlap and isinstance(backend, Gradual):
+        _play_overlapping(game, task, backend, overlap)
     while game.active:
         requests = game.requests(game.active)
         turns = backend.generate(requests, game.end_ids, task.stop)
@@ -45,14 +54,19 @@ def play(
 
 
 def play_batches(
-    task: Task, batches: Iterable[Batch], samples: int, backend: Backend | Ranker | Stream, codec: Codec
+    task: Task,
+    batches: Iterable[Batch],
+    samples: int,
+    backend: Backend | Ranker | Stream,
+    codec: Codec,
+    overlap: "Overlap | None" = None,
 ) -> Iterator[list[Episode]]:
     """Yield what `play` returns for each batch of rows and their seeds, in order.
 
     With a `Stream`, later batches begin as soon as it has room, and each episode advances on its own.
     """
     if not isinstance(backend, Stream):
-        yield from (play(task, rows, samples, backend, codec, seeds) for rows, seeds in batches)
+        yield from (play(task, rows, samples, backend, codec, seeds, overlap) for rows, seeds in batches)
         return
     game, waiting = _Game(task, samples, codec), iter(batches)
     begun: deque[list[Episode]] = deque()
@@ -114,8 +128,9 @@ class _Game:
             requests.append(TurnRequest(episode.prompt_ids + episode.completion_ids, budget, seed, number))
         return requests
 
-    def take(self, turns: dict[int, list[int]]) -> None:
-        """Add the model's turns to their episodes, and let the task reply."""
+    def take(self, turns: dict[int, list[int]]) -> list[Episode]:
+        """Add the model's turns to their episodes, and let the task reply. Return those that have ended."""
+        ended = []
         task, texts = self._task, [self._codec.turn_text(ids, self.end_ids) for ids in turns.values()]
         for number, ids in turns.items():
             messages = self.active[number].messages
@@ -132,8 +147,30 @@ class _Game:
             elif episode.ending is None:
                 _prepare_next_turn(task, episode, self._codec)
             if episode.ending is not None:
-                del self.active[number]
+                ended.append(self.active.pop(number))
                 self._seeds.pop(number, None)
+        return ended
+
+
+def _play_overlapping(game: _Game, task: Task, backend: Gradual, overlap: "Overlap") -> None:
+    """Play the active episodes to their end. The turns are still taken in rounds, so timing has no say."""
+    one_by_one = task._steps_one_by_one
+    ended: list[Episode] = []
+    while game.active:
+        decode = partial(backend.deliver, game.requests(game.active), game.end_ids, task.stop)
+        with overlap.decoding(decode, len(game.active)) as arrivals:
+            overlap.score(ended, arrivals.is_decoding)
+            ended, whole_round = [], {}
+            for turns in arrivals:
+                if one_by_one:
+                    with overlap.timing():
+                        done = game.take(turns)
+                    overlap.score(done, arrivals.is_decoding)
+                else:
+                    whole_round |= turns
+        if whole_round:
+            ended = game.take(dict(sorted(whole_round.items())))
+    overlap.score(ended, is_decoding=False, is_last=True)
 
 
 def _play_ranked(

@@ -11,6 +11,7 @@ from ablate.rollout.backends.selection import local_backend
 from ablate.rollout.codec import Codec
 from ablate.rollout.engine_memory import engine_context
 from ablate.rollout.generators import VllmUnusable, announce, insists_on_vllm, why_not_in_job
+from ablate.rollout.overlap import Overlap
 from ablate.rollout.policy import Policy
 from ablate.rollout.runtime import Machine
 from ablate.rollout.vllm.hosted import ROWS, Host, HostedBackend, stop_host
@@ -39,6 +40,7 @@ class Player:
         self._host: Host | None = None
         self._failure: str | None = None
         self.environment: dict[str, Any] = {}  # of the latest backend; it is kept with each score
+        self.overlap: Overlap | None = None  # for that backend
 
     def backend(
         self,
@@ -58,6 +60,7 @@ class Player:
         if self._loaded != policy.variant(machine):
             self._model = None  # so that two are never held at once
             self._model, self._loaded = policy.load_for_generation(machine), policy.variant(machine)
+        self.overlap = Overlap() if "overlap" in machine.fast else None
         return local_backend(task, split, self._model, codec, sampling, batch_size, machine.fast)
 
     def hosted(

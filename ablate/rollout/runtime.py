@@ -44,7 +44,7 @@ class Machine:
         if "onednn" in self.fast and model is not None:
             for module in model.modules():
                 if type(module) is nn.Linear and module.in_features * module.out_features >= LARGE_LAYER:
-                    module.__class__ = _Linear
+                    module.__class__ = OneDnnLinear
 
     @property
     def dtype(self) -> torch.dtype:
@@ -85,7 +85,7 @@ def _processor() -> str:
     return next((line.partition(":")[2].strip() for line in lines), platform.machine())
 
 
-class _Linear(nn.Linear):
+class OneDnnLinear(nn.Linear):
     """A linear layer that multiplies with oneDNN, which on AMD CPUs is faster than torch's default."""
 
     def forward(self, hidden: Tensor) -> Tensor:

@@ -291,6 +291,8 @@ class FastConfig(Section):
 
     prefix_cache: bool | None = None
     lean_forward: bool | None = None
+    packed_weights: bool | None = None
+    overlap: bool | None = None
     shared_prompt: bool | None = None
     labelled_head: bool | None = None
     skip_zero_rows: bool | None = None

@@ -253,6 +253,15 @@ class Task:
         """One loop for all of the user's code, since an async client stays bound to the first that it met."""
         return asyncio.Runner()
 
+    @property
+    def _steps_one_by_one(self) -> bool:
+        """Whether replying to a few episodes at a time gives the same, as quickly, as replying to all."""
+        return type(self).step_batch is Task.step_batch
+
+    @property
+    def _has_one_turn(self) -> bool:
+        return self._steps_one_by_one and type(self).step is Task.step
+
     def _restore(self, episode: Episode) -> None:
         """Give an episode that was read from a file the state that its scores need."""
 

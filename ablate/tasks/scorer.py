@@ -12,6 +12,7 @@ from ablate.tasks.base import Task
 from ablate.tasks.components.arguments import Batch, Context
 from ablate.tasks.components.cache import StoredVerdicts
 from ablate.tasks.components.calling import Caller, checked_score
+from ablate.tasks.components.early import EarlyScores, can_begin_early
 from ablate.tasks.components.loading import Component, load_components
 from ablate.tasks.components.parts import Parts
 from ablate.tasks.episode import Episode
@@ -57,23 +58,36 @@ class Scorer:
         found = {**self.task.metrics, **{name: self.task.metrics.get(name, "higher") for name in names}}
         return found | {name: way for name, way in self.task._last_metrics.items() if name not in found}
 
+    def early_scores(self, context: Context, seed: int) -> EarlyScores:
+        """Return what scores a batch's episodes as they end. Pass it to `score` afterwards."""
+        called = (c for c in self._added_in(context) if not c.lacking(context.columns))
+        return EarlyScores(list(filter(can_begin_early, called)), self._caller, context, seed)
+
     def score(
-        self, episodes: Sequence[Episode], group_size: int = 1, context: Context | None = None
+        self,
+        episodes: Sequence[Episode],
+        group_size: int = 1,
+        context: Context | None = None,
+        early: EarlyScores | None = None,
     ) -> list[Scores]:
         """Return the scores of each episode of whole groups. Training leaves out `eval_only` components."""
         context = context or Context()
         groups = (episodes[first : first + group_size] for first in range(0, len(episodes), group_size))
         scores = [self._own(e, s) for g in groups for e, s in zip(g, self.task.score_group(g), strict=True)]
-        added = [c for c in self.added if not (context.training and c.options.eval_only)]
+        added = self._added_in(context)
         if added:
             batch = Batch.of(episodes, context)
             called = [c for c in added if not (c.weightless and c.lacking(batch.lists))]
-            values = self._caller.call(called, batch)
+            values = early.values(episodes) if early else {}
+            values |= self._caller.call([c for c in called if c.name not in values], batch)
             for place, score in enumerate(scores):
                 for component in added:
                     value = values[component.name][place] if component.name in values else None
                     score |= self._scores_in(value, component, episodes[place])
         return scores
+
+    def _added_in(self, context: Context) -> list[Component]:
+        return [c for c in self.added if not (context.training and c.options.eval_only)]
 
     def _scores_in(self, value: Any, component: Component, episode: Episode) -> Scores:
         scores = {component.name: value[component.name] if value and component.verl_name else value}

@@ -67,7 +67,7 @@ def test_in_16_bits_the_decoder_rounds_no_worse_than_the_model(monkeypatch, way,
 
     def follow_text(logits, streams):
         seen.append(logits)
-        return [text[len(seen) - 1]] * len(logits)
+        return torch.full([len(logits)], text[len(seen) - 1], device=logits.device)
 
     def logits_of(model):
         ids = (torch.tensor([row + text[:-1]], device=DEVICE) for row in rows)

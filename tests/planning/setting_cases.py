@@ -5,6 +5,8 @@ A case is a context and one override. It is compared with that context alone.
 
 from dataclasses import dataclass
 
+from ablate.spec.config import FastConfig
+
 
 @dataclass
 class Context:
@@ -36,10 +38,7 @@ SEARCH = UNTRAINED + "task=search_qa "
 OWN_SEARCH = SEARCH + "task.data=qa.jsonl task.eval_data=qa.jsonl task.retriever.corpus=corpus.jsonl "
 VERIFY = UNTRAINED + "task=verify model.scratch.context=4096 "
 SHOP = UNTRAINED + "task=recommend task.items=20 task.train_size=16 task.eval_size=4 "
-FAST = " ".join(
-    f"train.fast.{name}=false"
-    for name in ("prefix_cache", "lean_forward", "shared_prompt", "labelled_head", "skip_zero_rows", "onednn")
-)
+FAST = " ".join(f"train.fast.{name}=false" for name in FastConfig.model_fields if name != "vllm")
 
 
 def calls(section, more=""):

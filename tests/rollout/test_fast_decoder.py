@@ -1,5 +1,6 @@
 """The decoder gives what `generate` gives, for less work."""
 
+import copy
 from collections import Counter
 
 import pytest
@@ -8,15 +9,16 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, Gemma2Config
 
 from ablate.rollout import runtime
-from ablate.rollout.backends import kv_decoder, kv_forward
+from ablate.rollout.backends import kv_decoder, kv_forward, projections
 from ablate.rollout.backends.base import NonFiniteOutput, TurnRequest
 from ablate.rollout.backends.generate import InProcessBackend
-from ablate.rollout.backends.sampling import chooser
+from ablate.rollout.backends.sampling import checked, chooser
 from ablate.rollout.backends.selection import sampling_backend
 from tests.tiny_models import SIZES, build_model, byte_codec
 
 CODEC, GREEDY = byte_codec(), {"temperature": 0}
 OWN, LEAN = ["prefix_cache"], ["prefix_cache", "lean_forward"]
+PACKED = [*LEAN, "packed_weights"]
 OPENING = "You are asked to go on with this: "
 PROMPTS = [OPENING + text for text in ("a", "a", "quite another line", "a", "b" * 60, "b" * 60, "")]
 
@@ -37,7 +39,7 @@ def with_lora(model):
     return adapted.eval()
 
 
-@pytest.mark.parametrize("fast", [OWN, LEAN], ids=["own", "lean"])
+@pytest.mark.parametrize("fast", [OWN, LEAN, PACKED], ids=["own", "lean", "packed"])
 @pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "gpt2", "lora"])
 def test_greedy_turns_equal_those_of_generate(architecture, fast, capsys):
     model = with_lora(build_model("qwen2")) if architecture == "lora" else build_model(architecture)
@@ -56,14 +58,85 @@ def test_long_prompts_go_in_pieces_and_the_cache_grows(monkeypatch):
     assert converse(fast, budget=30) == converse(plain, budget=30)
 
 
-def test_each_token_is_computed_once(monkeypatch):
-    backend, passes = sampling_backend(build_model(), CODEC, GREEDY, 8, LEAN), []
-    original = kv_forward.LeanForward.__call__
+@pytest.mark.parametrize("rows", [8, 3])
+def test_looking_at_the_tokens_less_often_changes_no_turn(monkeypatch, rows):
+    """That is how a GPU decodes."""
+    model = build_model()
+    expected = converse(sampling_backend(model, CODEC, GREEDY, rows, ()))
+    monkeypatch.setitem(kv_decoder.TOKENS_AT_ONCE, "cpu", 4)
+    assert converse(sampling_backend(model, CODEC, GREEDY, rows, LEAN)) == expected
+
+
+def in_16_bits(model):
+    for weight in model.parameters():
+        weight.data = weight.data.bfloat16().float()
+    return model
+
+
+@pytest.mark.parametrize("published", [in_16_bits, lambda model: model], ids=["in_16_bits", "in_32_bits"])
+@pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "v_proj"], None], ids=["all", "some", "none"])
+def test_packed_layers_follow_training_and_leave_the_weights_alone(monkeypatch, published, targets):
+    monkeypatch.setattr(projections, "LARGE_LAYER", 1)
+    model = published(build_model("qwen2"))
+    attention = model.model.layers[0].self_attn
+    if targets:
+        get_peft_model(model, LoraConfig(r=2, lora_alpha=6, target_modules=targets, init_lora_weights=False))
+    layers, hidden = (
+        (attention.q_proj, attention.k_proj, attention.v_proj),
+        torch.randn(3, 2, SIZES["hidden_size"]),
+    )
+    for _ in range(2):
+        before = copy.deepcopy(model.state_dict())
+        with torch.no_grad():
+            expected = torch.cat([layer(hidden) for layer in layers], -1)
+            torch.testing.assert_close(projections.packed(*layers)(hidden), expected, atol=2e-6, rtol=1e-5)
+            torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+            for weight in model.parameters():
+                if weight.requires_grad:
+                    weight.data += 0.01 * torch.randn_like(weight)
+
+
+@torch.no_grad()
+def test_frozen_weights_are_packed_once_and_in_16_bits_only_if_they_fit(monkeypatch, require):
+    require(torch.backends.quantized.engine in ("x86", "fbgemm"), "this build of torch has no FBGEMM")
+    monkeypatch.setattr(projections, "LARGE_LAYER", 1)
+    layer = in_16_bits(torch.nn.Linear(8, 8))
+    first = projections._half_copy([layer])
+    assert first is not None and projections._half_copy([layer]) is first
+    layer.weight.data *= 2
+    second = projections._half_copy([layer])
+    assert second is not None and second is not first
+    for value in (1 + 2**-12, 70_000):
+        layer.weight.data[-1, -1] = value
+        assert projections._half_copy([layer]) is None
+
+
+def test_waiting_turns_take_the_rows_of_those_that_have_ended(monkeypatch):
+    backend = sampling_backend(build_model(), CODEC, GREEDY, 2, LEAN)
+    passes = record_passes(monkeypatch)
+    budgets = {"ab": 6, "cd": 2, "ef": 2, "gh": 2}
+    backend.generate([TurnRequest(CODEC.encode(OPENING + text), n) for text, n in budgets.items()], [], [])
+    admitted = [
+        (1, 1),
+        (2, 1),
+        (2, 1),
+    ]  # a letter after the opening, and then two tokens beside the long turn
+    assert passes == [(1, len(OPENING)), (2, 1), (2, 1), (2, 1), *admitted, *admitted]
+
+
+def record_passes(monkeypatch):
+    passes, original = [], kv_forward.LeanForward.__call__
     monkeypatch.setattr(
         kv_forward.LeanForward,
         "__call__",
         lambda f, ids, *rest: passes.append(ids.shape) or original(f, ids, *rest),
     )
+    return passes
+
+
+def test_each_token_is_computed_once(monkeypatch):
+    backend = sampling_backend(build_model(), CODEC, GREEDY, 8, LEAN)
+    passes = record_passes(monkeypatch)
     rows = [CODEC.encode(OPENING + text) for text in ("abc", "abc", "xyz", "xyz")]
     turns = backend.generate([TurnRequest(row, 1 + n // 2) for n, row in enumerate(rows)], [], [])
     assert passes == [(1, len(OPENING)), (2, 2), (4, 1), (2, 1)]
@@ -117,21 +190,49 @@ def test_the_probe_catches_a_model_that_only_looks_like_a_llama(capsys):
         ({"temperature": 1.0, "min_p": 0.3}, [8, 0, 4, 0, 0]),
     ],
 )
-@pytest.mark.parametrize("streams", [(), [torch.Generator()] * 40_000], ids=["shared", "own"])
+@pytest.mark.parametrize("streams", [torch.Generator(), [torch.Generator()] * 40_000], ids=["shared", "own"])
 def test_samples_follow_the_distribution(sampling, weights, streams):
-    (streams[0] if streams else torch).manual_seed(0)
-    counts = Counter(chooser(sampling)(torch.tensor([8.0, 0, 4, 2, 1]).log().repeat(40_000, 1), streams))
+    (streams[0] if isinstance(streams, list) else streams).manual_seed(0)
+    counts = Counter(
+        chooser(sampling)(torch.tensor([8.0, 0, 4, 2, 1]).log().repeat(40_000, 1), streams).tolist()
+    )
     assert set(counts) == {token for token, weight in enumerate(weights) if weight}
     assert [counts[n] / 40_000 for n in range(5)] == pytest.approx(
         [w / sum(weights) for w in weights], abs=0.01
     )
 
 
+@pytest.mark.parametrize("size", [2048, 2000])
+def test_samples_from_a_large_vocabulary_follow_the_distribution(size):
+    chances = {0: 0.1, 255: 0.2, 256: 0.3, 300: 0.15, size - 1: 0.25}
+    logits = torch.full([size], -torch.inf)
+    logits[list(chances)] = torch.tensor(list(chances.values())).log()
+    choose, stream = chooser({"temperature": 1}), torch.Generator().manual_seed(0)
+    counts = Counter(choose(logits.repeat(10_000, 1), stream).tolist())
+    assert {token: count / 10_000 for token, count in counts.items()} == pytest.approx(chances, abs=0.015)
+    logits[7] = torch.nan
+    with pytest.raises(NonFiniteOutput):
+        checked(choose(logits[None], stream).item())
+
+
 @pytest.mark.parametrize("temperature", [0, 1])
 @pytest.mark.parametrize("broken", [float("nan"), float("inf")])
 def test_logits_that_are_no_numbers_are_an_error(temperature, broken):
+    logits = torch.tensor([[0.0, 1.0], [0.0, broken]])
+    good, bad = chooser({"temperature": temperature})(logits, torch.Generator()).tolist()
+    assert checked(good) in (0, 1)
     with pytest.raises(NonFiniteOutput):
-        chooser({"temperature": temperature})(torch.tensor([[0.0, 1.0], [0.0, broken]]))
+        checked(bad)
+
+
+@pytest.mark.parametrize("at_once", [1, 4])
+def test_a_model_that_has_diverged_ends_the_decoding(monkeypatch, at_once):
+    monkeypatch.setitem(kv_decoder.TOKENS_AT_ONCE, "cpu", at_once)
+    model = build_model()
+    backend = sampling_backend(model, CODEC, {"temperature": 1}, 8, LEAN)
+    model.model.norm.weight.data[0] = float("nan")
+    with pytest.raises(NonFiniteOutput):
+        converse(backend)
 
 
 @pytest.mark.parametrize("stop", ["</a>", "é", "答案", " ", "\nObs:"])

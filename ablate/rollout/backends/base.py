@@ -1,6 +1,6 @@
 """What the episode loop needs from whatever generates tokens."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
@@ -23,6 +23,19 @@ class Backend(Protocol):
         self, requests: Sequence[TurnRequest], end_ids: Collection[int], stop: Sequence[str]
     ) -> list[list[int]]:
         """Return one turn for each request, up to and including its end token or stop string."""
+
+
+Receiver = Callable[[dict[int, list[int]]], None]  # takes turns by their episodes
+
+
+@runtime_checkable
+class Gradual(Protocol):
+    """A backend that can hand over each turn as it ends. The order depends on the turns alone."""
+
+    def deliver(
+        self, requests: Sequence[TurnRequest], end_ids: Collection[int], stop: Sequence[str], to: Receiver
+    ) -> None:
+        """Give `to` the turns that have ended, after every few tokens. It may raise, to end the work."""
 
 
 @runtime_checkable

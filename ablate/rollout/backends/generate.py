@@ -9,7 +9,7 @@ from transformers import GenerationConfig, LogitsProcessor, StoppingCriteria
 
 from ablate.rollout.backends.base import NonFiniteOutput, TurnRequest, unwrapped, without_dropout
 from ablate.rollout.backends.prefill import prefill_columns
-from ablate.rollout.backends.sampling import Choose, Streams, chooser, streams_of
+from ablate.rollout.backends.sampling import Choose, Streams, checked, chooser, streams_of
 from ablate.rollout.codec import Codec
 from ablate.rollout.fast_paths import any_shape
 
@@ -114,5 +114,5 @@ class _ChosenOnly(LogitsProcessor):
         self._choose, self._streams = choose, streams
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        chosen = input_ids.new_tensor(self._choose(scores, self._streams))
+        chosen = input_ids.new_tensor(list(map(checked, self._choose(scores, self._streams).tolist())))
         return torch.full_like(scores, -torch.inf).scatter_(1, chosen[:, None], 0.0)

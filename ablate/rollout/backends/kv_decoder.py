@@ -1,78 +1,123 @@
 """Generation that computes each token once, for the models, settings and lengths that it can serve.
 
 A prompt is computed once for all its samples, and so is an opening that all prompts share. The cache is kept
-from one turn to the next, and a row that has finished leaves the batch.
+from one turn to the next, and a row that has finished leaves the batch, or makes room for one that waits.
 """
 
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ablate.rollout.backends.base import Backend, TurnRequest, without_dropout
+from ablate.rollout.backends.base import Backend, Receiver, TurnRequest, without_dropout
 from ablate.rollout.backends.kv_forward import Forward, RowCache
 from ablate.rollout.backends.prefill import PREFILL_TOKENS
-from ablate.rollout.backends.sampling import Choose, streams_of
+from ablate.rollout.backends.sampling import Choose, checked, streams_of
 from ablate.rollout.codec import Codec
 from ablate.rollout.fast_paths import any_mask, reach
 
 PADDING_TOKENS = 256  # more padding than this costs more than another pass
 SHARED_OPENING = 16  # a shorter one is not worth a pass of its own
 SPARE_COLUMNS = 24
+FREE_SHARE = 0.25  # of the rows, before waiting turns take them: that costs a pass and a copy of the cache
+# The tokens of a row between two looks at them. A look makes the host wait for a GPU, which then idles.
+TOKENS_AT_ONCE = {"cpu": 1, "cuda": 8}
+
+
+@dataclass
+class _Turn:
+    request: TurnRequest
+    stream: torch.Generator | None
+    tokens: list[int] = field(default_factory=list)
 
 
 class Decoder:
-    """Samples a batch of turns token by token, and keeps the cache for the next turn."""
+    """Samples up to `rows` turns at a time, token by token, and keeps the cache for the next turn."""
 
-    def __init__(self, forward: Forward, codec: Codec, choose: Choose, device: torch.device) -> None:
+    def __init__(
+        self, forward: Forward, codec: Codec, choose: Choose, device: torch.device, rows: int
+    ) -> None:
         self._forward, self._codec, self._choose, self._device = forward, codec, choose, device
+        self._rows = rows
         self._cache = RowCache(device)
         self._held: list[list[int]] = []  # each row's tokens; the cache has all but the last
 
-    def generate(
-        self, batch: Sequence[TurnRequest], end_ids: Collection[int], stop: Sequence[str]
-    ) -> list[list[int]]:
-        self._load([request.ids for request in batch])
-        turns: list[list[int]] = [[] for _ in batch]
-        held, stopped = self._held, self._codec.stop_test(tuple(stop))
-        owners, active = list(range(len(batch))), len(batch)  # the unfinished rows come first
-        streams = streams_of(batch, self._device)
-        while active:
-            lengths = [len(tokens) for tokens in held[:active]]
-            last, positions = self._tensor([[row[-1] for row in held[:active]], lengths]).unsqueeze(-1)
-            positions = positions - 1
-            mask = self._cache.aim(0, positions, max(lengths))
-            logits = self._forward(last, positions, mask, self._cache, True)
-            own_streams = [streams[owner] for owner in owners[:active]] if streams else []
+    def deliver(
+        self, requests: Sequence[TurnRequest], end_ids: Collection[int], stop: Sequence[str], to: Receiver
+    ) -> None:
+        """Give `to` each turn as it ends. The requests begin in their order."""
+        stopped = self._codec.stop_test(tuple(stop))
+        streams = streams_of(requests, self._device) or [None] * len(requests)
+        waiting = [_Turn(request, stream) for request, stream in zip(requests, streams, strict=True)]
+        # Not torch's own generator, from which the user's code may draw meanwhile.
+        shared = torch.Generator(self._device).manual_seed(int(torch.randint(2**62, ())))
+        opening = _opening([request.ids for request in requests])
+        active: list[_Turn] = []  # they have the first rows of the cache
+        while active or waiting:
+            free = self._rows - len(active)
+            if waiting and free >= min(len(waiting), FREE_SHARE * self._rows):
+                holds_opening = len(waiting) < len(requests)
+                active, waiting = active + waiting[:free], waiting[free:]
+                self._load([turn.request.ids + turn.tokens for turn in active], opening, holds_opening)
             finished = []
-            for row, token in enumerate(self._choose(logits, own_streams)):
-                turn = turns[owners[row]]
-                turn.append(token)
-                held[row].append(token)
-                if token in end_ids or len(turn) >= batch[owners[row]].max_tokens or stopped(turn):
-                    finished.append(row)
-            active -= len(finished)
-            gaps = [row for row in finished if row < active]
-            fillers = [row for row in range(active, active + len(finished)) if row not in finished]
-            for gap, filler in zip(gaps, fillers, strict=True):
-                owners[gap], held[gap], held[filler] = owners[filler], held[filler], held[gap]
-            if gaps:
-                self._cache.move(gaps + fillers, fillers + gaps)
-        return turns
+            for row, tokens in enumerate(self._next_tokens(active, shared)):
+                turn = active[row]
+                for token in map(checked, tokens):
+                    turn.tokens.append(token)
+                    self._held[row].append(token)
+                    if (
+                        token in end_ids
+                        or len(turn.tokens) >= turn.request.max_tokens
+                        or stopped(turn.tokens)
+                    ):
+                        finished.append(row)
+                        break
+            to({active[row].request.episode: active[row].tokens for row in finished})
+            self._retire(active, finished)
 
-    def _load(self, rows: list[list[int]]) -> None:
-        """Make the cache hold all but the last token of each of `rows`."""
+    def _next_tokens(self, active: list[_Turn], shared: torch.Generator) -> list[list[int]]:
+        """Return a few more tokens for each row. Those beyond a turn's end are leftovers in the cache."""
+        held = self._held[: len(active)]
+        room = min(turn.request.max_tokens - len(turn.tokens) for turn in active)
+        last, positions = self._tensor([[row[-1] for row in held], [len(row) - 1 for row in held]]).unsqueeze(
+            -1
+        )
+        streams = [turn.stream for turn in active if turn.stream is not None] or shared
+        longest, chosen = max(map(len, held)), []
+        for ahead in range(max(1, min(room, TOKENS_AT_ONCE[self._device.type]))):
+            mask = self._cache.aim(0, positions + ahead, longest + ahead)
+            chosen.append(
+                self._choose(self._forward(last, positions + ahead, mask, self._cache, True), streams)
+            )
+            last = chosen[-1].clamp(min=0)[:, None]
+        tokens: list[list[int]] = torch.stack(chosen, 1).tolist()
+        return tokens
+
+    def _retire(self, active: list[_Turn], finished: list[int]) -> None:
+        """Move the `finished` rows behind the others, and take them out of `active`."""
+        held, left = self._held, len(active) - len(finished)
+        gaps = [row for row in finished if row < left]
+        fillers = [row for row in range(left, len(active)) if row not in finished]
+        for gap, filler in zip(gaps, fillers, strict=True):
+            active[gap], held[gap], held[filler] = active[filler], held[filler], held[gap]
+        if gaps:
+            self._cache.move(gaps + fillers, fillers + gaps)
+        del active[left:]
+
+    def _load(self, rows: list[list[int]], opening: list[int], holds_opening: bool) -> None:
+        """Make the cache hold all but the last token of each of `rows`, which all begin with `opening`."""
         distinct = [list(row) for row in dict.fromkeys(map(tuple, rows))]
         known = [self._continued(row) for row in distinct]
-        if not any(length for _, length in known):
+        if not holds_opening and not any(length for _, length in known):
             self._cache = RowCache(self._device)
-            shared = shared_length(min(distinct), max(distinct))
-            opening = distinct[0][: min(shared, min(map(len, distinct)) - 1)]
-            if len(distinct) > 1 and len(opening) >= SHARED_OPENING:
+            holds_opening = len(distinct) > 1 and len(opening) >= SHARED_OPENING
+            if holds_opening:
                 self._cache.select([0], len(opening) + 1)
                 self._prefill(0, [opening], [0])
-                known = [(0, len(opening))] * len(distinct)
+        if holds_opening:
+            known = [(source, length) if length else (0, len(opening)) for source, length in known]
 
         by_work = sorted(zip(distinct, known, strict=True), key=lambda item: item[1][1] - len(item[0]))
         columns = max(map(len, distinct)) + SPARE_COLUMNS
@@ -113,27 +158,36 @@ class Decoder:
 
 
 class CachingBackend:
-    """Feeds `decoder` with batches of similar lengths. Rows beyond the model's window go to `plain`."""
+    """Feeds `decoder` with requests of similar lengths. Rows beyond the model's window go to `plain`."""
 
-    def __init__(self, model: Any, decoder: Decoder, plain: Backend, batch_size: int) -> None:
-        self._model, self._decoder, self._plain, self._batch_size = model, decoder, plain, batch_size
+    def __init__(self, model: Any, decoder: Decoder, plain: Backend) -> None:
+        self._model, self._decoder, self._plain = model, decoder, plain
         self._reach, self._device_type = reach(model), model.device.type
 
     def generate(
         self, requests: Sequence[TurnRequest], end_ids: Collection[int], stop: Sequence[str]
     ) -> list[list[int]]:
-        if any(len(request.ids) + request.max_tokens > self._reach for request in requests):
-            return self._plain.generate(requests, end_ids, stop)
-        by_length = sorted(range(len(requests)), key=lambda number: len(requests[number].ids))
         turns: dict[int, list[int]] = {}
+        numbered = [replace(request, episode=number) for number, request in enumerate(requests)]
+        self.deliver(numbered, end_ids, stop, turns.update)
+        return [turns[number] for number in range(len(requests))]
+
+    def deliver(
+        self, requests: Sequence[TurnRequest], end_ids: Collection[int], stop: Sequence[str], to: Receiver
+    ) -> None:
+        if any(len(request.ids) + request.max_tokens > self._reach for request in requests):
+            turns = self._plain.generate(requests, end_ids, stop)
+            to({request.episode: turn for request, turn in zip(requests, turns, strict=True)})
+            return
         # Autocast keeps its cast weights only outside inference mode.
         no_graph = torch.no_grad if torch.is_autocast_enabled(self._device_type) else torch.inference_mode
         with no_graph(), without_dropout(self._model), any_mask(self._model):
-            for first in range(0, len(requests), self._batch_size):
-                numbers = by_length[first : first + self._batch_size]
-                batch = [requests[number] for number in numbers]
-                turns |= zip(numbers, self._decoder.generate(batch, end_ids, stop), strict=True)
-        return [turns[number] for number in range(len(requests))]
+            self._decoder.deliver(sorted(requests, key=lambda request: len(request.ids)), end_ids, stop, to)
+
+
+def _opening(rows: list[list[int]]) -> list[int]:
+    """Return what all rows begin with, short of any row's last token."""
+    return rows[0][: min(shared_length(min(rows), max(rows)), min(map(len, rows)) - 1)] if rows else []
 
 
 def shared_length(one: Sequence[int], other: Sequence[int]) -> int:

@@ -2,19 +2,17 @@
 
 import inspect
 from collections.abc import Callable, Collection, Sequence
-from functools import partial
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from ablate.rollout.backends.base import unwrapped
+from ablate.rollout.backends.projections import Step, in_place
 
 GROWTH = 128  # the most columns that are added before they are needed
 LEAN_MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
-
-Step = Callable[[Tensor], Tensor]
 
 
 class RowCache:
@@ -101,15 +99,16 @@ class OwnForward:
 class LeanForward:
     """The same arithmetic on the same weights, without the Python that surrounds it in transformers and PEFT.
 
-    For a small model or a small batch, that Python is most of a token's time.
+    For a small model or a small batch, that Python is most of a token's time. `join` makes one function of
+    the linear layers that have the same input.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, join: Callable[..., Step] = in_place) -> None:
         model = unwrapped(model)
         body = model.model
         self._embed, self._rotary = body.embed_tokens, body.rotary_emb
-        self._layers = [_Layer(layer) for layer in body.layers]
-        self._norm, self._head = _norm(body.norm), _projection(model.lm_head)
+        self._layers = [_Layer(layer, join) for layer in body.layers]
+        self._norm, self._head = _norm(body.norm), join(model.lm_head)
         self._turns = torch.empty(0, device=model.device)
 
     def __call__(self, ids: Tensor, positions: Tensor, mask: Tensor, cache: RowCache, score: bool) -> Any:
@@ -118,11 +117,11 @@ class LeanForward:
             self._turns = self._turn_table(hidden, 2 * mask.shape[-1])
         cos, sin = self._turns[positions.unsqueeze(1)].chunk(2, dim=-1)
         for number, layer in enumerate(self._layers):
-            normed = layer.before_attention(hidden)
-            keys, values = cache.update(*layer.keys_and_values(normed, cos, sin), number)
+            queries, keys, values = layer.heads(hidden, cos, sin)
+            keys, values = cache.update(keys, values, number)
             if layer is self._layers[-1] and not score:
                 return None
-            hidden = hidden + layer.attend(normed, keys, values, cos, sin, mask)
+            hidden = hidden + layer.attend(queries, keys, values, mask)
             hidden = hidden + layer.feed_forward(hidden)
         return self._head(self._norm(hidden[:, -1]))
 
@@ -134,24 +133,33 @@ class LeanForward:
 
 
 class _Layer:
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: Any, join: Callable[..., Step]) -> None:
         attention, mlp = layer.self_attn, layer.mlp
         self._width, self._scale, self._activation = attention.head_dim, attention.scaling, mlp.act_fn.forward
-        self.before_attention = _norm(layer.input_layernorm)
+        self._counts = [attention.config.num_attention_heads, attention.config.num_key_value_heads]
+        self._before_attention = _norm(layer.input_layernorm)
         self._before_mlp = _norm(layer.post_attention_layernorm)
-        self._q, self._k, self._v, self._o = (_projection(getattr(attention, f"{n}_proj")) for n in "qkvo")
-        self._gate, self._up, self._down = map(_projection, (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
-        self._q_norm, self._k_norm = (_norm(getattr(attention, f"{n}_norm", None)) for n in "qk")
+        self._qkv, self._o = (
+            join(attention.q_proj, attention.k_proj, attention.v_proj),
+            join(attention.o_proj),
+        )
+        self._gate_up, self._down = join(mlp.gate_proj, mlp.up_proj), join(mlp.down_proj)
+        self._head_norms = (
+            [_norm(attention.q_norm), _norm(attention.k_norm)] if hasattr(attention, "q_norm") else []
+        )
 
-    def keys_and_values(self, normed: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        values = self._heads(self._v(normed))
-        return _rotated(self._k_norm(self._heads(self._k(normed))), cos, sin).to(values.dtype), values
+    def heads(self, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return queries, keys and values, each as [row, head, token, feature]."""
+        heads = self._qkv(self._before_attention(hidden)).unflatten(-1, (-1, self._width)).transpose(1, 2)
+        turned, values = heads.split_with_sizes([sum(self._counts), self._counts[1]], 1)
+        if self._head_norms:
+            parts = zip(self._head_norms, turned.split_with_sizes(self._counts, 1), strict=True)
+            turned = torch.cat([norm(part) for norm, part in parts], 1)
+        queries, keys = _rotated(turned, cos, sin).to(values.dtype).split_with_sizes(self._counts, 1)
+        return queries, keys, values
 
-    def attend(
-        self, normed: Tensor, keys: Tensor, values: Tensor, cos: Tensor, sin: Tensor, mask: Tensor
-    ) -> Tensor:
-        rows, tokens, _ = normed.shape
-        queries = _rotated(self._q_norm(self._heads(self._q(normed))), cos, sin)
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+        rows, _, tokens, _ = queries.shape
         if tokens == 1:  # the heads that share keys pass for several queries, so the keys are read once
             queries = queries.reshape(rows, keys.shape[1], -1, self._width)
         elif (copies := queries.shape[1] // keys.shape[1]) > 1:
@@ -160,11 +168,8 @@ class _Layer:
         return self._o((found if tokens == 1 else found.transpose(1, 2)).reshape(rows, tokens, -1))
 
     def feed_forward(self, hidden: Tensor) -> Tensor:
-        normed = self._before_mlp(hidden)
-        return self._down(self._activation(self._gate(normed)) * self._up(normed))
-
-    def _heads(self, projected: Tensor) -> Tensor:
-        return projected.view(*projected.shape[:2], -1, self._width).transpose(1, 2)
+        gate, up = self._gate_up(self._before_mlp(hidden)).chunk(2, -1)
+        return self._down(self._activation(gate) * up)
 
 
 def _rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -172,23 +177,5 @@ def _rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def _norm(module: Any) -> Step:
-    if module is None:
-        return lambda hidden: hidden
     weight, epsilon = module.weight, module.variance_epsilon
     return lambda hidden: torch.rms_norm(hidden.to(weight.dtype), weight.shape, weight, epsilon)
-
-
-def _projection(module: Any) -> Step:
-    """Return a quick call of a bare linear layer or of one plain LoRA, and any other module as it is."""
-    if isinstance(module, nn.Linear):
-        bare = type(module) is nn.Linear and "forward" not in vars(module)
-        return partial(functional.linear, weight=module.weight, bias=module.bias) if bare else module.forward
-    adapters: list[str] = getattr(module, "active_adapters", [])
-    if type(module).__module__ != "peft.tuners.lora.layer" or len(adapters) != 1:
-        return module  # type: ignore[no-any-return]
-    (name,) = adapters
-    if module.merged or module.disable_adapters or module.lora_variant or name not in module.lora_A:
-        return module  # type: ignore[no-any-return]
-    base, down, up = map(_projection, (module.base_layer, module.lora_A[name], module.lora_B[name]))
-    scale, dtype = module.scaling[name], module.lora_A[name].weight.dtype
-    return lambda hidden: base(hidden).add_(up(down(hidden.to(dtype))), alpha=scale)

@@ -5,12 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from ablate.rollout.backends.base import NonFiniteOutput, TurnRequest
 
-Streams = Sequence[torch.Generator]  # one for each row; or none, and then all rows draw from torch's own
-Choose = Callable[[Tensor, Streams], list[int]]
+Streams = Sequence[torch.Generator] | torch.Generator  # one for each row, or one that all rows draw from
+Choose = Callable[[Tensor, Streams], Tensor]
+
+NOT_FINITE = -1  # in place of the token of a row whose logits are no numbers
+_BLOCK = 256  # tokens
 
 
 def streams_of(batch: Sequence[TurnRequest], device: torch.device) -> list[torch.Generator]:
@@ -19,31 +23,51 @@ def streams_of(batch: Sequence[TurnRequest], device: torch.device) -> list[torch
 
 
 def chooser(sampling: dict[str, Any]) -> Choose:
-    """Return a function that samples a token for each row. It is greedy at temperature 0."""
+    """Return a function that samples a token for each row, and does not wait for the device.
+
+    It is greedy at temperature 0. Pass what it returns through `checked`.
+    """
     temperature, filters = sampling["temperature"], _filters(sampling)
 
-    def choose(logits: Tensor, streams: Streams = ()) -> list[int]:
+    def choose(logits: Tensor, streams: Streams) -> Tensor:
         if temperature:
             logits = logits.float() if temperature == 1 else logits.float() / temperature
             for keep in filters:
                 logits = keep(None, logits)
         if not temperature:
             witness, tokens = logits.max(dim=-1)
-        elif streams:
-            witness, tokens = (logits + _gumbel_noise(logits, streams)).max(dim=-1)
+        elif isinstance(streams, torch.Generator):
+            witness, tokens = _sampled(logits.softmax(dim=-1), streams)
         else:
-            below = logits.softmax(dim=-1).cumsum(dim=-1, dtype=torch.float64)
-            witness = below[:, -1:]
-            tokens = torch.searchsorted(below, torch.rand_like(witness) * witness, right=True)[:, 0]
-        if not witness.sum(dtype=torch.float64).isfinite():
-            raise NonFiniteOutput("the model's logits are not finite")
-        chosen: list[int] = tokens.tolist()
-        return chosen
+            witness, tokens = (logits + _gumbel_noise(logits, streams)).max(dim=-1)
+        return tokens.where(witness.isfinite(), NOT_FINITE)
 
     return choose
 
 
-def _gumbel_noise(logits: Tensor, streams: Streams) -> Tensor:
+def checked(token: int) -> int:
+    """Return a chosen token, or raise `NonFiniteOutput`."""
+    if token == NOT_FINITE:
+        raise NonFiniteOutput("the model's logits are not finite")
+    return token
+
+
+def _sampled(chances: Tensor, stream: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Return each row's sum, and a sample of it. A block is drawn first, since a running sum is slow."""
+    rows, size = chances.shape
+    if size <= _BLOCK * 4:
+        below = chances.cumsum(dim=-1, dtype=torch.float64)
+        drawn = torch.empty_like(below[:, -1:]).uniform_(generator=stream) * below[:, -1:]
+        return below[:, -1], torch.searchsorted(below, drawn, right=True)[:, 0].clamp_(max=size - 1)
+    blocks = (functional.pad(chances, (0, -size % _BLOCK)) if size % _BLOCK else chances).view(
+        rows, -1, _BLOCK
+    )
+    total, block = _sampled(blocks.sum(dim=-1), stream)
+    _, place = _sampled(blocks[torch.arange(rows, device=block.device), block], stream)
+    return total, block * _BLOCK + place
+
+
+def _gumbel_noise(logits: Tensor, streams: Sequence[torch.Generator]) -> Tensor:
     """Return noise that makes the largest logit a sample.
 
     Logits are rounded differently in each shape of batch. That changes this sample only in a near tie,

@@ -1,6 +1,6 @@
 """Chooses the backend for a model in this process: the fastest one that gives its log-probabilities."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from ablate.rollout.backends.beam import BeamBackend
 from ablate.rollout.backends.generate import InProcessBackend
 from ablate.rollout.backends.kv_decoder import CachingBackend, Decoder
 from ablate.rollout.backends.kv_forward import LEAN_MODEL_TYPES, Forward, LeanForward, OwnForward, RowCache
+from ablate.rollout.backends.projections import can_pack, packed
 from ablate.rollout.backends.sampling import chooser
 from ablate.rollout.codec import Codec
 from ablate.rollout.fast_paths import agrees, probe_rows
@@ -51,13 +52,15 @@ def sampling_backend(
     others = {key: value for key, value in sampling.items() if key not in _OWN_SETTINGS and value is not None}
     if "prefix_cache" not in fast or others not in ({}, {"repetition_penalty": 1}):
         return plain
-    forwards: dict[str, type[LeanForward | OwnForward]] = {"prefix_cache": OwnForward}
+    forwards: dict[str, Callable[[Any], Forward]] = {"prefix_cache": OwnForward}
     if "lean_forward" in fast and model.config.model_type in LEAN_MODEL_TYPES:
         forwards = {"lean_forward": LeanForward} | forwards
+        if "packed_weights" in fast and can_pack(model):
+            forwards = {"packed_weights": partial(LeanForward, join=packed)} | forwards
     for switch, kind in forwards.items():
         if agrees(model, switch, partial(_probe, model, kind), partial(_expected, model)):
-            decoder = Decoder(kind(model), codec, chooser(sampling), model.device)
-            return CachingBackend(model, decoder, plain, batch_size)
+            decoder = Decoder(kind(model), codec, chooser(sampling), model.device, batch_size)
+            return CachingBackend(model, decoder, plain)
     return plain
 
 
@@ -66,9 +69,9 @@ def _expected(model: Any) -> torch.Tensor:
     return model(input_ids=ids, use_cache=False).logits[[0, 1], [-1, -3]].float().log_softmax(-1)
 
 
-def _probe(model: Any, kind: type[LeanForward | OwnForward]) -> torch.Tensor:
+def _probe(model: Any, kind: Callable[[Any], Forward]) -> torch.Tensor:
     """Return log-probabilities for two rows of different lengths, one with leftovers behind its end."""
-    forward: Forward = kind(model)
+    forward = kind(model)
     ids, cache = probe_rows(model), RowCache(model.device)
     width = ids.shape[1]
     cache.select([0, 0], width)

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
-from ablate.rollout.backends.base import TurnRequest
+from ablate.rollout.backends.base import Receiver, TurnRequest
 from ablate.rollout.codec import Codec
 from ablate.rollout.loop import play
-from ablate.rollout.vllm.engine import Engine, Turn, probe_logprobs, trying_vllm
+from ablate.rollout.overlap import Overlap
+from ablate.rollout.vllm.engine import Engine, probe_logprobs, trying_vllm
 from ablate.rollout.vllm.settings import EngineSettings
 from ablate.spec.ids import derive_seed
 from ablate.spec.reader import Row
@@ -35,12 +36,18 @@ class ColocatedEngine:
             self._engine.rest()
 
     def play(
-        self, task: Task, rows: Sequence[Row], samples: int, sampling: dict[str, Any], seed: int
+        self,
+        task: Task,
+        rows: Sequence[Row],
+        samples: int,
+        sampling: dict[str, Any],
+        seed: int,
+        overlap: Overlap | None = None,
     ) -> tuple[list[Episode], list[list[float]]]:
         """Return the episodes, and the sampler's log-probability of each token (0 for the environment's)."""
         self._engine.load(self._model)
         backend = _Batch(self._engine, sampling, seed)
-        episodes = play(task, rows, samples, backend, self._codec)
+        episodes = play(task, rows, samples, backend, self._codec, overlap=overlap)
         self._engine.rest()
         logprobs = []
         for number, episode in enumerate(episodes):
@@ -59,11 +66,17 @@ class _Batch:
     def generate(
         self, requests: Sequence[TurnRequest], end_ids: Collection[int], stop: Sequence[str]
     ) -> list[list[int]]:
+        turns: dict[int, list[int]] = {}
+        self.deliver(requests, end_ids, stop, turns.update)
+        return [turns[request.episode] for request in requests]
+
+    def deliver(
+        self, requests: Sequence[TurnRequest], end_ids: Collection[int], stop: Sequence[str], to: Receiver
+    ) -> None:
         seeded = [replace(r, seed=derive_seed(self._seed, r.episode, len(r.ids))) for r in requests]
         self._engine.submit(seeded, end_ids, stop, self._sampling)
-        turns: dict[int, Turn] = {}
         while self._engine.is_busy:
-            turns |= self._engine.step()
-        for episode, turn in turns.items():
-            self.logprobs[episode] += turn.logprobs
-        return [turns[request.episode].ids for request in requests]
+            turns = self._engine.step()
+            for episode, turn in turns.items():
+                self.logprobs[episode] += turn.logprobs
+            to({episode: turns[episode].ids for episode in sorted(turns)})

@@ -18,7 +18,7 @@ from ablate.store.root import Store
 from ablate.tasks.agent import tools as toolkit
 from ablate.tasks.agent.environments import Environment, failures_of, load_environments
 from ablate.tasks.components.calling import own_randomness
-from ablate.tasks.components.signatures import ENVIRONMENTS, Signature
+from ablate.tasks.components.signatures import ENVIRONMENTS, Signature, is_async
 from ablate.tasks.data import column
 from ablate.tasks.episode import OUT_OF_TURNS, Episode, Message, Prompt, Reply, RowNumber
 from ablate.tasks.prompts import Prompts, PromptsConfig
@@ -160,6 +160,16 @@ class Agent(Prompts):
             episodes[n].messages = [*(episodes[n].messages or ()), *messages]
             replies[n] = Reply("\n".join(message["content"] for message in messages))
         return replies
+
+    @property
+    def _steps_one_by_one(self) -> bool:
+        """Async tools are all in flight at once, so the last turn's call takes as long as all together."""
+        methods = (tool for environment in self.environments.values() for tool in environment.tools())
+        return not any(map(is_async, [*self._functions, *methods]))
+
+    @property
+    def _has_one_turn(self) -> bool:
+        return not self.tools
 
     def _latest_message(self, episode: Episode) -> Message:
         """Return the model's turn. The episode loop has parsed it already if TRL knows the model's format."""

@@ -40,11 +40,14 @@ class Caller:
         self._using_signals: set[str] = set()  # components that cannot run in threads
         self._timed_out = False  # in the calls that are on the event loop now
 
-    def call(self, components: Sequence[Component], batch: Batch) -> dict[str, Values]:
-        """Return each component's values. Plain functions go first, in order, and the rest together."""
+    def call(self, components: Sequence[Component], batch: Batch, shield: bool = True) -> dict[str, Values]:
+        """Return each component's values. Plain functions go first, in order, and the rest together.
+
+        With `shield`, what a weightless component draws leaves training's random numbers as they are.
+        """
 
         def randomness(weightless: bool) -> Any:
-            return own_randomness() if weightless and batch.context.training else nullcontext()
+            return own_randomness() if weightless and shield and batch.context.training else nullcontext()
 
         values: dict[str, Values] = {}
         for component in components:

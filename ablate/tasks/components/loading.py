@@ -36,6 +36,7 @@ class Component:
     weightless: bool = False  # it has the weight 0, so it is only measured
     by_weight: bool = False  # it counts only because a weight or an option names it
     verl_name: str | None = None  # the user's name for the function, if that has verl's signature
+    one_by_one: bool = False  # that function takes a single completion
 
     @property
     def has_parts(self) -> bool:
@@ -195,7 +196,8 @@ def _component(name: str, options: ComponentConfig, in_file: Any, is_reward: boo
         raise UserError(f"{key}.function must name a function, as in file.py:name")
     if verl.is_verls(source):
         own_name = re.findall(r"\w+", options.function or name)[-1]
-        return Component(name, verl.adapted(source, args, key), options, verl_name=own_name)
+        function = verl.adapted(source, args, key)
+        return Component(name, function, options, verl_name=own_name, one_by_one=not verl.takes_batch(source))
     is_ready = not options.function and (is_reward or not args)
     if not is_ready and _is_factory(source, args):
         return Component(name, _made(key, source, args), options)

@@ -26,13 +26,17 @@ def is_verls(function: Callable[..., Any]) -> bool:
     return ("solution_str" in names or "solution_strs" in names) and not Signature.of(function).scores
 
 
+def takes_batch(function: Callable[..., Any]) -> bool:
+    return "solution_strs" in parameters_of(function, follow_wrapped=True)
+
+
 def adapted(function: Callable[..., Any], args: dict[str, Any], key: str) -> Callable[..., Any]:
     """Return a reward of a whole batch, whose values are what `function` returns for each completion.
 
     `args` are verl's `reward_kwargs`, and `key` names them in messages.
     """
     parameters = parameters_of(function, follow_wrapped=True)
-    is_batched = "solution_strs" in parameters
+    is_batched = takes_batch(function)
     standard = [f"{name}s" if is_batched else name for name in _ARGUMENTS]
     takes_all = _check_arguments(list(parameters.values()), standard, args, key)
 

@@ -30,6 +30,7 @@ from ablate.rollout.adapters import base_tensors
 from ablate.rollout.backends.base import NonFiniteOutput
 from ablate.rollout.backends.selection import local_backend
 from ablate.rollout.loop import play
+from ablate.rollout.overlap import Overlap
 from ablate.rollout.runtime import Machine, use_threads
 from ablate.rollout.vllm.colocated import ColocatedEngine
 from ablate.spec.config import Config
@@ -141,6 +142,7 @@ class EpisodeTrainer(HookedGRPOTrainer):
         self._tree_loss = TreeLoss(self, plain, lean) if "shared_prompt" in machine.fast else None
         self._split_loss = SplitLoss(self, plain, self._tree_loss, sizes.micro_batch_tokens, skips)
         self._rollout_rows = sizes.rollout_rows
+        self._overlap = Overlap() if "overlap" in machine.fast else None
         if not self.is_deepspeed_enabled:  # its shards cannot be used yet
             self._probe_fast_paths()
         self._frozen_tensors = {}
@@ -223,7 +225,7 @@ class EpisodeTrainer(HookedGRPOTrainer):
             seed = derive_seed(seed, self._draw) if self._draw else seed
             with self._folder.noting_failed_rollouts():
                 episodes, self._sampled_logprobs = self._engine.play(
-                    task, rows, self.num_generations, sampling, seed
+                    task, rows, self.num_generations, sampling, seed, self._overlap
                 )
             return episodes
         unwrapped: Any = nullcontext(self.model)
@@ -233,15 +235,20 @@ class EpisodeTrainer(HookedGRPOTrainer):
             backend = local_backend(
                 task, "train", model, self._codec, sampling, self._rollout_rows, self._machine.fast
             )
-            return play(task, rows, self.num_generations, backend, self._codec)
+            return play(task, rows, self.num_generations, backend, self._codec, overlap=self._overlap)
 
     # 3. Scores
 
     def _scored_batch(self, draw: int) -> list[Scored]:
         """Play and score one batch, and return the episodes of all processes."""
         self._draw, self._episodes = draw, []  # the last ones may hold environments
+        context, early = self._reward_context(), None
+        if self._overlap:
+            place = (self.state.global_step, self.accelerator.process_index, draw)
+            early = self._scorer.early_scores(context, derive_seed("scores", self._config.seed, *place))
+            self._overlap.scoring = early
         self._episodes = episodes = self.play_batch()
-        all_scores = self._scorer.score(episodes, self.num_generations, self._reward_context())
+        all_scores = self._scorer.score(episodes, self.num_generations, context, early)
         keeps_traces = self._config.train.keep_trajectories
         own = [
             Scored(
