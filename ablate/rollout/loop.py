@@ -160,7 +160,8 @@ def _play_overlapping(game: _Game, task: Task, backend: Gradual, overlap: "Overl
         decode = partial(backend.deliver, game.requests(game.active), game.end_ids, task.stop)
         with overlap.decoding(decode, len(game.active)) as arrivals:
             overlap.score(ended, arrivals.is_decoding)
-            ended, whole_round = [], {}
+            ended = []
+            whole_round: dict[int, list[int]] = {}
             for turns in arrivals:
                 if one_by_one:
                     with overlap.timing():

@@ -201,7 +201,7 @@ def _alike(lengths: list[int]) -> Iterator[tuple[int, int]]:
     first = 0
     while first < len(lengths) and lengths[first]:
         width, end, padding = lengths[first], first + 1, 0
-        while end < len(lengths) and (end + 1 - first) * width <= PREFILL_TOKENS:
+        while end < len(lengths) and lengths[end] and (end + 1 - first) * width <= PREFILL_TOKENS:
             padding += width - lengths[end]
             if padding > PADDING_TOKENS:
                 break

@@ -1,7 +1,7 @@
 """Chooses each row's next token from its logits."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -10,7 +10,8 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from ablate.rollout.backends.base import NonFiniteOutput, TurnRequest
 
-Streams = Sequence[torch.Generator] | torch.Generator  # one for each row, or one that all rows draw from
+# One for each row, or one that all rows draw from.
+Streams: TypeAlias = Sequence[torch.Generator] | torch.Generator
 Choose = Callable[[Tensor, Streams], Tensor]
 
 NOT_FINITE = -1  # in place of the token of a row whose logits are no numbers
