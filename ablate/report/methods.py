@@ -51,6 +51,12 @@ def _either(values: Iterable[object]) -> str:
     return " or ".join(filter(None, [", ".join(distinct[:-1]), *distinct[-1:]]))
 
 
+def _some(counts: Iterable[object], noun: str) -> str:
+    """Return `1 step`, `100 steps`, or `40 or 100 steps`."""
+    text = _either(counts)
+    return f"{text} {noun}" if text == "1" else f"{text} {noun}s"
+
+
 def _written(value: object) -> str:
     if isinstance(value, bool):
         return str(value).lower()
@@ -86,14 +92,13 @@ def _training(table: Table) -> Iterator[str]:
         return
     if not trains or any(train.get("command") or train.get("trainer") for train in trains):
         # What the user's own trainer does with the settings cannot be seen from here.
-        yield f"Each run was trained for {_either(sorted(steps))} steps."
+        yield f"Each run was trained for {_some(sorted(steps), 'step')}."
         return
-    prompts, group, rate = (
-        _either(train.get(key) for train in trains)
-        for key in ("prompts_per_step", "num_generations", "learning_rate")
-    )
+    prompts = _some((train.get("prompts_per_step") for train in trains), "prompt")
+    group = _either(train.get("num_generations") for train in trains)
+    rate = _either(train.get("learning_rate") for train in trains)
     yield (
-        f"Each run was trained with GRPO for {_either(sorted(steps))} steps, with {prompts} prompts a step, "
+        f"Each run was trained with GRPO for {_some(sorted(steps), 'step')}, with {prompts} a step, "
         f"{group} completions a prompt, and a learning rate of {rate}."
     )
     rows = _either(setup.train_rows for row in table.rows for setup in row.setups)
@@ -119,7 +124,7 @@ def _start_policy(table: Table) -> Iterator[str]:
     text = f"The start policy was {_either(map(_model, models))}"
     warm = [start["steps"] for start in _sections(table, "warm_start") if start.get("steps")]
     if warm:
-        text += f", after {_either(warm)} steps of supervised training{_in_some(len(warm), len(models))}"
+        text += f", after {_some(warm, 'step')} of supervised training{_in_some(len(warm), len(models))}"
     yield f"{text}."
     ranks = [model["lora"]["rank"] for model in models if model.get("lora")]
     if ranks and any(results.run.steps for results in table.runs):
@@ -154,12 +159,12 @@ def _seeds(table: Table) -> Iterator[str]:
             f"Seeds were added in stages, with a look at the results after {listed(looks, most=7)} seeds. "
             "A comparison stopped when its interval left out 0, when it lay within the margin, when more "
             "seeds could not decide it on these questions, or at the last look. "
-            f"The arms had {_either(sorted(map(len, by_arm)))} seeds."
+            f"The arms had {_some(sorted(map(len, by_arm)), 'seed')}."
         )
     elif all(seeds == by_arm[0] for seeds in by_arm):
         yield f"Each arm had {counted(len(by_arm[0]), 'seed')} ({listed(by_arm[0], most=8)})."
     else:
-        yield f"The arms had {_either(sorted(map(len, by_arm)))} seeds."
+        yield f"The arms had {_some(sorted(map(len, by_arm)), 'seed')}."
     if not table.rule and _configs(table):
         yield "No sequential stopping rule was used."
     tried = [row.tuning for row in table.rows if row.tuning]
@@ -185,7 +190,7 @@ def _evaluation(table: Table) -> Iterator[str]:
     if not cells:
         return
     sizes = grouped((e.cell.dataset, e.summary.n) for e in cells)
-    benchmarks = [f"{name} ({_either(own)} questions)" if any(own) else name for name, own in sizes.items()]
+    benchmarks = [f"{name} ({_some(own, 'question')})" if any(own) else name for name, own in sizes.items()]
     where = (
         f"as the unweighted mean over {listed(benchmarks, most=12)},"
         if len(sizes) > 1
@@ -285,7 +290,10 @@ def _compute(table: Table, spent: list[Cost]) -> Iterator[str]:
     if gpu_hours:
         yield f"Training and evaluation took {rounded(gpu_hours)} GPU-hours{on}, restarts included."
     elif hours:
-        took = f"{rounded(hours)} hours" if hours >= 1 else f"{rounded(hours * 60)} minutes"
+        amount, unit = (hours, "hours") if hours >= 1 else (hours * 60, "minutes")
+        if amount < 1:
+            amount, unit = hours * 3600, "seconds"
+        took = f"{rounded(amount)} {unit}"
         yield f"The training steps of the arms' runs took {took} in all{on}."
     elif hardware:
         yield f"The hardware was {hardware}."

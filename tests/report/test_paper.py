@@ -123,6 +123,13 @@ def test_arms_that_cannot_be_compared_get_no_difference(build, command, tmp_path
     assert not data_of(tmp_path / "d.pdf")[1].get("delta")
 
 
+def test_a_difference_stays_beside_its_score_and_its_verdict(build, command):
+    build.arm("length penalty, but only when correct", [0.1, 0.9]).arm("Regularization", [0.2, 0.5, 0.9])
+    text = command("table", build.study.path, "--format", "latex", "--metrics", "turns", "em")
+    assert re.search(r"^Arm & .*em & .*Delta.* & Verdict", text, re.MULTILINE)
+    assert "\nRegularization & " in text, "a word is not cut to save room"
+
+
 def test_one_block_is_shown_and_a_smoke_test_says_so(build, command):
     build.arm("a", [0.1, 0.2], block="model=s").arm("a", [0.7, 0.8], block="model=l")
     build.study.plan.quick_test = True
@@ -188,7 +195,9 @@ def test_the_sweep_file_as_it_is_now_wins_over_the_names_of_the_launch(build, ca
     assert names() == names(export(study, tmp_path / "copy").path) == ["Old, model=s", "b"]
     (tmp_path / "sweeps").mkdir()
     sweep = tmp_path / "sweeps/mine.yaml"
-    sweep.write_text("display_names: {arms: {a: New, model=s: small, bb: Typo}}")
+    sweep.write_text(
+        "seeds: [1]\nprobe: no\narms: {b: }\ndisplay_names: {arms: {a: New, model=s: small, bb: Typo}}"
+    )
     assert names() == ["New, small", "b"]
     assert main(["table", str(study.path)]) == 0
     assert "display_names.arms has bb, which is not in this study; did you mean b?" in capsys.readouterr().err
@@ -256,6 +265,19 @@ def test_a_figure_has_the_width_asked_for_and_the_same_bytes_each_time(build, co
     assert re.search(rb"/MediaBox \[ 0 0 218\.16 ", (tmp_path / "f.pdf").read_bytes())
     assert float(data_of(tmp_path / "f.pdf")[1]["delta"]) == pytest.approx(0.15)
     assert (tmp_path / "f.csv").read_text() == "mine"
+
+
+def test_a_figure_says_what_it_had_to_cut(build, capsys, tmp_path):
+    build.arm("base", [0.50, 0.501, 0.502]).arm("steady", [0.52, 0.521, 0.522])
+    words = ["plot", str(build.study.path), "differences", "--out", str(tmp_path / "f.pdf")]
+    assert main(words) == 0
+    assert not re.search("arrow|cut short", "".join(capsys.readouterr()))
+    build.arm("reward.weights.brevity=0.5,train.learning_rate=0.0001", [0.1, 0.9])
+    assert main(words) == 0
+    printed = capsys.readouterr()
+    assert "An arrow marks an interval that goes on" in printed.out
+    assert "Long names are cut short" in printed.err
+    assert float(data_of(tmp_path / "f.pdf")[2]["ci_high"]) > 5
 
 
 def test_arms_differ_without_their_colours():

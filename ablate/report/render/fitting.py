@@ -33,6 +33,7 @@ _WIDTHS = {character: width for width, characters in _EMS.items() for character 
 _EM = {TEXT_SIZE: 8.5, NOTE_SIZE: 8.1}  # small sizes have wider letters
 _BOLD = 1.16
 _GREEK, _CODE_POINT = 0.66, 6.0  # what pdflatex cannot set is written as [U+1F642]
+_MEAN_AND_SD = re.compile(r"(−?[\d.]+) (± [\d.]+)")
 _PLACES_TO_BREAK = re.compile(r"(?<=[ /=_])(?! )|(?<=[,.-])(?=[^\W\d])")
 
 
@@ -85,6 +86,7 @@ _SQUEEZES = [
     _Squeeze(notes_below=True, sd_below=True),
     _Squeeze(notes_below=True, sd_below=True, name_width=85),
     _Squeeze(notes_below=True, sd_below=True, name_width=_NARROW_NAME),
+    _Squeeze(notes_below=True, sd_below=True, name_width=_NARROW_NOTE),
 ]
 
 
@@ -111,8 +113,8 @@ def width_of(text: str, size: int) -> float:
 
 def wrapped(text: str, width: float, size: int) -> list[str]:
     """Break text into lines of at most `width`, after a space or another mark where it has one."""
-    lines = [""]
-    for piece in _PLACES_TO_BREAK.split(unicodedata.normalize("NFC", printable(text))):
+    text, lines = unicodedata.normalize("NFC", printable(text)), [""]
+    for piece in [text] if width_of(text, size) <= width else _PLACES_TO_BREAK.split(text):
         for bit in [piece] if width_of(piece.rstrip(), size) <= width else piece:
             if lines[-1] and width_of((lines[-1] + bit).rstrip(), size) > width:
                 lines.append("")
@@ -130,8 +132,11 @@ def _ems(character: str) -> float:
 
 
 def _column(grid: Grid, place: int, squeeze: _Squeeze, room: float) -> Column:
-    limit = min(_WIDEST_TEXT, 0.5 * room) if place else squeeze.name_width
     entries = [Entry("") if row[0].style == HEADING else row[place] for row in grid.rows]
+    limit = min(_WIDEST_TEXT, 0.5 * room)
+    if place == 0:
+        pieces = [piece for entry in entries for piece in _PLACES_TO_BREAK.split(entry.text)]
+        limit = max(squeeze.name_width, _longest(pieces, TEXT_SIZE))
     cells = [_text_lines(entry, limit, squeeze) for entry in entries]
     texts_width = _widest(cells)
     for entry, cell in zip(entries, cells, strict=True):
@@ -162,7 +167,7 @@ def _widest(cells: list[Cell]) -> float:
 
 def _text_lines(entry: Entry, limit: float, squeeze: _Squeeze) -> Cell:
     is_bold = entry.style == "best"
-    scores = re.fullmatch(r"(−?[\d.]+) (± [\d.]+)", entry.text)
+    scores = _MEAN_AND_SD.fullmatch(entry.text)
     if scores:  # the SD is in small print
         mean, sd = scores[1], scores[2].replace(" ", "")
         return [Line(mean, "", is_bold), Line("", sd)] if squeeze.sd_below else [Line(mean, sd, is_bold)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from ablate.report.contrasts import Test
@@ -10,7 +11,7 @@ from ablate.report.groups import FEW_QUESTIONS, FEWEST_QUESTIONS, Group, Split
 from ablate.report.render.grid import HEADING, Entry, Grid
 from ablate.report.render.layout import BLANK, caption, mean_and_sd, remarks, steps_note
 from ablate.report.table import START_POLICY, Comparison, Row, Scores, Table
-from ablate.report.units import ABSENT, counted, p_value
+from ablate.report.units import ABSENT, Units, counted, p_value
 from ablate.scores.metrics import Metric
 
 Result = Comparison | Test  # of an arm against the baseline: on all questions, or on a group of them
@@ -26,12 +27,17 @@ class PaperTable:
     def table(self) -> Table:
         return self.excerpt.table
 
-    @property
+    @cached_property
     def has_tests(self) -> bool:
         """Whether it shows Δ and verdicts. They stand beside the metric that the arms are ranked on."""
         return self.table.metric in self.metrics and any(row.vs_baseline for row in self.excerpt.rows)
 
-    @property
+    @cached_property
+    def _formats(self) -> dict[Metric, tuple[Units, list[Row]]]:
+        """Each metric's units, and the arms that are best on it."""
+        return {metric: (self.table.units_of(metric), self.table.best(metric)) for metric in self.metrics}
+
+    @cached_property
     def _common_n(self) -> int | None:
         counts = {row.n for row in self.excerpt.rows}
         return counts.pop() if len(counts) == 1 else None
@@ -113,12 +119,12 @@ class PaperTable:
         if self._common_n is None:
             line.append(Entry(str(row.n)) if row else BLANK)
         for metric in self.metrics:
-            units = table.units_of(metric)
+            units, best = self._formats[metric]
             if row is None:
                 score = self._yardstick(name, group).get(metric.name)
                 line.append(Entry(ABSENT if score is None else units.score(score)))
             else:
-                is_best = group is None and row in table.best(metric)
+                is_best = group is None and row in best
                 entry = mean_and_sd(self._scores(row, group).get(metric.name), units, row.n, is_best)
                 if metric == self.metrics[0]:
                     entry = replace(entry, note=", ".join(filter(None, [entry.note, steps_note(table, row)])))
@@ -155,7 +161,7 @@ class PaperTable:
         elif tested and self.split:
             yield f"Brackets give intervals that also allow for all groups ({len(tested)} comparisons)."
         elif tested:
-            yield "Brackets give these intervals."
+            yield "Brackets give the intervals."
         if any(result and result.no_verdict == FEW_QUESTIONS for result in results):
             yield f"A group with fewer than {FEWEST_QUESTIONS} questions is not tested."
         if self.split and tested:

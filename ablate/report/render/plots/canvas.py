@@ -21,6 +21,7 @@ MOST_STYLES = len(MARKERS) * len(DASHES)
 INK, SLATE, GREY = "#1f2328", "#57606a", "#8c959f"
 START_STYLE: dict[str, Any] = {"color": INK, "marker": "X"}
 
+LEFT_OUT = "…"  # a line that stands for the middle of a long name
 SCREEN_INCHES = 10
 TALLEST_PRINT = 7.0  # inches, which leave room for a caption
 SCREEN_STYLE: dict[Any, Any] = {
@@ -141,4 +142,4 @@ def some_markers(points: int, number: int) -> slice:
 
 def wrapped(name: str, width: int) -> str:
     lines = [line.strip() for line in folded(printable(name), width)]
-    return "\n".join(lines if len(lines) <= 3 else [lines[0], "…", lines[-1]])
+    return "\n".join(lines if len(lines) <= 3 else [lines[0], LEFT_OUT, lines[-1]])

@@ -1,6 +1,7 @@
 """Plots of the compared checkpoints: scores, differences, a trade-off, and the task's own charts."""
 
 from itertools import cycle
+from statistics import median_low
 from typing import Any
 
 from matplotlib.artist import Artist
@@ -31,6 +32,7 @@ from ablate.store.cells import Point
 # Blue and red stay apart for the colour-blind. The verdict is also written out, and shown by the marker.
 _VERDICT_COLORS = {"better": "#004488", "worse": "#bb5566"}
 _DECIDED = ("better", "worse", "equivalent")
+_FAR_WIDER = 8  # times the usual interval; the axis leaves such a one out, since it would flatten the others
 
 
 def scores(canvas: Canvas) -> Drawing | None:
@@ -51,6 +53,8 @@ def differences(canvas: Canvas) -> Drawing | None:
     figure, panels = _row_by_row(canvas, rows, panels=1 if canvas.is_narrow else 2)
     _draw_differences(canvas, panels[-1], rows)
     caption = _on_differences(canvas)
+    if _cut_far_wider(canvas, panels[-1], rows):
+        caption += " An arrow marks an interval that goes on beyond the axis."
     if len(panels) == 2:
         _draw_scores(canvas, panels[0], rows)
         panels[1].tick_params(left=False)
@@ -187,6 +191,26 @@ def _draw_differences(canvas: Canvas, axes: Axes, rows: list[Row]) -> None:
         edge = table.margin * units.factor
         axes.axvspan(-edge, edge, color=GREY, alpha=0.2, linewidth=0)
     axes.set_xlabel(wrapped(f"Δ {canvas.excerpt.metric_name}{units.label}", min(48, canvas.characters(0.5))))
+
+
+def _cut_far_wider(canvas: Canvas, axes: Axes, rows: list[Row]) -> bool:
+    """Fit the axis to all but the far wider intervals, and end those in arrows. Return if there are any."""
+    factor, margin = canvas.table.units.factor, canvas.table.margin or 0
+    compared = {y: found for y, row in enumerate(rows) if (found := _comparable(canvas, row))}
+    intervals = {y: found.ci for y, found in compared.items() if found.ci}
+    usual = median_low([high - low for low, high in intervals.values()] or [0])
+    far = {y: (low, high) for y, (low, high) in intervals.items() if high - low > _FAR_WIDER * usual}
+    shown = [-margin, margin, *(found.delta for found in compared.values())]
+    shown += [end for y, ends in intervals.items() if y not in far for end in ends]
+    room = 0.08 * (max(shown) - min(shown))
+    left, right = min(shown) - room, max(shown) + room
+    arrows = [(left, y, "<") for y, (low, _) in far.items() if low < left]
+    arrows += [(right, y, ">") for y, (_, high) in far.items() if high > right]
+    for x, y, arrow in arrows:
+        axes.plot(x * factor, y, arrow, color=SLATE, markersize=5 * canvas.scale, clip_on=False)
+    if arrows:
+        axes.set_xlim(left * factor, right * factor)
+    return bool(arrows)
 
 
 def _comparable(canvas: Canvas, row: Row) -> Comparison | None:

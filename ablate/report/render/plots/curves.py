@@ -161,7 +161,8 @@ def components(canvas: Canvas, asked: Sequence[str] = ()) -> Drawing | None:
     """Draw a panel for each reward component and training statistic, or for the `asked` values of the log."""
     rows = canvas.excerpt.rows[:MOST_PANELS]
     titles = _panel_titles(canvas, asked)
-    means = {key: [_thinned(_mean_curve(row, key)) for row in rows] for key in list(titles)[:MOST_PANELS]}
+    keys = list(titles) if canvas.inches else list(titles)[:MOST_PANELS]  # the page cannot ask for fewer
+    means = {key: [_thinned(_mean_curve(row, key)) for row in rows] for key in keys}
     means = {key: curves for key, curves in means.items() if any(curves)}
     if not means:
         return None
@@ -241,7 +242,10 @@ def _grid(canvas: Canvas, titles: list[str], share_y: bool, fewer_with: str) -> 
     count = len(titles)
     most = MOST_IN_A_COLUMN if canvas.is_narrow else MOST_PANELS
     if count > most:
-        raise UserError(f"this figure has {count} panels, and {most} fit; give {fewer_with}, or --width page")
+        wider = ", or give --width page" if canvas.is_narrow else ""
+        raise UserError(
+            f"this figure has {count} panels, and {most} fit; choose some with {fewer_with}{wider}"
+        )
     columns = 2 if count == 4 or (canvas.is_narrow and not share_y) else 3
     columns = min(count, columns)
     lines = math.ceil(count / columns)

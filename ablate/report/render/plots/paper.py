@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from typing import cast, get_args
 
 import matplotlib
+from matplotlib.text import Text
 
 from ablate.report.budget import Unit
 from ablate.report.excerpt import Excerpt
 from ablate.report.render.layout import remarks
 from ablate.report.render.plots import chart_name, comparisons, curves
-from ablate.report.render.plots.canvas import PRINT_STYLE, Canvas, Drawing, Record
+from ablate.report.render.plots.canvas import LEFT_OUT, PRINT_STYLE, Canvas, Drawing, Record
 from ablate.report.trace_counts import LENGTH
 from ablate.report.units import listed
 from ablate.scores.metrics import Metric
@@ -22,6 +23,7 @@ from ablate.spec.errors import UserError, suggest
 _PNG_DOTS_PER_INCH = 400
 # Without a date, the same results give the same bytes.
 _METADATA: dict[str, dict[str, None]] = {"pdf": {"CreationDate": None}, "svg": {"Date": None}, "png": {}}
+_MAKE_ROOM = "Set shorter display_names, or give --width page."
 _NO_SCORES = "no finished run has a score yet; `ablate status` shows the runs"
 _NO_CURVES = "no run has scores at two steps; train with eval.every=N to get them"
 _NO_LOGS = "this study has no training logs"
@@ -69,8 +71,10 @@ def paper_figure(
             raise UserError(f"cannot draw {kind}: {_WHY_EMPTY[kind]}")
         drawing.figure.savefig(content, format=suffix, dpi=_PNG_DOTS_PER_INCH, metadata=_METADATA[suffix])
     caption = " ".join([drawing.caption, *_on_the_arms(excerpt)])
-    problems = _problems([str(warning.message) for warning in caught])
-    return PaperFigure(content.getvalue(), drawing.records, caption, list(problems))
+    problems = list(_problems([str(found.message) for found in caught if found.category is UserWarning]))
+    if any(LEFT_OUT in text.get_text().split("\n") for text in drawing.figure.findobj(Text)):
+        problems.append(f"Long names are cut short in this figure. {_MAKE_ROOM}")
+    return PaperFigure(content.getvalue(), drawing.records, caption, problems)
 
 
 def _draw(canvas: Canvas, kind: str, x: str | None, panels: Sequence[str]) -> Drawing | None:
@@ -137,6 +141,6 @@ def _problems(messages: list[str]) -> Iterator[str]:
         yield f"The font lacks {listed(lacking)}, and shows boxes for them. Set display_names without them."
     for message in dict.fromkeys(text for text, glyph in zip(messages, glyphs, strict=True) if not glyph):
         if "constrained_layout" in message:
-            yield "The labels leave no room for the plot. Set shorter display_names, or give --width page."
+            yield f"The labels leave no room for the plot. {_MAKE_ROOM}"
         else:
             yield message
