@@ -39,6 +39,7 @@ STUDY = [
         "train.threads=1",
     ],
     *["train.prompts_per_step=1", "train.num_generations=2", "train.trl.temperature=10"],
+    "train.trl.activation_checkpointing=true",
 ]
 # Sharing a prompt saves memory that the estimate does not count on.
 _PLAIN = "train.fast.shared_prompt=false"

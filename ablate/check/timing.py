@@ -3,7 +3,7 @@
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import asdict
 from functools import partial
@@ -31,11 +31,12 @@ from ablate.rollout.runtime import Machine
 from ablate.rollout.vllm.hosted import ROWS, stop_host
 from ablate.spec.config import Config
 from ablate.store.files import json_line, sync
+from ablate.store.jobs import JobRecord
 from ablate.tasks.base import Task
 from ablate.tasks.episode import Episode
-from ablate.trainers import batches
+from ablate.trainers import batches, recomputation
 from ablate.trainers.lean_layers import has_lean_layers
-from ablate.trainers.model_setup import load_trainable, new_adapter
+from ablate.trainers.model_setup import load_trainable, needed_and_available, new_adapter
 from ablate.trainers.passes import split
 from ablate.trainers.token_tree import IGNORED, Tree, tree_kernels
 from ablate.trainers.trl.compat import labelled_positions_only, one_pass_head
@@ -61,11 +62,12 @@ def measure_pace(
     imports: float,
     folder: Path,
     longest_prompt: int | None = None,
+    loss_bytes: Mapping[str, int] | None = None,
 ) -> Pace:
     """Return how long each part of a run takes here. `imports` is the seconds that torch took to import."""
     machine, (codec, reading) = Machine.choose(config.train), _timed(policy.load_codec)
     generated = _by_vllm(task, policy, codec, folder, longest_prompt)
-    model, loading = _timed(lambda: _as_in_training(config, policy, machine))
+    model, loading = _timed(lambda: _as_in_training(config, policy, machine, loss_bytes or {}))
 
     def backend(split: str, sampling: dict[str, Any]) -> Backend | Ranker:
         size = batches.rollout_rows(config) if split == "train" else config.eval.batch_size
@@ -147,10 +149,11 @@ def _timed(work: Callable[[], T]) -> tuple[T, float]:
     return result, time.perf_counter() - began
 
 
-def _as_in_training(config: Config, policy: Policy, machine: Machine) -> Any:
+def _as_in_training(config: Config, policy: Policy, machine: Machine, loss_bytes: Mapping[str, int]) -> Any:
     """Return the start policy with what TRL's trainer would add to it."""
-    model, trl = load_trainable(config, policy, machine), config.train.trl
-    if trl.get("activation_checkpointing", trl.get("gradient_checkpointing", not config.model.scratch)):
+    model = load_trainable(config, policy, machine)
+    memory = needed_and_available(config, loss_bytes, machine, torch.get_num_threads())
+    if recomputation.recomputes(config, JobRecord(), {}, *memory):
         model.activation_checkpointing_enable()
     bare = unwrapped(model)
     add_fused_lm_head(bare, outputs=("log_probs", "entropy"))

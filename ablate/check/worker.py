@@ -86,7 +86,8 @@ class Worker:
         from ablate.check.timing import measure_pace
 
         folder = self._store.check(need.samples)
-        pace = measure_pace(config, task, policy, self._imports, folder.path, need.setup.longest_prompt)
+        planned = need.setup.longest_prompt, need.setup.loss_bytes
+        pace = measure_pace(config, task, policy, self._imports, folder.path, *planned)
         write_text(folder.pace(key), pace.model_dump_json())
 
     def _ready(self, need: Need) -> tuple[Config, Task, "Policy"]:

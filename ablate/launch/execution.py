@@ -114,6 +114,7 @@ class Execution:
             resume=resume,
             hub_base=hub_base,
             longest_prompt=self.study.plan.setup_of(run).longest_prompt,
+            loss_bytes=self.study.plan.setup_of(run).loss_bytes,
         )
         trainer.train(given)
         self._complete_journal()

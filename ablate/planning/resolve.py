@@ -13,6 +13,7 @@ from ablate.planning.identity.ids import Dependencies, run_identity, training_st
 from ablate.planning.identity.matcher import Matcher
 from ablate.planning.identity.results import ResolvedConfig
 from ablate.planning.identity.servers import describe_services, with_passage_counts
+from ablate.planning.memory.estimate import loss_bytes
 from ablate.planning.preflight.client import Facts, run_preflight
 from ablate.planning.preflight.harness import check_harness_settings, with_harness
 from ablate.planning.sweep import ComposedStudy, Request, store_of
@@ -120,6 +121,7 @@ class Resolver:
                 has_choices=facts.choices is not None,
                 eval_rows=facts.eval_rows,
                 longest_prompt=facts.longest_prompt,
+                loss_bytes=loss_bytes(config, facts, router_loss) if trains else {},
                 split_dependence=split_dependence(config, router_loss),
                 component_code=needs.component_code(),
                 harness=facts.harness,

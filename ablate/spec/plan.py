@@ -95,6 +95,8 @@ class Setup(BaseModel):
     eval_rows: dict[str, int] = {}  # the size of each benchmark, before any `eval.limit`
     has_choices: bool = False  # whether beam search ranks the completions
     longest_prompt: int | None = None  # in tokens, of the training rows and all benchmarks
+    # What the loss needs without activation checkpointing and vLLM, by `recomputation.kind_of_device`.
+    loss_bytes: dict[str, int] = Field(default={}, exclude_if=lambda known: not known)
     harness: dict[str, HarnessFacts] = Field(default={}, exclude_if=lambda named: not named)
 
 

@@ -33,6 +33,7 @@ class JobRecord(BaseModel):
     micro_batch: int | None = None
     micro_batch_tokens: int | None = None
     rollout_rows: int | None = None
+    activation_checkpointing: bool = False
     failed_in_rollouts: bool = False  # of the attempt that has just ended, until its supervisor has read it
     without_vllm: str | None = None  # why an attempt could not use it
 

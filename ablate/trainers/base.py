@@ -21,8 +21,8 @@ import importlib.util
 import pkgutil
 import re
 import shutil
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
@@ -71,6 +71,7 @@ class Training:
         resume: The checkpoint to go on from. Always None unless the trainer `can.resume`.
         hub_base: `name@commit`, if the base model of the start policy is on the hub.
         longest_prompt: Its tokens, where planning has counted them.
+        loss_bytes: The memory of the loss without activation checkpointing, for each kind of device.
     """
 
     config: Config
@@ -80,6 +81,7 @@ class Training:
     resume: Checkpoint | None = None
     hub_base: str | None = None
     longest_prompt: int | None = None
+    loss_bytes: Mapping[str, int] = field(default_factory=dict)
 
 
 class Trainer(Protocol):

@@ -11,6 +11,7 @@ from ablate.spec.errors import UserError
 from ablate.spec.plan import Stage
 from ablate.store.files import try_json
 from ablate.store.jobs import JobRecord
+from ablate.trainers import recomputation
 from ablate.trainers.base import trainer_for
 
 DEFAULT_MICRO_BATCH = 8
@@ -135,6 +136,9 @@ def smaller_sizes(
         return _retry("micro_batch", (job.micro_batch or config.eval.batch_size) // 2)
     if job.failed_in_rollouts:
         return _retry("rollout_rows", min(used["rollout_rows"], _rows_of(config, used)) // 2)
+    if stage == "train" and used.get(recomputation.KEY) is False and recomputation.asked_for(config) is None:
+        error = "out of memory; checkpointing the activations"
+        return {"state": "pending", "error": error, "activation_checkpointing": True}
     if stage == "train" and dependence:
         return {"state": "failed", "error": out_of_memory_advice(config, dependence)}
     rows = _rows_of(config, used) if stage == "train" else config.warm_start.batch_size

@@ -11,10 +11,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import silu
 
+from ablate.rollout import runtime
 from ablate.trainers.tree_attention import Blocks
 
 _LAYERS = {f"{name}DecoderLayer" for name in ("Llama", "Mistral", "Qwen2", "Qwen3")}
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def has_lean_layers(model: Any) -> bool:
@@ -71,7 +74,7 @@ def _forward(
 
     normed = _normed(layer.post_attention_layernorm, hidden)
     gate, up = _project(mlp.gate_proj, normed), _project(mlp.up_proj, normed)
-    hidden = hidden + _project(mlp.down_proj, mlp.act_fn(gate) * up)
+    hidden = hidden + _down(mlp, gate, up)
     if is_last:
         hidden = hidden.new_zeros(hidden_states.shape[1:]).index_copy(0, nodes, hidden)
     return hidden.unsqueeze(0)
@@ -81,9 +84,30 @@ def _project(module: Any, hidden: Tensor) -> Tensor:
     """Return what the module would. Only one plain LoRA is computed here."""
     name = _plain_adapter(module)
     if name is None:
-        return module(hidden)
-    low = module.lora_A[name](module.lora_dropout[name](hidden))
-    return module.base_layer(hidden).addmm_(low, module.lora_B[name].weight.T, alpha=module.scaling[name])
+        return _linear(module, hidden)
+    return _adapted(module, name, hidden, _linear(module.lora_A[name], module.lora_dropout[name](hidden)))
+
+
+def _down(mlp: Any, gate: Tensor, up: Tensor) -> Tensor:
+    module = mlp.down_proj
+    if mlp.config.hidden_act != "silu":
+        return _project(module, mlp.act_fn(gate) * up)
+    name = _plain_adapter(module)
+    if name is None or not isinstance(module.lora_dropout[name], nn.Identity):
+        return _project(module, _Gated.apply(gate, up, None)[0])
+    return _adapted(module, name, *_Gated.apply(gate, up, module.lora_A[name].weight))
+
+
+def _adapted(module: Any, name: str, hidden: Tensor, low: Tensor) -> Tensor:
+    found = _linear(module.base_layer, hidden)
+    return found.addmm_(low, module.lora_B[name].weight.T, alpha=module.scaling[name])
+
+
+def _linear(module: Any, hidden: Tensor) -> Tensor:
+    """Call the module. For this many rows, oneDNN is the faster only where it has AVX-512."""
+    if isinstance(module, nn.Linear) and type(module).__module__ == runtime.__name__ and not _HAS_AVX512:
+        return nn.Linear.forward(module, hidden)
+    return module(hidden)
 
 
 def _plain_adapter(module: Any) -> str | None:
@@ -117,6 +141,24 @@ class _Norm(torch.autograd.Function):
         along = (products @ weight).unsqueeze(-1) * scale.square() / hidden.shape[-1]
         of_weight = products.flatten(0, -2).sum(0) if context.needs_input_grad[1] else None
         return scaled.mul_(weight).addcmul_(hidden, along, value=-1), of_weight, None
+
+
+class _Gated(torch.autograd.Function):
+    """Returns `silu(gate) * up` and its product with an adapter's first matrix. It keeps only its inputs."""
+
+    @staticmethod
+    def forward(context: Any, gate: Tensor, up: Tensor, down: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        context.save_for_backward(gate, up, down)
+        gated = silu(gate).mul_(up)
+        return gated, None if down is None else gated @ down.T
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor, of_low: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        gate, up, down = context.saved_tensors
+        opened, of_down = silu(gate), None
+        if down is not None:
+            gradient, of_down = gradient.addmm(of_low, down), of_low.T @ (opened * up)
+        return torch.ops.aten.silu_backward(gradient * up, gate), opened.mul_(gradient), of_down
 
 
 class _Rotation(torch.autograd.Function):

@@ -3,7 +3,7 @@
 import copy
 import inspect
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from ablate.rollout.adapters import load_adapter_whole
 from ablate.rollout.policy import Policy
 from ablate.rollout.runtime import Machine
 from ablate.spec.config import Config
+from ablate.trainers import recomputation
 from ablate.trainers.linear_attention import speed_up_linear_attention
 
 # Besides `Dropout` layers, models hold such rates as plain numbers. Jitter is the noise of a MoE router.
@@ -34,6 +35,17 @@ def load_trainable(config: Config, start: Policy, machine: Machine) -> Any:
     count_positions_from_mask(model)
     speed_up_linear_attention(model, machine)
     return model
+
+
+def needed_and_available(
+    config: Config, loss_bytes: Mapping[str, int], machine: Machine, threads: int
+) -> tuple[int | None, int]:
+    """Return the bytes of the loss here without activation checkpointing, if known, and the run's share."""
+    on_gpu = machine.device == "cuda"
+    needed = loss_bytes.get(recomputation.kind_of_device(on_gpu, machine.precision == "bf16"))
+    if on_gpu:
+        return needed, torch.cuda.mem_get_info()[1] // config.launcher.runs_per_gpu
+    return needed, recomputation.share_of_main_memory(threads)
 
 
 def keep_adapter_in_fp32(model: Any, start: Policy) -> None:

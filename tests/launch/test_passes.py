@@ -32,9 +32,12 @@ def test_the_rollouts_and_the_loss_each_find_a_size_that_fits(project):
     run = (*TOY, "name=crowded", "train.fast=false", "eval.batch_size=4", "train.micro_batch_tokens=1000")
     assert re.findall("goes on after: out of memory; (.*)", project.run(*run).stdout) == [
         "generating 4 rows at a time",
+        "checkpointing the activations",
         "trying 4 rows at a time, in passes of 500 tokens",
         "trying 2 rows at a time, in passes of 250 tokens",
     ]
+    numerics = next(iter(project.folders("crowded").values())).provenance()["numerics"]
+    assert (numerics["activation_checkpointing"], numerics["micro_batch"]) == (True, 2)
 
 
 @pytest.mark.parametrize("layout", ["ddp", pytest.param("zero2", marks=pytest.mark.soak), "zero3"])

@@ -35,14 +35,15 @@ def test_a_kill_a_stall_and_running_out_of_memory_are_all_survived(project):
         ("1", killed),
         ("2", stalled),
     ]
-    assert only(project).provenance()["numerics"]["micro_batch"] == 4
-    assert "numerics_changed" in project.summary()["runs"][0]["flags"]
+    assert only(project).provenance()["numerics"]["activation_checkpointing"]
+    assert "numerics_changed" not in project.summary()["runs"][0]["flags"]
     assert {len(folder.read_metrics()) for folder in project.folders().values()} == {8}
 
 
 def test_running_out_of_memory_is_not_retried_with_another_objective(project):
     faults.arm(project, "memory", step=1)
-    assert "set train.micro_batch=" in project.run(*RUN, "train.trl.loss_type=bnpo", status=1).stdout
+    objective = "train.trl={loss_type:bnpo,activation_checkpointing:true}"
+    assert "set train.micro_batch=" in project.run(*RUN, objective, status=1).stdout
     assert only(project).record().attempts == 1
 
 

@@ -25,6 +25,7 @@ class Passes:
     has_delta_kernel: bool = True  # from flash-linear-attention
     is_eager: bool = False  # whether attention holds the scores of all pairs of tokens
     on_gpu: bool = True
+    has_small_tiles: bool = False  # whether the output layer is ablate's own, and not TRL's
 
     def of_loss(self, tokens: int, length: int, labelled: int) -> int:
         """Return the peak of a forward and a backward pass over `tokens`, in rows of `length`.
@@ -117,6 +118,8 @@ class Passes:
 
     def _of_head(self, tokens: int, labelled: int) -> int:
         shape = self.model.shape
+        if self.has_small_tiles:  # it holds each label's row and gradient, and next to no logits
+            return FP32 * shape.width * (4 * tokens + 5 * labelled)
         tile = min(labelled, _HEAD_TILE[0]) * min(shape.vocabulary, _HEAD_TILE[1])
         of_a_logit = self.number_bytes + (0 if self.on_gpu else _TILE_COPIES_ON_A_CPU * FP32)
         return tile * of_a_logit + 4 * FP32 * tokens * shape.width  # with the last norm, and the gradient

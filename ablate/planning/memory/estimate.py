@@ -8,13 +8,15 @@ from typing import Any
 from ablate.launch.distributed import read_profile
 from ablate.planning.memory.activations import FP32, Passes
 from ablate.planning.preflight.architecture import Architecture
+from ablate.planning.preflight.client import Facts
 from ablate.rollout.engine_memory import GB, EngineMemory, engine_context, size_engine
 from ablate.rollout.generators import why_not_vllm
 from ablate.rollout.init_kwargs import InitKwargs
 from ablate.spec.config import Config
 from ablate.spec.plan import Stage
 from ablate.spec.version import why_not_extra
-from ablate.trainers import batches
+from ablate.trainers import batches, recomputation
+from ablate.trainers.base import trainer_for
 
 ENGINE, RESERVE = "vLLM", "reserve"
 # What no tensor shows: CUDA's context and libraries, and the gaps between the allocator's blocks.
@@ -93,6 +95,22 @@ def estimate(work: Workload, device: Device) -> Memory:
     return Memory(phases, run.available, fewer_rows)
 
 
+def loss_bytes(config: Config, facts: Facts, router_loss: bool) -> dict[str, int]:
+    """Return what the loss needs without activation checkpointing and vLLM, on each kind of device.
+
+    With these figures a job decides whether to checkpoint. It is empty where there is nothing to decide.
+    """
+    model, is_open = facts.architecture, recomputation.asked_for(config) is None
+    if model is None or not is_open or not trainer_for(config).can.use_rollouts:
+        return {}
+    work = Workload(config, model, facts.longest_prompt or 0, router_loss=router_loss)
+    devices = Device(0, has_bf16=False, is_gpu=False), Device(0, has_bf16=False), Device(0)
+    return {
+        recomputation.kind_of_device(device.is_gpu, device.has_bf16): _Run(work, device).loss_if_all_is_kept()
+        for device in devices
+    }
+
+
 @cache
 def has_delta_kernel() -> bool:
     return why_not_extra("linear-attention") is None
@@ -100,7 +118,7 @@ def has_delta_kernel() -> bool:
 
 class _Run:
     def __init__(self, work: Workload, device: Device) -> None:
-        config, trl = work.config, work.config.train.trl
+        config = work.config
         self._work, self._config, self._model, self._device = work, config, work.model, device
         self.available = device.bytes // config.launcher.runs_per_gpu
         precision, asked = config.train.precision, InitKwargs.of(config)
@@ -124,14 +142,27 @@ class _Run:
             self._size,
             weight_bytes,
             trains_base=not self._adapter,
-            checkpointing=trl.get("activation_checkpointing", trl.get("gradient_checkpointing")) is not False,
+            checkpointing=recomputation.asked_for(config) is not False,  # else it is off only where that fits
             has_delta_kernel=device.is_gpu and has_delta_kernel(),
             is_eager=bool(asked.attention),
             on_gpu=device.is_gpu,
+            has_small_tiles=not device.is_gpu and self._size == FP32 and _takes_one_pass_head(config),
         )
 
     def loss(self) -> Parts:
-        config, length = self._config, min(self._work.length, self._engine_limit or self._work.length)
+        length = min(self._work.length, self._engine_limit or self._work.length)
+        engine = self._engine("train", batches.rows_per_process(self._config))
+        return self._with_reserve(
+            self._of_loss(self._passes, length), engine.bytes_during_loss if engine else 0
+        )
+
+    def loss_if_all_is_kept(self) -> int:
+        # The job's machine may lack the kernel that this one has.
+        passes = replace(self._passes, checkpointing=False, has_delta_kernel=False)
+        return sum(self._with_reserve(self._of_loss(passes, self._work.length)).values())
+
+    def _of_loss(self, passes: Passes, length: int) -> Parts:
+        config = self._config
         rows, limit = (
             batches.planned_micro_batch(config),
             batches.tokens_per_pass(config, self._work.router_loss),
@@ -140,11 +171,10 @@ class _Run:
         labelled = min(tokens, rows * config.task.max_completion_length)
         parts = self._at_rest()
         parts["gradients"] += self._gradients
-        parts["activations"] = self._passes.of_loss(tokens, length, labelled)
+        parts["activations"] = passes.of_loss(tokens, length, labelled)
         if self._zero_stage == 3:
             parts["weights"] += self._size * min(self._model.shape.parameters, _ZERO3_GATHERED)
-        engine = self._engine("train", batches.rows_per_process(config))
-        return self._with_reserve(parts, engine.bytes_during_loss if engine else 0)
+        return parts
 
     def rollouts(self, rows: int) -> Parts:
         parts, engine = self._at_rest(), self._engine("train", batches.rows_per_process(self._config))
@@ -245,6 +275,11 @@ class _Run:
     def _with_reserve(self, parts: Parts, engine: int = 0) -> Parts:
         reserve = _CONTEXT_BYTES + int(_GAPS * sum(parts.values())) if self._device.is_gpu else 0
         return {name: size for name, size in (parts | {ENGINE: engine, RESERVE: reserve}).items() if size}
+
+
+def _takes_one_pass_head(config: Config) -> bool:
+    """Return whether the output layer is that of `trainers/head.py` on a CPU in fp32. In doubt, no."""
+    return "labelled_head" in config.train.fast.chosen() and not batches.split_dependence(config)
 
 
 @cache

@@ -41,9 +41,14 @@ from ablate.tasks.components.arguments import Context, column_names
 from ablate.tasks.components.trainer_state import Course
 from ablate.tasks.episode import Episode
 from ablate.tasks.scorer import Scorer
-from ablate.trainers import batches
+from ablate.trainers import batches, recomputation
 from ablate.trainers.base import Diverged, Training
-from ablate.trainers.model_setup import keep_adapter_in_fp32, load_trainable, new_adapter
+from ablate.trainers.model_setup import (
+    keep_adapter_in_fp32,
+    load_trainable,
+    needed_and_available,
+    new_adapter,
+)
 from ablate.trainers.resume import record_numerics
 from ablate.trainers.trl.checkpointing import Checkpointer, trainer_arguments
 from ablate.trainers.trl.compat import Batch, HookedGRPOTrainer, one_pass_head, reference_loaded_by
@@ -52,7 +57,7 @@ from ablate.trainers.trl.reference import SyncedAdapter, anchor_reference, load_
 from ablate.trainers.trl.split_loss import SplitLoss
 from ablate.trainers.trl.step_log import Scored, StepLog, batch_record, flat_share, with_trl_logs
 from ablate.trainers.trl.tree_loss import TreeLoss
-from ablate.trainers.trl.vllm_rollouts import start_engine, uses_vllm
+from ablate.trainers.trl.vllm_rollouts import engine_bytes, start_engine, uses_vllm
 
 T = TypeVar("T")
 
@@ -70,16 +75,22 @@ def train(run: Training) -> None:
         config, batches.has_router_loss(run.start.base), folder.record(), recorded
     )
 
+    recomputes = _recomputes(run, machine, recorded, threads, vllm)
+
     # Made before the model is loaded: under ZeRO-3 it is what makes loading shard the weights.
-    arguments = _arguments(config, folder, machine, sizes.micro_batch)
+    arguments = _arguments(config, folder, machine, sizes.micro_batch, recomputes)
     if arguments.process_index == 0:
         numerics = {"threads": threads, "processes": arguments.world_size, **asdict(sizes)}
         record_numerics(folder, machine.describe(vllm) | numerics, resume)
+        # Added apart, since a change of it changes no result.
+        folder.add_provenance(numerics=folder.provenance()["numerics"] | {recomputation.KEY: recomputes})
 
     trainer = EpisodeTrainer(run, scorer, arguments, machine, sizes, vllm)
     for adapter in getattr(trainer.model, "peft_config", {}).values():  # so that plain `peft` finds the base
         name, _, commit = (run.hub_base or "").partition("@")
         adapter.base_model_name_or_path, adapter.revision = name or str(run.start.base), commit or None
+    if machine.device == "cpu" and machine.fast and not recomputes:
+        recomputation.keep_freed_memory()
     trainer.run(resume)
     trainer.accelerator.end_training()
 
@@ -364,13 +375,23 @@ class EpisodeTrainer(HookedGRPOTrainer):
         checkpointer.train(self._machine)
 
 
-def _arguments(config: Config, folder: RunFolder, machine: Machine, micro_batch: int) -> GRPOConfig:
+def _recomputes(run: Training, machine: Machine, began: dict[str, Any], threads: int, vllm: bool) -> bool:
+    """Return whether the run checkpoints its activations on this machine."""
+    needed, available = needed_and_available(run.config, run.loss_bytes, machine, threads)
+    if vllm:
+        available -= engine_bytes(run, machine, available)
+    return recomputation.recomputes(run.config, run.folder.record(), began, needed, available)
+
+
+def _arguments(
+    config: Config, folder: RunFolder, machine: Machine, micro_batch: int, recomputes: bool
+) -> GRPOConfig:
     settings = config.train
     # A constant rate, so that `max_steps` says only where a run ends.
     defaults: dict[str, Any] = {"lr_scheduler_type": "constant_with_warmup"} | vllm_correction(settings.trl)
-    if config.model.scratch and "gradient_checkpointing" not in settings.trl:
-        defaults["activation_checkpointing"] = False
     applied = {"use_vllm": False, "model_init_kwargs": None}  # by ablate itself
+    if settings.trl.get("gradient_checkpointing") is None:
+        applied[recomputation.KEY] = recomputes
     return GRPOConfig(
         **trainer_arguments(folder, machine) | defaults | settings.trl | applied,
         seed=config.seed,

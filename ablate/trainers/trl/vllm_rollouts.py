@@ -3,7 +3,7 @@
 from typing import Any
 
 from ablate.rollout.codec import Codec
-from ablate.rollout.engine_memory import engine_context
+from ablate.rollout.engine_memory import engine_context, shape_or_bytes, size_engine
 from ablate.rollout.generators import (
     VLLM,
     VllmUnusable,
@@ -30,6 +30,23 @@ def uses_vllm(run: Training, machine: Machine, has_choices: bool) -> bool:
         reason = run.folder.record().without_vllm
     announce(reason, on_gpu)
     return reason is None
+
+
+def engine_bytes(run: Training, machine: Machine, available: int) -> int:
+    """Return the most that the run's engine holds during the loss, out of the bytes that are `available`."""
+    config, trl = run.config, run.config.train.trl
+    context = engine_context(run.longest_prompt, config.task.max_completion_length, None)
+    memory = size_engine(
+        shape_or_bytes(run.start.base),
+        trl.get("vllm_max_model_length") or context,
+        rows_per_process(config),
+        available,
+        beside_trainer=True,
+        shares_gpu=config.launcher.runs_per_gpu > 1,
+        trl=trl,
+        number_bytes=run.start.generation_dtype(machine).itemsize,
+    )
+    return memory.bytes_during_loss if machine.device == "cuda" else memory.total_bytes  # it sleeps on a GPU
 
 
 def start_engine(run: Training, machine: Machine, model: Any, codec: Codec) -> ColocatedEngine:
