@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
-from ablate.rollout import runtime
+from ablate.rollout.runtime import OneDnnLinear
 from ablate.trainers.tree_attention import Blocks
 
 _LAYERS = {f"{name}DecoderLayer" for name in ("Llama", "Mistral", "Qwen2", "Qwen3")}
@@ -105,7 +105,7 @@ def _adapted(module: Any, name: str, hidden: Tensor, low: Tensor) -> Tensor:
 
 def _linear(module: Any, hidden: Tensor) -> Tensor:
     """Call the module. For this many rows, oneDNN is the faster only where it has AVX-512."""
-    if isinstance(module, nn.Linear) and type(module).__module__ == runtime.__name__ and not _HAS_AVX512:
+    if isinstance(module, OneDnnLinear) and not _HAS_AVX512:
         return nn.Linear.forward(module, hidden)
     return module(hidden)
 

@@ -126,7 +126,11 @@ class EpisodeTrainer(HookedGRPOTrainer):
         self._order = data_order(len(self._rows), length, config.seed, bool(arguments.shuffle_dataset), ranks)
         self._draw = 0  # which of a step's batches is being played; only refilling goes beyond the first
 
-        syncs_adapter = arguments.sync_ref_model and bool(config.model.lora or hasattr(model, "peft_config"))
+        has_adapter = bool(config.model.lora or hasattr(model, "peft_config"))
+        if arguments.ddp_find_unused_parameters is None and recomputation.asked_for(config) is None:
+            # transformers would let this follow the checkpointing, and with it the order of DDP's sums.
+            arguments.ddp_find_unused_parameters = has_adapter or bool(config.model.scratch)
+        syncs_adapter = arguments.sync_ref_model and has_adapter
         arguments.sync_ref_model &= not syncs_adapter  # TRL would refuse it
         with reference_loaded_by(partial(load_reference_model, start)):
             super().__init__(
