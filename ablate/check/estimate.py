@@ -2,14 +2,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 
 from ablate.check.records import Pace
 from ablate.launch.backends.base import backend_for
 from ablate.planning.lint.design import Member
 from ablate.report.cost import payer
-from ablate.scheduling.graph import Job, graph_of
+from ablate.scheduling.graph import Beginning, Job, graph_of
 from ablate.scheduling.needs import Standing
 from ablate.scheduling.scheduler import needs_of
 from ablate.spec.config import LOOKS
@@ -31,6 +31,8 @@ OPTIMIZER_COPIES = 2  # AdamW's two moments
 CHECKPOINT_BYTES = 26_000  # the trainer's state
 STEP_BYTES = 1_200  # a line of the log
 SCORE_BYTES = 250  # a trace's scores
+
+Costs = dict[str, tuple[float, int]]  # the seconds and the bytes of each job
 
 
 @dataclass(frozen=True)
@@ -94,16 +96,24 @@ def _of_runs(
     study: Study, runs: list[Run], launcher: LauncherConfig, arms: Mapping[tuple[str, str], Timed]
 ) -> Estimate:
     jobs = [job for job in graph_of(study, runs=runs).values() if job.stage != "warm_start"]
-    costs = {job.key: _cost(job, arms[job.run.block, job.run.arm], launcher) for job in jobs}
+    left = [job for job in jobs if not job.done()]
+    costs, costs_left = (_costs(todo, arms, launcher) for todo in (jobs, left))
     training = [job for job in jobs if job.stage == "train"]
     configs = [arm.member.config for arm in arms.values()]
     slots = backend_for(launcher).jobs_at_once(launcher, configs, len(training))
     imports = max(arm.pace.imports for arm in arms.values())
 
-    def seconds(todo: list[Job]) -> float:
+    def seconds(todo: list[Job], costs: Costs) -> float:
         ends = [0.0] * slots
-        for job in todo:  # each goes to the slot that is free first
-            ends[ends.index(min(ends))] += costs[job.key][0]
+        spans: dict[str, tuple[float, float, int]] = {}  # of each run: its start, its pace and its first step
+        for job in todo:  # each goes to the slot that is free first, once the steps that it shares exist
+            slot, share = ends.index(min(ends)), _share(job, spans)
+            first = share.step if share else 0
+            if share:
+                began, pace, theirs = spans[share.maker]
+                ends[slot] = max(ends[slot], began + pace * (first - theirs))
+            spans[job.key] = ends[slot], costs[job.key][0] / max(1, (job.run.steps or 0) - first), first
+            ends[slot] += costs[job.key][0]
         return max(ends) + (SLOT_START + REPORT) * imports if todo else 0.0
 
     gpu_hours: dict[str, float] = defaultdict(float)
@@ -113,12 +123,11 @@ def _of_runs(
             gpus *= launcher.nodes if job.stage == "train" else 1
             gpu_hours["/".join(filter(None, payer(job)))] += gpus * costs[job.key][0] / 3600
 
-    left = [job for job in jobs if not job.done()]
     return Estimate(
-        seconds=seconds(jobs),
-        seconds_left=seconds(left),
+        seconds=seconds(jobs, costs),
+        seconds_left=seconds(left, costs_left),
         bytes=sum(size for _, size in costs.values()),
-        bytes_left=sum(costs[job.key][1] for job in left),
+        bytes_left=sum(size for _, size in costs_left.values()),
         run_seconds=sum(costs[job.key][0] for job in training) / len(training),
         runs=len(training),
         runs_left=sum(job.stage == "train" for job in left),
@@ -127,9 +136,22 @@ def _of_runs(
     )
 
 
-def _cost(job: Job, arm: Timed, launcher: LauncherConfig) -> tuple[float, int]:
+def _costs(jobs: list[Job], arms: Mapping[tuple[str, str], Timed], launcher: LauncherConfig) -> Costs:
+    """Return the cost of each job. Steps that several of them share count for the first."""
+    costs: Costs = {}
+    for job in jobs:
+        share = _share(job, costs)
+        costs[job.key] = _cost(job, arms[job.run.block, job.run.arm], launcher, share.step if share else 0)
+    return costs
+
+
+def _share(job: Job, earlier: Container[str]) -> Beginning | None:
+    return next((share for share in job.shares if share.maker in earlier), None)
+
+
+def _cost(job: Job, arm: Timed, launcher: LauncherConfig, shared: int) -> tuple[float, int]:
     pace = arm.pace
-    seconds, size = _training(arm, launcher) if job.stage == "train" else _evaluation(job, arm)
+    seconds, size = _training(arm, launcher, shared) if job.stage == "train" else _evaluation(job, arm)
     seconds, imports = seconds + pace.loading, SLOT_START * pace.imports
     if backend_for(launcher).has_queue or launcher.distributed or launcher.worker == "fresh":
         return seconds + imports, size
@@ -137,18 +159,21 @@ def _cost(job: Job, arm: Timed, launcher: LauncherConfig) -> tuple[float, int]:
     return max(seconds, imports) if pace.on_gpu or launcher.worker == "spare" else seconds, size
 
 
-def _training(arm: Timed, launcher: LauncherConfig) -> tuple[float, int]:
+def _training(arm: Timed, launcher: LauncherConfig, shared: int) -> tuple[float, int]:
+    """Return the cost of a run's steps after the `shared` ones, whose checkpoints are links."""
     config, pace = arm.member.config, arm.pace
     train = config.train
     batch = pace.rollouts + arm.scoring_seconds * train.completions_per_step
-    work = math.ceil(train.max_steps / train.updates_per_batch) * batch + train.max_steps * pace.update
+    steps = train.max_steps - shared
+    work = math.ceil(steps / train.updates_per_batch) * batch + steps * pace.update
     intervals = filter(None, [train.save_steps, config.eval.every])
-    saves = len({train.max_steps, *(step for n in intervals for step in range(n, train.max_steps, n))})
+    saved = {train.max_steps, *(step for n in intervals for step in range(n, train.max_steps, n))}
+    saves = sum(step > shared for step in saved)
     cheap = config.model.scratch or config.model.lora or (config.model.adapter and not config.has_warm_start)
     optimizers = min(saves, train.keep_optimizer or (saves if cheap else KEPT_OPTIMIZERS))
     checkpoint = pace.weight_bytes + pace.tokenizer_bytes + CHECKPOINT_BYTES
     optimizer = OPTIMIZER_COPIES * pace.weight_bytes
-    overhead = (TRAINER_START + STEP * train.max_steps + SAVE * saves) * pace.imports
+    overhead = (TRAINER_START + STEP * steps + SAVE * saves) * pace.imports
     overhead += 2 * pace.engine_start  # the run's own, and at most one that its evaluations share
     seconds = work / launcher.world_size + overhead + saves * (checkpoint + optimizer) * pace.seconds_per_byte
     return seconds, saves * checkpoint + optimizers * optimizer + train.max_steps * STEP_BYTES

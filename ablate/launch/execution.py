@@ -15,6 +15,7 @@ from ablate.dependencies import journal, watcher
 from ablate.dependencies.present import Present
 from ablate.dependencies.records import Records
 from ablate.evaluate.cell import CellEvaluation, benchmark_rows
+from ablate.launch.devices import visible_gpus
 from ablate.launch.services import running
 from ablate.report.health import keep_log_flags
 from ablate.rollout.backends.base import Backend, Ranker
@@ -26,7 +27,7 @@ from ablate.rollout.vllm.hosted import stop_host
 from ablate.scheduling.graph import Job
 from ablate.spec.config import Config
 from ablate.spec.errors import ComponentError, UserError
-from ablate.spec.ids import input_key
+from ablate.spec.ids import digest, input_key
 from ablate.spec.launcher import LauncherConfig
 from ablate.spec.plan import HARNESS_MEMO, Cell, HarnessFacts, Run
 from ablate.spec.schema import Role
@@ -44,6 +45,7 @@ from ablate.tasks.loading import benchmark_task, benchmarks, build_task, trained
 from ablate.tasks.scorer import Scorer
 from ablate.trainers.base import Interrupted, Training, trainer_for
 from ablate.trainers.batches import planned_micro_batch
+from ablate.trainers.handover import Handover, is_regular
 from ablate.trainers.resume import checkpoint_to_resume, register_family
 from ablate.trainers.trl.sft import warm_start
 
@@ -87,7 +89,10 @@ class Execution:
         for other in self.study.plan.runs:
             if other.fork and other.fork.run == run.id:
                 folder.pin(other.fork.step)
+        handover = Handover(self.study, run, self.launch)
+        handover.take(self._conditions, self._present)
         resume = checkpoint_to_resume(self.study, run, self._present)
+        handover.prepare(self._conditions, self._present, resume)
         self._drop_scores_after(resume.step if resume else 0)
         print(f"Going on from step {resume.step}." if resume else "Starting at step 0.", flush=True)
         return not resume or resume.step < config.train.max_steps
@@ -100,10 +105,12 @@ class Execution:
         on_hub = name and not Path(name).is_absolute() and not config.has_warm_start
         hub_base = planned[input_key(Role.MODEL, name)] if name and on_hub else None
         resume = next(reversed(folder.checkpoints()), None) if trainer.can.resume else None
+        handover = Handover(self.study, run, self.launch, self._pass_on_journal)
 
         def scorer() -> Scorer:
             built = self._scorer(run, config)
             self._prepare(built.task, config, "train")
+            handover.watch(config, built)
             return built
 
         given = Training(
@@ -112,6 +119,7 @@ class Execution:
             start=start,
             scorer=scorer,
             resume=resume,
+            handover=handover,
             hub_base=hub_base,
             longest_prompt=self.study.plan.setup_of(run).longest_prompt,
             loss_bytes=self.study.plan.setup_of(run).loss_bytes,
@@ -123,6 +131,9 @@ class Execution:
         """Make the last checkpoint the run's result."""
         folder, run = self.job.run_folder, self.job.run
         keep_log_flags(folder)
+        folder.drop_passing(run.steps or 0, partial(is_regular, self.study.plan.config_of(run)))
+        remove(folder.offers)  # one may have come just as the run began by itself
+        remove(folder.origin)
         folder.checkpoint(run.steps or 0).export_weights(folder.final)
         register_family(self.study, run)
 
@@ -343,6 +354,19 @@ class Execution:
         if cell and own:
             watcher.finish()
             self._records.extend(cell.id, journal.read(own))
+
+    def _pass_on_journal(self) -> None:
+        """Bring the job's journal up to date, since another run is about to get a copy."""
+        self._complete_journal()
+        watcher.finish()
+
+    def _conditions(self) -> str:
+        """Return a hash of all that two runs must have in common here to share steps. It touches no GPU."""
+        run, train = self.job.run, self.study.plan.config_of(self.job.run).train
+        gpus = [] if train.device == "cpu" else sorted({str(gpu.name) for gpu in visible_gpus()})
+        hardware = gpus or Machine("cpu", train.precision, frozenset()).describe()["hardware"]
+        machine = [hardware, library_versions(), train.cpu_threads, self.launcher.world_size]
+        return digest([self.study.plan.setup_of(run).beginning, run.start, machine])
 
     def _drop_scores_after(self, step: int) -> None:
         """Delete the scores of later checkpoints, since those weights are about to be made again."""

@@ -11,6 +11,7 @@ from ablate.dependencies.records import Records
 from ablate.launch.backends.base import active_submissions, live_launches
 from ablate.report.health import training_flags
 from ablate.retrieval.factory import index_of
+from ablate.scheduling.scheduler import needed_runs
 from ablate.spec.errors import UserError
 from ablate.spec.plan import Run
 from ablate.store.claims import Claims
@@ -61,6 +62,7 @@ def find_garbage(store: Store, checkpoints: bool, set_aside: bool, indexes: bool
     needs = _Needs(wanted)
 
     garbage = [*_unused_runs(store, needs), *_unused_evaluations(store, needs)]
+    garbage += _unused_offers(store, needs, in_use)
     checks = [store.check(path.name) for path in _folders(store.checks)]
     garbage += [Garbage(folder.path, "the samples of a check", folder) for folder in checks]
     if not any(folder.claims.holder() for folder in checks):  # a check searches without having a study
@@ -177,6 +179,15 @@ def _unused_runs(store: Store, needs: _Needs) -> Iterator[Garbage]:
             for path in (*folder.path.glob(f"**/.*{SCRATCH_SUFFIX}"), folder.staging):
                 if path.is_dir():
                     yield Garbage(path, "an interrupted save", folder)
+
+
+def _unused_offers(store: Store, needs: _Needs, studies: list[Study]) -> Iterator[Garbage]:
+    """Yield the beginnings that were handed to runs which are done, or which no study has come to need."""
+    offered = [folder for folder in map(store.run, sorted(needs.policies)) if folder.offers.exists()]
+    needed = {run.id for study in studies for run in needed_runs(study)} if offered else set()
+    for folder in offered:
+        if folder.done or folder.path.name not in needed:
+            yield Garbage(folder.offers, "a shared beginning that no run will go on from", folder)
 
 
 def _unused_evaluations(store: Store, needs: _Needs) -> Iterator[Garbage]:

@@ -9,7 +9,13 @@ from typing import Any
 
 from ablate.dependencies.present import Present, presumed_journal
 from ablate.planning.designs import with_full_reward
-from ablate.planning.identity.ids import Dependencies, run_identity, training_stages, with_traits
+from ablate.planning.identity.ids import (
+    Dependencies,
+    beginning_of,
+    run_identity,
+    training_stages,
+    with_traits,
+)
 from ablate.planning.identity.matcher import Matcher
 from ablate.planning.identity.results import ResolvedConfig
 from ablate.planning.identity.servers import describe_services, with_passage_counts
@@ -125,6 +131,7 @@ class Resolver:
                 split_dependence=split_dependence(config, router_loss),
                 component_code=needs.component_code(),
                 harness=facts.harness,
+                beginning=beginning_of(config, facts, identity) if trains else None,
             )
             self.matcher.reasons |= {trait.name: trait.reason for trait in (*facts.traits, *services)}
             self.matcher.loaded |= {name: copy for kind, name, copy in facts.used if kind == "code"}

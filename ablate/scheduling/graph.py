@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ablate.scheduling.sharing import leaders
 from ablate.spec.config import LOOKS
 from ablate.spec.plan import Cell, Plan, Run, Stage
 from ablate.store.cells import CellFolder
@@ -32,6 +33,27 @@ class Artifact:
         return CellFolder(self.path).summary() is not None if self.is_scores else self.path.is_dir()
 
 
+@dataclass(frozen=True, kw_only=True)
+class Beginning(Artifact):
+    """The first steps of the run at `path`, which its maker trains too, and hands over."""
+
+    step: int
+    leader: RunFolder = field(compare=False)
+    follower: RunFolder = field(compare=False)
+
+    def exists(self) -> bool:
+        """Return whether the wait is over: the follower has steps, or the leader will not hand these over."""
+        leader, follower = self.leader, self.follower
+        if leader.path.exists() and (
+            leader.is_alone or max([leader.last_saved_step(), *leader.offered_steps()]) > self.step
+        ):
+            return True
+        if not follower.path.exists():
+            return False
+        is_offered = any(step >= self.step for step in follower.offered_steps())
+        return is_offered or follower.is_alone or bool(follower.last_saved_step())
+
+
 @dataclass(eq=False)
 class Job:
     """A warm start, a training run, or the evaluation of one checkpoint on all of its benchmarks."""
@@ -47,6 +69,8 @@ class Job:
     wanted: bool = True  # False for training that this launch leaves alone
     step: int = 0  # of the checkpoint that it evaluates
     cells: list[tuple[Run, Cell]] = field(default_factory=list)
+    # It waits for these too, longest first. It can train them itself, so it makes no spare job needed.
+    shares: list[Beginning] = field(default_factory=list)
 
     @property
     def label(self) -> str:
@@ -100,7 +124,8 @@ def graph_of(study: Study, train: Collection[str] | None = None, runs: Iterable[
         runs: The runs to include. The default is all of the plan's.
     """
     graph: Graph = {}
-    for run in _in_order(study.plan) if runs is None else runs:
+    runs = in_order(study.plan) if runs is None else list(runs)
+    for run in runs:
         wanted = train is None or run.id in train
         start = _add_warm_start(graph, study, run, wanted)
         if run.steps:
@@ -109,12 +134,13 @@ def graph_of(study: Study, train: Collection[str] | None = None, runs: Iterable[
         for cell in (*run.start_cells, *run.cells):
             weights = [_checkpoint(study, run, cell.step)] if cell.step else start
             _add_cell(graph, study, run, cell, weights)
-    in_order = sorted(graph.values(), key=lambda job: (job.stage != "warm_start", job.is_intermediate))
-    return {job.key: job for job in in_order}
+    _add_shares(graph, study.plan, runs)
+    jobs = sorted(graph.values(), key=lambda job: (job.stage != "warm_start", job.is_intermediate))
+    return {job.key: job for job in jobs}
 
 
 def subgraph(graph: Graph, keys: Iterable[str]) -> Graph:
-    """Return the part of a graph that decides the states of these jobs."""
+    """Return these jobs, and those that they cannot do without."""
     kept = set(keys)
     for job in reversed(graph.values()):
         if job.key in kept:
@@ -140,7 +166,7 @@ def keys_of(run: Run) -> list[str]:
     return [warm_start_key(run), training_key(run.id), *evaluations]
 
 
-def _in_order(plan: Plan) -> list[Run]:
+def in_order(plan: Plan) -> list[Run]:
     """Return the runs look by look, after any tuning, so that all comparisons go on side by side."""
     if not plan.is_adaptive:
         return plan.runs
@@ -173,6 +199,15 @@ def _add_training(graph: Graph, study: Study, run: Run, start: list[Artifact], w
     if run.fork and training_key(run.fork.run) in graph:
         job.waits_for = [_checkpoint(study, graph[training_key(run.fork.run)].run, run.fork.step)]
     graph[key] = job
+
+
+def _add_shares(graph: Graph, plan: Plan, runs: list[Run]) -> None:
+    for run_id, shares in leaders(plan, runs).items():
+        job = graph[training_key(run_id)]
+        for run, step in shares:
+            leader = graph[training_key(run.id)]
+            ours, theirs = job.run_folder, leader.run_folder
+            job.shares.append(Beginning(leader.key, ours.path, step=step, leader=theirs, follower=ours))
 
 
 def _add_cell(graph: Graph, study: Study, run: Run, cell: Cell, weights: list[Artifact]) -> None:

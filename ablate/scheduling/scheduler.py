@@ -69,7 +69,7 @@ def states(graph: Graph, snapshot: Snapshot) -> States:
             found[job] = "skipped"
         elif not all(artifact in snapshot.artifacts or is_coming(artifact) for artifact in job.needs):
             found[job] = "blocked"
-        elif any(is_coming(artifact) for artifact in (*job.needs, *job.waits_for)):
+        elif any(is_coming(artifact) for artifact in (*job.needs, *job.waits_for, *job.shares)):
             found[job] = "waiting"
         else:
             found[job] = "ready"
@@ -82,7 +82,7 @@ def take_snapshot(graph: Graph, known: Collection[Artifact] = frozenset()) -> Sn
     # In this order, a job that ends meanwhile is seen as running or as done, and blocks no other.
     activity = {job.key: job.folder.unfinished_state() for job in unfinished if job.folder.path.exists()}
     results = [artifact for job in unfinished for artifact in job.makes]
-    inputs = [artifact for job in unfinished for artifact in (*job.needs, *job.waits_for)]
+    inputs = [artifact for job in unfinished for artifact in (*job.needs, *job.waits_for, *job.shares)]
     found = [artifact for artifact in dict.fromkeys(results + inputs) if artifact.exists()]
     return Snapshot({*known, *found}, activity)
 

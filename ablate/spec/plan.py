@@ -98,6 +98,8 @@ class Setup(BaseModel):
     # What the loss needs without activation checkpointing and vLLM, by `recomputation.kind_of_device`.
     loss_bytes: dict[str, int] = Field(default={}, exclude_if=lambda known: not known)
     harness: dict[str, HarnessFacts] = Field(default={}, exclude_if=lambda named: not named)
+    # Equal for arms that train alike for as long as their weights are equal. None if it shares no step.
+    beginning: str | None = Field(default=None, exclude_if=lambda key: key is None)
 
 
 class Lineage(BaseModel):

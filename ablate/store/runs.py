@@ -4,7 +4,7 @@ import gzip
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
@@ -137,6 +137,9 @@ class RunFolder(JobFolder):
         self.trajectories = Trajectories(path / "trajectories")
         self.staging = path / ".staging"
         self.script_output = path / "output"  # where a `train.command` writes
+        self.offers = path / ".offers"  # beginnings that other runs have trained for this one
+        self.origin = path / ".origin.json"  # what is known of its steps, while other runs may take them
+        self._alone = path / ".alone"
         self._provenance = path / "provenance.json"
 
     @property
@@ -145,6 +148,11 @@ class RunFolder(JobFolder):
 
     def state(self) -> State:
         return "done" if self.done else self.unfinished_state()
+
+    def reopen(self) -> None:
+        super().reopen()
+        if self.is_alone and not (self.last_saved_step() or self.claims.holder()):
+            files.remove(self._alone)  # the cause, such as too little memory, may be gone
 
     def checkpoint(self, step: int) -> Checkpoint:
         return Checkpoint(self.path / "checkpoints" / f"step_{step}", step)
@@ -160,6 +168,39 @@ class RunFolder(JobFolder):
 
     def is_pinned(self, step: int) -> bool:
         return (self.path / f".pinned_{step}").exists()
+
+    def offer(self, step: int) -> "RunFolder":
+        """Return the place for another run's files up to `step`. They appear at once."""
+        return RunFolder(self.offers / f"step_{step}")
+
+    def offered_steps(self) -> list[int]:
+        return sorted(int(path.name.removeprefix("step_")) for path in self.offers.glob("step_*"))
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether it has been found to share no step with another run."""
+        return self._alone.exists()
+
+    def set_alone(self) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._alone.touch()
+
+    def set_passing(self, step: int, is_passing: bool) -> None:
+        """Say whether the checkpoint of `step` is only there because runs part at it."""
+        if is_passing:
+            (self.path / f".passing_{step}").touch()
+        else:
+            files.remove(self.path / f".passing_{step}")
+
+    def passing_steps(self) -> list[int]:
+        return [int(path.name.removeprefix(".passing_")) for path in self.path.glob(".passing_*")]
+
+    def drop_passing(self, before: int, is_wanted: Callable[[int], bool]) -> None:
+        """Delete the passing checkpoints before a step, unless a fork or the config now asks for them."""
+        for step in (step for step in self.passing_steps() if step < before):
+            if self.checkpoint(step).path.exists() and not (is_wanted(step) or self.is_pinned(step)):
+                files.discard(self.checkpoint(step).path)
+            self.set_passing(step, False)
 
     def last_saved_step(self) -> int:
         saved = [*self.path.glob("checkpoints/step_*"), *self.script_output.glob("checkpoint-*")]
@@ -185,6 +226,7 @@ class RunFolder(JobFolder):
 
         `numerics` holds `hardware`, `versions`, `backend`, `precision`, `threads`, `processes` and the
         `batches.Sizes`. `numerics_changed` lists `{"step", "keys"}` for each resume that could not keep them.
+        `shared` has the `run` that trained its beginning, and the last `step` of that.
         """
         content = files.try_json(self._provenance)
         return content if isinstance(content, dict) else {}

@@ -35,6 +35,7 @@ from ablate.store.runs import Checkpoint, RunFolder
 if TYPE_CHECKING:
     from ablate.rollout.policy import Policy
     from ablate.tasks.scorer import Scorer
+    from ablate.trainers.handover import Handover
 
 _NOT_WEIGHTS = shutil.ignore_patterns("checkpoint-*", "optimizer*", "global_step*", "metrics.jsonl", "runs")
 
@@ -51,12 +52,15 @@ class Capabilities:
         distribute: ablate may call `train` in several processes, one for each GPU. If not, `train` is
             called once, and sees all GPUs of the job.
         report_progress: It reports each step to a `ProgressClock`. If not, any output is a sign of life.
+        share_beginning: It calls `Training.handover`, so that steps which runs have in common are trained
+            once. If not, each run trains all of its own.
     """
 
     use_rollouts: bool = False
     resume: bool = False
     distribute: bool = False
     report_progress: bool = False
+    share_beginning: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +73,7 @@ class Training:
         start: The start policy.
         scorer: Builds and prepares the task, and returns its scorer. This runs the user's code.
         resume: The checkpoint to go on from. Always None unless the trainer `can.resume`.
+        handover: Hands checkpoints to the runs that begin as this one does, if it `can.share_beginning`.
         hub_base: `name@commit`, if the base model of the start policy is on the hub.
         longest_prompt: Its tokens, where planning has counted them.
         loss_bytes: The memory of the loss without activation checkpointing, for each kind of device.
@@ -79,6 +84,7 @@ class Training:
     start: "Policy"
     scorer: "Callable[[], Scorer]"
     resume: Checkpoint | None = None
+    handover: "Handover | None" = None
     hub_base: str | None = None
     longest_prompt: int | None = None
     loss_bytes: Mapping[str, int] = field(default_factory=dict)

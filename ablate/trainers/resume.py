@@ -1,5 +1,6 @@
 """Where a run goes on from: its own last checkpoint, that of its parent, or that of a shorter run."""
 
+from collections.abc import Callable
 from typing import Any
 
 from ablate.dependencies.present import Present
@@ -8,7 +9,7 @@ from ablate.spec.config import Config
 from ablate.spec.errors import UserError
 from ablate.spec.ids import digest
 from ablate.spec.plan import Run
-from ablate.store.files import discard, remove
+from ablate.store.files import discard, remove, sync
 from ablate.store.runs import Checkpoint, RunFolder
 from ablate.store.study import Study
 from ablate.trainers.base import trainer_for
@@ -40,6 +41,12 @@ def checkpoint_to_resume(study: Study, run: Run, present: Present) -> Checkpoint
     return resume
 
 
+def has_shorter_run(study: Study, run: Run, present: Present) -> bool:
+    """Return whether a finished run is stored that this one can go on from."""
+    shorter = _shorter_runs(study, run, Records(study.store), present)
+    return any(study.store.run(other).done for other in shorter)
+
+
 def rewind(folder: RunFolder, last_step: int) -> Checkpoint | None:
     """Drop all that lies beyond the newest checkpoint that training can go on from, and return that one."""
     remove(folder.staging)
@@ -58,16 +65,25 @@ def rewind(folder: RunFolder, last_step: int) -> Checkpoint | None:
     return found
 
 
-def inherit(folder: RunFolder, source: RunFolder, step: int) -> None:
-    """Give `folder` the history of `source` up to `step`. The files are shared, and `source` is untouched."""
+def inherit(
+    folder: RunFolder, source: RunFolder, step: int, keeps: Callable[[int], bool] = lambda _: True
+) -> None:
+    """Give `folder` the history of `source` up to `step`. The files are shared, and `source` is untouched.
+
+    `keeps` tells by its step whether a checkpoint is wanted.
+    """
+    remove(folder.origin)  # it was about the steps that are being replaced
     folder.write_metrics([record for record in source.read_metrics() if record["step"] <= step])
+    sync(folder.metrics)  # a checkpoint must never be ahead of the log
     folder.trajectories.share_from(source.trajectories, step)
     made = source.provenance()
     changes = [change for change in made.get("numerics_changed", []) if change["step"] < step]
     folder.add_provenance(numerics=made.get("numerics"), numerics_changed=changes, continues=source.path.name)
+    if made.get("reads_budget"):
+        folder.add_provenance(reads_budget=True)
     # The newest first: should this be interrupted, the run never goes on from an earlier step than meant.
     for checkpoint in reversed(source.checkpoints()):
-        if checkpoint.step <= step:
+        if checkpoint.step <= step and keeps(checkpoint.step):
             checkpoint.copy_to(folder.checkpoint(checkpoint.step))
 
 
@@ -91,13 +107,17 @@ def register_family(study: Study, run: Run) -> None:
 
 def family_of(config: Config, settings: dict[str, Any], seed: int) -> str | None:
     """Return an id for all runs that differ only in `max_steps`, or None if that changes earlier steps."""
-    trl = config.train.trl
-    constant = trl.get("lr_scheduler_type", "constant") in _BUDGET_FREE_SCHEDULES
-    depends_on_end = not constant or 0 < trl.get("warmup_steps", 0) < 1 or config.curriculum.order_by
-    if depends_on_end or not trainer_for(config).can.resume:
+    if depends_on_end(config) or not trainer_for(config).can.resume:
         return None
     train = {key: value for key, value in settings["train"].items() if key != "max_steps"}
     return digest([settings | {"train": train}, seed])
+
+
+def depends_on_end(config: Config) -> bool:
+    """Return whether `max_steps` has a say in a run's earlier steps, by its rates or its order of data."""
+    trl = config.train.trl
+    constant = trl.get("lr_scheduler_type", "constant") in _BUDGET_FREE_SCHEDULES
+    return not constant or 0 < trl.get("warmup_steps", 0) < 1 or bool(config.curriculum.order_by)
 
 
 def _latest_resumable(folder: RunFolder, at_most: int) -> Checkpoint | None:

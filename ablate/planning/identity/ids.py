@@ -23,6 +23,7 @@ from ablate.tasks.components.verl import SCORE
 from ablate.tasks.loading import benchmarks, built_in_class, for_benchmark, trained_part
 from ablate.trainers.base import trainer_for
 from ablate.trainers.batches import split_identity
+from ablate.trainers.resume import depends_on_end
 
 Inputs = Mapping[str, str]
 
@@ -64,6 +65,31 @@ def run_identity(
     if not trainer_for(config).can.use_rollouts:
         parts["variables"] = config.variables  # such a trainer may read any of them
     return parts | ({"quick_test": True} if quick_test else {})
+
+
+def beginning_of(config: Config, facts: Facts, settings: dict[str, Any]) -> str | None:
+    """Return a hash of all that decides a run's steps and files, but its seed, weights and length.
+
+    `settings` is the run's identity. None means that the run must train all of its steps itself.
+    """
+    # An environment lives on from one episode to the next, and no checkpoint has it.
+    has_environment = getattr(config.task, "environment", None)
+    if has_environment or not (trainer_for(config).can.share_beginning and config.train.fast.chosen()):
+        return None
+    length = set() if depends_on_end(config) else {"max_steps", "epochs"}
+    return digest(
+        [
+            {name: part for name, part in settings.items() if name not in ("reward", "curriculum", "train")},
+            # These have the keys that are in no id too, such as threads, sizes and when to save.
+            config.train.model_dump(mode="json", exclude=length),
+            config.task.model_dump(mode="json", exclude={"late_components"}),
+            config.reward.model_dump(mode="json", exclude={"weights", "default_weight"}),
+            [config.curriculum.order_by, config.curriculum.levels, config.eval.every, facts.longest_prompt],
+            # The user's component of weight 0 draws on chance of its own, and may go without its columns.
+            [bool(config.reward.weights.get(name)) for name in facts.own_components],
+            sorted(config.steering_scores),
+        ]
+    )
 
 
 def evaluation_identity(

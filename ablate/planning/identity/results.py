@@ -144,7 +144,8 @@ class ResolvedConfig:
         scores = self._store.evals.glob(f"{policy}/*/*/summary.json")
         if policy in self.matcher.evaluated and any(scores) and not folder.checkpoints():
             return Progress.LOST
-        return Progress.BEGUN if folder.log.exists() or folder.config.exists() else Progress.NONE
+        has_begun = folder.log.exists() or folder.config.exists() or folder.offers.exists()
+        return Progress.BEGUN if has_begun else Progress.NONE
 
     def _cells(self, policy: str, steps: list[int], again: bool, seed: int | None = None) -> list[Cell]:
         cells = self.first_cells(policy, steps, steps[-1], seed)

@@ -9,6 +9,11 @@ from typing import Any
 from ablate.spec.config import TrainConfig
 
 Log = list[dict[str, Any]]
+_SET_BY_ABLATE = (
+    *("_on_read", "_lazy", "logging_steps", "save_steps", "train_batch_size", "global_step", "max_steps"),
+    *("epoch", "num_train_epochs", "log_history", "num_input_tokens_seen", "total_flos"),
+    *("is_local_process_zero", "is_world_process_zero"),
+)
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,15 @@ class Course:
 
     def _tokens_seen(self, step: int) -> int:
         return int(max((record.get("num_tokens") or 0 for record in self._history(step)), default=0))
+
+
+def stored_on(state: Any) -> list[str]:
+    """Return the attributes that rewards have set on a state from `state_at`, which may be None."""
+    if state is None:
+        return []
+    fresh = vars(_state_class()())
+    own = ((name, value) for name, value in vars(state).items() if name not in _SET_BY_ABLATE)
+    return [name for name, value in own if name not in fresh or repr(value) != repr(fresh[name])]
 
 
 class DeferredState:

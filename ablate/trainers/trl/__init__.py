@@ -7,7 +7,9 @@ from ablate.trainers.trl.releases import refuse_old_objectives
 
 
 class TrlTrainer:
-    can = Capabilities(use_rollouts=True, resume=True, distribute=True, report_progress=True)
+    can = Capabilities(
+        use_rollouts=True, resume=True, distribute=True, report_progress=True, share_beginning=True
+    )
 
     def validate(self, config: Config) -> None:
         if config.train.trl:

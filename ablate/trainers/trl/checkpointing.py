@@ -24,6 +24,7 @@ from ablate.store.files import remove, sync
 from ablate.store.models import load_whole
 from ablate.store.runs import Checkpoint, RunFolder
 from ablate.trainers.base import Interrupted
+from ablate.trainers.handover import Handover
 from ablate.trainers.trl.compat import keep_generation_config, labelled_positions_only, redirect_checkpoints
 from ablate.trainers.trl.reference import load_reference, save_reference
 
@@ -62,6 +63,8 @@ class Checkpointer(TrainerCallback):
     resumable_every: int = 1  # rollouts that serve several updates are not saved
     synced_reference: Any = None  # a reference model that changes, and so belongs into each checkpoint
     frozen_tensors: Mapping[str, torch.Tensor] | None = None  # of the base, which came with a given adapter
+    handover: Handover | None = None  # it asks for checkpoints at which other runs part from this one
+    shown_state: Callable[[], Any] = lambda: None  # the `trainer_state` that rewards get
 
     def train(self, machine: Machine) -> None:
         """Train to the last step, or raise `Interrupted` after saving."""
@@ -83,16 +86,35 @@ class Checkpointer(TrainerCallback):
         self._step_seconds: deque[float] = deque(maxlen=STEPS_TIMED)
         if self.resume and self.synced_reference is not None:
             load_reference(self.synced_reference, self.resume.path)
+        if self.handover:
+            self.handover.begin()
+            if self.resume and self.trainer.accelerator.is_main_process:
+                self.handover.offer(self.resume.step)  # the last attempt may have ended before it could
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         step, accelerator = state.global_step, self.trainer.accelerator
         must_stop = self._is_out_of_time() | self.folder.stop_request.exists()
-        asked = torch.tensor(float(must_stop), device=accelerator.device)
-        stop = bool(accelerator.reduce(asked, "sum")) and step % self.resumable_every == 0
-        control.should_save = stop or step >= args.max_steps or self.save_at(step)
+        is_regular = step >= args.max_steps or self.save_at(step)
+        sharing = self._sharing(step, will_save=must_stop or is_regular)
+        asked = torch.tensor([must_stop, *sharing], dtype=torch.float32, device=accelerator.device)
+        stop, is_awaited, holds_state = map(bool, accelerator.reduce(asked, "sum").tolist())
+        stop &= step % self.resumable_every == 0
+        if self.handover and holds_state:
+            self.handover.give_up(accelerator.is_main_process)
+        self._is_passing = is_awaited and not (holds_state or stop or is_regular)
+        control.should_save = stop or is_regular or self._is_passing
         control.should_training_stop |= stop
         if control.should_save:
             keep_generation_config(self.trainer.model)
+
+    def _sharing(self, step: int, will_save: bool) -> tuple[bool, bool]:
+        """Return whether another run waits for this step, and whether the user's code forbids sharing."""
+        if not self.handover:
+            return False, False
+        is_awaited = self.handover.is_due(step)
+        is_first = step == (self.resume.step if self.resume else 0) + 1  # so that nobody waits in vain
+        looks = will_save or is_awaited or is_first
+        return is_awaited, looks and self.handover.holds_state(step, self.shown_state())
 
     def _is_out_of_time(self) -> bool:
         """Return whether the steps up to the next chance to save may not end before the allocation does."""
@@ -111,16 +133,25 @@ class Checkpointer(TrainerCallback):
             if self.frozen_tensors:
                 add_tensors(staged, self.frozen_tensors)
             sync(folder.metrics)  # a checkpoint must never be ahead of the log
-            folder.checkpoint(step).seal(staged, resumable=step % self.resumable_every == 0)
+            resumable = step % self.resumable_every == 0
+            folder.set_passing(step, self._is_passing)
+            if self.handover:
+                self.handover.vouch_for(step)
+            folder.checkpoint(step).seal(staged, resumable)
             remove(folder.staging)
+            if resumable:
+                folder.drop_passing(step, self.save_at)
             self._drop_old_optimizers()
+            if self.handover:
+                self.handover.offer(step)
         accelerator.wait_for_everyone()
 
     def _drop_old_optimizers(self) -> None:
         # Whoever looks into a flagged run will want to fork it from before the trouble.
         if self.keep_optimizer is None or training_flags(self.folder.read_metrics()):
             return
-        resumable = [checkpoint for checkpoint in self.folder.checkpoints() if checkpoint.resumable]
+        passing = self.folder.passing_steps()
+        resumable = [c for c in self.folder.checkpoints() if c.resumable and c.step not in passing]
         for checkpoint in resumable[: -self.keep_optimizer]:
             if not self.folder.is_pinned(checkpoint.step):
                 checkpoint.drop_training_state()

@@ -117,6 +117,7 @@ class EpisodeTrainer(HookedGRPOTrainer):
         self._codec.fit_padding(model)
         self._shown_state: Any = None  # the `trainer_state` that rewards get
         self._budget_read = False
+        self._handover = run.handover
         self._sampled_logprobs: list[list[float]] | None = None  # of the latest batch, under vLLM
         self._refill_record: dict[str, float] = {}
 
@@ -375,6 +376,8 @@ class EpisodeTrainer(HookedGRPOTrainer):
             resumable_every=config.train.updates_per_batch,
             synced_reference=self.ref_model if self.args.sync_ref_model else None,
             frozen_tensors=self._frozen_tensors,
+            handover=self._handover,
+            shown_state=lambda: self._shown_state,
         )
         checkpointer.train(self._machine)
 

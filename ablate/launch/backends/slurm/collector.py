@@ -62,10 +62,16 @@ def _gives_up(launch: Launch, scheduler: Scheduler, entry: Submission) -> bool:
     if idle <= launch.order.launcher.rounds:
         return False
     error = f"SLURM ended it {idle} times without progress; see the logs in {launch.log_folder()}"
-    while jobs := next_jobs(scheduler.look()):
+    now = scheduler.look()
+    # A run that has only waited for the beginning of another has not had its turn.
+    untried = {job for job, state in now.items() if state == "waiting" and job.shares}
+    while jobs := [job for job in next_jobs(scheduler.look()) if job not in untried]:
         for job in jobs:
             job.folder.update(state="failed", error=error)
-    return True
+    if not next_jobs(scheduler.look()):
+        return True
+    write_json(_tally(launch), {"progress": progress, "idle": 0, "by": entry.slurm_job})
+    return False
 
 
 def begin_tally(launch: Launch, scheduler: Scheduler) -> None:

@@ -177,12 +177,13 @@ class Round:
 def submittable(now: States) -> list[Job]:
     """Return the jobs that could start once the warm starts have ended.
 
-    An evaluation is left to the allocation that makes its checkpoint, or submitted once that exists.
+    An evaluation is left to the allocation that makes its checkpoint, or submitted once that exists. So is a
+    run that goes on from another one's steps.
     """
     trains = any(job.stage == "train" for job in outstanding(now))
 
     def follows_warm_start(job: Job) -> bool:
-        return not job.waits_for and (job.stage == "train" or not (trains or job.step))
+        return not (job.waits_for or job.shares) and (job.stage == "train" or not (trains or job.step))
 
     ready = (
         job
