@@ -3,16 +3,18 @@
 import os
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import PurePath
 
 from ablate.launch.backends.base import Held, QueueUnreachable
-from ablate.launch.backends.slurm.commands import PATIENCE_SECONDS, call, on_cluster, seconds_in
+from ablate.launch.backends.slurm.commands import PATIENCE_SECONDS, call, call_once, on_cluster, seconds_in
 from ablate.launch.backends.slurm.reasons import explain
 from ablate.store.launches import Launch, Submission
 
 # After this long, a script that sbatch was given and that SLURM does not list has not been queued.
 UNANSWERED_SECONDS = 600
+PUT_OFF_SECONDS = 120  # more than it takes to ask for a job's state and to cancel it
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,24 @@ class Queue:
         if time.time() - array.asked > UNANSWERED_SECONDS:
             launch.forget_array(name)
         return []
+
+
+def cancel_pending(entry: Submission, patience: float = PATIENCE_SECONDS) -> bool:
+    """Cancel a job unless it has started, and return whether it was cancelled.
+
+    Its start is put off first, so that it cannot start between the look and the cancelling. Unlike a hold,
+    that wears off by itself if this process is killed.
+    """
+    where = on_cluster(entry.cluster, patience) if entry.cluster else []
+    with suppress(QueueUnreachable):  # SLURM refuses this for a job that has started
+        call_once(
+            "scontrol", *where, "update", f"JobId={entry.slurm_job}", f"StartTime=now+{PUT_OFF_SECONDS}"
+        )
+    listed = Queue(patience).jobs(entry.cluster).get(entry.slurm_job)
+    if listed is None or listed.state != "PENDING":
+        return False
+    cancel([entry], patience)
+    return True
 
 
 def cancel(entries: Sequence[Submission], patience: float = PATIENCE_SECONDS) -> None:

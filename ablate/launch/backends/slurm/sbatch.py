@@ -1,8 +1,10 @@
 """Hands one script to sbatch, so that no job is queued without a record, and tries requests beforehand."""
 
+import math
 import re
 import tempfile
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +22,7 @@ from ablate.store.launches import Array, Launch, Submission
 
 _ACCEPTED = re.compile(r"^(?:Submitted batch job )?(\d+)(?:(?:;| on cluster )(\S+))?\s*$", re.MULTILINE)
 REASON_SECONDS = 4  # how long SLURM may take to say why a new job waits
+TRIAL_MINUTES = 10  # how long a trial job may wait
 _STAGE_NAMES = {"warm_start": "the warm start", "train": "training", "evaluate": "evaluation"}
 
 
@@ -105,16 +108,31 @@ class Sbatch:
             if "configuration is not available" not in str(refusal):
                 raise
         # It says so too while all nodes are drained. A real job is accepted then, and is given a reason.
-        job, cluster = _accepted(self._call(idle_script, "--output=/dev/null"))
+        # It has no record, so SLURM must remove it by itself should this command not get to.
+        deadline = math.ceil(minutes(self.launch.order.launcher)) + TRIAL_MINUTES
+        quiet = ("--output=/dev/null", "--error=/dev/null", "--mail-type=NONE")
         try:
+            job, cluster = _accepted(self._call(idle_script, *quiet, f"--deadline=now+{deadline}minutes"))
+        except Refusal:  # the deadline may be the cause, as with `--begin`
+            job, cluster = _accepted(self._call(idle_script, *quiet))
+        try:
+            reason = self._reason(job, cluster)
+        finally:
+            with suppress(QueueUnreachable):
+                queue.cancel([Submission(slurm_job=job, stage="trial", jobs=[], cluster=cluster)])
+        if reason and is_for_ever(reason):
+            raise Refusal(f"it would be pending for ever ({reason})")
+
+    def _reason(self, job: str, cluster: str | None) -> str | None:
+        """Return why a new job waits, or None if SLURM does not say."""
+        with suppress(QueueUnreachable):  # an error of squeue's is no refusal of the job
             for _ in attempts(REASON_SECONDS):
                 listed = queue.Queue(self.patience).jobs(cluster).get(job)
-                if listed and is_for_ever(listed.reason):
-                    raise Refusal(f"it would be pending for ever ({listed.reason})")
-                if not listed or explain(listed.reason):
-                    return
-        finally:
-            queue.cancel([Submission(slurm_job=job, stage="trial", jobs=[], cluster=cluster)])
+                if not listed:
+                    return None
+                if is_for_ever(listed.reason) or explain(listed.reason):
+                    return listed.reason
+        return None
 
     def _script(self, stage: str, after: list[str], name: str, size: int) -> str:
         launch, study = self.launch, self.launch.study

@@ -156,10 +156,10 @@ class Round:
         pending = [e for e in self.workers if e in self.submitted or e.slurm_job in self._pending & own]
         if len(self.workers) < 2 or not pending:
             return False
-        last = pending[-1]
-        with suppress(QueueUnreachable):  # it may have started meanwhile
-            queue.cancel([last], self.patience)
-            queue.Queue(self.patience).held([self.launch])
+        last = pending[-1]  # if this one has started, so have the others
+        with suppress(QueueUnreachable):
+            if queue.cancel_pending(last, self.patience):
+                queue.Queue(self.patience).held([self.launch])
         if last in self.launch.open_submissions():
             return False
         (self.submitted if last in self.submitted else self.held).remove(last)
