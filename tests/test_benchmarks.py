@@ -134,6 +134,12 @@ def test_planning_speed_of_a_task_sweep(project):
     assert [arm.setup.train_rows for arm in Study.open(folder).plan.arms] == [20, 20]
 
 
+@pytest.mark.soak
+def test_shared_beginning(project):
+    shown = python(project, "-m", "benchmarks.shared_beginning", "--steps=5", "--trials=1", "--warm_start=20")
+    assert re.search(r"the same ids and weights.*\ntraining: .*%.*\nwhole: ", shown)
+
+
 def test_check_speed(project):
     shown = python(project, "-m", "benchmarks.check_speed", *TOY)
     assert re.search(r"first check .*\ncached check .*\ntime: .*\ndisk: ", shown)

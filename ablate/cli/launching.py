@@ -6,6 +6,7 @@ from rich.console import Console
 from rich.table import Table
 
 from ablate.cli.console import listing, make_console, plain, print_within, say, shown
+from ablate.cli.sharing import saving_lines
 from ablate.cli.standing import outlook, size
 from ablate.launch.backends.base import backend_for
 from ablate.planning.placement import placement
@@ -86,6 +87,8 @@ def _announce(console: Console, planned: Planned) -> None:
     for line in (
         [*outlook(plan, len(needed)), *placement(planned)] if plan.dry_run or done < len(needed) else []
     ):
+        say(console, line)
+    for line in saving_lines(planned.study, planned.train) if done < len(needed) else []:
         say(console, line)
     for severity, message in notices(planned):
         line = message if severity == "note" else f"{severity}: {message}"

@@ -68,7 +68,7 @@ class Handover:
     _followers: dict[int, list[Run]] = field(default_factory=lambda: defaultdict(list))  # by their step
 
     def __post_init__(self) -> None:
-        plan, train = self.study.plan, self.launch and self.launch.order.train
+        plan, train = self.study.plan, self.launch.order.train if self.launch else None
         self._folder, self._config = self.study.run_folder(self.run), plan.config_of(self.run)
         self._launch_name = self.launch.path.name if self.launch else None
         for follower, step in followers(plan, in_order(plan), self.run):

@@ -16,6 +16,7 @@ from rich.style import Style
 from ablate.arguments import Arguments, Parser, open_study
 from ablate.cli.console import STATE_STYLES, make_console, plain, without_controls
 from ablate.cli.progress import describe
+from ablate.cli.sharing import sharing_notes
 from ablate.cli.standing import comparison_entries, progress_lines
 from ablate.launch.prospects import Prospect, prospects
 from ablate.report.cost import cost_line, costs
@@ -88,7 +89,7 @@ def _watch(console: Console, studies: list[Study]) -> None:
 
 
 def _view(study: Study, prospect: Prospect) -> RenderableType:
-    queued = prospect.by_job()
+    queued, sharing = prospect.by_job(), sharing_notes(study)
     lines = [("run", "id", "state", "progress", "notes")]
     states: Counter[str] = Counter()
     standing = needs_of(study).standing()
@@ -99,6 +100,7 @@ def _view(study: Study, prospect: Prospect) -> RenderableType:
         notes = [entry["error"], *(f"{flag['code']} from step {flag['step']}" for flag in entry["health"])]
         if run.fork:
             notes.append(f"forked from {run.fork.arm} at step {run.fork.step}")
+        notes.append(sharing.get(run.id))
         notes += [run.reused and "reused", "tuning" if run.seed in study.plan.tuning_seeds else None]
         if state == "running" and (holder := study.run_folder(run).claims.holder()):
             notes.append(holder.slurm_job and f"SLURM job {holder.slurm_job}")
