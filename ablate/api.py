@@ -95,7 +95,12 @@ class RunsFailed(Exception):
 
     def __str__(self) -> str:
         lines = [f"{label}: {cause}" for label, cause in self.causes.items()]
-        return "\n".join(["some jobs did not finish; the same call retries all but diverged runs", *lines])
+        return "\n".join(
+            [
+                "some jobs did not finish; repeat the call to retry them (diverged runs are not retried)",
+                *lines,
+            ]
+        )
 
 
 @contextmanager
@@ -248,8 +253,8 @@ def finish(planned: Planned, launch: Launch | None) -> Ending:
     changes = planned.matcher.changed_since(shown_results(study.plan)) if launch else []
     if changes:
         notes.append(
-            f"Since this command began, {'; '.join(changes[:4])}. "
-            "The table is of the inputs as they were; run the command again to bring it up to date"
+            f"Since this command began, {'; '.join(changes[:4])}. The table shows results for the old "
+            "inputs; run the command again to bring it up to date"
         )
     if (
         launch

@@ -13,7 +13,9 @@ if TYPE_CHECKING:
     from ablate.store.study import Study
 
 Arguments = argparse.Namespace
-_CONFIG_FOLDER = "ablate adds conf/ in the working directory to its own, so move or link your folder there"
+_CONFIG_FOLDER = (
+    "ablate reads your configs from conf/ in the working directory, so move or link your folder there"
+)
 _FOR_A_STUDY = "run `ablate --cfg job` with the same overrides"
 # Hydra's flags, each with what to do where the command does not have it.
 _HYDRA_FLAGS = {
@@ -29,7 +31,7 @@ _HYDRA_FLAGS = {
     ("--hydra_help",): "see `ablate --help`",
     ("--run", "-r"): "leave it out, since a command without -m is one run",
     ("--shell_completion", "-sc"): "see `ablate completion --help`",
-    ("--experimental_rerun",): "run the same command again, and add --retrain to train finished runs anew",
+    ("--experimental_rerun",): "run the same command again, and add --retrain to train finished runs again",
 }
 
 
@@ -58,7 +60,7 @@ class Parser(argparse.ArgumentParser):
             for spellings, instead in _HYDRA_FLAGS.items():
                 if flag in spellings and flag not in self._option_string_actions:
                     typed = word.partition("=")[0]
-                    raise UserError(f"{typed} is a flag of Hydra's that is not taken here; {instead}")
+                    raise UserError(f"{typed} is a Hydra flag that ablate does not accept; {instead}")
 
     def add_root(self) -> None:
         self.add_argument("--root", type=Path, default=Path("artifacts"), help="the folder of studies")
@@ -71,14 +73,16 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(
             "--dry_run", action="store_true", help="check and write the configs, and start nothing"
         )
-        self.add_argument("--detach", action="store_true", help="go on in the background, also after logout")
+        self.add_argument(
+            "--detach", action="store_true", help="run in the background, even after you log out"
+        )
 
     def add_request(self) -> None:
         """Add the arguments that say which study is meant."""
         add = self.add_argument
         add("overrides", nargs="*", metavar="OVERRIDE", help="KEY=VALUE, in Hydra's grammar")
         add("-m", "--multirun", action="store_true", help="sweep the keys that have several values")
-        add("--quick_test", action="store_true", help="10 steps a run, as a study of its own")
+        add("--quick_test", action="store_true", help="train each run for only 10 steps, in a separate study")
         add("--experiments", nargs="+", default=[], metavar="ARM", help="only these arms")
         add("--base_model", metavar="MODEL", help="a hub name or a folder")
         add("--reward_config", type=Path, metavar="F.json", help="weights, and optionally curriculum_steps")
@@ -87,7 +91,12 @@ class Parser(argparse.ArgumentParser):
     def add_reuse_flags(self) -> None:
         add = self.add_argument
         add("--reuse", action="store_true", help="keep finished runs whose settings have changed")
-        add("--retrain", nargs="*", metavar="ARM", help="train these arms again, or all, whatever is stored")
+        add(
+            "--retrain",
+            nargs="*",
+            metavar="ARM",
+            help="train these arms (or all arms) again, even if they have results",
+        )
 
     def add_config_flags(self) -> None:
         add = self.add_argument
@@ -104,7 +113,9 @@ class Parser(argparse.ArgumentParser):
 def parse_request(overrides: Sequence[str]) -> "Request":
     """Return what a Python caller's words ask for. They may sweep without `-m`."""
     if not isinstance(overrides, list | tuple) or not all(isinstance(word, str) for word in overrides):
-        raise UserError(f"expected a list of words, such as ['reward=a,b', 'seed=1,2'], not {overrides!r}")
+        raise UserError(
+            f"expected a list of arguments, such as ['reward=a,b', 'seed=1,2'], not {overrides!r}"
+        )
     parser = Parser(add_help=False)
     parser.add_request()
     parser.add_reuse_flags()
@@ -127,7 +138,7 @@ def request_of(arguments: Arguments, dry_run: bool) -> "Request":
         having = [key for key, options in folders.choices(Path.cwd()).items() if word in options]
         if having:
             key = "sweep" if "sweep" in having else having[0]
-            raise UserError(f"{word} is no KEY=VALUE; did you mean {key}={word}?")
+            raise UserError(f"{word} is not of the form KEY=VALUE; did you mean {key}={word}?")
     # `--experiments A B seed=1` ends in an override. Arms named `key=value` all have the same keys.
     names = arguments.experiments
     keys = [re.findall(r"([^,=]+)=", name) for name in names]

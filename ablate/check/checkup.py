@@ -90,26 +90,27 @@ def _limits(
     yield from _info(
         "not_sampled",
         unsampled,
-        f"your own {listed(keys)} decides the rewards of {listed(arm.label for arm in unsampled)}, so only "
-        "the configs are checked there; leave it out to check the task's components",
+        f"your own {listed(keys)} decides the rewards of {listed(arm.label for arm in unsampled)}, so "
+        "only their configs are checked; remove that setting to check the task's components",
     )
     probes = [arm for arm in planned.arms if not arm.frozen.trains]
     yield from _info("not_sampled", probes, "a probe trains nothing, so only its configs are checked")
     yield from _info(
         "no_success_score",
         [arm for arm, sample in samples.items() if sample and not sample.success],
-        "no score of a training episode says whether it is solved, so inversions and shortcuts go unjudged; "
-        "set eval.metric to one that does",
+        "no score of a training episode says whether it is solved, so inversions and shortcuts cannot be "
+        "judged; set eval.metric to one that does",
     )
     yield from _info(
         "no_estimate",
         [arm for arm, need in needs.items() if need.pace and not found.pace(need)],
-        f"a training step could not be timed: {found.untimed}; --no_estimate leaves that out",
+        f"a training step could not be timed: {found.untimed}; add --no_estimate to skip the timing",
     )
     yield from _info(
         "rough_estimate",
         [a for a in needs if cost and a.config.eval.server.url],
-        "the estimate is for generating on this machine, not by eval.server.url; --quick_test times that",
+        "the estimate is for generating on this machine, not with eval.server.url; use --quick_test to time "
+        "the server",
     )
     yield from _info(
         "rough_estimate",

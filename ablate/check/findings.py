@@ -95,7 +95,7 @@ def _no_signal(arms: Sequence[Sampled]) -> Iterator[Finding]:
         elif solved < MANY:
             fix = "the policy hardly ever succeeds, so add a warm start, easier rows or partial credit"
         elif phase.mixed_groups > MANY * len(phase.honest.rewards):
-            fix = "give weight to a component that tells its episodes apart"
+            fix = "give weight to a component that differs between the episodes of a group"
         else:
             fix = "raise train.num_generations or train.trl.temperature"
         message = f"{flaw.share} of groups have equal rewards{flaw.under}{flaw.when}, and teach nothing"
@@ -118,11 +118,14 @@ def _dead(arms: Sequence[Sampled]) -> Iterator[Finding]:
             value = "depends on the row alone"
         else:
             value = "never applies" if only is None else f"is always {only:g}"
-        fact = f"{AT_START} {name} {value}, so it varies in no group, and its weight does nothing{flaw.under}"
+        fact = (
+            f"{AT_START} {name} {value}, so it never varies within a group, and its weight has no "
+            f"effect{flaw.under}"
+        )
         is_guard = phase.only_punishes_shortcuts(name)
         alone = sum(map(bool, phase.config.reward.weights.values())) == 1
         last = "add a component that varies" if alone else f"set reward.weights.{name}=0"
-        fix = f"mend it, help the policy to earn it, or {last}"
+        fix = f"fix it, help the policy to earn it, or {last}"
         gate = phase.config.reward.gates.get(name)
         scores = phase.sample.honest.scores_at(phase.steps.start)
         if (
@@ -193,10 +196,13 @@ def _shortcuts(arms: Sequence[Sampled]) -> Iterator[Finding]:
         if name:
             payer, fix = name, _lighter(flaw, name, _none_favoured([shortcut for shortcut, _ in taken]))
         elif phase.config.advantage.function:
-            payer, fix = "advantage.function", "the reward does not, so look at that function"
+            payer, fix = (
+                "advantage.function",
+                "the reward itself does not favour the shortcut, so check that function",
+            )
         else:
             payer = "advantage=sibling"
-            fix = "it credits a near miss by its opening, and advantage=group does not"
+            fix = "it gives a wrong answer credit for a correct beginning, and advantage=group does not"
         yield flaw.finding(
             "reward_shortcut",
             f"{AT_START} {payer} gives a failing shortcut a positive advantage{flaw.under}{flaw.when}: "
@@ -216,12 +222,12 @@ def _lighter(flaw: Flaw, name: str, mended: Callable[[Phase], bool]) -> str:
         for divisor in SHRINKINGS:
             weight = float(f"{weights[name] / divisor:.2g}")
             if all(mended(phase.reweighted(name, MARGIN * weight)) for phase in arm.phases):
-                return f"reward.weights.{name}={weight:g} would end that{where}"
+                return f"reward.weights.{name}={weight:g} would fix this{where}"
     if name == arm.sample.success:
         return "check eval.metric, which says what counts as solved"
     if sum(map(bool, weights.values())) == 1:
         return f"it is the whole reward, so give less partial credit in {name}, or add a term for success"
-    return f"no smaller weight ends that, so count {name} only in solved episodes, or drop it"
+    return f"a smaller weight does not fix this, so count {name} only in solved episodes, or drop it"
 
 
 def _unpunished(arms: Sequence[Sampled]) -> Iterator[Finding]:
@@ -234,8 +240,9 @@ def _unpunished(arms: Sequence[Sampled]) -> Iterator[Finding]:
     for _, flaw in _flaws(arms, lambda phase: [("", 1.0)] if free(phase) else []):
         yield flaw.finding(
             "unpunished_shortcut",
-            f'{AT_START} "{free(flaw.worst.phase)[0]}" earns as much as most honest failures{flaw.under}'
-            f"{flaw.when}, so only success rewards an effort; if that is rare, add partial credit",
+            f'{AT_START} "{free(flaw.worst.phase)[0]}" earns as much as most honest '
+            f"failures{flaw.under}{flaw.when}, so trying pays only when it succeeds; if success is rare, "
+            "add partial credit",
             "info",
         )
 
@@ -246,7 +253,7 @@ def _crashes(arms: Sequence[Sampled]) -> Iterator[Finding]:
         return [(f'on the shortcut "{name}", {cause}', 1.0) for name, cause in crashes[:1]]
 
     for crash, flaw in _flaws(arms, first_crash):
-        message = f"{crash}; a policy that wrote this would end its run, so handle it"
+        message = f"{crash}; the run would stop if the policy wrote this, so handle this case in your code"
         yield flaw.finding("shortcut_crash", message)
 
 
@@ -257,8 +264,8 @@ def _truncated(arms: Sequence[Sampled]) -> Iterator[Finding]:
         keys = " or ".join(f"task.{key} ({limit})" for key, limit in limits.items() if limit)
         yield flaw.finding(
             "truncation",
-            f"{AT_START} {flaw.share} of episodes run out of tokens{flaw.under}, so the reward judges "
-            f"the limit as much as the answer; raise {keys}",
+            f"{AT_START} {flaw.share} of episodes run out of tokens{flaw.under}, so the reward depends on "
+            f"the token limit as much as on the answer; raise {keys}",
         )
 
 

@@ -79,9 +79,9 @@ def near_duplicates(alike: Similarity) -> Iterator[Finding]:
         yield Finding(
             code="near_duplicate_arms",
             arms=labels,
-            message=f"at the start policy {listed(labels)} give almost the same advantages "
-            f"(cosine {least:.3f}{or_more}), so seeds may differ more than they do; "
-            "keep one, or set their rewards further apart",
+            message=f"at the start policy {listed(labels)} give almost the same advantages (cosine "
+            f"{least:.3f}{or_more}), so the seeds may differ more than these arms do; keep one arm, or "
+            "make their rewards differ more",
         )
 
 

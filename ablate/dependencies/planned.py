@@ -96,8 +96,8 @@ class PlannedInputs:
                 changed.append(name)
         if changed:
             raise UserError(
-                f"{changed[0]} changed after this run was planned; "
-                "run the command again to plan with what is there now"
+                f"{changed[0]} changed after this run was planned; run the command again to use the new "
+                "version"
             )
 
     def _is_as_planned(self, role: Role, reference: str, expected: str) -> bool:

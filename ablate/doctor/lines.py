@@ -9,7 +9,7 @@ from ablate.spec.errors import one_line
 
 Status = Literal["skip", "ok", "warn", "FAIL"]
 Verdict = tuple[Status, str]
-NOT_REACHED = "not checked, since no job got that far"
+NOT_REACHED = "not checked, since no job reached this stage"
 _BY_WEIGHT: list[Status] = ["skip", "ok", "warn", "FAIL"]
 
 

@@ -84,7 +84,7 @@ def _bf16(expected: Expected) -> Verdict:
     if not (expected.on_gpu and torch.cuda.is_available()):
         return "skip", "without a GPU, train.precision=auto is fp32"
     if not torch.cuda.is_bf16_supported(including_emulation=False):
-        return "warn", "this GPU has none, so train.precision=auto is fp32; train.precision=fp16 is faster"
+        return "warn", "this GPU has no bf16, so train.precision=auto is fp32; train.precision=fp16 is faster"
     matrix = torch.rand(512, 512, generator=torch.Generator(device="cpu").manual_seed(0), device="cpu")
     exact, rounded = matrix @ matrix, matrix.to("cuda", torch.bfloat16)
     error = float(((rounded @ rounded).float().cpu() - exact).norm() / exact.norm())
@@ -119,9 +119,12 @@ def files(root: Path, nodes: int) -> Verdict:
     free = shutil.disk_usage(root).free
     found = f"links and renames work, {free / GB:,.0f} GB free"
     if free < LITTLE_SPACE:
-        return "warn", f"{found}; checkpoints of a large model need more, so free some or give another root="
+        return (
+            "warn",
+            f"{found}; checkpoints of a large model need more, so free some space or give another root=",
+        )
     if not has_hard_links:
-        cost = "so final/ and forks take the space of copies"
+        cost = "so final/ and forks are copied and take more space"
         return "warn", f"there are no hard links, {cost}; {free / GB:,.0f} GB are free"
     return "ok", found
 
@@ -149,7 +152,9 @@ def _reach_hub() -> str:
     try:
         httpx.head(hub.ENDPOINT, timeout=HUB_SECONDS)
     except httpx.HTTPError:
-        return f"{host} does not answer, which only the command needs, to fetch a model"
+        return (
+            f"{host} does not answer; jobs do not need it, but the ablate command does, to download a model"
+        )
     return f"{host} answers"
 
 

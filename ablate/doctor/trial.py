@@ -61,7 +61,9 @@ class Exam:
         keys = [word.lstrip("+~").partition("=")[0] for word in given]
         for key in keys:
             if key in _FIXED or not (is_launcher_key(key) or key.partition(".")[0] in ("model", "train")):
-                raise UserError(f"the doctor takes no {key}; give only launcher, model, train and root")
+                raise UserError(
+                    f"`ablate doctor` does not accept {key}; give only launcher, model, train and root"
+                )
         composer = Composer(Path.cwd())
         launcher = compose_launcher(expand(Request(list(given)), composer).launcher, composer.project)
         model = [

@@ -19,7 +19,7 @@ from ablate.spec.version import EXTRAS, install_hint, why_not_extra
 LOGP_DIFFERENCE = "sampling/sampling_logp_difference/mean"
 ROUNDING = 0.1  # the most that it explains of the mean difference in a token's log-probability
 _NOT_REACHED: Verdict = "skip", NOT_REACHED
-_SWITCH_OFF = "train.fast.vllm=false does without it"
+_SWITCH_OFF = "set train.fast.vllm=false to run without it"
 
 
 def launcher(exam: Exam, trials: Sequence[Trial], from_jobs: Sequence[Line]) -> Verdict:
@@ -74,7 +74,7 @@ def weight_sync(records: Sequence[dict[str, Any]]) -> Verdict:
     first, *later = measured
     found = f"log-probabilities differ from the trainer's by {first:.3f}, and after updates {max(later):.3f}"
     if first > 2 * ROUNDING:
-        return "FAIL", f"{found}, so it computes another model; {_SWITCH_OFF}"
+        return "FAIL", f"{found}, so vLLM does not compute the same model; {_SWITCH_OFF}"
     if max(later) > max(ROUNDING, 3 * first):
         return "FAIL", f"{found}, so the weight sync does not work; {_SWITCH_OFF}"
     return "ok", f"the weight sync works: {found}"
@@ -100,7 +100,7 @@ def resume(trials: Sequence[Trial]) -> Verdict:
     if not (job and _was_stopped(job)):
         return _NOT_REACHED
     if f"Going on from step {SAVED_STEP}." not in job.folder.log.read_text(errors="replace"):
-        return "FAIL", "the checkpoint was not found whole; give a root= on another file system"
+        return "FAIL", "the checkpoint was missing or incomplete; give a root= on another file system"
     if not job.done():
         return "FAIL", f"{job.folder.record().error} (see {job.folder.log})"
     return "ok", f"stopped after step {SAVED_STEP}, and went on from its checkpoint to step {STEPS}"

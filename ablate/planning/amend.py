@@ -59,7 +59,10 @@ class Amendment:
         self.changes = [change for change in changes if not is_launcher_key(change.key)]
         for key in (change.key for change in self.changes):
             if is_study_key(key) or key.startswith("seed"):
-                raise UserError(f"{key} belongs to the study's own command; run that again with it")
+                raise UserError(
+                    f"{key} cannot be changed here; add it to the study's original command, and run that "
+                    "again"
+                )
         stored = plan.setup_of(plan.runs[0]).config["launcher"]
         self.launcher = compose_launcher([c for c in changes if is_launcher_key(c.key)], Path.cwd(), stored)
         shown = shown_results(self._before)
@@ -166,9 +169,11 @@ def plan_fork(
 def _require_changeable(changes: list[Change]) -> None:
     for change in changes:
         if change.key == "task" or change.key.startswith(_FIXED):
-            raise UserError(f"a fork goes on with its parent's {change.key}; run a new study to change it")
+            raise UserError(f"a fork must keep its parent's {change.key}; run a new study to change it")
         if change.key.startswith(("eval", "task.eval_data")):
-            raise UserError(f"{change.key}: a fork is evaluated as its study is; see `ablate eval STUDY`")
+            raise UserError(
+                f"{change.key}: a fork uses the evaluation settings of its study; see `ablate eval STUDY`"
+            )
 
 
 def _require_forkable(study: Study, parent: Run, step: int) -> None:

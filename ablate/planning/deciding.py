@@ -41,14 +41,15 @@ def seeds_of(config: Config, changes: Sequence[Change], quick_test: bool, trains
     shared = [seed for seed in given if seed in tuning]
     if shared:
         raise UserError(
-            f"seed {shared[0]} is also in decide.tuning_seeds, and a seed that chooses a value cannot count "
-            "in its verdict; give decide.tuning_seeds other numbers"
+            f"seed {shared[0]} is also in decide.tuning_seeds, and a seed that is used for tuning cannot "
+            "also count in a verdict; give decide.tuning_seeds other numbers"
         )
     if not decide.margin:
         return Seeds(given, tuning)
     if len(given) > decide.max_seeds:
         raise UserError(
-            f"decide.max_seeds={decide.max_seeds}, and {len(given)} seeds are given; raise it, or give fewer"
+            f"decide.max_seeds={decide.max_seeds}, and {len(given)} seeds are given; raise it, or give "
+            "fewer seeds"
         )
     return Seeds(more_seeds(given, LOOKS[0] if quick_test else decide.max_seeds, tuning), tuning)
 
@@ -83,7 +84,10 @@ def _require_development_benchmark(block: Block) -> None:
             "add eval.benchmarks.dev=FILE, or name one in eval.used_for_choosing"
         )
     if set(choosing.datasets) & set(main.datasets):
-        raise UserError(f"eval.metric={main.name} is on the benchmark that tune chooses on; rank on another")
+        raise UserError(
+            f"eval.metric={main.name} is measured on the benchmark that is used for tuning; set eval.metric "
+            "to a metric of another benchmark"
+        )
     if choosing.direction is None:
         raise UserError(
             f"tune needs to know which way is better for {choosing.base}; "
@@ -104,8 +108,8 @@ def _require_comparisons(plan: Plan, block: Block, margin: float) -> None:
         return
     if margin >= 1 and _is_known_rate(metric, baseline):
         raise UserError(
-            f"decide.margin={margin:g} is more than any gap in {metric}, which lies between 0 and 1; "
-            f"for {margin:g} points, give {margin / 100:g}"
+            f"decide.margin={margin:g} is larger than any possible gap in {metric}, which lies between 0 "
+            f"and 1; for {margin:g} points, give {margin / 100:g}"
         )
     for arm in (arm for candidates in rows.values() for arm in candidates):
         keys = scoring_differences(arm.setup, baseline, metric) if arm.setup else []

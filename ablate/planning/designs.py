@@ -44,7 +44,10 @@ def with_design(
         return list(variants)
     configs = [compose(variant.changes) for variant in variants]
     if all(config.reward.control for config in configs):
-        raise UserError("design: reward.control leaves no reward to take apart; add it as controls=[KIND]")
+        raise UserError(
+            "design: reward.control replaces the reward, so there are no components to vary; add the "
+            "control as controls=[KIND]"
+        )
     full = weigh(configs)
     _require_rewarded(design, full)
     arms = []
@@ -91,7 +94,9 @@ def _require_rewarded(design: DesignConfig, full: Sequence[Weights]) -> None:
     for key, names in (("core", design.core), ("components", design.components)):
         for name in names or ():
             if name not in known:
-                raise UserError(f"design.{key}: {name} is no component of the reward; {suggest(name, known)}")
+                raise UserError(
+                    f"design.{key}: {name} is not a component of the reward; {suggest(name, known)}"
+                )
             if not any(weights.get(name) for weights in full):
                 raise UserError(
                     f"design.{key}: {name} has the weight 0, so there is nothing to switch on or off; "
@@ -174,7 +179,10 @@ def control_arms(variants: Sequence[Variant], asked: AskedArms, compose: Compose
         row = baseline_among(members, asked.baseline).row_name
         for kind in dict.fromkeys(asked.controls):
             if any(kind in member.spellings for member in members):
-                raise UserError(f"controls=[{kind}] adds an arm {kind}, and the study has one; rename that")
+                raise UserError(
+                    f"controls=[{kind}] adds an arm {kind}, but the study already has an arm with that "
+                    "name; rename your arm"
+                )
             for source in (member for member in members if member.row_name == row):
                 changes = [*source.changes, Change("reward.control", kind)]
                 arms.append(

@@ -19,7 +19,9 @@ def exported_variants(study: ExportedStudy, axes: Sequence[Axis], project: Path)
     """Return the arms with their stored configs. `axes` are overrides for all of them."""
     for axis in axes:
         if axis.swept or axis.key.partition(".")[0] in _MAKE_ARMS:
-            raise UserError(f"{axis.key} would add or regroup arms, and an export's are fixed; leave it out")
+            raise UserError(
+                f"{axis.key} would add or regroup arms, but the arms of an export are fixed; leave it out"
+            )
     if not study.arms:
         raise UserError("exported.arms is empty; export the study again")
     variants = []
@@ -44,7 +46,7 @@ def require_same_inputs(study: ExportedStudy, inputs: Inputs, project: Path) -> 
         if (project / name).exists() and inputs.fingerprint(Role(kind), str(project / name)) != expected:
             raise UserError(
                 f"{name} is not what the exported study used; put the original there, or delete its line "
-                "under `fingerprints` in the sweep file to run with this one"
+                "under `fingerprints` in the sweep file to run with the current version"
             )
 
 

@@ -114,7 +114,10 @@ def _fault_in_profile(profile: dict[str, Any], launcher: LauncherConfig) -> str 
 def _profile(name: str, project: Path, seen: list[str]) -> dict[str, Any]:
     """Return a profile's settings, on top of those of the profile that it `extends`."""
     if name in seen:
-        raise UserError(f"launcher={name}: the profile extends itself; give it another name than its base")
+        raise UserError(
+            f"launcher={name}: the profile extends itself; give it a name that differs from the profile "
+            "that it extends"
+        )
     settings = read_yaml(
         folders.find("launchers", "launcher", name, project), lambda keys: setting_type(("launcher", *keys))
     )

@@ -36,7 +36,7 @@ class PortableReward:
         self._config, self._step = _config_of(study, arm, root), step
         self._scorer = Scorer(build_task(trained_part(self._config.task)), reward=self._config.reward)
         if not isinstance(self._scorer.task, Prompts):
-            raise UserError(f"{arm} is scored by a task of its own, which only ablate can play")
+            raise UserError(f"{arm} is scored by a task of its own, which only ablate can run")
         if isinstance(self._scorer.task, Agent) and self._scorer.task.components:
             raise UserError(
                 f"{arm} pays {self._scorer.task.components[0]}.get_reward, which TRL adds by itself with the "
@@ -105,7 +105,10 @@ class PortableReward:
     def _weights(self, trainer_state: Any) -> dict[str, float]:
         curriculum, step = self._config.curriculum, self._step() if callable(self._step) else self._step
         if step is None and trainer_state is None and len(schedule(curriculum)) > 1:
-            raise UserError("this arm has a curriculum, and the caller tells no step; give reward_fn step=")
+            raise UserError(
+                "this arm has a curriculum, but the caller does not pass the training step; pass step= to "
+                "reward_fn"
+            )
         step = getattr(trainer_state, "global_step", 0) if step is None else step
         return weights_at(self._config.reward.weights, curriculum, step)
 
@@ -122,7 +125,7 @@ def _config_of(name: str, arm: str, root: Path) -> Config:
     config, setup = with_task_schema(study.plan.config_of(counted[0])), study.plan.setup_of(counted[0])
     if config.reward.control or config.train.scales_each_component:
         cause = "is a control" if config.reward.control else "uses normalize_then_sum, which has no total"
-        raise UserError(f"{arm} {cause}, so no one function gives its reward")
+        raise UserError(f"{arm} {cause}, so its reward cannot be given as one function")
     project = Path(study.plan.project or ".")
     inputs = Inputs(study.store, project)
     _warn_of_edits(setup, inputs)

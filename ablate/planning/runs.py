@@ -109,16 +109,16 @@ def _unwatched(study: Study, matcher: Matcher) -> list[str]:
     count = sum(run.id in matcher.adopted for run in own)
     if count:
         notes.append(
-            f"{counted(count, 'run')} of this study came from ablate 0.1, which did not watch what a reward "
-            "reads. The files and variables that its code spells out count from now on; after you change "
-            "another, give --retrain"
+            f"{counted(count, 'run')} of this study came from ablate 0.1, which did not record what a "
+            "reward reads. From now on, ablate notices changes to the files and variables that the code "
+            "names literally; after you change any other, give --retrain"
         )
     commands = {
         plan.setup_of(run).config["train"]["command"] for run in own if not study.run_folder(run).done
     }
     if any(command and "python" not in Path(shlex.split(command)[0]).name for command in commands):
         notes.append(
-            "train.command: what its Python processes read counts, and the files that its shell scripts "
-            "name. What other programs read does not; list such files in task.files"
+            "train.command: ablate notices changes to the files that its Python processes read or its shell "
+            "scripts name. It does not see what other programs read; list such files in task.files"
         )
     return notes

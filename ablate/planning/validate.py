@@ -85,7 +85,9 @@ def _fitted_to_choices(config: Config, choices: int, trains: bool) -> Config:
     if not trains or not trainer_for(config).can.use_rollouts:
         return config
     if choices < 2:
-        raise UserError("the task allows one completion alone, so there is nothing to learn; give it more")
+        raise UserError(
+            "the task allows only one completion, so there is nothing to learn; give it more choices"
+        )
     group = min(config.train.num_generations, choices)
     return config.model_copy(update={"train": config.train.model_copy(update={"num_generations": group})})
 
@@ -98,7 +100,9 @@ def _check_reward(config: Config, facts: Facts) -> None:
         )
     for name in (name for point in schedule(config.curriculum) for name in point.factors):
         if name not in weights:
-            raise UserError(f"the curriculum names {name}, which is no component; {suggest(name, weights)}")
+            raise UserError(
+                f"the curriculum names {name}, which is not a component; {suggest(name, weights)}"
+            )
     _check_steering_scores(config, facts)
     if config.reward.control and not trainer_for(config).can.use_rollouts:
         key = "train.trainer" if config.train.trainer else "train.command"
@@ -158,7 +162,10 @@ def describe_block(label: str, baseline: str, config: Config, facts: Facts) -> B
     metric, of_harness = config.eval.metric or facts.columns[0], harness_metrics(block)
     for name in of_harness.keys() & spellings.keys():
         key = f"eval.benchmarks.{of_harness[name].datasets[0]}"
-        raise UserError(f"{key} gives {name}, and so does the task; give that benchmark another name")
+        raise UserError(
+            f"{key} gives {name}, and the task already has a benchmark with that name; give that benchmark "
+            "another name"
+        )
     by_harness = None if metric in spellings else harness_metric_named(metric, of_harness)
     if by_harness:  # the columns stay the task's own
         metric = facts.columns[0]
@@ -222,7 +229,7 @@ def _ranked_benchmarks(datasets: list[str], used_for_choosing: list[str] | None)
         )
     if used_for_choosing is None and any(map(vocabulary.is_training_score, ranked_on)):
         raise UserError(
-            f"the benchmark {ranked_on[0]} is named like training data, and there is no other; "
+            f"the benchmark {ranked_on[0]} is named like training data, and there is no other benchmark; "
             "add a held-out one, or set eval.used_for_choosing=[] if it is held out"
         )
     return ranked_on

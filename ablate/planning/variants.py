@@ -45,7 +45,7 @@ class Variant:
             return composer.amended(next(iter(self.stored.values())), changes, earlier=())
         if seed not in self.stored:
             raise UserError(
-                f"seed={seed}: the settings of {self.name} follow the seed; use the export's seeds"
+                f"seed={seed}: the settings of {self.name} depend on the seed; use the export's seeds"
             )
         return composer.amended(self.stored[seed], changes, earlier=())
 

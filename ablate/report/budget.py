@@ -65,7 +65,9 @@ def budget_findings(table: Table) -> Iterator[str]:
         for name, count in played.items()
     ]
     unequal = ", so equal steps are not equal budgets" if len(set(played.values())) > 1 else ""
-    yield f"Rollouts for each run, with those that refilling dropped: {listed(counts, most=12)}{unequal}."
+    yield (
+        f"Rollouts for each run, including those that refilling dropped: {listed(counts, most=12)}{unequal}."
+    )
 
 
 def refills(row: Row) -> bool:

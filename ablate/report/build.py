@@ -125,8 +125,8 @@ def build_table(study: Study, block: Block, view: View, standing: Standing, advi
         table.rule = Rule(margin, plan.seeds, len(plan.candidates(block.label)) - 1, metric.sign)
     if view.margin and view.margin >= 1 and table.units.rate and table.scored_rows:
         raise UserError(
-            f"--margin {view.margin:g} is more than any gap in {metric.name}, which lies between 0 and 1; "
-            f"for {view.margin:g} points, give {view.margin / 100:g}"
+            f"--margin {view.margin:g} is larger than any possible gap in {metric.name}, which lies between "
+            f"0 and 1; for {view.margin:g} points, give {view.margin / 100:g}"
         )
 
     # 4. Test the differences. The formulas are in `ablate.stats`.
@@ -160,13 +160,15 @@ def _judge(block: Block, metric: Metric, view: View) -> Metric:
     """Return the metric on which a best checkpoint is picked."""
     if view.select == "best" and metric.datasets and metric.direction is None:
         raise UserError(
-            f"--select best: neither way is better for {metric.name}; "
-            "choose another --metric, or give --higher_is_better or --lower_is_better"
+            f"--select best: it is not known whether higher or lower is better for {metric.name}; choose "
+            "another --metric, or give --higher_is_better or --lower_is_better"
         )
     if view.select_on is None:
         return metric
     if view.select_on in block.harness:
-        raise UserError(f"--select_on {view.select_on}: lm-eval scores it; pick on one of the task's own")
+        raise UserError(
+            f"--select_on {view.select_on}: lm-eval scores it; choose one of the task's own benchmarks"
+        )
     if view.select_on not in block.datasets:
         hint = suggest(view.select_on, block.datasets)
         raise UserError(f"--select_on {view.select_on}: no such benchmark{_within(block)}; {hint}")

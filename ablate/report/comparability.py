@@ -16,7 +16,7 @@ from ablate.spec.config import TaskConfig
 from ablate.spec.ids import digest
 from ablate.stats.significance import same
 
-ONE_SCALE = "Write all on one scale, or percentages with a % sign, and import again."
+ONE_SCALE = "Write all scores on one scale, or write percentages with a % sign, and import again."
 SCALE_RATIO = 10  # between scores up to 1 and scores above it, from which the latter look like percentages
 _TRACES_COMPARED = 500
 _EPISODE_KEYS = ("id", "sample", "prompt", "turns", "ending", "ranking")
@@ -65,7 +65,7 @@ class Comparability:
             pairs = ((scores[key].get(base), rivals[key].get(base)) for key in scores.keys() & rivals.keys())
             if any(a != b and (a is None or b is None or not same(a, b)) for a, b in pairs):
                 settings = listed(f"task.{key}" for key in keys)
-                cause = f"the same answers get another {base} under their {settings}"
+                cause = f"the same answers get a different {base} under their {settings}"
                 return Obstacle("different_scoring", cause, f"To compare them, {ONE_FUNCTION}.")
         return None
 

@@ -98,4 +98,6 @@ def _require_free(out: Path, name: Path, earlier: set[Path]) -> None:
         path = out / part
         is_taken = path.is_symlink() or (path.exists() and (part == name or not path.is_dir()))
         if is_taken and path not in earlier:
-            raise UserError(f"--out {out}: ablate did not write {part}, and needs its place; move it away")
+            raise UserError(
+                f"--out {out}: ablate did not write {part}, and will not overwrite it; move it away"
+            )

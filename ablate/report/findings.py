@@ -22,17 +22,17 @@ _SUMMED_UP: dict[Verdict, str] = {
     "better": "Better than {}",
     "worse": "Worse than {}",
     "equivalent": "Equivalent to {}, within the margin",
-    "inconclusive": "Inconclusive against {}, which is not to say equal",
+    "inconclusive": "Inconclusive against {} (this does not mean equal)",
 }
 _NO_VERDICT = {
-    STILL_OPEN: "the runs of the next look have not all ended. The study's command goes on with them",
+    STILL_OPEN: "the runs of the next look have not all ended. Run the study's command to continue them",
     "lost runs": "half of an arm's runs, or more, have failed or diverged",
-    "one seed": "one run an arm gives no interval. Run at least 3 seeds",
+    "one seed": "one run per arm gives no interval. Run at least 3 seeds",
     "zero variance": "no score varies, so there is no interval",
     "no better direction": "it is not known which way is better for this metric",
     "not held out": "this metric was measured on training data. Choose a held-out one with --metric",
     "different scoring": "the baseline was scored by another function",
-    "different inputs": "what the code reads was changed while the runs were made",
+    "different inputs": "something that the code reads changed while the runs were made",
     "different scales": "the scores seem to be on different scales",
 }
 
@@ -115,7 +115,10 @@ def _controls(table: Table) -> Iterator[str]:
     for control in controls if rows else ():
         winners = beat_control(table, rows, control)
         if winners == []:
-            yield f"No arm is shown to beat the control {control.name}, so gains may not be the reward's."
+            yield (
+                f"No arm is shown to beat the control {control.name}, so the gains may not come from the "
+                "reward."
+            )
         elif winners:
             rest = [row.name for row in rows if row not in winners]
             who = f"{listed(row.name for row in winners)} beat" if rest else "Every arm beats"
@@ -225,7 +228,10 @@ def _interactions(table: Table) -> Iterator[str]:
     for found in table.interactions:
         if found.verdict == "interact":
             gap = f"{units.worded(found.delta)}, 95% CI {units.interval(found.ci)}"
-            yield f"{listed(found.settings)} interact: both differ from the sum of each alone by {gap}."
+            yield (
+                f"{listed(found.settings)} interact: their joint effect differs from the sum of their "
+                f"separate effects by {gap}."
+            )
 
 
 def _gains(table: Table) -> Iterator[str]:
@@ -253,7 +259,7 @@ def _spread(table: Table) -> Iterator[str]:
     if spreads and spreads[-1][0]:
         parts = [f"{table.units.worded(spread, signed=False)} for {name}" for spread, name in ends]
         span = f"from {parts[0]} to {parts[1]}" if len(parts) > 1 else parts[0]
-        yield f"Seed spread, best seed to worst, is {span}."
+        yield f"The gap between the best and the worst seed is {span}."
 
 
 def _best_checkpoint(table: Table) -> Iterator[str]:

@@ -215,7 +215,7 @@ def _length_collapse(lengths: Series) -> Flag | None:
     if index is None:
         return None
     step, low = lengths[index][0], median(length for _, length in lengths[index : index + LASTING])
-    return Flag("collapse", step, f"fell from {first:.0f} tokens a completion to {low:.0f} at step {step}")
+    return Flag("collapse", step, f"fell from {first:.0f} tokens per completion to {low:.0f} at step {step}")
 
 
 def _reward_collapse(rewards: Series) -> Flag | None:

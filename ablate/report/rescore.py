@@ -64,7 +64,7 @@ def rescore(table: Table) -> Rescoring:
     if partial:
         message = (
             f"The traces of {listed(partial)} lack a component of another arm's reward, or define it "
-            "otherwise. Give every arm the same components, with weight 0 where it has no use for one."
+            "differently. Give every arm the same components, with weight 0 for those that it does not use."
         )
         table.warnings.append(Notice(code="not_rescored", message=message))
     same = {name: next(first for first in rewards if rewards[first] == rewards[name]) for name in rewards}
@@ -96,8 +96,8 @@ def gaming(table: Table) -> Iterator[str]:
         own, theirs = (units.score(scores[policy][name].mean) for policy in (name, rival))
         other = f"the {rival}" if rival == START_POLICY else rival
         yield (
-            f"The reward of {name} prefers its own policy ({own}) to {other} "
-            f"({theirs}), which is {gap} better on {table.metric.name}: it pays for something else."
+            f"The reward of {name} prefers its own policy ({own}) to {other} ({theirs}), which is {gap} "
+            f"better on {table.metric.name}. So this reward favours something other than that metric."
         )
     if not gamed:
         yield f"No arm's reward clearly prefers its own policy to one that is better on {table.metric.name}."

@@ -74,7 +74,7 @@ def cost_findings(table: Table) -> Iterator[str]:
         costs = _clear_costs(table, row) if relation else []
         if costs:
             claim = f"{row.name} is {relation} {table.baseline.name}"
-            yield f"{claim}, but pays for it on secondary metrics: {listed(costs, most=MOST_COSTS)}."
+            yield f"{claim}, but is worse on secondary metrics: {listed(costs, most=MOST_COSTS)}."
     if table.view.threshold is not None and not table.secondary.speeds:
         yield "--threshold needs scores between the start and the end of training; eval.every=N gives them."
 

@@ -21,11 +21,14 @@ def speeds(table: Table) -> dict[str, Speed]:
     baseline, threshold = table.baseline, table.view.threshold
     if threshold is not None and table.metric.datasets and table.metric.direction is None:
         raise UserError(
-            f"--threshold: neither way is better for {table.metric.name}; "
+            f"--threshold: it is not known whether higher or lower is better for {table.metric.name}; "
             "choose another --metric, or give --higher_is_better or --lower_is_better"
         )
     if threshold is not None and table.units.rate and table.scored_rows and not 0 <= threshold <= 1:
-        raise UserError(f"--threshold {threshold:g}: {table.metric.name} lies between 0 and 1; give a share")
+        raise UserError(
+            f"--threshold {threshold:g}: {table.metric.name} lies between 0 and 1; give a number in that "
+            "range"
+        )
     own = shared_curves(table, baseline.counted, table.selection.horizon)
     if not own:
         return {}

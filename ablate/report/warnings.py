@@ -65,7 +65,10 @@ def _metric(table: Table) -> Warnings:
         fix = f"Give --higher_is_better {name} or --lower_is_better {name}, or choose another --metric."
         yield "unknown_direction", f"{cause} {fix}"
     elif chosen_on and table.view.select_on is None:
-        yield "not_held_out", f"{listed(chosen_on)} is used for choosing, so scores on it may flatter."
+        yield (
+            "not_held_out",
+            f"{listed(chosen_on)} is used for choosing, so scores on it may look better than they are.",
+        )
 
 
 def _coverage_of_metric(table: Table) -> Warnings:
@@ -76,7 +79,7 @@ def _coverage_of_metric(table: Table) -> Warnings:
     scored, asked = sum(int(np.isfinite(column).sum()) for column in columns), sum(map(len, columns))
     if 0 < scored < asked:
         cause = f"{table.metric.name} applies to only {scored:,} of the {asked:,} questions"
-        yield "partial_metric", f"{cause}, so the others have no say in the ranking."
+        yield "partial_metric", f"{cause}, so the other questions do not affect the ranking."
 
 
 def _obstacles(table: Table) -> Warnings:
@@ -114,7 +117,10 @@ def _weights(table: Table) -> Warnings:
 def _runs(table: Table) -> Warnings:
     lost = [f"{r.run.label} ({r.state})" for r in table.runs if r.state in _LOST]
     if lost:
-        yield "lost_runs", f"Not counted: {listed(lost)}. The runs that survive may flatter their arm."
+        yield (
+            "lost_runs",
+            f"Not counted: {listed(lost)}. The remaining runs may make their arm look better than it is.",
+        )
     waiting = [r.run.label for r in table.runs if r.state in ("pending", "running")]
     if waiting:
         yield "unfinished_runs", f"Not finished, and so not counted: {listed(waiting)}."
@@ -143,7 +149,7 @@ def _decision(table: Table) -> Warnings:
         cause = f"{value}, the best for {listed(names)}, is at the edge of the grid."
         yield "edge_of_grid", f"{cause} A value beyond it may be better still; add one."
     if table.margin and table.margin >= 1 and table.units.rate and table.scored_rows:
-        cause = f"The margin, {table.margin:g}, is more than any gap in {table.metric.name}"
+        cause = f"The margin, {table.margin:g}, is larger than any possible gap in {table.metric.name}"
         yield (
             "wide_margin",
             f"{cause}, so `equivalent` says nothing. For points, give {table.margin / 100:g}.",
@@ -203,7 +209,10 @@ def _selection(table: Table) -> Warnings:
             yield "unequal_budget", f"Some runs are taken up to step {longest}, but not {listed(short)}."
     yield from _early_horizon(table)
     if view.select == "best" and reached and view.select_on in (None, *table.metric.datasets):
-        cause = "Checkpoints are picked on the data they are scored on, which flatters."
+        cause = (
+            "Checkpoints are picked on the data they are scored on, so the scores may look better than they "
+            "are."
+        )
         yield "selected_on_test", f"{cause} Pick on another benchmark with --select_on."
 
 
@@ -216,7 +225,11 @@ def _early_horizon(table: Table) -> Warnings:
     usual = median_high(ends.values())
     if 2 * horizon <= usual:
         short = [label for label, end in ends.items() if 2 * end <= usual]
-        cause = f"there is no later score of {listed(short)}" if short else "no later step has a score of all"
+        cause = (
+            f"there is no later score of {listed(short)}"
+            if short
+            else "no later step has a score for all runs"
+        )
         advice = f"Most runs reach step {usual}, where the order may differ; see --horizon {usual}."
         yield "early_horizon", f"The table is at step {horizon}, since {cause}. {advice}"
 
@@ -240,7 +253,7 @@ def _question_sets(table: Table) -> Warnings:
         sizes.pop(None, None)
         if len(sizes) > 1:
             parts = "; ".join(f"{size:,} for {listed(dict.fromkeys(names))}" for size, names in sizes.items())
-            message = f"Scores on {dataset} rest on different numbers of questions: {parts}."
+            message = f"Scores on {dataset} are based on different numbers of questions: {parts}."
             yield "different_questions", message
         elif dataset in table.questions.unpaired:
             yield "different_questions", f"The arms answered different questions of {dataset}."

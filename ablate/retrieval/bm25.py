@@ -28,7 +28,7 @@ class Bm25:
             for words in _words(texts)
         ]
         if not vocabulary:
-            raise UserError("the corpus has no word to search by; check its `contents`")
+            raise UserError("the corpus has no searchable words; check its `contents`")
         index = bm25s.BM25()
         index.index((documents, vocabulary), show_progress=False)
         index.save(str(folder), show_progress=False)

@@ -152,8 +152,8 @@ def _fit_vocabulary(model: Any, folder: Path, trained_tokens: Any) -> None:
     unknown = [n for n in layers if n not in saved_rows and not trained_rows[n] >= set(range(old, new))]
     if len(unknown) == len(layers) or (unknown and not is_tied(model)):
         raise UserError(
-            f"{_WHAT} {folder} adds tokens, and lacks their rows of {unknown[-1]}.weight; "
-            "save it with save_embedding_layers=True"
+            f"{_WHAT} {folder} adds tokens, but lacks their rows in {unknown[-1]}.weight; save it with "
+            "save_embedding_layers=True"
         )
     model.resize_token_embeddings(new, mean_resizing=False)
 

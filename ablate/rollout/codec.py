@@ -134,8 +134,8 @@ class Codec:
             prompt, tools = _with_system_text(prompt, tools.text), ()
         if tools and not self._describes_tools:
             raise UserError(
-                "the task offers tools, and the model's chat template has no place for them; "
-                "choose a model that was trained to call tools, or a protocol of plain text"
+                "the task offers tools, and the model's chat template does not support tools; choose a "
+                "model that was trained to call tools, or a protocol of plain text"
             )
         return prompt, tools
 

@@ -18,7 +18,13 @@ _REFUSALS = {
     ("trust_remote_code",): "set model.trust_remote_code",
     ("revision",): "set model.revision",
     ("quantization_config", "load_in_", "bnb_"): "for QLoRA, set model.load_in_4bit=true",
-    ("device_map", "max_memory", "offload_", "tp_", "low_cpu_mem"): "ablate places the model; leave it out",
+    (
+        "device_map",
+        "max_memory",
+        "offload_",
+        "tp_",
+        "low_cpu_mem",
+    ): "ablate chooses the model's device; leave it out",
     ("cache_dir", "local_files_only", "force_download"): "planning fetches the model; see HF_HOME",
 }
 
@@ -69,7 +75,7 @@ class InitKwargs:
             if not holders:
                 hint = suggest(name, sorted({"dtype", *_KERNELS, *parts[1].to_dict()}))
                 hint = hint if hint.endswith("?") else "see its config.json"
-                raise UserError(f"{KEY}.{name} is no field of this model's config; {hint}")
+                raise UserError(f"{KEY}.{name} is not a field of this model's config; {hint}")
             try:
                 for holder in holders:
                     setattr(holder, name, value)

@@ -31,7 +31,7 @@ def lost_message(stand_in: list[Message], text: str) -> tuple[str, str] | None:
         role, content = str(message["role"]), message.get("content")
         if isinstance(content, list):
             if not all(map(_is_text, content)):
-                return role, "cannot show the part that is no text in"
+                return role, "cannot show the part that is not text in"
             if any(repr(part) in text or json.dumps(part) in text for part in content):
                 return role, "prints as raw data the list of parts in"
         parts = _texts(message) + _called(message)

@@ -23,7 +23,8 @@ class ToolFormat:
         except ValueError:
             raise UserError(
                 "the model's chat template rewrites a turn once a tool has answered it, so it cannot be "
-                "trained with tools; give one that does not as model.chat_template"
+                "trained with tools; set model.chat_template to a template that leaves earlier turns "
+                "unchanged"
             ) from None
 
     def read(self, episode: Episode, ids: list[int]) -> Message:

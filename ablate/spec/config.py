@@ -38,7 +38,9 @@ class EndpointConfig(Section):
     @classmethod
     def _names_a_variable(cls, name: str | None) -> str | None:
         if name and not (name.isidentifier() and name.isupper()):
-            raise SecretInConfig("expected the name of an environment variable, in capitals, and not the key")
+            raise SecretInConfig(
+                "expected the name of an environment variable, in capitals, and not the key itself"
+            )
         return name
 
 
@@ -252,7 +254,7 @@ class CurriculumConfig(Section):
     def _named(cls, components: Any) -> Any:
         if components is None:
             raise ValueError(
-                "this task names none to hold back; list them, as in curriculum.components=[a,b]"
+                "this task names no components to hold back; list them, as in curriculum.components=[a,b]"
             )
         return components
 
@@ -552,7 +554,7 @@ class Config(Section):
     @model_validator(mode="after")
     def _has_a_start_policy(self) -> Self:
         if self.model.adapter and self.model.lora and not self.has_warm_start:
-            raise ValueError("model.adapter goes on training with its own rank; set model.lora=null")
+            raise ValueError("model.adapter is trained further with its own rank; set model.lora=null")
         if self.model.scratch and not self.warm_start.steps:
             raise ValueError("warm_start.steps=0: a model built from scratch needs at least 1")
         return self

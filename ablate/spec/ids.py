@@ -123,7 +123,7 @@ def unseal_text(text: str, strict: bool = True) -> str:
             state = "is not set" if value is None else "has another value"
             raise UserError(
                 f"the variable {match[1]} {state}, and a setting was taken from it when the study was "
-                "planned; its value is not stored, so set it as it was then"
+                "planned; its value is not stored, so set it to the value that it had then"
             )
         return match[0]
 

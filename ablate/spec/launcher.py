@@ -24,7 +24,9 @@ def cpu_cores() -> int:
 def require_one_line(key: str, value: str) -> None:
     """Refuse a value that would not stay within its `#SBATCH` line."""
     if re.search(r"[\x00-\x08\x0a-\x1f]", value):
-        raise UserError(f"{key}={value!r}: sbatch takes no line break or control character; remove it")
+        raise UserError(
+            f"{key}={value!r}: sbatch does not accept a line break or control character; remove it"
+        )
 
 
 class ServiceConfig(Section):
@@ -140,7 +142,9 @@ def _checked(address: str) -> str:
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
         raise ValueError("expected http://HOST:PORT, or service:NAME")
     if parts.username or parts.password or parts.query:
-        raise SecretInConfig("configs are saved, so a URL may hold no password or query; use api_key_env")
+        raise SecretInConfig(
+            "configs are saved, so a URL must not contain a password or query; use api_key_env"
+        )
     return address.rstrip("/")
 
 

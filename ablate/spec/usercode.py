@@ -95,8 +95,8 @@ def _import_failure(reference: str, error: BaseException) -> str:
     place = place_of(error)
     if isinstance(error, SystemExit):
         return (
-            f"{place or reference} ends the program when it is imported, as a parser does that lacks an "
-            f"argument; {_GUARD_ADVICE}"
+            f"{place or reference} ends the program when it is imported, for example because argparse "
+            f"misses an argument; {_GUARD_ADVICE}"
         )
     return f"{reference} cannot be imported: {one_line(error)}" + (f" ({place})" if place else "")
 

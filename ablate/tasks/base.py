@@ -168,7 +168,9 @@ class Task:
         stored, row = validate(StoredTrace, trace), find_row(trace, "id", rows)
         prompt = self.prompt(row)
         if trace.get("prompt", prompt) != prompt:
-            raise UserError(f"the row {row['id']} has another prompt than this trace; check task.eval_data")
+            raise UserError(
+                f"the row {row['id']} has a different prompt from the one in this trace; check task.eval_data"
+            )
         return Episode(row, prompt, turns=stored.turns, ending=stored.ending)
 
     # --- Optional: the warm start ---

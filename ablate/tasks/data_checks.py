@@ -106,8 +106,8 @@ def _suspect_prompts(task: Task, source: str, rows: Sequence[Row]) -> Iterator[N
         if any(_is_filled(row[name]) for row in rows if name in row):
             yield Notice(
                 code="media_not_shown",
-                message=f"{file}: the model is given text alone, and never sees the column {name}; "
-                "remove or rename it if the prompts do not need it",
+                message=f"{file}: the model is given only text, and never sees the column {name}; remove or "
+                "rename it if the prompts do not need it",
             )
 
 

@@ -167,7 +167,11 @@ def _fault_in_messages(prompt: Prompt) -> str | None:
     """Return what is wrong with the messages. A chat template would print or drop them in silence."""
     if isinstance(prompt, str):
         damaged = _LIKE_MESSAGES.match(prompt)
-        return "begins like messages, but is no list of them; check its quotes and keys" if damaged else None
+        return (
+            "begins like messages, but is not a list of messages; check its quotes and keys"
+            if damaged
+            else None
+        )
     for message in prompt:
         if not re.fullmatch("[a-z_]+", str(message["role"])):
             return f"has the role {message['role']!r}; write it as system, user, assistant or tool"
@@ -176,7 +180,7 @@ def _fault_in_messages(prompt: Prompt) -> str | None:
         parts = message["content"] if isinstance(message["content"], list) else []
         kinds = {str(part.get("type", "text")) for part in parts if isinstance(part, dict)} - {"text"}
         if kinds:
-            return f"has a part of type {min(kinds)}, and the model is given text alone; remove that part"
+            return f"has a part of type {min(kinds)}, and the model is given only text; remove that part"
     return None
 
 

@@ -104,7 +104,7 @@ class Scorer:
             yield Notice(
                 code="rewards_left_out",
                 message=f"left out of {Path(self.task.config.rewards).name}: {listed}; to count one, set "
-                "reward.weights.NAME, and to hide this line, task.components.NAME.enabled=false",
+                "reward.weights.NAME, and to hide this line, set task.components.NAME.enabled=false",
             )
 
     def _own(self, episode: Episode, scores: Scores) -> Scores:

@@ -87,8 +87,8 @@ def test_blocks_are_never_compared(project, found):
 @pytest.mark.parametrize(
     ("overrides", "cause"),
     [
-        (["curriculum.components=[brevity]", "reward.weights.brevity=0"], "has no weight (brevity)"),
-        (["curriculum.components=[brevity,correct]"], "a common scale drops out"),
+        (["curriculum.components=[brevity]", "reward.weights.brevity=0"], "have no weight (brevity)"),
+        (["curriculum.components=[brevity,correct]"], "a common factor cancels out"),
         (["curriculum.components=[brevity]", "curriculum.factor=1"], "factors are all 1"),
         (["curriculum.components=[brevity,correct]", "advantage=unscaled"], None),
         (["curriculum.components=[brevity]"], None),

@@ -54,7 +54,7 @@ def test_an_inversion_comes_with_an_example_and_a_weight_that_ends_it(arms):
     assert finding.severity == "warning"
     assert "brevity ranks a failed episode above a solved one, in 75% of the 4 groups" in finding.message
     assert 'the failed "text 1" earns −1.00 and the solved "text 0" earns −2.00' in finding.message
-    assert finding.message.endswith("reward.weights.brevity=0.2 would end that")  # 0.5 only makes a tie
+    assert finding.message.endswith("reward.weights.brevity=0.2 would fix this")  # 0.5 only makes a tie
     assert "inverted_reward" not in findings_of(arms([MIXED] * 3, "reward.weights.brevity=0.2"))
 
 

@@ -91,7 +91,7 @@ def test_what_a_training_command_reads(project, monkeypatch):
     for name, text in files.items():
         project.write(name, text)
     command = (*STUDY, "train.command='sh run.sh --cfg=c.yaml'")
-    assert "What other programs read does not" in " ".join(project.run(*command).stdout.split())
+    assert "It does not see what other programs read" in " ".join(project.run(*command).stdout.split())
     project.write("run.log", "other")
     assert project.planned(*command).notes == []
     for name, text in files.items():

@@ -130,7 +130,7 @@ def test_predictions_made_elsewhere_are_scored_with_the_users_rewards(project, m
         ({"prompt": "?", "answer": 1, "completion": None}, "completion must be text"),
         ({"prompt": "?", "completion": "1"}, "needs the column answer"),
         ({"id": 0, "turns": ["2"]}, "turns.0"),
-        ({"id": 0, "prompt": "1+1=", "turns": []}, "another prompt than this trace"),
+        ({"id": 0, "prompt": "1+1=", "turns": []}, "a different prompt from the one in this trace"),
     ],
 )
 def test_what_cannot_be_scored_is_named(project, monkeypatch, capsys, row, message):

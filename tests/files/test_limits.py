@@ -78,7 +78,7 @@ def test_nesting_is_read_up_to_the_limit(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    ("width", "message"), [(9, "with its aliases written out"), (1, "nested too deeply")]
+    ("width", "message"), [(9, "once its aliases are expanded"), (1, "nested too deeply")]
 )
 def test_aliases_count_as_what_they_stand_for(tmp_path, width, message):
     lines = [f"k{n}: &k{n} [{', '.join([f'*k{n - 1}' if n else '1'] * width)}]\n" for n in range(40)]

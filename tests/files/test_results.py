@@ -56,7 +56,7 @@ def test_nan_that_a_resume_has_overwritten_is_no_finding(command, tmp_path):
 
 def test_what_is_no_score_or_no_step_is_named_and_the_rest_is_read(command, tmp_path):
     assert (
-        "run.csv:2, column nq_em: inf is no score"
+        "run.csv:2, column nq_em: inf is not a score"
         in frames(command, tmp_path, WIDE.replace("0.25", "inf"))[1]
     )
     (scores, _), printed = frames(command, tmp_path, LOG.replace("0,10,", "0,ten,"))

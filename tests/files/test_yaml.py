@@ -58,7 +58,7 @@ def test_a_bare_no_is_a_switch_or_a_name_as_the_setting_has_it(tmp_path):
 def test_a_bare_no_that_could_be_either_is_refused_with_its_line(tmp_path):
     put(tmp_path, "conf/advantage/mine.yaml", "function: f.py:f\nargs:\n  language: no\n")
     with pytest.raises(
-        UserError, match=r'mine\.yaml:3: a bare no may be a switch or a word; write false, or "no"'
+        UserError, match=r'mine\.yaml:3: a bare no could be a Boolean or text; write false, or "no"'
     ):
         arms(tmp_path, "advantage=mine")
 

@@ -113,7 +113,11 @@ def test_a_file_system_without_links(project, monkeypatch, capsys):
 
 @pytest.mark.parametrize(
     ("word", "message"),
-    [("launcher=nowhere", "no such option"), ("seed=1,2", "takes no seed"), ("train.devise=cpu", "device")],
+    [
+        ("launcher=nowhere", "no such option"),
+        ("seed=1,2", "does not accept seed"),
+        ("train.devise=cpu", "device"),
+    ],
 )
 def test_bad_input_is_one_line(project, monkeypatch, capsys, word, message):
     monkeypatch.chdir(project.path)

@@ -111,5 +111,5 @@ def test_a_new_trainer_needs_no_edit_in_planning(project, monkeypatch, preflight
 
 def test_a_fork_keeps_its_parents_trainer(project):
     study = project.plan(*TOY)
-    with pytest.raises(UserError, match=r"goes on with its parent's train\.trainer"):
+    with pytest.raises(UserError, match=r"must keep its parent's train\.trainer"):
         plan_fork(study, study.plan.runs, 2, ["train.trainer=idle"], name=None, dry_run=True)

@@ -40,7 +40,7 @@ CASES = [
     (["--reward_config", "absent.json"], "absent.json: no such file"),
     (["--dry"], "unrecognized arguments: --dry"),
     (["reward=[a"], "cannot read the override"),
-    (["reward.weights.*=0"], "reward.weights.*=0: a key takes no wildcard; name each key"),
+    (["reward.weights.*=0"], "reward.weights.*=0: a key cannot contain a wildcard; name each key"),
     (["curriculum.components[0]=a"], "write an item of a list as KEY.0"),
     (["-m", "reward.weights.tool=sort(1,a)"], "sort(1,a): TypeError while evaluating"),
     (["-m", "seed=sort(range(100000000,0,-3))"], "more than 100,000"),

@@ -260,8 +260,8 @@ def test_a_control_written_by_hand_is_one_too(project):
         ("design=leave_one_out,factorial", "design cannot be swept"),
         ("controls=[noise]", "expected 'random' or 'shuffled'"),
         ("controls=[random] train.command=ls", "train.command would train on the real one"),
-        ("controls=[random] sweep=taken", "adds an arm random, and the study has one"),
-        ("design=leave_one_out reward.control=random", "leaves no reward to take apart"),
+        ("controls=[random] sweep=taken", "adds an arm random, but the study already has an arm"),
+        ("design=leave_one_out reward.control=random", "there are no components to vary"),
         ("controls=[random] sweep=probe", "a probe trains nothing"),
         *(
             (f"+{key}=mine", f"write +variables.{key} and")

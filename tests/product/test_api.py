@@ -117,10 +117,13 @@ def test_a_plan_that_an_edit_has_outdated_is_not_run(here):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ("seed=1,2", "expected a list of words"),
-        ([1], "expected a list of words"),
-        (None, "expected a list of words"),
-        (iter(["train.max_step=1"]), "expected a list of words"),  # once read, it asks for the default study
+        ("seed=1,2", "expected a list of arguments"),
+        ([1], "expected a list of arguments"),
+        (None, "expected a list of arguments"),
+        (
+            iter(["train.max_step=1"]),
+            "expected a list of arguments",
+        ),  # once read, it asks for the default study
         (["--dry-run"], "--dry_run is for the command line"),
         (["--help"], "--help is for the command line"),
         (["--no_such_flag"], "unrecognized arguments"),

@@ -51,7 +51,7 @@ def test_cfg_shows_no_key(command, monkeypatch):
 def test_any_other_flag_gets_one_line_with_a_pointer(command, flag):
     for words in ([flag, "x", *TOY], ["check", *TOY, f"{flag}=x"]):
         (line,) = command(*words, status=2).splitlines()
-        assert line.startswith(f"error: {flag} is a flag of Hydra's")
+        assert line.startswith(f"error: {flag} is a Hydra flag")
 
 
 @pytest.mark.parametrize("words", [("--resolve",), ("--cfg", "hydra"), ("check", "--cfg", "job")])

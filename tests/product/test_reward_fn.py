@@ -67,7 +67,7 @@ def test_stock_trl_trains_with_it_and_follows_the_curriculum(study, tmp_path):
         ("random", {}, "is a control"),
         ("apart", {}, "has no total"),
         ("gatd", {}, "did you mean gated"),
-        ("late", {"signature": "verl"}, "give reward_fn step="),
+        ("late", {"signature": "verl"}, "pass step= to reward_fn"),
         ("late", {"signature": "TRL"}, "choose from trl, verl"),
     ],
 )

@@ -97,7 +97,7 @@ def test_scoring_rankings_by_the_ids_of_a_file(project, shop):
     [
         ({"predict": BEAMS}, "no column item_sid; add the target"),
         ({"item_sid": BEAMS[0]}, "needs its SIDs, best first, under `predict`"),
-        ({"item_sid": "Stapler", "predict": BEAMS}, "which is no SID"),
+        ({"item_sid": "Stapler", "predict": BEAMS}, "which is not a SID"),
         ({"item_sid": BEAMS[0], "predict": [1, 2]}, "predict must list SIDs as text"),
     ],
 )

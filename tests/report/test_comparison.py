@@ -35,7 +35,7 @@ def test_many_arms_are_summed_up_by_verdict(build):
     assert build.summary()["findings"][1:4] == [
         "Better than a: b (+30.0 pp) and c (+20.0 pp).",
         "Worse than a: d (−20.0 pp).",
-        "Inconclusive against a, which is not to say equal: e (+0.0 pp) and f (+0.1 pp).",
+        "Inconclusive against a (this does not mean equal): e (+0.0 pp) and f (+0.1 pp).",
     ]
 
 
@@ -201,7 +201,7 @@ def test_what_else_differs_between_arms_is_a_warning(build):
         (["--baseline", "z"], "choose from a"),
         (["--horizon", "-1"], "--horizon -1"),
         (["--select_on", "tset"], "did you mean test?"),
-        (["--select", "best", "--metric", "turns"], "neither way is better"),
+        (["--select", "best", "--metric", "turns"], "whether higher or lower is better"),
     ],
 )
 def test_a_bad_option_gives_one_line_and_writes_nothing(build, command, options, message):

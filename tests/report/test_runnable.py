@@ -95,7 +95,7 @@ def test_data_that_is_left_out_must_be_the_original(project, exported, command, 
         again.plan(AGAIN)
     again.write("test.jsonl", original)
     assert design(again.plan(AGAIN).plan) == design(study.plan)
-    with pytest.raises(UserError, match="an export's are fixed"):
+    with pytest.raises(UserError, match="the arms of an export are fixed"):
         again.plan(AGAIN, "train.learning_rate=1,2")
 
     project.write(tmp_path / "copy/runnable/notes.txt", "mine")

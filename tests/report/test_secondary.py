@@ -43,7 +43,7 @@ def welch(ours, theirs):
 
 
 def costs_of(build):
-    return [finding for finding in build.summary()["findings"] if "pays for it" in finding]
+    return [finding for finding in build.summary()["findings"] if "is worse on secondary" in finding]
 
 
 def curves(build, arm, *runs, start=0.0, **options):
@@ -130,7 +130,7 @@ def test_a_clear_cost_of_a_win_is_a_finding(build, scores, tokens, weights, is_n
     build.arm("base", LOST).arm("long", scores, config={"reward": {"weights": weights}})
     add_scores(build, "base", length=[99, 100, 101])
     add_scores(build, "long", length=tokens)
-    claim = "long is better than base, but pays for it on secondary metrics"
+    claim = "long is better than base, but is worse on secondary metrics"
     assert costs_of(build) == [f"{claim}: length +50.0 (+50.0%, 95% CI [+47.7, +52.3])."] * is_named
 
 
@@ -213,7 +213,7 @@ def test_without_curves_only_a_threshold_gets_a_hint(build, command):
     assert "eval.every" in command("report", build.study.path, "--no_plots", "--threshold", 0.5)
     assert "give a score" in command("report", build.study.path, "--threshold", "nan", status=2)
     refusal = command("report", build.study.path, "--threshold", 1, "--metric", "turns", status=2)
-    assert "neither way is better" in refusal
+    assert "whether higher or lower is better" in refusal
 
 
 def test_nine_arms_on_seven_benchmarks_are_marked_in_every_format(tmp_path, command):

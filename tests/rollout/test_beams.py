@@ -119,7 +119,7 @@ def test_what_cannot_be_ranked_is_refused():
         rank(model, ["a", "b", "a"], 2)
     with pytest.raises(UserError, match="holds the model's end token"):
         rank(model, ["a", "a<|end|>b"], 2)
-    with pytest.raises(UserError, match="overrun the model's context"):
+    with pytest.raises(UserError, match="do not fit in the model's context"):
         rank(model, EVEN, 2, [[7] * (CODEC.context - 3)])
     model.model.norm.weight.data[0] = math.nan
     with pytest.raises(NonFiniteOutput):

@@ -122,7 +122,7 @@ def test_settings_of_the_template(model_with):
         ("smollm2", [USER, CALL, USER], {}, "leaves out an assistant message"),
         ("qwen2_5", [USER | {"content": [{"type": "text", "text": "Hi"}]}], {}, "row 1: .* refuses"),
         (None, [USER | {"content": [{"type": "text", "text": "Hi"}]}], {}, "as raw data"),
-        ("gemma3", [USER | {"content": [{"type": "image"}]}], {}, "no text"),
+        ("gemma3", [USER | {"content": [{"type": "image"}]}], {}, "the part that is not text"),
     ],
 )
 def test_a_message_that_would_be_lost_is_refused(model_with, template, chat, task, message):

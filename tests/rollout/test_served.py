@@ -104,7 +104,7 @@ def test_sampling_is_spelled_out_and_seeded_for_each_request():
     assert len(seeds[0]) == 3 and seeds[0] == seeds[1] != seeds[2]
     assert bodies("vllm", 1)[0].items() >= {"temperature": 0.7, "top_p": 1, "top_k": 5}.items()
     assert json.loads(bodies("transformers", 1)[0]["generation_config"])["do_sample"]
-    with pytest.raises(UserError, match="takes no top_k"):
+    with pytest.raises(UserError, match="does not accept top_k"):
         bodies("openai", 1)
 
 

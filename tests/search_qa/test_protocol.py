@@ -183,5 +183,5 @@ def test_tool_calls_give_the_bytes_of_qwens_own_template(make_task, museum):
 def test_a_template_without_tools_is_refused():
     tokenizer = byte_codec().tokenizer
     tokenizer.chat_template = "{% for message in messages %}{{ message.content }}{% endfor %}"
-    with pytest.raises(UserError, match="chat template has no place for them"):
+    with pytest.raises(UserError, match="chat template does not support tools"):
         Codec(tokenizer).prompt_ids([{"role": "user", "content": "?"}], CALLS.tools)

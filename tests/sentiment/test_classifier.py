@@ -72,7 +72,7 @@ def test_without_a_label_the_score_is_the_logit_of_text_without_special_tokens_a
     [
         (AutoModelForSequenceClassification, [], "has 2 labels; set `label` .*: NEGATIVE, POSITIVE"),
         (AutoModelForSequenceClassification, ["POSITVE"], "has no label POSITVE; did you mean POSITIVE"),
-        (transformers.AutoModelForMaskedLM, ["POSITIVE"], "was saved as BertForMaskedLM, which is no seq"),
+        (transformers.AutoModelForMaskedLM, ["POSITIVE"], "was saved as BertForMaskedLM, which is not a seq"),
     ],
 )
 def test_planning_refuses_a_model_that_cannot_give_the_score(

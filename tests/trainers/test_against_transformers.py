@@ -218,7 +218,7 @@ def test_new_tokens_without_their_rows_are_refused(tmp_path):
     base, adapter = save_model(tmp_path / "base"), tmp_path / "adapter"
     save_adapter(base, adapter, **ADAPTERS["added_token_rows"])
     rewrite(adapter / "adapter_model.safetensors", without("lm_head"))
-    with pytest.raises(UserError, match=r"lacks their rows of lm_head\.weight"):
+    with pytest.raises(UserError, match=r"lacks their rows in lm_head\.weight"):
         checked(base, {"adapter": str(adapter)})
 
 

@@ -158,9 +158,9 @@ def test_a_fork_takes_its_changes_from_its_step_on_and_leaves_its_parent(project
     [
         (5, [], "cannot be forked at step 5; these can: 4, 8, 12"),
         (12, [], "add train.max_steps above 12"),
-        (4, ["eval.limit=3"], "evaluated as its study is"),
-        (4, ["name=other"], "belongs to the study's own command"),
-        (4, ["model.lora=true"], "goes on with its parent's model.lora"),
+        (4, ["eval.limit=3"], "evaluation settings of its study"),
+        (4, ["name=other"], "add it to the study's original command"),
+        (4, ["model.lora=true"], "must keep its parent's model.lora"),
         (4, ["reward.weights.corect=1"], "did you mean correct?"),
     ],
 )

@@ -92,8 +92,8 @@ def test_nested_columns_may_be_json_text_and_a_truth_may_be_zero(make_task):
     [
         ({"cached_candidates": []}, "row b has no candidates"),
         ({"cached_candidates": None}, "row b has no candidates"),
-        ({"ground_truth": " "}, "row b has no truth"),
-        ({"ground_truth": None}, "row b has no truth"),
+        ({"ground_truth": " "}, "row b has no correct answer"),
+        ({"ground_truth": None}, "row b has no correct answer"),
         ({"question": ""}, "row b has no question"),
         (
             {"cached_candidates": [{"text": "7"}]},

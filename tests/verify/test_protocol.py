@@ -192,7 +192,7 @@ def test_a_rows_own_prompt_is_kept_unless_it_would_state_a_wrong_price(make_task
     prompts = [system_of(make_task(f"reward.weights.per_explore={price}"), stated) for price in (0.2, 0.3)]
     assert prompts[0].replace("0.2", "0.3") == prompts[1]
     task = make_task("task.stated=false")
-    assert "written anew" in next(task.row_warnings([task.check_row({"id": 0} | stated)]))
+    assert "prompts are rebuilt" in next(task.row_warnings([task.check_row({"id": 0} | stated)]))
     replaced = system_of(make_task("task.system_prompt=checking"), stated)
     assert "Put its answer back" in replaced and replaced.endswith("costs 0.2.")
     assert system_of(make_task("task.system_prompt='Be brief.'"), unstated) == "Be brief."

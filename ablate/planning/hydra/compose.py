@@ -108,7 +108,7 @@ class Composer:
         for change in filter(self.is_group, changes):
             if change.key not in ("reward", "curriculum", "advantage", "eval"):
                 raise UserError(
-                    f"{change}: a study that exists cannot switch its {change.key}; set single keys"
+                    f"{change}: an existing study cannot switch its {change.key}; set individual keys"
                 )
             section = self.settings([*self._task_of(earlier), change])[change.key]
             if change.key == "eval":  # an option says how to evaluate; on what stays as it is

@@ -190,11 +190,13 @@ def _refuse_unread(found: Composition) -> None:
     """Refuse what a file under `conf/` could say about launching, since ablate would not follow it."""
     if found.settings.get("launcher") or (found.hydra and found.choices.get("hydra/launcher") != "basic"):
         raise UserError(
-            "a file in conf/ sets the launcher, which is not read from there; "
-            "move that to launchers/NAME.yaml, and add launcher=NAME to the command"
+            "a file in conf/ sets the launcher, but launchers are not read from conf/; move those settings "
+            "to launchers/NAME.yaml, and add launcher=NAME to the command"
         )
     if found.hydra and found.choices.get("hydra/sweeper") != "basic":
-        raise UserError("a file in conf/ overrides hydra/sweeper, and ablate sweeps grids only; delete that")
+        raise UserError(
+            "a file in conf/ overrides hydra/sweeper, but ablate sweeps grids only; delete that override"
+        )
     if found.hydra and found.hydra["job"]["env_set"].keys() - found.hydra["job"]["env_copy"]:
         raise UserError("hydra.job.env_set is not read; export those variables, which jobs inherit")
 

@@ -53,7 +53,7 @@ def resolved(settings: Tree, project: Path, now: datetime) -> Tree:
         value = tree.select(hydra, path)
         if value is None:
             raise ValueError(
-                f"${{hydra:{path}}} has no value here; there are runtime.cwd and runtime.choices.GROUP"
+                f"${{hydra:{path}}} has no value here; you can use runtime.cwd and runtime.choices.GROUP"
             )
         return value
 

@@ -233,9 +233,9 @@ def _grammar_fault(text: str) -> str:
         return "it is not of the form KEY=VALUE"
     if "*" in key:
         rest = ", or set reward.default_weight for the unlisted ones" if "reward.weights." in key else ""
-        return f"a key takes no wildcard; name each key{rest}"
+        return f"a key cannot contain a wildcard; name each key{rest}"
     if "[" in key:
-        return "a key takes no brackets; write an item of a list as KEY.0"
+        return "a key cannot contain brackets; write an item of a list as KEY.0"
     if not re.fullmatch(r"(~|\+{0,2})[\w$./@-]+", key, re.ASCII) or ".." in key or key.endswith("."):
         return "a key is made of names with dots between them, in ASCII letters, digits, _ and -"
     return "its value has an unclosed bracket or quote, or a character that needs quotes around it"
@@ -265,4 +265,6 @@ def _require_few(what: str, sweep: RangeSweep) -> None:
     if not step or not all(abs(bound) < 1e100 for bound in (span, step)):
         raise UserError(f"{what} never ends; give finite bounds, and a step other than 0")
     if span / step > MAX_RUNS:
-        raise UserError(f"{what} has more than {MAX_RUNS:,} values, the limit for a study; sweep fewer")
+        raise UserError(
+            f"{what} has more than {MAX_RUNS:,} values, the limit for a study; sweep fewer values"
+        )

@@ -27,10 +27,12 @@ def describe_services(config: Config, store: Store, project: Path) -> list[Trait
         started = service_name(endpoint.url)
         if started is None:
             value = _describe_running(endpoint, store)
-            reason = f"the server at {endpoint.url} ({key}) is not known to be the one that was used"
+            reason = f"the server at {endpoint.url} ({key}) may not be the one that was used before"
         elif started in config.launcher.services:
             value = describe_command(config.launcher.services[started].command, store, project)
-            reason = f"launcher.services.{started}.command, or a file that it names, is not what was used"
+            reason = (
+                f"launcher.services.{started}.command, or a file that it names, is not what was used before"
+            )
         else:
             continue  # `check_servers` refuses it
         if value is not None:
@@ -118,7 +120,10 @@ def check_servers(config: Config, trains: bool) -> None:
     url = config.eval.server.url
     serving = services.get(service_name(url) or "")
     if url and config.model.keep_special_tokens:
-        raise UserError("model.keep_special_tokens: a server's text lacks them; leave out eval.server.url")
+        raise UserError(
+            "model.keep_special_tokens: a server returns text without special tokens; leave out "
+            "eval.server.url"
+        )
     if url and trains and not (serving and serving.serves_model):
         raise UserError(
             f"eval.server.url={url} holds one model, and each checkpoint needs its own server; declare a "

@@ -138,7 +138,7 @@ def _of_arm(arm: Member, swept: Collection[str]) -> Iterator[tuple[str, str]]:
         return
     choices = arm.frozen.facts.choices
     if config.train.num_generations == choices and arm.frozen.trains:
-        message = f"the task allows {choices} completions, so every group is all of them, and no more"
+        message = f"the task allows {choices} completions, so every group holds each of them exactly once"
         yield "few_choices", message
     lora, asked = config.model.lora, arm.settings["model"].get("lora") not in (None, False)
     if config.model.load_in_4bit and lora and not asked and arm.frozen.trains:
@@ -161,8 +161,8 @@ def _of_arm(arm: Member, swept: Collection[str]) -> Iterator[tuple[str, str]]:
         yield from _of_curriculum(full, quick_test="quick_test" in arm.frozen.setup.identity)
         if arm.variant.left_out and config.reward.normalize and equivalence.scale_counts(config):
             message = (
-                f"under reward.normalize, the other components weigh more in {ARMS}, and here the reward's "
-                "scale counts; set reward.normalize=false, so that a gap has one cause"
+                f"under reward.normalize, the other components weigh more in {ARMS}, and the reward's scale "
+                "matters here; set reward.normalize=false, so that a gap has one cause"
             )
             yield "rescaled_reward", message
 
@@ -212,9 +212,12 @@ def _of_curriculum(config: Config, quick_test: bool) -> Iterator[tuple[str, str]
         if not moved:
             cause = "its factors are all 1"
         elif moved.isdisjoint(weighted):
-            cause = f"it holds back only what has no weight ({listed(sorted(moved))})"
+            cause = f"it holds back only components that have no weight ({listed(sorted(moved))})"
         else:
-            cause = f"it scales all that has weight ({listed(weighted)}) alike, and a common scale drops out"
+            cause = (
+                f"it scales all weighted components ({listed(weighted)}) by the same factor, and a common "
+                "factor cancels out"
+            )
         fix = "set curriculum=none there, or hold back only a part of the reward"
         yield "inert_curriculum", f"the curriculum changes nothing under {ARMS}: {cause}; {fix}"
     elif points[-1].step >= steps and not quick_test:
@@ -275,10 +278,10 @@ def _equivalent(arms: Sequence[Member]) -> Iterator[Finding]:
     for group in (group for group in groups.values() if len(group) > 1):
         labels = [arm.label for arm in group]
         if len({arm.results_key for arm in group}) == 1:
-            cause = "are the same in all that decides a result, so they share their runs; keep one"
+            cause = "do not differ in any setting that affects the result, so they share their runs; keep one"
         else:
             cause = (
-                "train alike: their weights are proportional at every step, and only the ratios count; "
+                "train alike: their weights are proportional at every step, and only the ratios matter; "
                 "keep one, or change a ratio"
             )
         yield Finding(code="equivalent_arms", arms=labels, message=f"{listed(labels)} {cause}")
@@ -306,7 +309,7 @@ def _confounded(arms: Sequence[Member], baseline: Member) -> Iterator[Finding]:
             code="confounded_arms",
             arms=[arm.label],
             message=f"{arm.label} differs from {baseline.label} in {things} at once, so a gap between them "
-            "has no one cause; add arms that change one of these at a time",
+            "has no single cause; add arms that change one of these at a time",
         )
 
 
@@ -321,7 +324,7 @@ def _unequal_budgets(arms: Sequence[Member]) -> Iterator[Finding]:
                 severity="info" if spellings & arms[0].variant.swept.keys() else "warning",
                 arms=[arm.label for arm in arms],
                 message=f"train.{key} is {values}, so the arms learn from unequal numbers of episodes; "
-                "give all the same, unless the budget is the question",
+                "give all arms the same value, unless you want to compare budgets",
             )
 
 

@@ -12,13 +12,14 @@ from ablate.trainers.trl.inert_fields import Inert, idle_trl_fields, speed_only_
 # Why arms that differ in one of these keys share their runs and evaluations. The first match counts.
 _SHARED_RESULTS: dict[tuple[str, ...], str] = {
     ("train.save_steps", "train.keep_optimizer", "train.keep_trajectories", "eval.compress_intermediate"): (
-        "it says what is kept on disk; give it one value"
+        "it only sets what is kept on disk; give it one value"
     ),
     ("train.micro_batch", "train.micro_batch_tokens"): (
         "this loss gives the same gradient for any split of a step; give it one value"
     ),
     ("train.device", "train.threads", "train.fast", "eval.batch_size", "warm_start.micro_batch"): (
-        "it says how a result is computed, and not which; to compare speeds, use a root= for each value"
+        "it changes how a result is computed, but not the result; to compare speeds, use a separate root= "
+        "for each value"
     ),
     ("eval.metric", "eval.lower_is_better", "eval.higher_is_better", "eval.used_for_choosing"): (
         "the table is ranked by the baseline's value alone; give it one value"
@@ -70,7 +71,7 @@ def inert_settings(
 def why_shared(key: str) -> str | None:
     """Return why the values of `key` can give the same run and evaluations, if that is known."""
     if key.endswith(".url"):
-        return "these servers say that they hold the same, or are not used; sweep what they serve"
+        return "these servers report the same content, or are not used; sweep what they serve"
     return next((why for prefixes, why in _SHARED_RESULTS.items() if _is_below(key, prefixes)), None)
 
 
@@ -92,11 +93,14 @@ def _of_training(config: Config, facts: Facts) -> Iterator[Inert]:
         yield ["advantage.scale"], "with one group in a batch; raise train.prompts_per_step"
     idle_gates = (name for name in config.reward.gates if not config.reward.weights.get(name))
     if not config.design.kind:
-        yield [f"reward.gates.{name}" for name in idle_gates], "on a component of weight 0; give that one"
+        yield (
+            [f"reward.gates.{name}" for name in idle_gates],
+            "on a component of weight 0; give that component a weight",
+        )
     if not curriculum.order_by:
         yield ["curriculum.levels"], "without curriculum.order_by"
     if curriculum.points:
-        yield ["curriculum.factor", "curriculum.steps"], "beside curriculum.points; change the points"
+        yield ["curriculum.factor", "curriculum.steps"], "together with curriculum.points; change the points"
     elif curriculum.components and not curriculum.steps:
         keys = ["curriculum.components", "curriculum.factor", "curriculum.interpolation"]
         yield keys, "with curriculum.steps=0; raise that"
@@ -107,12 +111,15 @@ def _of_training(config: Config, facts: Facts) -> Iterator[Inert]:
 def _of_typed_training(config: Config) -> Iterator[Inert]:
     train, advantage, reward = config.train, config.advantage, config.reward
     if advantage.function:
-        yield ["advantage.scale"], "beside advantage.function, which scales by itself; drop one"
+        yield (
+            ["advantage.scale"],
+            "together with advantage.function, which does its own scaling; remove one of the two",
+        )
     if train.scales_each_component:
         yield ["reward.normalize"], "with normalize_then_sum, which forms no total reward; drop one"
     elif advantage.scale != "none" and not (reward.caps or advantage.function):
         cause = "unless a component returns None, since the advantage divides the reward's scale out"
-        yield ["reward.normalize"], f"{cause}; it counts with advantage=unscaled"
+        yield ["reward.normalize"], f"{cause}; it has an effect with advantage=unscaled"
     if train.trl.get("sync_ref_model") and train.trl.get("ref_model_sync_steps", 512) >= train.max_steps:
         keys = [f"train.trl.{n}" for n in ("sync_ref_model", "ref_model_mixup_alpha", "ref_model_sync_steps")]
         yield keys, "in a run that ends before the first sync; lower train.trl.ref_model_sync_steps"
@@ -141,7 +148,10 @@ def _of_task(config: Config) -> Iterator[Inert]:
         yield ["task.max_turns"], "in this task, whose episodes have one turn; leave it out"
         yield ["task.max_tool_calling_iterations"], "without task.tools or task.environment"
     if name == "prompts" and own["system_prompt"]:
-        yield ["task.chat"], "beside task.system_prompt, which makes every prompt a chat; drop one"
+        yield (
+            ["task.chat"],
+            "together with task.system_prompt, which makes every prompt a chat; remove one of the two",
+        )
     if name == "tool_use" and task.data:
         yield ["task.train_size"], _GENERATED_ROWS
     if name and (from_files or (name == "verify" and task.data)):
@@ -159,7 +169,10 @@ def _left_by_presets(config: Config, facts: Facts) -> Iterator[Inert]:
         keys = [f"warm_start.{name}" for name in type(config.warm_start).model_fields if name != "steps"]
         yield keys, "without a warm start; set warm_start.steps above 0"
     if _built_in(config) == "recommend" and config.task.model_dump()["template"]:
-        yield ["task.instructions"], "beside task.template, which is the whole prompt; drop one"
+        yield (
+            ["task.instructions"],
+            "together with task.template, which is the whole prompt; remove one of the two",
+        )
     if facts.choices:
         keys = ["task.max_turn_length"]
         if config.train.trl.get("loss_type") != "dr_grpo":  # which divides by it

@@ -23,7 +23,11 @@ def size_findings(arms: Sequence[Member], plan: Plan) -> Iterator[Finding]:
         return
     seeds = len(plan.seeds)
     if seeds < ENOUGH_SEEDS:
-        cost = "allows no interval and no verdict" if seeds == 1 else "give intervals too wide to decide much"
+        cost = (
+            "allows no interval and no verdict"
+            if seeds == 1
+            else "give intervals that are too wide for most verdicts"
+        )
         message = f"{counted(seeds, 'seed')} {cost}; give three, as in seed=42,43,44"
         yield Finding(code="few_seeds", arms=[arm.label for arm in arms], message=message)
     alike: dict[tuple[tuple[int, ...], int], dict[str, list[str]]] = defaultdict(dict)
@@ -38,7 +42,7 @@ def size_findings(arms: Sequence[Member], plan: Plan) -> Iterator[Finding]:
         where = f" in {listed(blocks)}" if len(blocks) < len(plan.blocks) else ""
         limit = (
             f"with {counted(sum(sizes), 'question')}{where}, a gap in a rate must be about "
-            f"{100 * gap:.{1 if gap < 0.02 else 0}f} pp to show, before seed noise"
+            f"{100 * gap:.{1 if gap < 0.02 else 0}f} pp to be detected, even without seed noise"
         )
         # Only the name tells that a metric is a share of right answers, as `accuracy` is.
         if plan.margin and plan.margin < gap and direction_of(plan.blocks[0].columns[0]) == "higher":
@@ -46,7 +50,7 @@ def size_findings(arms: Sequence[Member], plan: Plan) -> Iterator[Finding]:
             fix = f"by this rule of thumb, that takes {_enough(sizes, tests, plan.margin):,} questions"
             yield Finding(code="few_questions", arms=labels, message=f"{cause}; {fix}")
         else:
-            message = f"{limit}; for a smaller one, evaluate on more questions"
+            message = f"{limit}; to detect a smaller gap, evaluate on more questions"
             yield Finding(code="smallest_gap", severity="info", arms=labels, message=message)
 
 

@@ -19,7 +19,7 @@ from ablate.spec.reader.cells import Ambiguous, plain_name
 from ablate.store.cells import QuestionScores
 
 DEFAULT_DATASET = "eval"
-CUT_ADVICE = "seems cut short; if it is whole, end it with a newline"
+CUT_ADVICE = "seems cut short; if it is complete, end it with a newline"
 
 
 class NotScores(UserError):

@@ -59,7 +59,7 @@ def _is_log(content: Any) -> bool:
 def _evaluation(found: Found, file: File) -> Evaluation:
     log = _read_log(file)
     if not _is_log(log):
-        raise UserError(f"{file.path}: names no task and model, as a log of Inspect does")
+        raise UserError(f"{file.path}: does not name a task and a model, so it is not an Inspect log")
     spec, results = log["eval"], section(log, "results")
     settings = {key: spec[key] for key in ("task_args", "model_generate_config") if spec.get(key)}
     if scorers := objects(spec.get("scorers")):
@@ -77,7 +77,9 @@ def _evaluation(found: Found, file: File) -> Evaluation:
     if not evaluation.scores:
         evaluation.fault = "holds no score; run `inspect score` on it"
     elif type(total) is int and type(completed) is int and completed < total:
-        evaluation.fault = f"its scores rest on {completed:,} of {total:,} samples, since the others failed"
+        evaluation.fault = (
+            f"its scores are based on {completed:,} of {total:,} samples, since the others failed"
+        )
     reductions = objects(log.get("reductions"))
     if reductions:
         evaluation.questions = len({each["sample_id"] for r in reductions for each in _reduced(r)})
@@ -184,7 +186,7 @@ def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
             yield archive
     except faults:
         raise UserError(
-            f"{path}: not a whole log of Inspect; it may be cut short, so copy it again"
+            f"{path}: not a complete Inspect log; it may be cut short, so copy it again"
         ) from None
 
 

@@ -307,7 +307,7 @@ def _score_columns(names: list[str], split: bool) -> dict[str, tuple[str | None,
 def _finite(value: Any, where: str) -> float | None:
     """Read a score. NaN is how pandas spells a gap, but infinity was computed, and is refused."""
     if is_non_finite(value) and "inf" in str(value).lower():
-        raise UserError(f"{where}: {value} is no score, and counts as missing")
+        raise UserError(f"{where}: {value} is not a score, and counts as missing")
     return number(value, where)
 
 

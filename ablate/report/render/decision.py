@@ -15,8 +15,8 @@ def stopping_rule(table: Table) -> str:
     text = f" The margin is {table.units.given(table.margin)}." if table.margin else ""
     if table.rule:
         text += (
-            f" Seeds were added in stages, up to {len(table.rule.seeds)}. "
-            "Δ is over the seeds of the arm's last look, and the intervals allow for all looks and arms."
+            f" Seeds were added in stages, up to {len(table.rule.seeds)}. Δ uses the seeds of the arm's "
+            "last look, and the intervals allow for all looks and arms."
         )
         if any(row.is_fork for row in table.rows):
             text += " A fork is tested once, and has a plain interval."
@@ -36,7 +36,8 @@ def advice_grid(table: Table) -> Iterator[Grid]:
             rows.append(list(map(Entry, texts)))
     if rows:
         title = (
-            f"What would decide {'a gap of the margin' if table.margin else 'the observed gap'}, 4 times in 5"
+            "What is needed to detect "
+            f"{'a gap as large as the margin' if table.margin else 'the observed gap'}, with 80% power"
         )
         header = ["arm", f"gap{table.units.label}", "seeds", "questions", "more hours"]
         yield Grid(title, header, rows, "lrrrr").without_empty_columns([ABSENT])
@@ -59,7 +60,7 @@ def tuning_grid(table: Table) -> Iterator[Grid]:
     keys = {values.rpartition("=")[0] for values in columns}
     what = keys.pop() if len(keys) == 1 else ""
     where = f"{metric.base} on {listed(metric.datasets)}, at seeds {listed(table.tuning_seeds)}"
-    title = f"Tuning {what}".strip() + f": {where}, which count in no verdict"
+    title = f"Tuning {what}".strip() + f": {where}, which are not used for any verdict"
     header = ["arm", *(values.removeprefix(f"{what}=") for values in columns)]
     yield Grid(title, header, rows, "l" + "r" * len(columns))
 
@@ -78,6 +79,6 @@ def interaction_grid(table: Table) -> Iterator[Grid]:
         for found in table.interactions
     ]
     if rows:
-        title = "Interactions: the effect of both settings, less the sum of their single effects"
+        title = "Interactions: the effect of both settings, minus the sum of their separate effects"
         header = ["settings", f"Δ{units.label}", "95% CI", "p (Holm)", "verdict"]
         yield Grid(title, header, rows, "lrrrl").without_empty_columns([ABSENT])

@@ -150,8 +150,8 @@ class BeamBackend:
         context, longest = self._codec.context, max(map(len, prompts))
         if context and longest + tree.depth > context:
             raise UserError(
-                f"a prompt of {longest} tokens and an answer of {tree.depth} overrun the model's context of "
-                f"{context}; shorten the prompt, or choose a model with a longer context"
+                f"a prompt of {longest} tokens and an answer of {tree.depth} do not fit in the model's "
+                f"context of {context}; shorten the prompt, or choose a model with a longer context"
             )
         tree, size = tree.to(self._model.device), max(1, self._batch_size // samples)
         ranked = []

@@ -101,7 +101,7 @@ class ServedBackend:
                 continue
             return dialect
         if self._settings.top_k:
-            raise UserError("this server takes no top_k; set eval.top_k=0")
+            raise UserError("this server does not accept top_k; set eval.top_k=0")
         return PLAIN
 
     def generate(

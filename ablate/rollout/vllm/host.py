@@ -62,7 +62,7 @@ class Server:
             self._answer(job, error)
         except Exception as error:  # vLLM's own would import it on the other side
             traceback.print_exc()
-            cause = f"vLLM failed: {one_line(error)}; train.fast.vllm=false does without it"
+            cause = f"vLLM failed: {one_line(error)}; set train.fast.vllm=false to run without it"
             self._answer(job, EngineLost(cause))
 
     def _take(self, order: Order) -> bool | None:

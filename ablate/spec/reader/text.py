@@ -119,8 +119,8 @@ def _checked(text: str, path: Path, first_line: int) -> str:
         if bad := _UNDECODED.search(text):
             line = first_line + text.count("\n", 0, bad.start())
             raise UserError(
-                f"{path}:{line}: not UTF-8 text (byte {ord(bad[0]) - 0xDC00:#x}), and its encoding cannot "
-                "be told; save it as UTF-8, which Excel calls CSV UTF-8"
+                f"{path}:{line}: not UTF-8 text (byte {ord(bad[0]) - 56320:#x}), and its encoding cannot be "
+                "detected; save it as UTF-8, which Excel calls CSV UTF-8"
             )
     if first_line == 1 and text.startswith("```"):
         raise UserError(f"{path}:1: a Markdown code fence; delete this line and the closing one")

@@ -133,7 +133,9 @@ class _Builder:
             return text
         if expected is not bool:
             boolean = str(_WORDS[lower]).lower()
-            raise self._fault(event, f'a bare {text} may be a switch or a word; write {boolean}, or "{text}"')
+            raise self._fault(
+                event, f'a bare {text} could be a Boolean or text; write {boolean}, or "{text}"'
+            )
         return _WORDS[lower]
 
     def _unpasted(self, event: Any) -> str:
@@ -153,7 +155,9 @@ class _Builder:
             raise too_deep(f"{self._path}:{event.start_mark.line + 1}")
         if self._count > MAX_YAML_VALUES:
             most = f"{MAX_YAML_VALUES:,}"
-            raise self._fault(event, f"over {most} values with its aliases written out, the limit; use fewer")
+            raise self._fault(
+                event, f"over {most} values (the limit) once its aliases are expanded; use fewer"
+            )
         if isinstance(aliased, list | dict):
             for item in aliased.values() if isinstance(aliased, dict) else aliased:
                 self._count_in(event, depth + 1, item)

@@ -71,8 +71,8 @@ def load_environments(reference: str) -> dict[str | None, Environment]:
             inspect.signature(factory).bind()
         except TypeError as error:
             raise UserError(
-                f"task.environment={reference} is called without arguments ({error}); give them defaults, "
-                "or name a functools.partial"
+                f"task.environment={reference} is called without arguments ({error}); give its parameters "
+                "defaults, or name a functools.partial"
             ) from None
     return {name if name is None else str(name): Environment(factory) for name, factory in factories.items()}
 

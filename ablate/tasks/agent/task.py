@@ -247,8 +247,8 @@ class Agent(Prompts):
         fresh, turns = self.begin(episode.row), episode.turns
         if episode.ending and episode.prompt != fresh.prompt:
             raise UserError(
-                f"the row {episode.row['id']} now gives another prompt than this trace has; check "
-                "task.eval_data, and let reset() draw from `random`, NumPy or torch alone"
+                f"the row {episode.row['id']} now gives a different prompt from the one in this trace; "
+                "check task.eval_data, and let reset() draw from `random`, NumPy or torch alone"
             )
         episode.row, episode.prompt, episode.state, episode.tools = (
             fresh.row,

@@ -66,7 +66,7 @@ def _schema(tool: Tool) -> dict[str, Any]:
     except Exception as error:
         raise UserError(
             f"the tool {tool.__name__} cannot be described to the model ({one_line(error)}); give it type "
-            "hints and a docstring with `Args:`, or begin its name with _ if it is no tool"
+            "hints and a docstring with `Args:`, or begin its name with _ if it is not a tool"
         ) from None
 
 
@@ -158,6 +158,6 @@ def as_text(result: Any, source: str) -> str:
     parts = result if isinstance(result, list) else []
     kinds = {str(part.get("type")) if isinstance(part, dict) else "" for part in parts}
     if kinds & {"image", "audio", "video"}:
-        raise ComponentError(f"{source} returned an image, audio or video, and the model is given text alone")
+        raise ComponentError(f"{source} returned an image, audio or video, and the model is given only text")
     text = "".join(str(part.get("text", "")) for part in parts) if kinds == {"text"} else str(result)
     return text.encode(errors="replace").decode()  # a model's JSON can spell half of a character

@@ -54,7 +54,7 @@ class RewardModel:
             for name in saved_as
         ):
             raise UserError(
-                f"the model was saved as {saved_as[0]}, which is no sequence classifier, so its scores "
+                f"the model was saved as {saved_as[0]}, which is not a sequence classifier, so its scores "
                 "would be random; give a trained sequence classifier"
             )
         labels = list(config.id2label.values())

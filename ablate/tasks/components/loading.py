@@ -85,8 +85,8 @@ class Component:
             )
         if name in ("prompt", "completion"):
             raise UserError(
-                f"the component {self.name} takes `{name}`, and rewards get a whole batch; "
-                f"take the list `{name}s`"
+                f"the component {self.name} takes `{name}`, but rewards get a whole batch; take the list "
+                f"`{name}s`"
             )
         if name:
             raise UserError(
@@ -169,7 +169,9 @@ def _column_hint(name: str, columns: Collection[str]) -> str:
 
 def _undefined(name: str, file: RewardsFile, built_in: Collection[str]) -> str:
     if name in built_in:
-        return f"task.components.{name} is the task's own, and takes no options; set reward.weights.{name}"
+        return (
+            f"task.components.{name} is built into the task, and takes no options; set reward.weights.{name}"
+        )
     return (
         f"task.components.{name} has no `function` or `model`, and task.rewards defines no {name}; "
         f"{suggest(name, [*file.rewards, *file.left_out])}"
@@ -225,5 +227,7 @@ def _made(key: str, factory: Callable[..., Any], args: dict[str, Any]) -> Callab
     except (Exception, SystemExit) as error:
         raise UserError(f"{key}.args: calling the factory failed: {one_line(error)}") from error
     if not callable(made):
-        raise UserError(f"{key}.function takes no `completions` and returns no function, so it is no reward")
+        raise UserError(
+            f"{key}.function takes no `completions` and returns no function, so it is not a reward function"
+        )
     return made

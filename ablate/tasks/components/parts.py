@@ -45,7 +45,7 @@ class Parts:
             results = caller.call([replace(self._whole, options=quick)], batch)[verl.SCORE]
         except ComponentError as error:
             message = (
-                f"in a trial, {error}; so only those parts of its result count that reward.weights names"
+                f"in a trial, {error}; so ablate uses only the parts of its result that reward.weights names"
             )
             yield Notice(code="unknown_parts", message=message)
             return
@@ -60,7 +60,7 @@ class Parts:
             if not (verl.is_number(result.get(name)) or (name in result and result[name] is None)):
                 raise ComponentError(
                     f"{self._whole.verl_name} gave no number under {name} for row {episode.row.get('id')}, "
-                    f"and that has a weight; it gave {result!r:.100}"
+                    f"but that name has a weight; it gave {result!r:.100}"
                 )
         scores: Scores = {n: float(result[n]) if verl.is_number(result.get(n)) else None for n in self.names}
         rest = {n: value for n, value in result.items() if n != verl.SCORE and scores.get(n) is None}

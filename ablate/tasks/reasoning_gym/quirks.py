@@ -5,11 +5,12 @@ import re
 from typing import Any
 
 REFUSED = {
-    "codeio": "it runs code samples, and some give other rows in each process; choose another generator",
+    "codeio": "it runs code samples, and some give different rows in each process; choose another generator",
     "coin_flip": "its verifier gives full marks to the answer 0; choose another generator",
     "composite": "it only mixes other generators; list those in task.generators, with their weights",
     "game_of_life_halting": "its verifier gives full marks to any text; choose another generator",
-    "puzzle24": "its verifier accepts 24 from any four numbers, so one answer solves all; use countdown",
+    "puzzle24": "its verifier accepts 24 from any four numbers, so one answer solves every question; use "
+    "countdown",
 }
 
 # Their verifiers pass the model's answer to `eval`, to read a list.

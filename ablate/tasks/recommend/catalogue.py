@@ -68,7 +68,7 @@ def levels(sid: str) -> list[str]:
 def checked_sid(value: Any, name: str) -> str:
     if not (isinstance(value, str) and _SID.fullmatch(value.strip())):
         shown = json.dumps(value, default=str, ensure_ascii=False)[:60]
-        raise UserError(f"{name} holds {shown}, which is no SID; write one as <a_60><b_159><c_203>")
+        raise UserError(f"{name} holds {shown}, which is not a SID; write one as <a_60><b_159><c_203>")
     return value.strip()
 
 
@@ -80,8 +80,8 @@ def _read_index(path: Path) -> dict[str, str]:
         listed = isinstance(tokens, list) and tokens
         if not (listed and all(isinstance(token, str) and _TOKEN.fullmatch(token) for token in tokens)):
             raise UserError(
-                f"{path}: item {item}: {json.dumps(tokens)[:60]} is no SID; "
-                'list its tokens, as in ["<a_60>", "<b_159>", "<c_203>"]'
+                f"{path}: item {item}: {json.dumps(tokens)[:60]} is not a SID; list its tokens, as in "
+                '["<a_60>", "<b_159>", "<c_203>"]'
             )
     return {item: "".join(tokens) for item, tokens in index.items()}
 

@@ -59,14 +59,16 @@ class RecommendConfig(StrictTaskConfig):
         if self.generated:
             if self.category and self.category not in GENERATED:
                 raise UserError(
-                    f"task.category={self.category} is no generated catalogue; "
-                    f"set task.folder=DIR for files of your own, or {suggest(self.category, GENERATED)}"
+                    f"task.category={self.category} is not a generated catalogue; set task.folder=DIR for "
+                    f"files of your own, or {suggest(self.category, GENERATED)}"
                 )
             first = self.category == next(iter(GENERATED))
             return self.model_copy(update={"category": None}) if first else self
         for key in _SIZES:
             if getattr(self, key) != RecommendConfig.model_fields[key].default:
-                raise UserError(f"task.{key} sizes the generated data, and files are in use; leave it out")
+                raise UserError(
+                    f"task.{key} sets the size of generated data, but this task reads files; leave it out"
+                )
         if self.eval_data and self.held_out != "test":
             raise UserError("task.held_out picks a file, and task.eval_data names one; give one of the two")
         found = self._found(project)
@@ -75,8 +77,8 @@ class RecommendConfig(StrictTaskConfig):
         files = found | self.model_dump(include={"data", "eval_data", "index", "info"}, exclude_none=True)
         if not (files.get("index") or files.get("info")):
             raise UserError(
-                f"no catalogue is beside {self.data or self.eval_data}; "
-                "set task.index=FILE.index.json, or task.info=FILE.txt"
+                f"found no catalogue beside {self.data or self.eval_data}; set task.index=FILE.index.json, "
+                "or task.info=FILE.txt"
             )
         return self.model_copy(update=files | {"folder": None, "category": None, "held_out": "test"})
 
@@ -126,7 +128,7 @@ class Folder:
             return matching[0]
         if wanted is None:
             raise UserError(f"{self.path} holds {', '.join(known)}; set task.category, or by=task.category")
-        raise UserError(f"task.category={wanted} is not one of {self.path}; {suggest(wanted, known)}")
+        raise UserError(f"task.category={wanted} is not a category in {self.path}; {suggest(wanted, known)}")
 
     def category_of(self, file: Path) -> str | None:
         """Return the longest category that the file's name begins with: Office_Products, not Office."""

@@ -47,7 +47,7 @@ def listed(cell: Any, name: str) -> list[Any]:
         return [text]
     if not _LIST.fullmatch(text):
         example = "[12, 40]" if name.endswith("_id") else "['<a_1><b_2><c_3>', '<a_4><b_5><c_6>']"
-        raise UserError(f"{name} holds {text[:60]!r}, which is no list; write it as {example}")
+        raise UserError(f"{name} holds {text[:60]!r}, which is not a list; write it as {example}")
     return [entry.strip("'\"") for entry in re.findall(_ENTRY, text)]
 
 

@@ -135,7 +135,7 @@ class Recommend(Task):
         row = trace | ({TARGET: target} if target not in (None, known.get(TARGET)) else known)
         place = trace.get("sample", 0) if "turns" in trace else 0
         if not (isinstance(place, int) and 0 <= place < len(ranking)):
-            raise UserError(f"sample={place} is no place in a ranking of {len(ranking)}; count from 0")
+            raise UserError(f"sample={place} is not a position in a ranking of {len(ranking)}; count from 0")
         turns = [Turn(ranking[place] + self.config.suffix)]
         return Episode(row, trace.get("prompt") or "", place, turns, ranking=ranking)
 

@@ -81,7 +81,7 @@ def _list_in_cell(cell: str) -> list[Any]:
     answers = unpacked(cell)
     if isinstance(answers, list):
         return answers
-    raise UserError(f"golden_answers={cell[:40]} is no valid list; write it as JSON")
+    raise UserError(f"golden_answers={cell[:40]} is not a valid list; write it as JSON")
 
 
 def _messages(prompt: Any) -> list[dict[str, Any]] | None:

@@ -73,8 +73,8 @@ class VerifyConfig(SplittingConfig):
         moved = sorted(scheduled & Weights.model_fields.keys())
         if moved and self.stated is not False:
             raise UserError(
-                f"the curriculum changes the weight of {moved[0]}, and the prompt would go on stating the "
-                "full one; set task.stated=false"
+                f"the curriculum changes the weight of {moved[0]}, and the prompt would still state the "
+                "full weight; set task.stated=false"
             )
         copies = {"charged_weights": own, "stated_weights": None if self.stated is False else own}
         return self.model_copy(update=copies), reward.model_copy(update={"weights": weights})

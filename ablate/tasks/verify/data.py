@@ -99,7 +99,9 @@ def checked_row(row: Row) -> Row:
             flat[key] = value
     name = flat.get("question_id", row["id"])
     if str(flat.get("ground_truth", "")).strip() == "":
-        raise UserError(f"row {name} has no truth; give it as ground_truth or reward_model.ground_truth")
+        raise UserError(
+            f"row {name} has no correct answer; give it as ground_truth or reward_model.ground_truth"
+        )
     if unpacked(flat.get("cached_candidates", "")) in ("", []):
         raise UserError(f"row {name} has no candidates; list them as cached_candidates, or drop the row")
     problem = validate(_Problem, flat).model_dump()
@@ -126,7 +128,8 @@ def position_warnings(rows: Sequence[Row]) -> Iterator[str]:
         best, worst = max(rates, key=rates.__getitem__), min(rates, key=rates.__getitem__)
         yield (
             f"candidate {best} is right in {rates[best]:.0%} of rows and candidate {worst} in "
-            f"{rates[worst]:.0%}, so a policy can learn the place instead of checking; set task.shuffle=true"
+            f"{rates[worst]:.0%}, so a policy can learn the position instead of checking; set "
+            "task.shuffle=true"
         )
 
 

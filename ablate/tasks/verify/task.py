@@ -52,7 +52,9 @@ class Verify(Task):
     def __init__(self, config: VerifyConfig) -> None:
         super().__init__(config)
         if config.stated and not config.stated_weights:
-            raise UserError("task.stated needs the prices; set task.stated_weights, as reward.weights are")
+            raise UserError(
+                "task.stated needs the prices; set task.stated_weights to the same values as reward.weights"
+            )
         self._plain = config.protocol == "text"
         self.tools, self.observation_role = ((), "user") if self._plain else (TOOLS, "tool")
         self._judge: Judge | None = None
@@ -100,8 +102,8 @@ class Verify(Task):
         replaced = sum(map(self._replaces_prompt, rows))
         if replaced:
             yield (
-                f"the prompts of {replaced} rows state their own price, and the config decides the price or "
-                "its stating, so their prompts are written anew from `question` and task.system_prompt"
+                f"the prompts of {replaced} rows state their own price, but the config sets the price or "
+                "whether it is stated, so these prompts are rebuilt from `question` and task.system_prompt"
             )
 
     def demonstrations(self, rows: Sequence[Row], mistakes: float, rng: Random) -> Iterator[Demonstration]:
@@ -243,8 +245,8 @@ class Verify(Task):
         pairs = zip(stored.turns, episode.turns, strict=False)
         if any(then.observation not in (None, now.observation) for then, now in pairs):
             raise UserError(
-                f"row {row['id']} has other candidates than this trace saw; "
-                "check task.eval_data, task.shuffle and task.max_explores"
+                f"row {row['id']} has different candidates from those in this trace; check task.eval_data, "
+                "task.shuffle and task.max_explores"
             )
         episode.ending = stored.ending or episode.ending or CONTEXT
         return episode

@@ -222,7 +222,7 @@ def _run(arm: str, seed: int, found: FoundRun, datasets: list[str]) -> Run:
 def _warnings(plan: Plan, found: Found, non_finite: list[str]) -> Warnings:
     damage = found.damage
     if len(damage) > _MOST_FAULTS + 1:
-        rest = f"{len(damage) - _MOST_FAULTS:,} more faults, which the import lists"
+        rest = f"{len(damage) - _MOST_FAULTS:,} more faults, which the import command lists"
         damage = [*damage[:_MOST_FAULTS], rest]
     yield from (("unreadable", f"Not imported in full: {fault}.") for fault in damage)
     repeated = dict.fromkeys(run.arm for run in plan.runs if any(c.repeat is not None for c in run.cells))
@@ -243,7 +243,10 @@ def _look_alikes(*kinds: list[str]) -> Warnings:
         spellings = grouped((unicodedata.normalize("NFKC", n).casefold().rstrip("."), n) for n in names)
         for alike in spellings.values():
             if len(alike) > 1:
-                yield "similar_names", f"{listed(alike)} are kept apart; if they are one, spell them alike."
+                yield (
+                    "similar_names",
+                    f"{listed(alike)} are kept apart; if they are the same, give them the same spelling.",
+                )
 
 
 def _write_run(study: Study, run: Run, found: Found) -> None:

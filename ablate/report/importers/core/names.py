@@ -58,7 +58,7 @@ class Pattern:
         names = pieces[1::2]
         if not names:
             example = "{arm}/run{seed}/ckpt{step}"
-            raise UserError(f"--pattern {template}: names nothing; write it like {example}")
+            raise UserError(f"--pattern {template}: it has no placeholder; write it like {example}")
         expression = _literal(pieces[0])
         for index, (name, literal) in enumerate(zip(names, pieces[2::2], strict=True)):
             if name not in _FIELDS:

@@ -162,7 +162,7 @@ def _settle_seeds(found: Found, path: Path, table: dict[str, Row], column: str) 
     if any(_text(row.get(column_called(["seed"], row) or "")) for row in table.values()):
         for where, row in table.items():
             if not column_called(["seed"], row):
-                raise Ambiguous(f"{where}: names no seed, though other runs do; add a column seed")
+                raise Ambiguous(f"{where}: names no seed, though other runs do; add a column called seed")
         return
     seen: Counter[tuple[str, ...]] = Counter()
     for row in table.values():
