@@ -99,7 +99,7 @@ def _tables(block: Similarity, every_phase: bool, width: int) -> Iterator[Text]:
         yield Text()
         yield from _lines(names, packed)
     if len(block.arms) > MOST_ARMS:
-        yield escaped(f"and {len(block.arms) - MOST_ARMS} more arms, which --json has", "dim")
+        yield escaped(f"and {len(block.arms) - MOST_ARMS} more arms; --json lists them", "dim")
 
 
 def _signal(phases: Sequence[Phase]) -> Iterator[_Column]:
@@ -226,7 +226,7 @@ def _findings(checkup: Checkup) -> Table:
         table.add_row(escaped(f"{'!' if warns else '·'} {finding.code}", FLAW if warns else "dim"), message)
     hidden = len(checkup.findings) - MOST_FINDINGS
     if hidden > 0:
-        table.add_row("", escaped(f"and {hidden} more, which --json has", "dim"))
+        table.add_row("", escaped(f"and {hidden} more; --json lists them", "dim"))
     return table
 
 
@@ -246,7 +246,10 @@ def _cost(estimate: Estimate, queued: bool) -> str:
 
     where = f"on {counted(estimate.slots, 'slot')}"
     if queued:
-        where = f"with {counted(estimate.slots, 'job')} at once on machines like this one, queueing aside"
+        where = (
+            f"with {counted(estimate.slots, 'job')} at once on machines like this one, not counting "
+            "time in a queue"
+        )
     whole = f"about {span(lambda e: _rough(e.seconds))} {where} ({_rough(estimate.run_seconds)} a run)"
     disk = span(lambda e: decimal(e.bytes, precision=int(e.bytes >= 1e9)))
     subject = f"With {_runs(least.runs, estimate.runs)}, the sweep" if estimate.fewest else "The sweep"

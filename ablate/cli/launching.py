@@ -60,7 +60,7 @@ def _launch(console: Console, planned: Planned, in_background: bool) -> int:
             with ProgressDisplay(console, launch.study) as display:
                 api.follow(launch, poll)
         except KeyboardInterrupt:
-            message = "Stopped. The same command carries on from here."
+            message = "Stopped. Run the same command to continue from here."
             if backend_for(planned.launcher).has_queue:
                 message = f"Stopped watching; the jobs go on. To stop them: ablate cancel {name}"
             say(console, message, "yellow")

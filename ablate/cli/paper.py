@@ -28,8 +28,18 @@ def add_excerpt(parser: Parser) -> None:
     add = parser.add_argument
     add("--arms", nargs="+", default=[], metavar="ARM", help="show only these arms, in this order")
     add("--block", metavar="LABEL", help="the block to show, if the study has several")
-    add("--names", type=Path, metavar="FILE", help="a YAML file with display_names (the study's sweep file)")
-    add("--width", type=_inches, default=COLUMN_INCHES, help="column, page, or a number of inches (column)")
+    add(
+        "--names",
+        type=Path,
+        metavar="FILE",
+        help="a YAML file with display_names (default: the study's sweep file)",
+    )
+    add(
+        "--width",
+        type=_inches,
+        default=COLUMN_INCHES,
+        help="column, page, or a number of inches (default: column)",
+    )
     add_view(parser)
 
 

@@ -21,8 +21,8 @@ def saving_lines(study: Study, train: Collection[str] | None) -> list[str]:
         return []
     steps = sum((job.run.steps or 0) - job.run_folder.last_saved_step() for job in todo)
     return [
-        f"{counted(len(shared), 'run')} will go on from a beginning that another one trains: "
-        f"{steps - sum(shared):,} steps in place of {steps:,}."
+        f"{counted(len(shared), 'run')} will share the first steps of another run: {steps - sum(shared):,} "
+        f"steps in place of {steps:,}."
     ]
 
 

@@ -19,8 +19,10 @@ def add_view(parser: Parser) -> None:
     parser.add_argument(
         "--margin", type=_gap, metavar="GAP", help="the smallest gap that matters, such as 0.02"
     )
-    parser.add_argument("--horizon", type=int, metavar="STEP", help="take no checkpoint after this step")
-    parser.add_argument("--select", choices=["last", "best"], help="which checkpoint stands for a run (last)")
+    parser.add_argument("--horizon", type=int, metavar="STEP", help="ignore checkpoints after this step")
+    parser.add_argument(
+        "--select", choices=["last", "best"], help="which checkpoint stands for a run (default: last)"
+    )
     parser.add_argument("--select_on", metavar="DATASET", help="pick the best checkpoint on this benchmark")
 
 

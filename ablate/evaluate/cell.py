@@ -112,7 +112,7 @@ class CellEvaluation:
             for metric in scores:
                 if metric not in metrics:
                     hint = suggest(metric, metrics)
-                    raise UserError(f"the reference {name} has {metric}, which is no metric; {hint}")
+                    raise UserError(f"the reference {name} has {metric}, which is not a metric; {hint}")
         return references
 
 

@@ -24,7 +24,9 @@ def warning_signal() -> signal.Signals:
     """Return the signal with which SLURM warns a job of its time limit."""
     name = os.environ.get(WARNING_SIGNAL, "USR2")
     if f"SIG{name}" not in signal.Signals.__members__ or name in ("KILL", "STOP"):
-        raise UserError(f"{WARNING_SIGNAL}={name} is no signal that a job can catch; set it to USR1 or USR2")
+        raise UserError(
+            f"{WARNING_SIGNAL}={name} is not a signal that a job can catch; set it to USR1 or USR2"
+        )
     return signal.Signals[f"SIG{name}"]
 
 

@@ -242,7 +242,7 @@ class Execution:
         settings, smaller = config.eval.lm_eval[name], self.job.folder.record().micro_batch
         if smaller and smaller < settings.batch_size and not facts.samples:  # memory has run out before
             settings = settings.model_copy(update={"batch_size": smaller})
-        fix = "after this run was planned; run the command again to plan with what is there now"
+        fix = "after this run was planned; run the command again to use the new version"
         if version("lm_eval") != facts.version:
             raise UserError(f"the version of lm-eval changed {fix}")
         # A new `Present`, since a file may have been edited during the job's earlier cells.

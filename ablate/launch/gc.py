@@ -48,7 +48,9 @@ def find_garbage(store: Store, checkpoints: bool, set_aside: bool, indexes: bool
     """Return what can be deleted. A study that cannot be read, or a queue that is silent, is an error."""
     real = store.path.resolve()
     if real.parent != store.root and (study_paths(real.parent) or not (real / "format.json").exists()):
-        raise UserError(f"{store.path} is a link to {real}, which is not this root's own; nothing is freed")
+        raise UserError(
+            f"{store.path} is a link to {real}, which does not belong to this root; nothing is freed"
+        )
     launches = Launch.all(store)  # first, so that one that begins meanwhile is not among them
     live = live_launches(store, active_submissions(store))
     studies = list(map(Study.open, study_paths(store.root)))
@@ -99,7 +101,7 @@ def _left_by_dry_runs(store: Store, dry_runs: list[Study], needs: "_Needs") -> I
     own = _Needs([(study, run) for study in dry_runs for run in study.plan.runs])
     for path in sorted(own.hub_data - needs.hub_data):
         if path.exists():
-            yield Garbage(path, "a hub data set that only a dry run has")
+            yield Garbage(path, "a hub data set that only a dry run used")
     # The records of real results refer to the copies of code, and planning's answers do so too.
     records = Records(store)
     if not (needs.policies or any(records.path.glob("*.json"))):
@@ -174,7 +176,7 @@ def _unused_runs(store: Store, needs: _Needs) -> Iterator[Garbage]:
     for parent, kind, folder_of in kinds:
         for folder in (folder_of(path.name) for path in _folders(parent)):
             if folder.path.name not in needs.policies and not needs.holds_a_model(folder.path):
-                yield Garbage(folder.path, f"a {kind} that no study has", folder)
+                yield Garbage(folder.path, f"a {kind} that no study uses", folder)
                 continue
             for path in (*folder.path.glob(f"**/.*{SCRATCH_SUFFIX}"), folder.staging):
                 if path.is_dir():
@@ -187,14 +189,14 @@ def _unused_offers(store: Store, needs: _Needs, studies: list[Study]) -> Iterato
     needed = {run.id for study in studies for run in needed_runs(study)} if offered else set()
     for folder in offered:
         if folder.done or folder.path.name not in needed:
-            yield Garbage(folder.offers, "a shared beginning that no run will go on from", folder)
+            yield Garbage(folder.offers, "a shared checkpoint that no run will continue from", folder)
 
 
 def _unused_evaluations(store: Store, needs: _Needs) -> Iterator[Garbage]:
     for path in sorted(store.evals.glob("*/step_*/[!.]*")):
         if path.is_dir() and path not in needs.cells and path.parent.name.removeprefix("step_").isdecimal():
             job = store.evaluation(path.parents[1].name, int(path.parent.name.removeprefix("step_")))
-            yield Garbage(path, "an evaluation that no study has", job)
+            yield Garbage(path, "an evaluation that no study uses", job)
 
 
 def _unused_indexes(store: Store, needs: _Needs, requested_too: bool) -> Iterator[Garbage]:
@@ -205,9 +207,9 @@ def _unused_indexes(store: Store, needs: _Needs, requested_too: bool) -> Iterato
             continue
         if index.path.name in wanted or (needs.policies and index.path == index_of(None, store).path):
             for part in index.dense_parts_of_none(needs.fingerprints):
-                yield Garbage(part, "the index of an encoder that no study has", index=index)
+                yield Garbage(part, "the index of an encoder that no study uses", index=index)
         else:
-            yield Garbage(index.path, "the indexes of a corpus that no study has", index=index)
+            yield Garbage(index.path, "the indexes of a corpus that no study uses", index=index)
 
 
 def _folders(parent: Path) -> list[Path]:

@@ -33,7 +33,9 @@ def prospects(studies: Sequence[Study]) -> list[Prospect]:
     try:
         held = survey(studies, PATIENCE_SECONDS)
     except QueueUnreachable as error:
-        note = f"The queue has not answered ({error}), so its jobs are taken to go on."
+        note = (
+            f"The queue has not answered ({error}), so ablate assumes that the study's jobs are still there."
+        )
         return [Prospect([], True, [note]) if _has_submissions(study) else Prospect() for study in studies]
     return [_prospect(study, held) for study in studies]
 

@@ -116,7 +116,9 @@ def compose_study(request: Request, weigh: Weigh) -> ComposedStudy:
         require_extra("wandb", "tracking=wandb")
         project_name = first.tracking.project
         if len(project_name) > 128 or set(project_name) & set("/\\#?%:"):
-            raise UserError(f"tracking.project={project_name}: W&B takes 128 characters, and none of /\\#?%:")
+            raise UserError(
+                f"tracking.project={project_name}: W&B accepts at most 128 characters, and none of /\\#?%:"
+            )
     seeds = seeds_of(first, sweep.variants[0].changes, request.quick_test, trains=not sweep.probe)
     _require_few_runs(len(settings) * len(seeds.all))
     name = (first.name or sweep.name) + ("-quick" if request.quick_test else "")
@@ -226,7 +228,9 @@ def expand(request: Request, composer: Composer, weigh: Weigh = stated_weights) 
 
 def _require_few_runs(size: int) -> None:
     if size > MAX_RUNS:
-        raise UserError(f"this sweep has {size:,} runs, and a study holds at most {MAX_RUNS:,}; sweep less")
+        raise UserError(
+            f"this sweep has {size:,} runs, and a study holds at most {MAX_RUNS:,}; sweep fewer values"
+        )
 
 
 def is_study_key(key: str) -> bool:

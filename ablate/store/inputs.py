@@ -85,8 +85,8 @@ class Inputs:
             if not same:
                 imports = " or a file that it uses" if Role(role) in (Role.CODE, Role.COMMAND) else ""
                 raise UserError(
-                    f"{reference}{imports} changed after this run was planned; "
-                    "run the command again to plan with what is there now"
+                    f"{reference}{imports} changed after this run was planned; run the command again to use "
+                    "the new version"
                 )
 
     def localize(self, section: ModelT, planned: Mapping[str, str], weights: bool = False) -> ModelT:

@@ -84,7 +84,7 @@ class Hub:
                     otherwise = f"{reference} cannot be loaded ({said}); write {_DATASET_FORM}"
                 else:
                     otherwise = (
-                        f"{name} is no file here, nor a hub data set in reach ({said}); "
+                        f"{name} is not a local file, nor a hub data set that can be reached ({said}); "
                         f"check the path, or write {_DATASET_FORM}"
                     )
                 raise UserError(_why_not_fetched(name, error) or otherwise) from error
@@ -144,7 +144,7 @@ def _snapshot(name: str, revision: str | None, **patterns: Any) -> Path:
     except Exception as error:  # the client's own errors, and those of whichever HTTP library it uses
         raise UserError(
             _why_not_fetched(name, error, revision)
-            or f"{name} is no folder here, and neither the hub nor its cache has it "
+            or f"{name} is not a local folder, and neither the hub nor its cache has it "
             f"({type(error).__name__}); check the name, the network and HF_TOKEN"
         ) from error
 

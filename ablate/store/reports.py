@@ -44,8 +44,8 @@ class ReportFolder:
             name = path.relative_to(self.path).as_posix()
             if path.exists() and not (has_report and (name in recorded or self._looks_own(path, stamp))):
                 raise UserError(
-                    f"ablate did not write {path}, and the report needs its place; "
-                    "move it away, or choose another folder with --out"
+                    f"ablate did not write {path}, and the report would overwrite it; move it away, or "
+                    "choose another folder with --out"
                 )
 
     def _looks_own(self, path: Path, stamp: str | None) -> bool:

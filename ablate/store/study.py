@@ -165,9 +165,9 @@ def _contradiction(plan: Plan, whole: bool) -> str | None:
         if whole and not (plan.standalone or run.cells):
             return f"the run {run.label!r} has no evaluation"
     if unknown := [block.baseline for block in plan.blocks if (block.label, block.baseline) not in arms]:
-        return f"the baseline {unknown[0]!r} is no arm"
+        return f"the baseline {unknown[0]!r} is not an arm"
     if plan.margin is not None and not (plan.margin > 0 and len(plan.seeds) in LOOKS):
-        return "its margin or its number of seeds fits no staged study"
+        return "its margin or its number of seeds is not valid for a study that adds seeds in stages"
     return None if plan.runs else "it has no runs"
 
 

@@ -169,8 +169,8 @@ def out_of_memory_advice(config: Config, dependence: str) -> str:
         return "out of memory at train.micro_batch=1; use model.lora, a smaller model or shorter completions"
     smaller = largest_divisor(rows_per_process(config), size // 2)
     return (
-        f"out of memory at train.micro_batch={size}. Under {dependence} a smaller one is another objective, "
-        f"so it is not tried; set train.micro_batch={smaller} for all arms"
+        f"out of memory at train.micro_batch={size}. Under {dependence} a smaller micro-batch changes the "
+        f"objective, so it is not tried; set train.micro_batch={smaller} for all arms"
     )
 
 

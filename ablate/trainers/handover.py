@@ -94,7 +94,7 @@ class Handover:
                 if folder.provenance().get("shared") != shared or folder.last_saved_step() > step:
                     continue
             elif objection := self._objection(offer, offered, step, conditions(), present):
-                print(f"Not going on from step {step} of {offer.label}: {objection}.", flush=True)
+                print(f"Not continuing from step {step} of {offer.label}: {objection}.", flush=True)
                 continue
             Records(self.study.store).extend(self.run.id, offer.journal)
             folder.add_provenance(shared=shared)

@@ -57,7 +57,7 @@ def rewind(folder: RunFolder, last_step: int) -> Checkpoint | None:
             if not damage:
                 found = checkpoint
                 break
-            print(f"The checkpoint of step {checkpoint.step} is damaged ({damage}); going further back.")
+            print(f"The checkpoint of step {checkpoint.step} is damaged ({damage}); trying an earlier one.")
         discard(checkpoint.path)
     kept = [record for record in folder.read_metrics() if found and record["step"] <= found.step]
     folder.write_metrics(kept)
@@ -93,7 +93,10 @@ def record_numerics(folder: RunFolder, numerics: dict[str, Any], resume: Checkpo
     before, changes = made.get("numerics") or numerics, made.get("numerics_changed", [])
     keys = [key for key in numerics if key in before and numerics[key] != before[key]]
     if resume and keys:
-        print(f"Resuming with other {', '.join(keys)}: the result will differ from an unbroken run's.")
+        print(
+            f"Resuming with other {', '.join(keys)}: the result will differ from that of an "
+            "uninterrupted run."
+        )
         changes = [*changes, {"step": resume.step, "keys": keys}]
     folder.add_provenance(numerics=numerics, numerics_changed=changes)
 

@@ -183,7 +183,10 @@ def test_an_interrupted_cell_goes_on_from_its_answers(finished, monkeypatch):
         ("eval.benchmarks.x=lm_eval:bench/sum.yaml", "bench/sum.yaml does not exist; did you mean sums.yaml"),
         ("eval.lm_eval.x.limit=3", "eval.lm_eval.x: name one task for it"),
         ("eval.benchmarks.x=lm_eval:a eval.lm_eval.x.num_fewshots=1", "did you mean num_fewshot"),
-        ("eval.benchmarks.test=lm_eval:gsm8k", "eval.benchmarks.test: the task's own scores go by that name"),
+        (
+            "eval.benchmarks.test=lm_eval:gsm8k",
+            "eval.benchmarks.test: the task's own scores already have that name",
+        ),
         ("eval.benchmarks.x=lm_eval:a eval.server.url=http://127.0.0.1:9", "eval.server.url is refused"),
     ],
 )

@@ -138,7 +138,9 @@ def test_gc_leaves_another_roots_store_alone(study, command, tmp_path):
     study.store.create()
     (tmp_path / "theirs").mkdir()
     (tmp_path / "theirs/.store").symlink_to(study.store.path)
-    assert "not this root's own" in command("gc", "--root", tmp_path / "theirs", "--delete", status=2)
+    assert "does not belong to this root" in command(
+        "gc", "--root", tmp_path / "theirs", "--delete", status=2
+    )
     assert study.run_folder(study.plan.runs[0]).done
 
 
@@ -148,7 +150,7 @@ def test_a_store_may_lie_on_another_disk(study, command, tmp_path):
     study.store.path.symlink_to(study.store.path.rename(tmp_path / "scratch/store"))
     study.store.run("0123456789ab").update(state="failed")
     command("export", study.path, "--out", tmp_path / "copy", "--no_plots")
-    assert "a run that no study has" in command("gc", "--root", study.store.root, "--delete")
+    assert "a run that no study uses" in command("gc", "--root", study.store.root, "--delete")
     assert len(list(study.store.runs.iterdir())) == 2
 
 

@@ -36,7 +36,7 @@ def test_a_fork_joins_its_study_and_gc_frees_only_what_nothing_needs(project):
     runs = set(project.root.glob(".store/runs/*"))
     assert "Nothing was deleted" in project.run("gc", "--checkpoints").stdout
     assert set(project.root.glob(".store/runs/*")) == runs
-    assert "a run that no study has" not in project.run("gc").stdout  # left out is not given up
+    assert "a run that no study uses" not in project.run("gc").stdout  # left out is not given up
     project.run("gc", "--checkpoints", "--set_aside", "--delete")
     (gone,) = runs - set(project.root.glob(".store/runs/*"))  # brevity=1 at seed 2
     study = project.study()

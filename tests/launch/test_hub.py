@@ -34,8 +34,10 @@ def no_hub(tmp_path):
 def test_what_cannot_be_fetched_is_named(project, no_hub):
     env = no_hub | {"HF_HUB_OFFLINE": "1"}
     refusal = project.run("task=toy", "model=acme/absent", status=2, env=env).stderr
-    assert "acme/absent is no folder here, and neither the hub nor its cache has it" in refusal
-    assert "acme/sums is no file here" in project.run(*TOY, "task.data=acme/sums", status=2, env=env).stderr
+    assert "acme/absent is not a local folder, and neither the hub nor its cache has it" in refusal
+    assert (
+        "acme/sums is not a local file" in project.run(*TOY, "task.data=acme/sums", status=2, env=env).stderr
+    )
 
 
 def test_a_data_set_is_fetched_once_and_then_pinned(project, tmp_path, monkeypatch):

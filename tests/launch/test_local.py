@@ -161,7 +161,7 @@ def test_an_interrupt_leaves_no_process_and_loses_no_step(project, stop, worker)
     (os.killpg if stop == signal.SIGINT else os.kill)(command.pid, stop)  # Ctrl-C reaches the whole group
     output, errors = command.communicate()
     assert (command.returncode, errors, project.processes()) == (130, "", [])
-    assert "The same command carries on" in output
+    assert "Run the same command to continue" in output
     assert project.json("status", "study")["runs"][0]["state"] == "pending"
     slow.unlink()
     project.run(*run)

@@ -169,7 +169,7 @@ def test_hydras_keys_for_a_container_work(project):
 
 @pytest.mark.parametrize("option", ["wait", "test-only", "quiet"])
 def test_an_option_that_hides_the_jobs_id_is_refused(tmp_path, option):
-    with pytest.raises(UserError, match="naming its job"):
+    with pytest.raises(UserError, match="printing the job's id"):
         compose_launcher([], tmp_path, {"kind": "slurm", "sbatch": {option: True}})
 
 

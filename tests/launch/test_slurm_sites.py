@@ -70,7 +70,7 @@ def test_a_limit_of_five_jobs_a_failing_squeue_wckeys_and_no_job_without_a_gpu(p
     cluster.administer("modify qos normal set MinTRES=gres/gpu=1 Flags=DenyOnLimit")
     words, asked = the_study(project, size), fail_every_fourth_squeue(project)
     said = project.run("-m", *words, "launcher=slurm", "launcher.sbatch.gres=gpu:a100:1", "--detach").stdout
-    assert "takes only 5 more of your jobs" in said and "makes the table holds one" in said
+    assert "takes only 5 more of your jobs" in said and "makes the table holds a GPU" in said
     for _ in range(4):
         assert "Stalled" not in project.run("status").stdout
     wait_for_table(project, cluster)
@@ -123,7 +123,7 @@ def test_what_cannot_be_granted_is_refused_and_status_says_why_a_study_waits(pro
         "launcher.timeout_min=301": "set launcher.timeout_min=300",
         "launcher.sbatch.gres=gpu:h100:1": "SLURM refuses the job for the warm start",
         "launcher.nodes=2": "SLURM refuses the job for training",
-        "launcher.cpu_sbatch.partition=absent": "give it a place in launcher.cpu_sbatch",
+        "launcher.cpu_sbatch.partition=absent": "set options for that job in launcher.cpu_sbatch",
     }
     for override, message in refusals.items():
         (line,) = project.run(*ON_SLURM, override, status=2).stderr.splitlines()

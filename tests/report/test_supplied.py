@@ -104,5 +104,5 @@ def test_an_evaluation_stores_what_the_task_supplies(tmp_path):
     summary = finish("right")
     assert summary.references == {"always even": {"right": 0.75}}
     assert summary.charts["count"].points == [(4, 4)]
-    with pytest.raises(UserError, match=r"always even has rihgt, which is no metric.*right"):
+    with pytest.raises(UserError, match=r"always even has rihgt, which is not a metric.*right"):
         finish("rihgt")

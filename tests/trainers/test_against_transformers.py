@@ -238,7 +238,7 @@ def test_only_a_mixture_of_experts_has_a_balancing_loss(tmp_path):
     off, on = ({"trl": {"router_aux_loss_coef": value}} for value in (0.0, 0.1))
     assert (checked(experts), checked(experts, train=off)) == (["router_batches"], [])
     assert checked(dense, train=off) == ["inert_setting"]
-    with pytest.raises(UserError, match="no mixture of experts"):
+    with pytest.raises(UserError, match="not a mixture of experts"):
         checked(dense, train=on)
 
 

@@ -130,7 +130,7 @@ def test_each_field_is_honoured_or_refused_by_name():
     ("override", "message"),
     [
         ("betta=0.1", "did you mean beta?"),
-        ("max_prompt_length=9", "is no field of GRPOConfig"),
+        ("max_prompt_length=9", "is not a field of GRPOConfig"),
         ("beta=0.o1", "train.trl.beta=0.o1: expected float"),
         ("loss_type=dr_grop", "did you mean dr_grpo?"),
         ("data_seed=1", "set seed"),

@@ -35,13 +35,13 @@ def test_what_a_command_leaves_out_is_kept_and_what_it_replaces_is_garbage(proje
     study = save(planned(project, "seed=1"))
     assert garbage(study) == []
     assert garbage(study, set_aside=True) == [
-        "a run that no study has",
-        *["an evaluation that no study has"] * 4,
+        "a run that no study uses",
+        *["an evaluation that no study uses"] * 4,
     ]
     replacing = save(planned(project, "seed=1,2", "train.learning_rate=0.5"))
-    assert "a run that no study has" not in garbage(replacing)  # until the new ones are finished
+    assert "a run that no study uses" not in garbage(replacing)  # until the new ones are finished
     execute(replacing)
-    assert garbage(replacing).count("a run that no study has") == 2
+    assert garbage(replacing).count("a run that no study uses") == 2
 
 
 def test_a_fork_returns_with_its_block_and_leaves_with_its_folder(project):

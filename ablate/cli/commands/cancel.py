@@ -16,7 +16,10 @@ def add_arguments(parser: Parser) -> None:
 def main(arguments: Arguments) -> int:
     study, runs = find_runs("/".join(filter(None, [arguments.target, arguments.arm])), arguments.root)
     jobs, kept_for = cancel_runs(study, runs)
-    message = f"Cancelled {counted(jobs, 'job')}. The study's command takes them up from their checkpoints."
+    message = (
+        f"Cancelled {counted(jobs, 'job')}. Run the study's command again to resume them from their "
+        "checkpoints."
+    )
     kept = f" Jobs that are shared with {listed(kept_for)} go on." if kept_for else ""
     say(make_console(), (message if jobs else "Nothing was left to cancel.") + kept)
     return 0

@@ -17,7 +17,12 @@ def add_arguments(parser: Parser) -> None:
     parser.add_request()
     add = parser.add_argument
     add("--strict", action="store_true", help="exit 1 if there is a warning")
-    add("--groups", type=int, metavar="N", help="how many to sample (64, or 128 from a tiny policy)")
+    add(
+        "--groups",
+        type=int,
+        metavar="N",
+        help="how many groups to sample (default: 64, or 128 for a tiny policy)",
+    )
     add("--phases", action="store_true", help="show a row for each phase of a curriculum")
     add("--no_estimate", action="store_true", help="time no training step")
     parser.add_json()

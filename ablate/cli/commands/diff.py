@@ -19,7 +19,9 @@ _LINE_STYLES = {"-": "red", "+": "green", "@": "cyan"}
 
 def add_arguments(parser: Parser) -> None:
     parser.add_argument("first", metavar="RUN", help="STUDY/ARM, STUDY/ARM/seedN or a run's id")
-    parser.add_argument("second", metavar="RUN", help="the same, or only ARM or ARM/seedN in that study")
+    parser.add_argument(
+        "second", metavar="RUN", help="like the first argument, or only ARM or ARM/seedN of the same study"
+    )
     parser.add_root()
     parser.add_json()
 

@@ -22,7 +22,7 @@ def add_arguments(parser: Parser) -> None:
         "overrides",
         nargs="*",
         metavar="OVERRIDE",
-        help="such as launcher=slurm, or model=NAME for a real one",
+        help="such as launcher=slurm, or model=NAME to test a real model",
     )
     parser.add_root()
 

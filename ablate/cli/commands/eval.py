@@ -18,7 +18,10 @@ def add_arguments(parser: Parser) -> None:
     )
     parser.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="such as eval.benchmarks.NAME=FILE")
     parser.add_argument(
-        "-m", "--multirun", action="store_true", help="implied: a model's overrides may sweep"
+        "-m",
+        "--multirun",
+        action="store_true",
+        help="not needed: with a model, keys that have several values are always swept",
     )
     parser.add_launch_flags()
     parser.add_root()

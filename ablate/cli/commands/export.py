@@ -15,20 +15,25 @@ def add_arguments(parser: Parser) -> None:
         "--traces",
         choices=["compared", "all", "none"],
         default="compared",
-        help="whose traces to keep (compared: those of the start policy and the table's checkpoints)",
+        help="which traces to keep (compared: those of the start policy and the table's checkpoints)",
     )
     parser.add_argument(
         "--runnable", action="store_true", help="add the code, configs and data that run the study again"
     )
     parser.add_argument(
-        "--no_data", action="store_true", help="with --runnable: give the data's fingerprints, and no copy"
+        "--no_data",
+        action="store_true",
+        help="with --runnable: include only the data's fingerprints, and not the data",
     )
     parser.add_argument("--no_plots", action="store_true", help="draw no plots, which is much quicker")
 
 
 def main(arguments: Arguments) -> int:
     if arguments.no_data and not arguments.runnable:
-        raise UserError("--no_data is for --runnable; add that, or leave it out: other exports have no data")
+        raise UserError(
+            "--no_data is for --runnable; add --runnable, or leave out --no_data, since other "
+            "exports have no data"
+        )
     study = open_study(arguments)
 
     from rich.filesize import decimal

@@ -11,7 +11,9 @@ def add_arguments(parser: Parser) -> None:
         "run", metavar="RUN", help="an id, STUDY/ARM/seedN, or STUDY/ARM for all of its seeds"
     )
     parser.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="what changes from that step on")
-    parser.add_argument("--step", type=int, required=True, metavar="N", help="the checkpoint to go on from")
+    parser.add_argument(
+        "--step", type=int, required=True, metavar="N", help="the step of the checkpoint to continue from"
+    )
     parser.add_argument("--name", help="the new arm's name")
     parser.add_launch_flags()
     parser.add_root()

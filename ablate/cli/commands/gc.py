@@ -15,13 +15,13 @@ from ablate.store.root import Store
 def add_arguments(parser: Parser) -> None:
     parser.add_argument("--delete", action="store_true", help="really delete what is listed")
     parser.add_argument(
-        "--checkpoints", action="store_true", help="also finished runs' intermediate checkpoints"
+        "--checkpoints", action="store_true", help="include the intermediate checkpoints of finished runs"
     )
     parser.add_argument(
-        "--set_aside", action="store_true", help="also what a study's latest command left out"
+        "--set_aside", action="store_true", help="include the results that a study's latest command left out"
     )
     parser.add_argument(
-        "--indexes", action="store_true", help="also indexes that only `ablate retriever` has used"
+        "--indexes", action="store_true", help="include indexes that only `ablate retriever` has used"
     )
     parser.add_root()
 

@@ -32,14 +32,16 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument(
         "--pattern", help="for other layouts, such as '{arm}/run{seed}/ckpt{step}/{dataset}.json'"
     )
-    parser.add_argument("--metric", help="the metric that reports compare on (a held-out score)")
-    parser.add_argument("--baseline", metavar="ARM", help="the arm that reports compare with (the first)")
+    parser.add_argument("--metric", help="the metric that reports compare on (default: a held-out score)")
+    parser.add_argument(
+        "--baseline", metavar="ARM", help="the arm that reports compare with (default: the first)"
+    )
     parser.add_argument(
         "--arms_by",
         nargs="+",
         default=[],
         metavar="KEY",
-        help="in W&B's table of runs (the keys that differ)",
+        help="the columns that tell arms apart in W&B's table of runs (default: the keys that differ)",
     )
     parser.add_argument(
         "--rename",

@@ -14,13 +14,18 @@ Run it as it is, on a CPU:
 Then name your file and its columns in conf/task/mine.yaml, write a function NAME in rewards.py, and run:
   ablate -m task=mine reward.weights.NAME=0,1 seeds=three
 
-`ablate check`, with the same words, tries your functions on sampled completions before any run is trained."""
+Run `ablate check` with the same arguments to try your functions on sampled completions before training."""
 
 
 def add_arguments(parser: Parser) -> None:
     parser.epilog = "A file that exists is never changed."
     parser.add_argument(
-        "folder", nargs="?", type=Path, default=Path(), metavar="DIR", help="where to write it (here)"
+        "folder",
+        nargs="?",
+        type=Path,
+        default=Path(),
+        metavar="DIR",
+        help="where to write the project (default: here)",
     )
 
 

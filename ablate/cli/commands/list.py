@@ -19,7 +19,9 @@ MOST_ARMS = 3
 
 
 def add_arguments(parser: Parser) -> None:
-    parser.add_argument("--commands", action="store_true", help="print the command of each, and not a table")
+    parser.add_argument(
+        "--commands", action="store_true", help="print each study's command instead of a table"
+    )
     parser.add_root()
     parser.add_json()
 

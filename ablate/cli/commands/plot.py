@@ -19,7 +19,7 @@ def add_arguments(parser: Parser) -> None:
     add = parser.add_argument
     add("kind", metavar="KIND", help=_KINDS)
     add("--out", type=Path, required=True, metavar="FILE", help="the figure; it ends in .pdf, .svg or .png")
-    add("--x", help="for curves: steps, tokens, gpu_hours or hours (steps); for tradeoff: a metric")
+    add("--x", help="for curves: steps, tokens, gpu_hours or hours (default: steps); for tradeoff: a metric")
     add("--panels", nargs="+", default=[], metavar="NAME", help="for components: the logged values to show")
     add_excerpt(parser)
 

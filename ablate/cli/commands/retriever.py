@@ -27,7 +27,7 @@ def add_arguments(parser: Parser) -> None:
         "settings", nargs="*", metavar="KEY=VALUE", help="the keys of task.retriever, such as corpus=FILE"
     )
     parser.add_argument("--host", default=LOOPBACK, help="where to listen; there is no authentication")
-    parser.add_argument("--port", type=int, default=8000, help="0 picks a free one")
+    parser.add_argument("--port", type=int, default=8000, help="the port to listen on; 0 picks a free one")
     parser.add_argument("--index_only", action="store_true", help="build the index under the root, and exit")
     parser.add_root()
 
@@ -61,7 +61,7 @@ def _serve(config: RetrieverConfig, holds: dict[str, Any], store: Store, argumen
         server = RetrievalServer(arguments.host, arguments.port, retriever, config.top_k, holds)
     except (OSError, OverflowError) as error:
         raise UserError(
-            f"cannot listen on {arguments.host}:{arguments.port}: {error}; choose another"
+            f"cannot listen on {arguments.host}:{arguments.port}: {error}; choose another --host or --port"
         ) from None
     with server:
         _say(f"Serving http://{arguments.host}:{server.server_port}/retrieve")

@@ -21,17 +21,26 @@ from ablate.store.study import START, Study, find_runs
 def add_arguments(parser: Parser) -> None:
     add = parser.add_argument
     add("run", metavar="RUN", help="an id, STUDY/ARM/seedN, STUDY/ARM or STUDY")
-    add("--best", action="store_true", help="those with the highest reward")
-    add("--worst", action="store_true", help="those with the lowest reward")
-    add("--disagree", nargs=2, metavar="ARM", help=f"questions that two arms, or one and {START}, differ on")
+    add("--best", action="store_true", help="the completions with the highest reward")
+    add("--worst", action="store_true", help="the completions with the lowest reward")
+    add(
+        "--disagree",
+        nargs=2,
+        metavar="ARM",
+        help=f"the questions on which two arms differ, or one arm and {START}",
+    )
     add("--by", metavar="SCORE", help="rank or compare by this component or metric")
-    add("--match", metavar="PATTERN", help="only those in which the model wrote this regular expression")
+    add(
+        "--match",
+        metavar="PATTERN",
+        help="only completions in which the model's text matches this regular expression",
+    )
     add("--where", action="append", default=[], metavar="COLUMN=VALUE", help="only rows with this value")
     add("--row", metavar="ID", help="only the row with this id")
-    add("--step", type=int, metavar="N", help="this step, and not the last; 0 is the start policy")
+    add("--step", type=int, metavar="N", help="show this step instead of the last; 0 is the start policy")
     add("--benchmark", metavar="NAME", help="only this benchmark")
-    add("--training", action="store_true", help="the rollouts of training, and not the evaluations")
-    add("-n", "--count", type=int, default=3, metavar="N", help="how many to print for each arm (3)")
+    add("--training", action="store_true", help="show training rollouts instead of evaluations")
+    add("-n", "--count", type=int, default=3, metavar="N", help="how many to print for each arm (default: 3)")
     add("--full", action="store_true", help="do not shorten long texts")
     parser.add_root()
     parser.add_json()

@@ -37,7 +37,9 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument(
         "study", nargs="?", metavar="STUDY", help="a folder or a name; all studies if left out"
     )
-    parser.add_argument("--watch", action="store_true", help="keep looking until nothing is at work")
+    parser.add_argument(
+        "--watch", action="store_true", help="keep updating until no job is running or queued"
+    )
     parser.add_root()
     parser.add_json()
 

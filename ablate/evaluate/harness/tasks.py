@@ -74,7 +74,7 @@ def _of_file(file: Path, built_in: list[Path]) -> tuple[Any, str]:
     content = load_yaml(file, resolve_func=False)
     if "group" not in content:
         if "task" not in content:
-            raise UserError(f"{file.name} defines no task of lm-eval; give it a `task` or a `group`")
+            raise UserError(f"{file.name} does not define an lm-eval task; give it a `task` or a `group`")
         return TaskManager(include_defaults=False), str(file)
     manager = TaskManager(include_path=file.parent, include_defaults=False)
     if not _has_all_members(manager.task_index, content):

@@ -27,7 +27,10 @@ def check_harness_settings(config: Config) -> None:
         key = f"eval.benchmarks.{name}"
         require_extra("lm-eval", key)
         if name in (*benchmarks(config), "avg"):
-            raise UserError(f"{key}: the task's own scores go by that name; give lm-eval's benchmark another")
+            raise UserError(
+                f"{key}: the task's own scores already have that name; give the lm-eval "
+                "benchmark another name"
+            )
         if config.eval.server.url:
             raise UserError(
                 f"eval.server.url is refused: lm-eval runs {key} in ablate's own process; leave one out"

@@ -89,13 +89,13 @@ def _require_honoured(given: dict[str, Any], decoding: list[dict[str, Any]], key
         raise UserError(f"the task is greedy, so {key}.temperature has no effect; add {key}.do_sample=true")
     for name in (name for name in _LENGTHS if name in given):
         if any(options["max_gen_toks"] != given[name] for options in decoding):
-            raise UserError(f"the task's own length goes before {key}.{name}; set {key}.max_gen_toks")
+            raise UserError(f"the task's own length limit overrides {key}.{name}; set {key}.max_gen_toks")
     for name in (name for name in given if name not in _OF_THE_HARNESS):
         from transformers import GenerationConfig
 
         known = [*_OF_THE_HARNESS, *(field for field in vars(GenerationConfig()) if field[0] != "_")]
         if name not in known:
-            raise UserError(f"{key}.{name} is no option of generation; {suggest(name, known)}")
+            raise UserError(f"{key}.{name} is not a generation option; {suggest(name, known)}")
 
 
 def _tried_metrics(benchmark: Benchmark) -> dict[str, Direction | None]:

@@ -138,9 +138,13 @@ def _check_router_loss(config: Config, model: Any) -> Iterator[Notice | Trait]:
             reason = "the experts' balancing loss is taken over TRL's own micro-batches"
             yield Trait(name="router_batches", stages=["train"], reason=reason)
     elif asked:
-        raise UserError("train.trl.router_aux_loss_coef: this model is no mixture of experts; leave it out")
+        raise UserError(
+            "train.trl.router_aux_loss_coef: this model is not a mixture of experts; leave it out"
+        )
     elif asked is not None:
-        yield inert("train.trl.router_aux_loss_coef has no effect, since this model is no mixture of experts")
+        yield inert(
+            "train.trl.router_aux_loss_coef has no effect, since this model is not a mixture of experts"
+        )
 
 
 def _check_dropout(config: Config, model: Any) -> Iterator[Notice | Trait]:

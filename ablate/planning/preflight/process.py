@@ -174,8 +174,9 @@ def _leaks(config: Config, task: Task, train_rows: Sequence[Row], eval_rows: Sou
         held_out, trained = ("/".join(Path(file).parts[-parts:]) for file in (held_out, trained))
         verb, ids = ("occurs", "id") if len(leaked) == 1 else ("occur", "ids")
         message = (
-            f"{len(leaked):,} of the {len(rows):,} rows of {held_out} also {verb} in {trained} "
-            f"({ids} {listed(leaked, most=3)}), so recall counts as skill; keep each row on one side only"
+            f"{len(leaked):,} of the {len(rows):,} rows of {held_out} also {verb} in {trained} ({ids} "
+            f"{listed(leaked, most=3)}), so memorised answers count as skill; keep each row in only one of "
+            "the two"
         )
         yield Notice(code="train_eval_overlap", message=message)
 

@@ -242,7 +242,7 @@ def _check_typed_stops(stop: Any) -> Iterator[Notice]:
             letter = _ESCAPE.findall(text)[0][1]
             meant = {"n": "newline", "r": "carriage return", "t": "tab"}[letter]
             message = (
-                f"task.stop has {text}, with a backslash and the letter {letter}, which is no {meant}; "
+                f"task.stop has {text}, with a backslash and the letter {letter}, which is not a {meant}; "
                 f"""for a {meant}, write $'task.stop=["{text}"]' in bash, or "{text}" in a YAML file"""
             )
             if _SURE_ESCAPE.search(text):

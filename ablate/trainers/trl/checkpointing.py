@@ -167,8 +167,8 @@ def _require_savable(model: Any, tokenizer: Any) -> None:
                 part.save_pretrained(scratch)
             except (ValueError, TypeError) as error:
                 raise UserError(
-                    f"no checkpoint could be saved, because of the model's {name} ({one_line(error)}); "
-                    "mend that in the model's folder"
+                    f"no checkpoint could be saved, because of the model's {name} ({one_line(error)}); fix "
+                    "that in the model's folder"
                 ) from None
 
 

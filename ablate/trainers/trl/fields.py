@@ -109,7 +109,7 @@ def check_fields(trl: Fields) -> None:
         if name not in types:
             hint = suggest(name, sorted(HONOURED))
             hint = hint if hint.endswith("?") else "see TRL's documentation for the fields of this version"
-            raise UserError(f"train.trl.{name} is no field of GRPOConfig; {hint}")
+            raise UserError(f"train.trl.{name} is not a field of GRPOConfig; {hint}")
         if name not in HONOURED:
             reason = why_refused(name) or "it would have no effect here"
             raise UserError(f"train.trl.{name} is refused: {reason}")
@@ -118,7 +118,7 @@ def check_fields(trl: Fields) -> None:
         if name in SAMPLING:
             raise UserError(f"train.trl.generation_kwargs.{name} is refused: set train.trl.{name}")
         if name in _LOOP_OWNED or not hasattr(GenerationConfig(), name):
-            raise UserError(f"train.trl.generation_kwargs.{name} is refused: it is no sampling setting")
+            raise UserError(f"train.trl.generation_kwargs.{name} is refused: it is not a sampling setting")
     for field in ("activation_checkpointing_kwargs", "gradient_checkpointing_kwargs"):
         for name in ("every_n_layers", "offload"):
             if name in (trl.get(field) or {}):

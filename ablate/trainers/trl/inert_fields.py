@@ -83,9 +83,15 @@ def speed_only_fields(config: Config) -> Iterator[Inert]:
     yield _fields(*_SPEED_ONLY), "on the objective, only on speed, memory and rounding; give it one value"
     yield _fields("log_*", "num_completions_to_print"), "on training, only on the log; give it one value"
     if config.train.precision in ("auto", "fp32"):
-        yield _fields("cast_lm_head_to_fp32"), "in fp32, as on a CPU; it counts with train.precision=bf16"
+        yield (
+            _fields("cast_lm_head_to_fp32"),
+            "in fp32, as on a CPU; it has an effect with train.precision=bf16",
+        )
     if config.train.trl.get("optim") in ("adamw_torch", "adamw_torch_fused"):
-        yield _fields("optim"), "between adamw_torch and the default, adamw_torch_fused; they are one rule"
+        yield (
+            _fields("optim"),
+            "between adamw_torch and the default, adamw_torch_fused; they use the same update rule",
+        )
 
 
 def _of_ratio(trl: Fields) -> Iterator[Inert]:
@@ -95,7 +101,7 @@ def _of_ratio(trl: Fields) -> Iterator[Inert]:
         keys = ["train.trl.epsilon", "train.trl.delta"]
         if loss != "cispo":
             keys.append("train.trl.epsilon_high")
-        yield keys, f"under loss_type={loss}, which does not read it; it counts under dapo or grpo"
+        yield keys, f"under loss_type={loss}, which does not read it; it has an effect under dapo or grpo"
     by_sequence = trl.get("importance_sampling_level") == "sequence"
     if by_sequence and loss == "vespo":
         cause = "under loss_type=vespo, which weighs whole sequences anyway"
@@ -130,9 +136,9 @@ def _of_ratio(trl: Fields) -> Iterator[Inert]:
 def _of_optimizer(trl: Fields) -> Iterator[Inert]:
     optim = trl.get("optim", "adamw_torch_fused")
     if any(name in optim for name in _WITHOUT_BETAS):
-        yield _fields("adam_*"), f"with optim={optim}; it counts with the default, AdamW"
+        yield _fields("adam_*"), f"with optim={optim}; it has an effect with the default, AdamW"
     elif "lion" in optim:
-        yield _fields("adam_epsilon"), f"with optim={optim}; it counts with the default, AdamW"
+        yield _fields("adam_epsilon"), f"with optim={optim}; it has an effect with the default, AdamW"
     if not optim.startswith(("galore", "apollo")):
         yield _fields("optim_target_modules"), "without a GaLore or APOLLO optimizer as train.trl.optim"
     given = [part.partition("=")[0].strip() for part in (trl.get("optim_args") or "").split(",") if part]

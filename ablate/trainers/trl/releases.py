@@ -63,7 +63,7 @@ def check_releases() -> Iterator[Notice]:
         found = "the parts that ablate relies on are unchanged"
     else:
         return
-    message = f"ablate has not been tried with {releases}: {found}; for a release that has, {fix}"
+    message = f"ablate has not been tried with {releases}: {found}; to use a tested release, {fix}"
     yield Notice(code="untried_release", message=message)
 
 

@@ -85,6 +85,6 @@ def _began_with(run: Training) -> str | None:
 
 def _cannot_go_on(cause: str) -> str:
     return (
-        f"this run began with vLLM, which cannot be used now: {cause}; "
-        "go on where it works, or without it by train.fast.vllm=false"
+        f"this run began with vLLM, which cannot be used now: {cause}; continue on a machine where it "
+        "works, or continue without it with train.fast.vllm=false"
     )

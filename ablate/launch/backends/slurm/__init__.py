@@ -113,7 +113,7 @@ def _require_a_start(first: submission.Round) -> None:
     stage, error = first.refusal
     if not isinstance(error, Refusal):
         left = "a job may be queued all the same" if first.launch.unanswered() else "nothing is left queued"
-        raise QueueUnreachable(f"{error}; {left}. Run the command again, which finds any that is")
+        raise QueueUnreachable(f"{error}; {left}. Run the command again; it finds any job that was queued")
     if not first.workers and says_full(error):
         raise UserError(
             f"SLURM takes no more of your jobs ({error}); run the command again once some have ended"
@@ -150,8 +150,8 @@ def _leave_notes(launch: Launch, first: submission.Round) -> None:
     if site.collector_needs_gpu:
         launch.note(
             "collector",
-            "SLURM refuses jobs without a GPU here, so the short one that makes the table holds one; "
-            "launcher.cpu_sbatch.partition gives it another place.",
+            "SLURM refuses jobs without a GPU here, so the short job that makes the table holds a GPU; "
+            "launcher.cpu_sbatch.partition sends that job to another partition.",
         )
     export = site.option(launcher, "export")
     if export and not export.upper().startswith("ALL"):

@@ -150,7 +150,10 @@ class Sbatch:
 def refused(stage: str, refusal: Exception) -> str:
     words = str(refusal).removeprefix("sbatch failed: ")
     if stage == COLLECT:
-        return f"SLURM refuses the job that makes the table: {words}; give it a place in launcher.cpu_sbatch"
+        return (
+            f"SLURM refuses the job that makes the table: {words}; set options for that job in "
+            "launcher.cpu_sbatch"
+        )
     return f"SLURM refuses the job for {_STAGE_NAMES[stage]}: {words}; check the launcher's settings"
 
 
@@ -158,5 +161,5 @@ def _accepted(output: str) -> tuple[str, str | None]:
     """Return the job and any cluster that sbatch has named. A site may print a notice around them."""
     found = _ACCEPTED.findall(output)
     if not found:
-        raise QueueUnreachable(f"sbatch named no job: {' '.join(output.split())[:200]}")
+        raise QueueUnreachable(f"sbatch printed no job id: {' '.join(output.split())[:200]}")
     return found[-1][0], found[-1][1] or None

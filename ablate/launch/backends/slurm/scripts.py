@@ -46,9 +46,9 @@ def check_options(launcher: LauncherConfig) -> None:
             if not re.fullmatch(r"[A-Za-z][\w-]*", name):
                 raise UserError(f"{key!r} is not the name of an option; write it as in `mail-type: FAIL`")
             if name.replace("_", "-") in _OWN_OPTIONS:
-                raise UserError(f"{key} is ablate's to set; see launcher.slots, nodes and signal_delay_s")
+                raise UserError(f"{key} is set by ablate; see launcher.slots, nodes and signal_delay_s")
             if name.replace("_", "-") in _NO_JOB_ID and value:
-                raise UserError(f"{key} would keep sbatch from naming its job; leave it out")
+                raise UserError(f"{key} would keep sbatch from printing the job's id; leave it out")
             require_one_line(key, str(value))
 
 
