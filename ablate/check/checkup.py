@@ -58,7 +58,7 @@ def check(planned: Planned, display: Display, groups: int | None = None, timed: 
     alike = {label: similarity(arms) for label, arms in sampled.items()}
     cost = _estimate(planned, needs, found)
     findings = [
-        *planned.findings,
+        *(f for f in planned.findings if f.code != "component_trial"),  # real completions were scored
         *sampled_findings([arm for arms in sampled.values() for arm in arms if arm.is_judged]),
         *(finding for block in alike.values() for finding in near_duplicates(block)),
         *_limits(planned, needs, found, cost),

@@ -67,6 +67,13 @@ def finish() -> None:
         _active.quietly(_active.journal.close)
 
 
+def stop() -> None:
+    """Complete the journal, and add nothing to it from now on."""
+    finish()
+    if _active:
+        _active.is_stopped = True
+
+
 def note_files(paths: list[str]) -> None:
     """Count files or folders as read, whoever reads them."""
     if _active:
@@ -92,7 +99,7 @@ class _Thread(_thread._local):
 
 class Watcher:
     def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+        self.settings, self.is_stopped = settings, False
         project, store = settings["project"], settings["store"]
         self.journal = Journal(settings["journal"], project, store)
         self._callers = Callers(project)
@@ -118,7 +125,7 @@ class Watcher:
 
         A sandbox for generated code, for one, takes functions out of `os`, and forbids writing.
         """
-        if self._thread.busy:
+        if self._thread.busy or self.is_stopped:
             return None
         self._thread.busy = True
         try:

@@ -15,6 +15,7 @@ from ablate.planning.replan import relocated
 from ablate.planning.resolve import complete_weights, resolve_study
 from ablate.planning.runs import plan_runs
 from ablate.planning.sweep import Request, compose_study
+from ablate.report.results import grouped
 from ablate.scheduling.scheduler import needed_runs
 from ablate.spec.errors import UserError
 from ablate.spec.launcher import LauncherConfig
@@ -61,6 +62,7 @@ def plan_study(request: Request) -> Planned:
         # 4. What is legal, and probably not meant, becomes a finding.
         arms = [Member(variant, arm, composed.settings[variant]) for variant, arm in resolved.arms.items()]
         findings = [*lint_study(arms, study.plan), *size_findings(arms, _ranked_on_the_task(study.plan))]
+        findings += _of_trials(arms)
         # 5. So does the GPU memory that each arm needs. It depends on the machine, so the plan leaves it out.
         memory = memory_of(arms, composed.launcher, request.dry_run)
         findings += memory_findings(memory, arms)
@@ -92,6 +94,12 @@ def shown_results(plan: Plan) -> dict[str, dict[str, Any]]:
         results = [run.id, run.start, *(cell.id for cell in (*run.start_cells, *run.cells))]
         shown |= dict.fromkeys(filter(None, results), plan.setup_of(run).config)
     return shown
+
+
+def _of_trials(arms: list[Member]) -> list[Finding]:
+    """Return what the trials of the components found. The plan leaves it out: real completions will tell."""
+    warned = grouped((message, arm.label) for arm in arms for message in arm.frozen.facts.trial_warnings)
+    return [Finding(code="component_trial", arms=own, message=message) for message, own in warned.items()]
 
 
 def _ranked_on_the_task(plan: Plan) -> Plan:

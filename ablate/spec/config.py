@@ -64,6 +64,7 @@ class ComponentConfig(Section):
     retries: Annotated[Whole, Role.UNHASHED] = 0
     concurrency: Annotated[Count | None, Role.UNHASHED] = None
     cache: Annotated[bool, Role.UNHASHED] = False
+    trial: Annotated[bool, Role.UNHASHED, Field(exclude_if=bool)] = True  # whether planning may call it
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:

@@ -75,7 +75,7 @@ CONTEXTS = {
             train.micro_batch=4 train.device=cpu train.threads=2 train.save_steps=1 train.keep_optimizer=1
             train.keep_trajectories=true train.micro_batch_tokens=64 warm_start.micro_batch=4 {FAST}
         """
-        + calls("task.components.noise", "concurrency=2 cache=true")
+        + calls("task.components.noise", "concurrency=2 cache=true trial=false")
         + trl("""
             optim=adamw_torch optim_args='momentum=0.9' optim_target_modules=[mlp]
             lr_scheduler_kwargs={num_cycles:2} disable_dropout=true

@@ -36,7 +36,7 @@ _SHARED_RESULTS: dict[tuple[str, ...], str] = {
     ("model.revision",): "these revisions are the same files; it picks a commit of a model on the hub",
 }
 # The last parts of keys that say how a component or a server is called.
-_OF_CALLS = ("timeout", "retries", "concurrency", "cache", "api_key_env", "api")
+_OF_CALLS = ("timeout", "retries", "concurrency", "cache", "trial", "api_key_env", "api")
 _CALLED = ("task.components", "task.retriever", "task.eval_retriever", "task.judge", "eval.server")
 
 _OWN_TASKS = "ablate.tasks."

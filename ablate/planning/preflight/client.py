@@ -45,6 +45,7 @@ class Facts(BaseModel):
     train_rows: int
     eval_rows: dict[str, int]
     warnings: list[Notice]
+    trial_warnings: list[str] = []  # of components that failed on a made-up completion
     traits: list[Trait] = []
     longest_prompt: int | None = None  # in tokens; for a model from scratch it may be an upper bound
     longest_training_prompt: int | None = None

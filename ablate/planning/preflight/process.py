@@ -4,6 +4,7 @@ import gc
 import json
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from itertools import product
@@ -19,6 +20,7 @@ from ablate.planning.preflight.client import ANSWERS, JOURNAL, QUESTIONS, VARIAB
 from ablate.planning.preflight.components import check_components, check_warm_start
 from ablate.planning.preflight.model import check_model
 from ablate.planning.preflight.prompts import LongestPrompt, Sources
+from ablate.planning.preflight.trial import Trial, run_trials, trials_of
 from ablate.planning.validate import check_ranked_fields
 from ablate.report.units import listed
 from ablate.rewards.advantage import own_function
@@ -53,15 +55,23 @@ from ablate.trainers.start_policy import demonstrated_episodes
 from ablate.trainers.trl.releases import check_releases
 
 
-def examine_all(questions: dict[str, Question], inputs: Inputs) -> dict[str, Any]:
+def examine_all(
+    questions: dict[str, Question], inputs: Inputs, trials: dict[str, list[Trial]] | None = None
+) -> dict[str, Any]:
     """Return the facts for each question. Data that several of them need is read and tokenized once."""
     splits = any(question.config["task"].get("hold_out") for question in questions.values())
     with sharing() if splits or len(questions) > 1 else nullcontext():
-        return {key: examine(question, inputs).model_dump(mode="json") for key, question in questions.items()}
+        return {
+            key: examine(question, inputs, None if trials is None else trials[key]).model_dump(mode="json")
+            for key, question in questions.items()
+        }
 
 
-def examine(question: Question, inputs: Inputs) -> Facts:
-    """Load a config's task, data and tokenizer, and report on them. A mistake raises `UserError`."""
+def examine(question: Question, inputs: Inputs, trials: list[Trial] | None = None) -> Facts:
+    """Load a config's task, data and tokenizer, and report on them. A mistake raises `UserError`.
+
+    `trials` gets a trial of each of the user's components, which is not yet run.
+    """
     config = inputs.localize(with_task_schema(Config.model_validate(question.config)), question.inputs)
     task = build_task(config.task)
     scorer = Scorer(task, reward=config.reward)
@@ -100,6 +110,9 @@ def examine(question: Question, inputs: Inputs) -> Facts:
     of_rows = [*_suspects(task, sources), *_leaks(config, task, train_rows, eval_rows), *_flat(config, ranks)]
     found = [*of_rows, *of_model, *data_warnings(task, sources), *traits_of(task, sources), *of_code]
     found += [*of_libraries, *_of_vllm(config), *check_agent(config, task, train_rows)]
+    if trials is not None:
+        held_out = next(iter(eval_rows.values()), [])
+        trials += trials_of(config, scorer, train_rows if question.trains else [], held_out)
     longest = next(fact for fact in found if isinstance(fact, LongestPrompt))
     leading = list(task.metrics) or list(scorer.directions)
     added = [component.name for component in scorer.added if component.options.eval_only]
@@ -239,20 +252,33 @@ def main(root: str, folder: str) -> None:
     usercode.import_from(project)
     inputs = Inputs(store, project)
     answer: dict[str, Any]
+    trials: dict[str, list[Trial]] = defaultdict(list)
     try:
         asked = read_json(Path(folder, QUESTIONS))
         questions = {key: Question.model_validate(value) for key, value in asked.items()}
         if Path(folder, VARIABLES).exists():
             planned = [question.inputs for question in questions.values()]
             watch(store, Path(folder, JOURNAL), Path(folder, VARIABLES), planned)
-        answer = {"facts": examine_all(questions, inputs)}
+        answer = {"facts": examine_all(questions, inputs, trials)}
     except UserError as error:
         answer = {"error": str(error)}
     except Exception as error:
         answer = {"error": ": ".join(filter(None, [usercode.place_of(error), one_line(error)]))}
-    watcher.finish()
+    watcher.stop()
     write_json(Path(folder, ANSWERS), answer)
-    os._exit(0)  # the user's code may have started threads
+    try:
+        if "facts" in answer and any(trials.values()):
+            write_json(Path(folder, ANSWERS), _after_trials(answer["facts"], trials))
+    finally:
+        os._exit(0)  # the user's code may have started threads
+
+
+def _after_trials(facts: dict[str, Any], trials: dict[str, list[Trial]]) -> dict[str, Any]:
+    try:
+        warnings = run_trials(trials)
+    except UserError as error:
+        return {"error": str(error)}
+    return {"facts": {key: own | {"trial_warnings": warnings[key]} for key, own in facts.items()}}
 
 
 if __name__ == "__main__":

@@ -32,6 +32,10 @@ RETRY_PAUSE_SECONDS = 0.5  # doubled for each further attempt
 T = TypeVar("T")
 
 
+class NotAList(ComponentError):
+    """A component has returned one thing, and not a value for each completion."""
+
+
 class Caller:
     """Calls components on batches. One serves a whole job."""
 
@@ -287,7 +291,7 @@ def _rows(row_ids: list[Any]) -> str:
 def _checked(result: Any, component: Component, row_ids: list[Any]) -> Values:
     name = component.name
     if isinstance(result, str | dict) or not hasattr(result, "__iter__") or getattr(result, "ndim", 1) == 0:
-        raise ComponentError(
+        raise NotAList(
             f"the component {name} returned {result!r:.60} for {_rows(row_ids)}; "
             "return a list with a value for each completion"
         )

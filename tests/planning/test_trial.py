@@ -1,0 +1,85 @@
+"""The trial of the user's components, in the preflight's real process."""
+
+import json
+import socket
+
+import pytest
+
+from ablate.spec.errors import UserError
+from tests.project import TOY
+
+KEY = "correct-horse-battery"
+GOOD_AND_FRAGILE = """
+import json, os, re, socket, subprocess, time
+
+def tagged(completions, **kwargs):
+    return [float(re.search("<a>(.*)</a>", text).group(1)) for text in completions]
+
+async def first_word(completions, **kwargs):
+    return [len(text.split()[0]) for text in completions]
+
+def refused(completions, **kwargs):
+    raise RuntimeError("401 for " + os.environ["JUDGE_TOKEN"])
+
+def grouped(completions, completion_ids, trainer_state, **kwargs):
+    lengths = [len(ids) for ids in completion_ids[:4]]
+    return [1 / (max(lengths) - min(lengths)) + len(open("late.txt").read())] * len(completions)
+
+def paid(completions, **kwargs):
+    try:
+        socket.create_connection(("127.0.0.1", int(os.environ["JUDGE_PORT"])))
+    except BaseException:
+        return undefined
+
+def counting(completions, **kwargs):
+    open("calls.txt", "a").close()
+
+def commanding(completions, **kwargs):
+    subprocess.run(["touch", "calls.txt"])
+
+def skipped(completions, **kwargs):
+    return undefined
+"""
+
+
+def test_good_rewards_pass_fragile_ones_are_named_and_nothing_is_touched(project, monkeypatch):
+    project.write("rewards.py", GOOD_AND_FRAGILE)
+    project.write("late.txt", "read only in a call")
+    with socket.create_server(("127.0.0.1", 0)) as judge:
+        monkeypatch.setenv("JUDGE_PORT", str(judge.getsockname()[1]))
+        monkeypatch.setenv("JUDGE_TOKEN", KEY)
+        planned = project.planned(*TOY, "task.components.skipped.trial=false")
+        judge.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            judge.accept()
+    assert not (project.path / "calls.txt").exists()
+    tagged, first_word, refused = (f.message for f in planned.findings if f.code == "component_trial")
+    assert "completion '1', the component tagged failed" in tagged
+    assert "(rewards.py:4)" in tagged
+    assert "completion '', the component first_word failed" in first_word
+    assert "401 for (hidden) (rewards.py:10)" in refused
+    assert not planned.study.plan.warnings
+    facts = planned.arms[0].frozen.facts
+    assert {name for _, name, _ in facts.used} == {"rewards.py"}  # which goes into digests of the code
+    assert KEY not in json.dumps(planned.study.store.recall_all("facts"))
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("[len(text[0]['content']) for text in completions]", None),
+        ("len(completions)", r"returned 8 .* \(rewards.py:1\)"),
+    ],
+    ids=["chat", "no list"],
+)
+def test_a_reward_that_no_completion_could_pass_is_refused_with_its_line(project, body, message):
+    project.write("rewards.py", f"def broken(completions, **kwargs):\n    return {body}\n")
+    with pytest.raises(UserError, match=message or r"broken failed .* TypeError: .* \(rewards.py:2\)"):
+        project.planned(*TOY)
+
+
+def test_a_crash_in_the_trial_stops_no_launch_and_the_trial_is_in_no_id(project, request):
+    project.add_rewards("def crashing(completions):\n    import os\n    os._exit(3)\n")
+    tried = project.plan(*TOY).plan.runs
+    request.getfixturevalue("preflight_in_process")  # which runs no trial
+    assert project.plan(*TOY, "task.components.crashing.trial=false", "root=other").plan.runs == tried
