@@ -70,9 +70,10 @@ def _to_retrain(
     arms = [(variant.block, variant.name) for variant in variants]
     arms += [(run.block, run.arm) for run in before.runs if run.fork] if before else []
     rows = {(variant.block, variant.name): variant.row_name for variant in variants}
+    short = {(variant.block, variant.name): variant.short_names for variant in variants}
 
     def spellings(block: str, name: str) -> set[str]:
-        own = (name, rows.get((block, name), name))
+        own = (name, rows.get((block, name), name), *short.get((block, name), ()))
         return {*own, *(f"{block}/{each}".removeprefix("/") for each in own)}
 
     known = {spelling for arm in arms for spelling in spellings(*arm)}

@@ -17,7 +17,7 @@ from ablate.planning.hydra.interpolation import refers_to
 from ablate.planning.hydra.overrides import Axis, Change, from_file, parse
 from ablate.planning.hydra.tree import Tree
 from ablate.planning.launchers import compose_launcher, is_launcher_key
-from ablate.planning.variants import Variant, grid_of, keys_in, picked
+from ablate.planning.variants import Variant, give_short_names, grid_of, keys_in, picked
 from ablate.spec.config import Config, DecideConfig
 from ablate.spec.errors import UserError, errors_at
 from ablate.spec.exported import ExportedStudy
@@ -192,7 +192,9 @@ def expand(request: Request, composer: Composer, weigh: Weigh = stated_weights) 
     if sweep.exported:
         if sweep.arms:
             raise UserError(f"sweep={sweep_name} has both `arms` and `exported`; keep one of them")
-        chosen = picked(exported_variants(sweep.exported, axes, composer.project), request.experiments)
+        variants = exported_variants(sweep.exported, axes, composer.project)
+        give_short_names(variants)
+        chosen = picked(variants, request.experiments)
         name = Path(str(sweep_name)).stem
         return Expansion(name, chosen, seeds, launcher, request.probe, sweep.display_names, sweep.exported)
     axes = [*axes, *_task_axes(axes, next(iter(arms.values())), composer)]
@@ -216,7 +218,9 @@ def expand(request: Request, composer: Composer, weigh: Weigh = stated_weights) 
             "design and controls change what training pays, and a probe trains nothing; drop them"
         )
     variants = with_design(variants, asked.design, compose, weigh)
+    give_short_names(variants)
     controls = control_arms(variants, asked, compose)
+    give_short_names([*variants, *controls])  # a control was copied from its baseline
     if asked.design.kind and not (sweep.design and all(axis.key != "design" for axis in given)):
         name += f"-{asked.design.kind}"
     chosen = picked([*variants, *controls], request.experiments)

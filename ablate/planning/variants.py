@@ -8,6 +8,7 @@ from typing import Any
 from ablate.planning.hydra.compose import Composer
 from ablate.planning.hydra.overrides import Axis, Change
 from ablate.planning.hydra.tree import Tree
+from ablate.spec.arm_names import short_names
 from ablate.spec.errors import UserError, suggest
 
 
@@ -24,6 +25,7 @@ class Variant:
     # In an arm of a design: the weights that it has set to 0, and the parts of its name.
     left_out: dict[str, float] = field(default_factory=dict)
     aliases: set[str] = field(default_factory=set)
+    short_names: set[str] = field(default_factory=set)  # such as `tool=1` for `reward.weights.tool=1`
     # In an arm of an export: its whole config, under None or by seed.
     stored: dict[int | None, Tree] = field(default_factory=dict)
 
@@ -34,7 +36,7 @@ class Variant:
     @property
     def spellings(self) -> set[str]:
         """The names that pick it as a baseline, or in `--experiments`."""
-        return {self.name, self.row_name, self.swept.get("arm", self.name), *self.aliases}
+        return {self.name, self.row_name, self.swept.get("arm", self.name), *self.aliases, *self.short_names}
 
     def settings(self, composer: Composer, shared: Sequence[Change] = (), seed: int | None = None) -> Tree:
         """Return its config as plain data. `seed` matters only where an export has a config for each."""
@@ -83,6 +85,12 @@ def grid_of(
         name = name or sole_name([change for change in changes if change.key not in tuned])
         variants.append(Variant(name, block, changes, swept, tuned))
     return variants
+
+
+def give_short_names(variants: Sequence[Variant]) -> None:
+    short = short_names(name for variant in variants for name in (variant.name, variant.row_name))
+    for variant in variants:
+        variant.short_names = {short[variant.name], short[variant.row_name]}
 
 
 def keys_in(setting: str, axes: list[Axis]) -> list[Any]:

@@ -30,6 +30,7 @@ from ablate.scores.metrics import (
     with_stated_directions,
 )
 from ablate.scores.questions import Questions
+from ablate.spec.arm_names import full_name
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.plan import Arm, Block, Notice
 from ablate.stats.effects import exact_mean
@@ -100,7 +101,7 @@ def build_table(study: Study, block: Block, view: View, standing: Standing, advi
         name: _row(arm, tuning, results, selection, metric, metrics)
         for name, (arm, tuning) in arms_of_rows(plan, block.label, standing).items()
     }
-    baseline = view.baseline or plan.baseline_row(block)
+    baseline = full_name(view.baseline, rows) if view.baseline else plan.baseline_row(block)
     planned = planned_metric(block, metrics)
     is_in_planned_units = (metric.base, metric.by_harness) == (planned.base, planned.by_harness)
     margin = view.margin or (plan.margin if is_in_planned_units else None)

@@ -1,12 +1,13 @@
 """What a table or a figure in a paper shows of a study: some arms of one block, under their display names."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ablate.report.names import Names
 from ablate.report.table import Row, Table
 from ablate.report.units import listed
 from ablate.scores.metrics import Metric, harness_metric_named
+from ablate.spec.arm_names import full_name, short_names
 from ablate.spec.errors import UserError, suggest
 
 
@@ -22,11 +23,12 @@ class Excerpt:
     def of(cls, table: Table, arms: Sequence[str] = (), names: Names | None = None) -> "Excerpt":
         """Return the rows that `--arms` asks for, in that order. By default it is all of them."""
         known = list(dict.fromkeys([*table.yardsticks, *(row.name for row in table.rows)]))
-        order = _one_by_one(arms, known) or known
+        short = short_names(known)
+        order = [full_name(name, known) for name in _one_by_one(arms, [*known, *short.values()])] or known
         for name in order:
             if name not in known:
                 raise UserError(f"--arms {name}: no such arm; {suggest(name, known)}")
-        names = names or Names()
+        names = replace(names or Names(), short=short)
         first: dict[str, str] = {}
         for name in known:
             shown = names.arm(name)

@@ -12,6 +12,7 @@ from ablate.report.build import Report
 from ablate.report.results import TRACE_FAULTS, RunResults, collect_run
 from ablate.report.selection import View
 from ablate.scheduling.scheduler import needed_runs
+from ablate.spec.arm_names import full_name
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.plan import Run
 from ablate.store.study import Study
@@ -172,7 +173,9 @@ class Results:
 
     def _picked(self, arm: str | None, seed: int | None) -> list[RunResults]:
         plan = self.study.plan
-        _require_known("arm", arm, [name for known in plan.arms for name in (known.row_name, known.name)])
+        names = [name for known in plan.arms for name in (known.row_name, known.name)]
+        arm = arm and full_name(arm, names)
+        _require_known("arm", arm, names)
 
         def is_of_arm(run: Run) -> bool:
             """A tuned arm's name in the table stands for the runs that the table counts."""

@@ -11,9 +11,10 @@ from ablate.spec.names import DisplayNames
 
 @dataclass(frozen=True)
 class Names:
-    """Looks up display names. What has none keeps its own name."""
+    """Looks up display names. What has none keeps its own name, or its short one."""
 
     given: DisplayNames = field(default_factory=DisplayNames)
+    short: dict[str, str] = field(default_factory=dict)  # of the arms
 
     def arm(self, name: str) -> str:
         """Return an arm's display name. A name such as `plain,model=tiny` is also looked up part by part."""
@@ -22,7 +23,7 @@ class Names:
             return arms[name]
         parts = name.split(",")
         if not any(part in arms for part in parts):
-            return name
+            return self.short.get(name, name)
         return ", ".join(arms.get(part, part) for part in parts)
 
     def metric(self, metric: Metric) -> str:

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from ablate.spec.arm_names import short_names
 from ablate.spec.config import LOOKS
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.plan import Cell, Plan, Run, escape
@@ -193,10 +194,12 @@ def find_runs(reference: str, root: Path) -> tuple[Study, list[Run]]:
 
 def _below(study: Study, rest: str) -> list[Run]:
     rows = {(arm.block, arm.name): arm.row_name for arm in study.plan.arms}
+    short = short_names(name for arm in study.plan.arms for name in (arm.name, arm.row_name))
 
     def is_meant(run: Run) -> bool:
-        in_table = run.model_copy(update={"arm": rows[run.block, run.arm]})  # without its tuned values
-        return any(f"{name}/".startswith(f"{rest}/") for name in (run.path, run.label, in_table.label))
+        row = rows[run.block, run.arm]  # without its tuned values
+        labels = (run.model_copy(update={"arm": arm}).label for arm in {row, short[row], short[run.arm]})
+        return any(f"{name}/".startswith(f"{rest}/") for name in (run.path, run.label, *labels))
 
     runs = [run for run in study.plan.runs if not rest or is_meant(run)]
     if not runs:

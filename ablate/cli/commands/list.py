@@ -11,6 +11,7 @@ from ablate.arguments import Arguments, Parser
 from ablate.cli.console import escaped, listing, make_console, print_within
 from ablate.report.units import listed
 from ablate.scheduling.scheduler import needed_runs, run_state
+from ablate.spec.arm_names import short_names
 from ablate.spec.errors import UserError
 from ablate.spec.plan import Plan
 from ablate.store.study import Study, study_paths
@@ -82,7 +83,7 @@ def _kind(plan: Plan) -> str:
 def _cells(entry: dict[str, Any]) -> list[str]:
     states = ", ".join(f"{count} {state}" for state, count in entry["runs"].items())
     runs = {"study": states, "dry run": "dry run"}.get(entry["kind"], f"{states} ({entry['kind']})")
-    names = [listed(entry["metrics"], 1), listed(entry["arms"], MOST_ARMS)]
+    names = [listed(entry["metrics"], 1), listed(short_names(entry["arms"]).values(), MOST_ARMS)]
     return [entry["study"], _local_time(entry["created"]), runs, str(len(entry["seeds"])), *names]
 
 
