@@ -272,7 +272,7 @@ def test_a_figure_says_what_it_had_to_cut(build, capsys, tmp_path):
     words = ["plot", str(build.study.path), "differences", "--out", str(tmp_path / "f.pdf")]
     assert main(words) == 0
     assert not re.search("arrow|cut short", "".join(capsys.readouterr()))
-    build.arm("reward.weights.brevity=0.5,train.learning_rate=0.0001", [0.1, 0.9])
+    build.arm("reward_weights_brevity=0.5,train_learning_rate=0.0001", [0.1, 0.9])
     assert main(words) == 0
     printed = capsys.readouterr()
     assert "An arrow marks an interval that goes on" in printed.out
@@ -384,7 +384,7 @@ def test_the_imported_m5_fits_a_two_column_paper(command, shared_data, pdflatex,
 
 
 def test_long_names_and_many_arms_fit_too(build, command, pdflatex, tmp_path):
-    names = [f"reward.weights.brevity=0.{number},train.learning_rate=0.0001" for number in range(30)]
+    names = [f"reward_weights_brevity=0.{number},train_learning_rate=0.0001" for number in range(30)]
     for number, name in enumerate(["W" * 40, "奖励" * 8, *names]):
         build.arm(name, [1000.5 + number, 1200.25], start=3.0)
     publish(build.study, figures=False, out=tmp_path)

@@ -105,8 +105,8 @@ class Trial:
                 break
         if not failures:
             return None
-        text, error = next(iter(failures.items()))
-        cause = hidden(str(error) if error.__cause__ else f"{error}{self._definition()}")
+        text, first = next(iter(failures.items()))
+        cause = hidden(str(first) if first.__cause__ else f"{first}{self._definition()}")
         skip = f"task.components.{component.name}.trial=false skips this trial"
         written = [text for text in texts if text]  # an empty one often takes another path
         if set(written) <= failures.keys() and _is_a_fault_of_the_code([failures[text] for text in written]):
