@@ -59,7 +59,7 @@ sweep.main(sys.argv[2:])
 
 def write_gsm8k(folder):
     for split, apples in (("train", range(4)), ("test", [9])):
-        rows = ({"question": f"{n} and 1 make?", "answer": f"Add.\n#### {n + 1}"} for n in apples)
+        rows = ({"question": f"{n} + 7000?", "answer": f"Add.\n#### {n + 7000}"} for n in apples)
         (folder / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return folder
 
