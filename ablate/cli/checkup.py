@@ -250,7 +250,7 @@ def _cost(estimate: Estimate, queued: bool) -> str:
             f"with {counted(estimate.slots, 'job')} at once on machines like this one, not counting "
             "time in a queue"
         )
-    whole = f"about {span(lambda e: _rough(e.seconds))} {where} ({_rough(estimate.run_seconds)} a run)"
+    whole = f"about {span(lambda e: _rough(e.seconds))} {where} ({_rough(estimate.run_seconds)} per run)"
     disk = span(lambda e: decimal(e.bytes, precision=int(e.bytes >= 1e9)))
     subject = f"With {_runs(least.runs, estimate.runs)}, the sweep" if estimate.fewest else "The sweep"
     sentence = f"{subject} takes {whole}, and {disk} of disk."

@@ -103,7 +103,7 @@ class ProgressDisplay:
         """Name the cause of each restart. Whole attempts may have come and gone since the last look."""
         for cause in job.folder.record().restarts[self._restarts_told[job.key] :]:
             self._restarts_told[job.key] += 1
-            say(self._console, f"{job.label} goes on after: {cause}", "yellow")
+            say(self._console, f"{job.label} continues after this problem: {cause}", "yellow")
 
     def _table(self) -> Group:
         table = Table.grid(padding=(0, 2))

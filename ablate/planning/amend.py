@@ -181,7 +181,11 @@ def _require_forkable(study: Study, parent: Run, step: int) -> None:
     checkpoint = folder.checkpoint(step)
     if not checkpoint.resumable or checkpoint.damage():
         others = [str(c.step) for c in folder.checkpoints() if c.resumable and c.step != step]
-        hint = f"these can: {', '.join(others)}" if others else "it has no checkpoint with an optimizer state"
+        hint = (
+            f"you can fork at these steps: {', '.join(others)}"
+            if others
+            else "it has no checkpoint with an optimizer state"
+        )
         raise UserError(f"{parent.label} cannot be forked at step {step}; {hint}")
 
 

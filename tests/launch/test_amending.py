@@ -21,7 +21,10 @@ def evaluated(project):
 
 def test_a_fork_joins_its_study_and_gc_frees_only_what_nothing_needs(project):
     project.run(*SWEEP)
-    assert "these can: 2, 4" in project.run("fork", f"study/{ARM}/seed1", "--step", 3, status=2).stderr
+    assert (
+        "you can fork at these steps: 2, 4"
+        in project.run("fork", f"study/{ARM}/seed1", "--step", 3, status=2).stderr
+    )
     output = project.run("fork", f"study/{ARM}", "--step", 2, "reward=uniform", "--name", "late").stdout
     assert faults.step_numbers(project)[16:] == [3, 4, 3, 4]
     assert ARM in output.rpartition("late")[0]

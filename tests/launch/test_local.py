@@ -211,7 +211,7 @@ def test_restarts_are_told_however_briefly_the_attempts_lasted(project, capsys):
         job.folder.update(restarts=["of an earlier command", "a kill", "a stall"], state="failed", error="no")
         display.poll(scheduler.look())
     assert capsys.readouterr().out.splitlines()[:-1] == [
-        "warm start goes on after: a kill",
-        "warm start goes on after: a stall",
+        "warm start continues after this problem: a kill",
+        "warm start continues after this problem: a stall",
         "warm start failed: no",
     ]

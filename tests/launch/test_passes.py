@@ -30,7 +30,7 @@ def test_the_rollouts_and_the_loss_each_find_a_size_that_fits(project):
     project.add_rewards("\nimport os" + CROWDED)
     project.write("site-packages/crowded", "")
     run = (*TOY, "name=crowded", "train.fast=false", "eval.batch_size=4", "train.micro_batch_tokens=1000")
-    assert re.findall("goes on after: out of memory; (.*)", project.run(*run).stdout) == [
+    assert re.findall("continues after this problem: out of memory; (.*)", project.run(*run).stdout) == [
         "generating 4 rows at a time",
         "checkpointing the activations",
         "trying 4 rows at a time, in passes of 500 tokens",

@@ -28,7 +28,7 @@ def test_a_kill_a_stall_and_running_out_of_memory_are_all_survived(project):
         faults.arm(project, kind, step)
     output = project.run(*RUN, "launcher.stall_minutes=0.25").stdout
     assert faults.step_numbers(project) == [1, 2, 1, 2, 3, 4, 3, 4, 5, 6, 7, 7, 8]
-    killed, stalled, out_of_memory = re.findall("goes on after: (.*)", output)
+    killed, stalled, out_of_memory = re.findall("continues after this problem: (.*)", output)
     assert ("SIGKILL" in killed, "out of memory" in out_of_memory) == (True, True)
     assert stalled == "no progress for 0.25 minutes; the component fault was running"
     assert re.findall(r"Attempt (.) ended: (.*)", only(project).log.read_text()) == [

@@ -156,7 +156,7 @@ def test_a_fork_takes_its_changes_from_its_step_on_and_leaves_its_parent(project
 @pytest.mark.parametrize(
     ("step", "overrides", "message"),
     [
-        (5, [], "cannot be forked at step 5; these can: 4, 8, 12"),
+        (5, [], "cannot be forked at step 5; you can fork at these steps: 4, 8, 12"),
         (12, [], "add train.max_steps above 12"),
         (4, ["eval.limit=3"], "evaluation settings of its study"),
         (4, ["name=other"], "add it to the study's original command"),

@@ -20,7 +20,7 @@ def add_arguments(parser: Parser) -> None:
     add("--metrics", nargs="+", default=[], metavar="METRIC", help="the columns, in this order")
     add("--by", metavar="COLUMN", help="split the questions by this column of the rows, such as difficulty")
     add("--caption", default="", metavar="TEXT", help="begin the caption with this text")
-    add("--label", help="the LaTeX label (tab:STUDY)")
+    add("--label", help="the LaTeX label (default: tab:STUDY)")
     add_excerpt(parser)
 
 
