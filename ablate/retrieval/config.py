@@ -37,12 +37,13 @@ class Retriever(Protocol):
 class RetrieverConfig(EndpointConfig):
     """The keys of a retriever. For `remote`, corpus, encoder and label only describe the server, for ids."""
 
+    # If unset, `remote` with a `url`, or else `dense` with an `encoder`, or else `bm25`.
     kind: Kind | None = None
-    top_k: TopK = 3
-    corpus: Annotated[str | None, Role.DATA] = None
-    encoder: Annotated[str | None, Role.MODEL] = None
-    label: str | None = None
-    api: Annotated[Api, Role.UNHASHED] = "retrieve"
+    top_k: TopK = 3  # passages for each search
+    corpus: Annotated[str | None, Role.DATA] = None  # the file of passages; if unset, the built-in corpus
+    encoder: Annotated[str | None, Role.MODEL] = None  # the E5 model for `dense`
+    label: str | None = None  # a name for what a remote server holds
+    api: Annotated[Api, Role.UNHASHED] = "retrieve"  # the protocol of a remote server
 
     @model_validator(mode="before")
     @classmethod
@@ -63,13 +64,13 @@ class RetrieverConfig(EndpointConfig):
 class RetrieverChanges(Section):
     """Settings that replace those of another retriever."""
 
-    kind: Kind | None = None
-    top_k: TopK | None = None
-    corpus: Annotated[str | None, Role.DATA] = None
-    encoder: Annotated[str | None, Role.MODEL] = None
-    label: str | None = None
-    url: Annotated[Address | None, Role.UNHASHED] = None
-    api: Annotated[Api | None, Role.UNHASHED] = None
+    kind: Kind | None = None  # replaces `task.retriever.kind`
+    top_k: TopK | None = None  # replaces `task.retriever.top_k`
+    corpus: Annotated[str | None, Role.DATA] = None  # replaces `task.retriever.corpus`
+    encoder: Annotated[str | None, Role.MODEL] = None  # replaces `task.retriever.encoder`
+    label: str | None = None  # replaces `task.retriever.label`
+    url: Annotated[Address | None, Role.UNHASHED] = None  # replaces `task.retriever.url`
+    api: Annotated[Api | None, Role.UNHASHED] = None  # replaces `task.retriever.api`
 
     @model_validator(mode="before")
     @classmethod

@@ -32,10 +32,12 @@ def require_one_line(key: str, value: str) -> None:
 class ServiceConfig(Section):
     """A server that is started beside each job of its stages, and stopped with it."""
 
-    command: str  # with {port}, and perhaps {python} and {model}
-    gpus: Whole = 0
-    health: Annotated[str, Field(pattern="^/")] = "/health"
-    startup_seconds: Positive = 900.0
+    # The command that starts the server; it contains `{port}`, and may contain `{python}` and `{model}`.
+    command: str
+    gpus: Whole = 0  # GPUs for the server, in addition to the job's
+    health: Annotated[str, Field(pattern="^/")] = "/health"  # the job starts once a GET of this path succeeds
+    startup_seconds: Positive = 900.0  # how long the server may take to start
+    # The kinds of job that get this server.
     stages: list[Literal["warm_start", "train", "evaluate"]] = ["train", "evaluate"]
 
     @field_validator("command")
@@ -52,37 +54,40 @@ class ServiceConfig(Section):
 
 
 class LauncherConfig(Section):
-    kind: str = "local"  # a module of `ablate.launch.backends`
-    slots: Count | None = None
-    gpus_per_run: Whole | None = None
-    runs_per_gpu: Count = 1
-    gpu_gb: Annotated[Positive, Field(le=2000)] | None = None  # of one GPU, where planning cannot see it
-    processes: Count | None = None
-    nodes: Count = 1
-    accelerate: str | None = None
-    worker: Literal["auto", "spare", "fresh"] = "auto"  # how an attempt's process comes by its imports
-    retries: Whole = 3
-    stall_minutes: Positive | None = 60.0
+    kind: str = "local"  # `local`, `slurm`, or another module of `ablate.launch.backends`
+    slots: Count | None = None  # the most jobs, or SLURM allocations, that run at once
+    gpus_per_run: Whole | None = None  # GPUs on each node for one training run; 0 for none
+    runs_per_gpu: Count = 1  # how many runs share one GPU
+    # The memory of one GPU in GB, for when planning cannot see the GPU.
+    gpu_gb: Annotated[Positive, Field(le=2000)] | None = None
+    processes: Count | None = None  # training processes on a node that has no GPUs
+    nodes: Count = 1  # nodes for one training run
+    accelerate: str | None = None  # `ddp`, `zero2`, `zero3`, or your own accelerate config
+    # How a job's process gets its imports: `spare` imports ahead of time, and `auto` forks if it can.
+    worker: Literal["auto", "spare", "fresh"] = "auto"
+    retries: Whole = 3  # the most retries in a row of a killed job that has saved no new checkpoint
+    stall_minutes: Positive | None = 60.0  # restarts a job that makes no step for this many minutes
+    # Servers to start beside each job, by name.
     services: dict[Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]*$")], ServiceConfig] = {}
 
-    partition: str | None = None
-    account: str | None = None
-    qos: str | None = None
-    constraint: str | None = None
-    timeout_min: Count = 240
-    signal_delay_s: Whole = 120
-    mem_gb: Positive | None = None
-    cpus_per_task: Count | None = None
-    setup: list[str] = []
-    sbatch: dict[str, Any] = {}
-    cpu_sbatch: dict[str, Any] = {}
-    jobs_per_allocation: Count = 1
-    max_array_size: Count | None = None
-    rounds: Whole = 3
+    partition: str | None = None  # the SLURM partition
+    account: str | None = None  # the SLURM account
+    qos: str | None = None  # the SLURM quality of service
+    constraint: str | None = None  # the SLURM constraint on nodes
+    timeout_min: Count = 240  # the SLURM time limit, in minutes
+    signal_delay_s: Whole = 120  # seconds before the time limit that a run keeps for saving
+    mem_gb: Positive | None = None  # memory to request from SLURM, in GB; if unset, a share of a node
+    cpus_per_task: Count | None = None  # CPU cores to request from SLURM; if unset, a share of a node
+    setup: list[str] = []  # shell lines that run first in a SLURM job
+    sbatch: dict[str, Any] = {}  # other sbatch options, for all jobs
+    cpu_sbatch: dict[str, Any] = {}  # other sbatch options, for the job that makes the table
+    jobs_per_allocation: Count = 1  # how many short jobs are submitted as one SLURM allocation
+    max_array_size: Count | None = None  # larger SLURM arrays are split; if unset, the site's limit
+    rounds: Whole = 3  # how often missing work is submitted again while nothing makes progress
     # For a container: `srun SRUN_ARGS WRAPPER PYTHON -m ...` starts a job.
-    srun_args: Words = []
-    wrapper: Words = []
-    python: str | None = None
+    srun_args: Words = []  # further arguments for `srun`
+    wrapper: Words = []  # a command that runs Python in a container, such as `apptainer exec IMAGE`
+    python: str | None = None  # the path of Python in the container
 
     def services_of(self, stage: str) -> dict[str, ServiceConfig]:
         return {

@@ -23,6 +23,7 @@ NO_HELD_OUT_PART = (
 class SplittingConfig(StrictTaskConfig):
     """The keys of a task that can hold out a share of `task.data`."""
 
+    # The share of `task.data` that is kept out of training and used for evaluation.
     hold_out: Annotated[Number, Field(ge=0, lt=1)] = 0.0
 
     @model_validator(mode="after")

@@ -35,17 +35,22 @@ _ROWS_READ = 200
 
 
 class PromptsConfig(SplittingConfig):
-    prompt_field: str = "prompt"
+    prompt_field: str = "prompt"  # the column that holds the prompt, as text or chat messages
+    # The column that a warm start imitates; if unset, a usual one such as `completion`.
     completion_field: str | None = None
-    system_prompt: str | None = None
-    chat: bool = False
-    stop: list[str] = []
+    system_prompt: str | None = None  # a system message for every prompt; it turns text prompts into chats
+    chat: bool = False  # sends a text prompt as a user message, through the chat template
+    stop: list[str] = []  # strings that end the completion
+    # Python functions that the model can call as tools.
     tools: Annotated[
         list[str], Role.CODE, BeforeValidator(lambda v: [v] if isinstance(v, str) else v or [])
     ] = []
+    # The class or factory of an environment, like `environment_factory` in TRL.
     environment: Annotated[str | None, Role.CODE] = None
+    # The most turns with tool calls in an episode.
     max_tool_calling_iterations: Annotated[Whole | None, Role.SCORING] = None
     # `located` copies `data` here, so that evaluations follow that file only where they take rows from it.
+    # A copy of `task.data` for `task.hold_out`; ablate sets it.
     data_to_split: Annotated[str | None, Role.DATA, Role.EVAL_ONLY] = None
 
     @property

@@ -27,23 +27,28 @@ class GeneratorConfig(Section):
 
     model_config = ConfigDict(extra="allow")
 
-    weight: Annotated[Number, Field(ge=0)] = 1.0
-    levels: Levels | None = None  # in place of both `task.levels` and `task.eval_levels`
+    weight: Annotated[Number, Field(ge=0)] = 1.0  # the generator's weight in the mix of rows
+    levels: Levels | None = None  # replaces both `task.levels` and `task.eval_levels` for this generator
 
 
 class ReasoningGymConfig(StrictTaskConfig):
+    # A name, a list of names, or the settings of each generator by name; if empty, `chain_sum`.
     generators: Annotated[dict[str, GeneratorConfig], Field(validate_default=True)] = {}
-    levels: Levels = []
+    levels: Levels = []  # difficulty levels of the generators, from 0; if empty, their default settings
+    # The levels of the held-out rows; if unset, `task.levels`.
     eval_levels: Annotated[Levels | None, Role.EVAL_ONLY] = None
-    train_size: Annotated[Count, Role.TRAIN_ONLY] = 1000
-    eval_size: Annotated[Count, Role.EVAL_ONLY] = 200
-    held_out: Annotated[Literal["test", "dev"], Role.EVAL_ONLY] = "test"
-    data_seed: Whole = 0
+    train_size: Annotated[Count, Role.TRAIN_ONLY] = 1000  # the number of training rows
+    eval_size: Annotated[Count, Role.EVAL_ONLY] = 200  # the number of held-out rows
+    held_out: Annotated[Literal["test", "dev"], Role.EVAL_ONLY] = "test"  # which held-out rows are evaluated
+    data_seed: Whole = 0  # the seed that generates the rows
+    # Your own text, `''` for none, or the name of one of the library's prompts.
     system_prompt: str = INSTRUCTION
+    # With `false`, a completion without answer tags counts as the answer.
     require_tags: Annotated[bool, Role.SCORING] = True
+    # The most CPU seconds that a verifier may take for one answer.
     score_seconds: Annotated[Positive, Role.SCORING] = 5.0
     # `located` writes it. As a key it enters every id, and also the key of the preflight's stored answers.
-    library_version: str | None = None
+    library_version: str | None = None  # the installed version of reasoning-gym; ablate sets it
 
     @field_validator("generators", mode="before")
     @classmethod

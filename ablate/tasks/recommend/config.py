@@ -17,24 +17,29 @@ _INDEX = ".index.json"
 
 
 class RecommendConfig(StrictTaskConfig):
-    data: Annotated[str | None, Role.DATA] = None  # evaluations read it too, for the most popular items
+    # The training rows; evaluations also read them, to find the most popular items.
+    data: Annotated[str | None, Role.DATA] = None
+    # The catalogue: a JSON file of semantic ID (SID) tokens by item id.
     index: Annotated[str | None, Role.FILE] = None
-    info: Annotated[str | None, Role.FILE] = None
-    folder: Annotated[str | None, Role.UNHASHED] = None  # planning turns it into the four files
-    category: str | None = None
+    info: Annotated[str | None, Role.FILE] = None  # a file with the SID, title and id of each item
+    # A folder in MiniOneRec's layout; planning turns it into the four files.
+    folder: Annotated[str | None, Role.UNHASHED] = None
+    category: str | None = None  # the name of a category, or the beginning of its name
+    # Which held-out rows are evaluated.
     held_out: Annotated[Literal["test", "valid"], Role.EVAL_ONLY] = "test"
 
-    items: Annotated[Count, Field(ge=2, le=100_000)] = 600
-    train_size: Count = 4000
-    eval_size: Annotated[Count, Role.EVAL_ONLY] = 1000
+    items: Annotated[Count, Field(ge=2, le=100_000)] = 600  # the number of items in the generated catalogue
+    train_size: Count = 4000  # the number of generated users for training
+    eval_size: Annotated[Count, Role.EVAL_ONLY] = 1000  # the number of generated users for evaluation
 
-    instructions: bool = True
-    template: str | None = None
-    separator: str | None = None
-    suffix: str = ""
+    instructions: bool = True  # whether the prompt puts the history into a written request
+    template: str | None = None  # the prompt as plain text, with `{history}` in it
+    separator: str | None = None  # the text between the SIDs of the history
+    suffix: str = ""  # the text between the SID and the end token
 
+    # In training, samples the beams without replacement.
     sample_beams: Annotated[bool, Role.SCORING, Role.TRAIN_ONLY] = False
-    eval_beams: Annotated[Count, Role.EVAL_ONLY] = 50
+    eval_beams: Annotated[Count, Role.EVAL_ONLY] = 50  # the length of the evaluated ranking
 
     @field_validator("template")
     @classmethod

@@ -26,15 +26,22 @@ SPLITS = {
 
 
 class SearchQAConfig(StrictTaskConfig):
+    # Whether the model searches with tags or with the chat template's tool calls.
     protocol: Literal["tags", "tool_calls"] = "tags"
-    instructions: bool = True
+    instructions: bool = True  # whether the prompt explains the protocol
+    # Set it if the chat template writes `<think>` itself.
     template_opens_think: Annotated[bool, Role.SCORING] = False
+    # A search result is cut to this many characters.
     max_observation_chars: Annotated[Count, Field(ge=16)] = 2400
     # Demonstrations bring their own passages, so arms that differ in retrieval share a start policy.
+    # The retriever that answers searches.
     retriever: Annotated[RetrieverConfig, Role.SCORING] = RetrieverConfig()
+    # Settings that replace the retriever's in evaluations.
     eval_retriever: Annotated[RetrieverChanges, Role.EVAL_ONLY] = RetrieverChanges()
-    held_out: Annotated[Literal["test", "dev"], Role.EVAL_ONLY] = "test"
+    held_out: Annotated[Literal["test", "dev"], Role.EVAL_ONLY] = "test"  # which held-out rows are evaluated
+    # Public benchmarks to add to `eval.benchmarks`, or `all`.
     benchmarks: Annotated[list[str], Role.UNHASHED] = []
+    # A folder that holds those benchmarks; if unset, they come from the hub.
     benchmark_folder: Annotated[str | None, Role.UNHASHED] = None
 
     @field_validator("benchmarks", mode="before")

@@ -33,11 +33,11 @@ _TRIES = [protocol.write_turn("Try.", Call(tool, {"ref": 1})) for tool in (DOWNL
 
 
 class ToolUseConfig(StrictTaskConfig):
-    catalogue: Annotated[str | None, Role.FILE] = None
-    describe_tools: bool = True
-    train_size: Count = 2000
-    held_out: Annotated[Literal["test", "dev"], Role.EVAL_ONLY] = "test"
-    eval_size: Annotated[Count, Role.EVAL_ONLY] = 240
+    catalogue: Annotated[str | None, Role.FILE] = None  # a file of the papers that the tools work on
+    describe_tools: bool = True  # whether the prompt describes the tools
+    train_size: Count = 2000  # the number of generated training rows
+    held_out: Annotated[Literal["test", "dev"], Role.EVAL_ONLY] = "test"  # which held-out rows are evaluated
+    eval_size: Annotated[Count, Role.EVAL_ONLY] = 240  # the number of generated held-out rows
 
 
 class ToolUse(Task):
