@@ -53,6 +53,7 @@ bench: .venv/.installed-dev $(if $(wildcard .venv-vllm/.installed),,.venv-vllm/.
 
 reference: install
 	$(BIN)/python docs/make_reference.py
+	$(BIN)/python docs/make_settings.py
 
 lock:
 	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > requirements.lock

@@ -1,7 +1,7 @@
 """Writes docs/reference.md from the docstrings of the public API: `make reference`.
 
-A field is described under `Attributes:`, or by the comment at the end of its line. A line `# --- Title ---`
-starts a group of members.
+A field is described under `Attributes:`, or by the comment at the end of its line or directly above it.
+A line `# --- Title ---` starts a group of members.
 """
 
 import ast
@@ -81,6 +81,9 @@ def _members(node: ast.ClassDef, lines: list[str]) -> Iterator[str]:
                 yield from _docstring(member)
         elif isinstance(member, ast.Assign | ast.AnnAssign) and not described:
             declared, comment = ast.unparse(member), lines[end - 1].partition("  # ")[2]
+            above = re.fullmatch(r" +# (?!---)(.*)", lines[member.lineno - 2])
+            if not comment and above:
+                comment = above[1]
             if not declared.startswith(("_", "model_config")):
                 yield f"- `{declared}`: {comment}" if comment else f"- `{declared}`"
 
