@@ -5,6 +5,7 @@ import os
 import pytest
 
 from ablate.launch.devices import visible_gpus
+from ablate.report.results import series
 from ablate.spec.version import why_not_extra
 from tests.tiny_models import save_preset_model
 
@@ -71,8 +72,8 @@ def assert_trained_and_evaluated(project, generator=GENERATOR):
 
 
 def sampler_gaps(folder):
-    """How far vLLM's log-probabilities are from the trainer's, in each step."""
-    return [step["sampling/sampling_logp_difference/mean"] for step in folder.read_metrics()]
+    """How far vLLM's log-probabilities are from the trainer's, in each step that has a gradient."""
+    return [gap for _, gap in series(folder.read_metrics(), "sampling/sampling_logp_difference/mean")]
 
 
 def assert_vllm_follows_the_trainer(project, name):

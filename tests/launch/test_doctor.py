@@ -143,7 +143,8 @@ def test_a_broken_driver_and_a_hub_out_of_reach(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("differences", "status"), [([0.01, 0.03, 0.02], "ok"), ([0.01, 0.02, 0.4], "FAIL"), ([1.2, 1.1], "FAIL")]
+    ("differences", "status"),
+    [([0.01, None, 0.02], "ok"), ([0.01, 0.02, 0.4], "FAIL"), ([1.2, 1.1], "FAIL"), ([None, 0.01], "skip")],
 )
 def test_a_sampler_that_drifts_from_the_trainer_fails(differences, status):
     assert verdicts.weight_sync([{verdicts.LOGP_DIFFERENCE: value} for value in differences])[0] == status

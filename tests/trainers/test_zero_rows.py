@@ -92,6 +92,23 @@ def test_the_old_policy_does_not_score_them(train):
     assert rows == [8, 4] * 3
 
 
+def test_the_correction_for_a_sampler_is_logged_of_the_computed_rows(train, monkeypatch):
+    rollouts = EpisodeTrainer.rollouts
+
+    def with_a_sampler(trainer):
+        """The sampler's chances are far below the policy's, so each ratio is cut at the upper bound."""
+        trainer.use_vllm = False
+        prompts, played = rollouts(trainer)
+        trainer.use_vllm = True
+        return prompts, played | {"logprobs": [[-20.0] * len(ids) for ids in played["completion_ids"]]}
+
+    monkeypatch.setattr(EpisodeTrainer, "rollouts", with_a_sampler)
+    log, plain_log, _ = same_run(train, "train.micro_batch=32")
+    assert [record["sampling/importance_sampling_ratio/min"] for record in log] == [3, None]
+    gap = "sampling/sampling_logp_difference/mean"
+    assert log[0][gap] == pytest.approx(plain_log[0][gap], rel=0.1)
+
+
 def test_padded_rows_are_left_out_too(train):
     log, *_ = same_run(train, "train.fast.shared_prompt=false", "train.micro_batch_tokens=20")
     assert log[0]["frac_rows_in_loss"] == KEPT

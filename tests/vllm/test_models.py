@@ -7,6 +7,7 @@ import pytest
 import torch
 from accelerate import Accelerator
 
+from ablate.report.results import series
 from ablate.rollout.loop import play
 from ablate.rollout.player import Player
 from ablate.rollout.policy import Policy
@@ -30,7 +31,7 @@ def model_of(project, preset="qwen2_5_3b"):
 def gaps(folder):
     """How far the sampler's log-probabilities are from the trainer's: at most, or in bf16 on average."""
     statistic = "mean" if folder.provenance()["numerics"]["precision"] == "bf16" else "max"
-    return [record[f"sampling/sampling_logp_difference/{statistic}"] for record in folder.read_metrics()]
+    return [gap for _, gap in series(folder.read_metrics(), f"sampling/sampling_logp_difference/{statistic}")]
 
 
 def train(study):

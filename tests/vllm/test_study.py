@@ -8,6 +8,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from ablate.report.results import series
 from tests.tiny_models import save_model, save_preset_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.vllm]
@@ -51,6 +52,11 @@ def traces_without_vllm(project):
     return traces(project, "transformers")
 
 
+def logged(folder, name):
+    """A figure of the sampler, in each step that has a gradient."""
+    return [value for _, value in series(folder.read_metrics(), f"sampling/{name}")]
+
+
 def engine_starts(project):
     return sum(log.count("engine took") for log in project.logs())
 
@@ -63,8 +69,8 @@ def test_two_slots_train_in_full_and_with_lora_and_evaluate_as_the_plain_path_do
         records = folder.read_metrics()
         assert folder.record().attempts == 1 and folder.provenance()["numerics"]["backend"] == "vllm"
         assert sum(record["grad_norm"] > 0 for record in records) > 1
-        assert max(record["sampling/sampling_logp_difference/max"] for record in records) < 0.02
-        assert min(record["sampling/importance_sampling_ratio/mean"] for record in records) > 0.99
+        assert max(logged(folder, "sampling_logp_difference/max")) < 0.02
+        assert min(logged(folder, "importance_sampling_ratio/mean")) > 0.99
 
     by_vllm = traces(project)
     assert max(len(trace["turns"]) for cell in by_vllm.values() for trace in cell) > 2
@@ -89,7 +95,7 @@ def test_each_of_two_ranks_has_an_engine_and_sharded_weights_reach_it(project, r
     model = ("model=qwen2_5_3b", f"model.name={save_preset_model(project.path / 'model', 'qwen2_5_3b')}")
     project.run(*run, *model, "launcher.processes=2", "launcher.accelerate=zero3", "name=study")
     (folder,) = project.folders().values()
-    assert max(record["sampling/sampling_logp_difference/max"] for record in folder.read_metrics()) < 0.02
+    assert max(logged(folder, "sampling_logp_difference/max")) < 0.02
     assert folder.record().attempts == 1
 
 
@@ -98,5 +104,5 @@ def test_a_model_that_vllm_runs_by_the_code_of_transformers(project, run):
     save_model(project.path / "model", "olmo2", hidden_size=128)
     project.run(*run, "model=./model", "launcher.slots=1", "name=study")
     (folder,) = project.folders().values()
-    assert max(record["sampling/sampling_logp_difference/max"] for record in folder.read_metrics()) < 0.02
+    assert max(logged(folder, "sampling_logp_difference/max")) < 0.02
     assert traces(project) == traces_without_vllm(project)

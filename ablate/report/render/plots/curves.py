@@ -186,6 +186,8 @@ def _panel_titles(canvas: Canvas, asked: Sequence[str]) -> dict[str, str]:
     titles = {key: key.removeprefix("rewards/").removesuffix("/mean") for key in own}
     keys = {key: key for key in logged if key != "step"} | {title: key for key, title in titles.items()}
     titles |= {key: title for key, title in _TRAINING.items() if key in logged}
+    if "entropy" in titles and "frac_rows_in_loss" in logged:
+        titles["entropy"] = "entropy of the rows in the loss"
     if asked and logged:
         for name in asked:
             if name not in keys:
