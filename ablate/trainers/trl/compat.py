@@ -71,7 +71,8 @@ class HookedGRPOTrainer(GRPOTrainer):
     @contextmanager
     def unlogged(self) -> Iterator[Collection[str]]:
         """Keep TRL's loss from adding to the log meanwhile, and yield the names that it would have added."""
-        with patch.object(self, "_metrics", defaultdict(lambda: defaultdict(list))) as metrics:
+        metrics: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+        with patch.object(self, "_metrics", metrics):
             yield metrics["train"]
 
     def add_to_log(self, figures: Mapping[str, float]) -> None:
