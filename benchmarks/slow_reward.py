@@ -4,6 +4,7 @@
 
 It does so by default and with `train.fast=false`. SmolLM2-135M with LoRA takes 3 steps of 4 prompts with
 4 completions each. Half of the prompts ask for a short answer, so that some rows end while others go on.
+The reward is called for one completion at a time, since one that takes a whole batch has to wait for it.
 """
 
 import json
@@ -34,6 +35,7 @@ STUDY = [
     *("task.rewards=rewards.py", "task.max_completion_length=48", "model=smollm2_135m"),
     *("train.max_steps=3", "train.prompts_per_step=4", "train.num_generations=4"),
     "train.trl.shuffle_dataset=false",
+    "task.components.judged.concurrency=1",
 ]
 
 
