@@ -59,7 +59,8 @@ class Printer:
         shown = len(picked.completions)
         if picked.read is None:
             return "the first completion" if shown == 1 else f"the first {shown} completions"
-        which = f"the {shown} {self.query.order} by {picked.by}" if picked.by else f"the first {shown}"
+        best = self.query.order if shown == 1 else f"{shown} {self.query.order}"
+        which = f"the {best} by {picked.by}" if picked.by else f"the first {shown}"
         if not self.query.filters:
             return f"{which}, of {counted(picked.read, 'completion')}"
         matching = f"{picked.matching:,} of {counted(picked.read, 'completion')} match"

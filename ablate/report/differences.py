@@ -123,10 +123,11 @@ def differences(one: Subject, other: Subject) -> Differences:
         ours, theirs = ({k: v for k, v in side.items() if k[0] != "$"} for side in (ours, theirs))
         if one.used.variables or other.used.variables:
             not_compared.append("The two lie under different roots, so their variables are not compared.")
+    settings = _pairs(one.settings(), other.settings(), UNSET)
     ids = {run.id for run in other.runs}
     return Differences(
         names=(one.name, other.name),
-        settings=_pairs(one.settings(), other.settings(), UNSET),
+        settings={key: pair for key, pair in settings.items() if not _may_be_one_path(*pair)},
         inputs=_pairs(ours, theirs, _NOT_READ) if are_known else {},
         code=_code_changes(one.code(), other.code()) if are_known else {},
         machine={} if untrained else _pairs(one.machine(), other.machine(), UNSET),
@@ -138,6 +139,12 @@ def differences(one: Subject, other: Subject) -> Differences:
 def _pairs(ours: Mapping[str, str], theirs: Mapping[str, str], absent: str) -> Pairs:
     pairs = {name: (ours.get(name, absent), theirs.get(name, absent)) for name in {**ours, **theirs}}
     return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def _may_be_one_path(one: str, other: str) -> bool:
+    """Return whether one is what an export has left of the other."""
+    is_cut = one.startswith("…/") != other.startswith("…/")
+    return is_cut and one.rpartition("/")[2] == other.rpartition("/")[2]
 
 
 def _code_changes(ours: Mapping[str, Path], theirs: Mapping[str, Path]) -> dict[str, list[str]]:

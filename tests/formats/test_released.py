@@ -81,7 +81,7 @@ def test_export(old, capsys):
 
 def test_show_reads_traces_that_have_no_columns(old, capsys):
     assert main(["show", "study", "--best", "-n", "1"]) == 0
-    assert capsys.readouterr().out.count("the 1 best by reward, of 14 completions") == 2
+    assert capsys.readouterr().out.count("the best by reward, of 14 completions") == 2
 
 
 def test_gc_finds_nothing_to_free(old, capsys):

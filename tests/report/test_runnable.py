@@ -193,3 +193,5 @@ def test_diff_shows_the_lines_that_two_studies_trained_with(project, command, pr
     assert "+# (hidden)" in printed
     assert "train.jsonl" in printed
     assert "test.jsonl" not in printed
+    command("export", project.root / "after", "--out", project.path / "copy", "--no_plots")
+    assert "No difference was found" in command("diff", project.path / "copy", project.root / "after")
