@@ -68,7 +68,7 @@ class ComponentConfig(Section):
     concurrency: Annotated[Count | None, Role.UNHASHED] = None
     # Stores each value by row, completion and code, and reuses it in all runs under the root.
     cache: Annotated[bool, Role.UNHASHED] = False
-    trial: Annotated[bool, Role.UNHASHED, Field(exclude_if=bool)] = True  # whether planning may call it
+    trial: Annotated[bool, Role.UNHASHED, Field(exclude_if=bool)] = True  # whether a launch tests it first
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
