@@ -96,7 +96,7 @@ def main(steps: int, trials: int, warm_start: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--steps", type=int, default=60)
     parser.add_argument("--trials", type=int, default=3)
     parser.add_argument("--warm_start", type=int, default=200, metavar="STEPS")
     main(**vars(parser.parse_args()))

@@ -337,6 +337,14 @@ def test_a_controls_noise_is_predicted_as_training_pays_it(project, checked):
     assert checkup.blocks[""].arms[0].phases[0].honest.advantages.ravel()[:16].tolist() == trained
 
 
+def test_the_estimate_counts_a_shared_beginning_once(checked):
+    words = (*TOY, "train.max_steps=1000", "curriculum.components=[brevity]", "launcher.slots=1")
+    whole = checked(*words, "curriculum.steps=600", timed=True).estimate
+    four = checked(*words, "curriculum.steps=600,601,602,603", timed=True).estimate
+    assert four.run_seconds / whole.run_seconds == pytest.approx(0.55, abs=0.03)
+    assert four.bytes / whole.bytes == pytest.approx(4 * 0.55, abs=0.1)
+
+
 def test_the_estimate_leaves_out_a_fork_and_gives_gpu_hours_on_slurm(project, checked):
     study = save(project.planned(*TOY))
     execute(study)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from ablate.dependencies.records import Records
 from tests.launch import faults
 from tests.launch.cluster import ON_SLURM, start_cluster, submissions  # noqa: F401
 from tests.project import TOY, metrics, wait_until, weights
@@ -11,6 +12,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.soak]
 # The weight of `fault`, which is noise, rises after step 3, 4 or 5.
 PARTING = ("-m", "train.max_steps=6", "curriculum.components=[fault]")
 FIRST, SECOND, THIRD = (f"curriculum.steps={step}/seed42" for step in (5, 3, 4))
+READS_EARLY = """
+def early(completions, trainer_state):
+    value = float(Path("ear" + "ly.txt").read_text()) if trainer_state.global_step == 1 else 0
+    return [value] * len(completions)
+"""
 
 
 def alone(project, *words):
@@ -21,7 +27,8 @@ def alone(project, *words):
 
 
 def test_followers_outlive_the_failure_of_their_leader(project):
-    project.add_rewards(faults.SOURCE)
+    project.add_rewards(faults.SOURCE + READS_EARLY)
+    project.write("early.txt", "0")
     sweep = (*PARTING, *TOY, "curriculum.steps=5,3,4", "launcher.slots=2", "eval.every=2")
     assert "11 steps in place of 18" in " ".join(project.run(*sweep, "--dry_run").stdout.split())
 
@@ -41,6 +48,8 @@ def test_followers_outlive_the_failure_of_their_leader(project):
     assert (weights(folders[SECOND]), metrics(folders[SECOND])) == (weights(whole), metrics(whole))
     assert [checkpoint.step for checkpoint in folders[SECOND].checkpoints()] == [2, 4, 6]
     study = project.study()
+    journals = (Records(study.store).entries(run.id) for run in study.plan.runs)
+    assert all("early.txt" in [name for _, name, _ in journal] for journal in journals)
     assert all(study.is_evaluated(run, cell) for run in study.plan.runs[1:] for cell in run.cells)
 
 

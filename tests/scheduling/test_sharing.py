@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ablate.launch.backends.slurm.collector import _gives_up, begin_tally
 from ablate.launch.backends.slurm.submission import submittable
 from ablate.rewards.partings import Weighting, partings
 from ablate.rewards.weights import weights_at
@@ -11,6 +12,8 @@ from ablate.scheduling.graph import graph_of, subgraph
 from ablate.scheduling.scheduler import Scheduler, states, take_snapshot
 from ablate.scheduling.sharing import MOST_LEADERS
 from ablate.spec.config import CurriculumConfig
+from ablate.spec.launcher import LauncherConfig
+from ablate.store.launches import Launch, Submission
 from tests.project import TOY
 
 pytestmark = pytest.mark.usefixtures("preflight_in_process")
@@ -130,6 +133,15 @@ def test_nobody_waits_for_a_run_that_is_spare_or_left_alone(three):
     snapshot = take_snapshot(graph)
     snapshot.spare = [first.key]
     assert [states(graph, snapshot)[job] for job in (first, second, third)] == ["spare", "ready", "waiting"]
+
+
+def test_slurm_gives_up_on_a_leader_and_not_on_those_that_waited_for_it(three):
+    launch = Launch.create(three, LauncherConfig(rounds=1), None)
+    scheduler = Scheduler.of(launch)
+    begin_tally(launch, scheduler)
+    for number in range(2):
+        assert not _gives_up(launch, scheduler, Submission(slurm_job=str(number), stage="collect", jobs=[]))
+    assert now(three) == ["failed", "ready", "waiting"]
 
 
 def test_slurm_holds_no_gpu_for_a_follower_and_a_long_line_waits_in_turn(project):

@@ -80,6 +80,8 @@ def test_a_tree_of_curricula_leaves_all_that_separate_runs_leave(project):
     assert shared == [None, *({"run": run, "step": step} for run, step in [(a, 5), (a, 3), (c, 4), (a, 6)])]
 
 
+@pytest.mark.slow
+@pytest.mark.soak
 @pytest.mark.parametrize(
     ("settings", "first_own_step"),
     [
@@ -138,6 +140,26 @@ def test_a_reward_that_keeps_state_shares_nothing(project, source, capsys):
     # Nor does the third wait for the second.
     now = Scheduler.of_study(study).look()
     assert [state for job, state in now.items() if job.stage == "train"] == ["done", "ready", "ready"]
+
+
+OWN_TASK = """
+from ablate.tasks.prompts import Prompts
+
+class Sums(Prompts):
+    def __init__(self, config):
+        super().__init__(config)
+        self.asked = 0
+
+    def score_group(self, episodes):
+        self.asked += {}
+        return super().score_group(episodes)
+"""
+
+
+@pytest.mark.parametrize(("counts", "offered"), [(0, [3]), (1, [])])
+def test_a_task_of_the_users_shares_unless_it_counts(project, counts, offered):
+    project.write("sums.py", OWN_TASK.format(counts))
+    assert lead(project.plan(*BASE, "task._target_=sums.py:Sums"))[1].offered_steps() == offered
 
 
 def test_a_kill_at_each_turn_costs_no_step_and_leaves_no_file(project, monkeypatch):
@@ -208,6 +230,8 @@ def test_an_offer_is_refused_unless_it_is_what_the_run_would_train(project, caps
     assert not any(folder.offers.exists() for folder in folders)
 
 
+@pytest.mark.slow
+@pytest.mark.soak
 def test_the_second_run_leads_where_the_first_began_under_other_settings(project, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ComponentError):
         patch.setenv("STOP_AFTER", "2")
@@ -218,6 +242,8 @@ def test_the_second_run_leads_where_the_first_began_under_other_settings(project
     assert third.provenance()["shared"] == {"run": second.path.name, "step": 3}
 
 
+@pytest.mark.slow
+@pytest.mark.soak
 def test_nobody_waits_where_a_study_is_made_longer_or_memory_has_run_out(project):
     def after_the_first_has_begun(study):
         Execution(training(study)[0], LauncherConfig()).prepare_training()
