@@ -80,7 +80,7 @@ def _files_of(study: Study, run: Run) -> Iterator[Path]:
     folder = study.run_folder(run)
     yield from (folder.path / "state.json", folder.metrics)
     if study.plan.arm_of(run).setup:  # an export
-        yield from (folder.config, folder.path / "provenance.json")
+        yield from (folder.config, folder.path / "provenance.json", folder.path / "spent.json")
         yield from map(folder.trajectories.file, folder.trajectories.steps())
     for cell in run.start_cells + run.cells:
         evaluation = study.cell_folder(run, cell)

@@ -142,6 +142,9 @@ def _copy_run(results: RunResults, copy: Study, run: Run, anonymize: Anonymizer)
     folder.update(state=results.state, error=anonymize(results.error))
     if results.training:
         folder.write_metrics(results.training)
+    spent = results.folder.spent()
+    if spent:
+        folder.write_spent(spent)
     if results.provenance:
         folder.add_provenance(**anonymize(results.provenance))
     if run.setup or copy.plan.arm_of(run).setup:
