@@ -40,6 +40,7 @@ STUDY = [
     ],
     *["train.prompts_per_step=1", "train.num_generations=2", "train.trl.temperature=10"],
     "train.trl.activation_checkpointing=true",
+    *["train.fast.packed_weights=false", "train.fast.lean_forward=false"],  # as on a GPU, which it is for
 ]
 # Sharing a prompt saves memory that the estimate does not count on.
 _PLAIN = "train.fast.shared_prompt=false"

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
+from ablate.rollout.backends.projections import plain_adapter
 from ablate.rollout.runtime import OneDnnLinear
 from ablate.trainers.tree_attention import Blocks
 
@@ -82,7 +83,7 @@ def _forward(
 
 def _project(module: Any, hidden: Tensor) -> Tensor:
     """Return what the module would. Only one plain LoRA is computed here."""
-    name = _plain_adapter(module)
+    name = plain_adapter(module)
     if name is None:
         return _linear(module, hidden)
     return _adapted(module, name, hidden, _linear(module.lora_A[name], module.lora_dropout[name](hidden)))
@@ -92,7 +93,7 @@ def _down(mlp: Any, gate: Tensor, up: Tensor) -> Tensor:
     module = mlp.down_proj
     if mlp.config.hidden_act != "silu":
         return _project(module, mlp.act_fn(gate) * up)
-    name = _plain_adapter(module)
+    name = plain_adapter(module)
     if name is None or not isinstance(module.lora_dropout[name], nn.Identity):
         return _project(module, _Gated.apply(gate, up, None)[0])
     return _adapted(module, name, *_Gated.apply(gate, up, module.lora_A[name].weight))
@@ -108,15 +109,6 @@ def _linear(module: Any, hidden: Tensor) -> Tensor:
     if isinstance(module, OneDnnLinear) and not _HAS_AVX512:
         return nn.Linear.forward(module, hidden)
     return module(hidden)
-
-
-def _plain_adapter(module: Any) -> str | None:
-    if type(module).__module__ != "peft.tuners.lora.layer" or len(module.active_adapters) != 1:
-        return None
-    name: str = module.active_adapters[0]
-    if module.merged or module.disable_adapters or module.lora_variant or name not in module.lora_A:
-        return None
-    return name if isinstance(module.base_layer, nn.Linear) and module.lora_B[name].bias is None else None
 
 
 def _normed(module: Any, hidden: Tensor) -> Tensor:

@@ -8,8 +8,10 @@ import pytest
 
 import ablate
 from ablate.cli.main import main
+from ablate.planning.planner import save
 from ablate.scheduling.graph import graph_of
 from ablate.spec.version import FORMAT
+from tests.jobs import execute
 from tests.project import Project
 
 
@@ -125,3 +127,17 @@ def test_a_forked_study_and_its_export_open_whole_and_train_only_after_a_real_ed
     pairs = zip(planned.study.plan.runs, runs, strict=True)
     # The helper serves only `brevity`, which has no weight in the first arm.
     assert {new.arm for new, old in pairs if new.id != old.id} == {"reward.weights.brevity=1", "late"}
+
+
+def test_a_run_that_was_killed_half_way_resumes(tmp_path, preflight_in_process):
+    project = Project(tmp_path / "project")
+    with tarfile.open(Path(__file__).with_name("format_1_half_done.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    (then,) = project.folders().values()
+    first_half, fast_paths = then.read_metrics()[:20], then.provenance()["numerics"]["fast_paths"]
+    assert then.last_saved_step() == 20 and not then.final.exists()
+    (now,) = execute(save(project.planned(*json.loads((project.path / "command.json").read_text()))))
+    assert now.path == then.path and now.final.exists()
+    assert now.read_metrics()[:20] == first_half
+    assert [record["step"] for record in now.read_metrics()] == [*range(1, 41)]
+    assert now.provenance()["numerics"]["fast_paths"] == fast_paths

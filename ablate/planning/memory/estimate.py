@@ -172,6 +172,8 @@ class _Run:
         parts = self._at_rest()
         parts["gradients"] += self._gradients
         parts["activations"] = passes.of_loss(tokens, length, labelled)
+        if self._adapter and not self._device.is_gpu and "packed_weights" in config.train.fast.chosen():
+            parts["weights"] += 2 * self._model.shape.parameters  # the decoder keeps its copy in 16 bits
         if self._zero_stage == 3:
             parts["weights"] += self._size * min(self._model.shape.parameters, _ZERO3_GATHERED)
         return parts

@@ -52,7 +52,7 @@ class Decoder:
         streams = streams_of(requests, self._device) or [None] * len(requests)
         waiting = [_Turn(request, stream) for request, stream in zip(requests, streams, strict=True)]
         # Not torch's own generator, from which the user's code may draw meanwhile.
-        shared = torch.Generator(self._device).manual_seed(int(torch.randint(2**62, ())))
+        shared = torch.Generator(self._device).manual_seed(int(torch.randint(2**62, (), device="cpu")))
         opening = _opening([request.ids for request in requests])
         active: list[_Turn] = []  # they have the first rows of the cache
         while active or waiting:

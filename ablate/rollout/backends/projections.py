@@ -53,7 +53,7 @@ def in_place(*layers: Any) -> Step:
 def packed(*layers: Any) -> Step:
     """Return what `in_place` does, as one product with a copy of the weights that the layers have now."""
     parts = [_parts_of(layer) for layer in layers]
-    if not all(_is_plain(part.base) and getattr(part.up, "bias", None) is None for part in parts):
+    if not all(_is_plain(part.base) for part in parts):
         return in_place(*layers)
     is_large = sum(part.base.weight.numel() for part in parts) >= LARGE_LAYER
     half = _half_copy([part.base for part in parts]) if is_large else None
@@ -95,7 +95,9 @@ def _with_adapters(half: Any, adapted: Sequence[_Parts], parts: Sequence[_Parts]
         return lambda hidden: product(hidden, half)
     down = torch.cat([part.down.weight for part in adapted]).T.float().contiguous()
     blocks = (
-        torch.empty(0, part.base.out_features) if part.up is None else part.scale * part.up.weight.T.float()
+        down.new_empty(0, part.base.out_features)
+        if part.up is None
+        else part.scale * part.up.weight.T.float()
         for part in parts
     )
     up = torch.block_diag(*blocks)
@@ -116,20 +118,27 @@ def _merged(part: _Parts) -> Tensor:
 def _joined_bias(layers: Sequence[Any]) -> Tensor | None:
     if all(layer.bias is None for layer in layers):
         return None
-    return torch.cat([torch.zeros(n.out_features) if n.bias is None else n.bias for n in layers])
+    return torch.cat([n.weight.new_zeros(n.out_features) if n.bias is None else n.bias for n in layers])
 
 
 def _is_plain(module: Any) -> bool:
     return type(module) in (nn.Linear, OneDnnLinear) and "forward" not in vars(module)
 
 
-def _parts_of(module: Any) -> _Parts:
-    """Take a layer with one plain LoRA apart. Any other module stays whole."""
-    adapters: list[str] = getattr(module, "active_adapters", [])
-    if type(module).__module__ != "peft.tuners.lora.layer" or len(adapters) != 1:
-        return _Parts(module)
-    (name,) = adapters
+def plain_adapter(module: Any) -> str | None:
+    """Return the name of the module's LoRA, if it has just one, which only adds a product of two matrices."""
+    if type(module).__module__ != "peft.tuners.lora.layer" or len(module.active_adapters) != 1:
+        return None
+    name: str = module.active_adapters[0]
     if module.merged or module.disable_adapters or module.lora_variant or name not in module.lora_A:
+        return None
+    return name if isinstance(module.base_layer, nn.Linear) and module.lora_B[name].bias is None else None
+
+
+def _parts_of(module: Any) -> _Parts:
+    """Take a layer with a plain LoRA apart. Any other module stays whole."""
+    name = plain_adapter(module)
+    if name is None:
         return _Parts(module)
     return _Parts(module.base_layer, module.lora_A[name], module.lora_B[name], module.scaling[name])
 
