@@ -9,6 +9,7 @@ from markdown_it import MarkdownIt
 from tests.project import CHECKOUT
 
 REFERENCE = "docs/reference.md"
+TUTORIAL = "docs/tutorial.md"
 _FILE = r"[\w/]+\.(?:yaml|py)"
 
 
@@ -46,6 +47,11 @@ class Page:
                 commands = (part for line in lines if _is_command(line) for part in line.split(" && "))
                 sections[-1] += [shlex.split(command, comments=True) for command in commands]
         return sections
+
+    def shell_lines(self):
+        """Every line of its `sh` blocks in order, as a reader types it."""
+        blocks = (token.content for token in self._tokens if token.type == "fence" and token.info == "sh")
+        return [line for block in blocks for line in _lines(block)]
 
     def mentions(self):
         """The commands within sentences and tables, which may be incomplete."""

@@ -18,7 +18,7 @@ import ablate
 from ablate import tasks
 from ablate.tasks import Task, TaskConfig
 from ablate.tasks.scorer import Scorer
-from tests.product.manual import PAGES, REFERENCE
+from tests.product.manual import PAGES, REFERENCE, TUTORIAL
 from tests.project import CHECKOUT, Project
 
 # The stored study of tests/formats stands for every study. test_manual.py trains the pages' own.
@@ -80,6 +80,14 @@ def reference(defined):
     assert Scorer(task).score(episodes) == [{"found": 1}, {"found": 0}]
 
 
+def tutorial(defined):
+    titles, topics = [" Bees bees bees", " bees.....", " Why bees dance", " Why ants dance"], ["bees"] * 4
+    assert defined["mentions"](titles, topics) == [3, 1, 1, 0]
+    assert defined["variety"](titles, topics) == [1, 1, 3, 0]
+    assert defined["usable"](titles, topics) == [False, False, True, False]
+    assert not set(defined["TRAIN"].split()) & set(defined["TEST"].split())
+
+
 EXERCISES = {
     "docs/own-task.md": own_task,
     "docs/check.md": check,
@@ -87,6 +95,7 @@ EXERCISES = {
     "docs/from-trl.md": from_trl,
     "docs/config.md": config,
     REFERENCE: reference,
+    TUTORIAL: tutorial,
 }
 # Other tests take these from the page, and use them in a study.
 TESTED_ELSEWHERE = {

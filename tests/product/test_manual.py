@@ -15,7 +15,7 @@ from ablate.planning.launchers import compose_launcher
 from ablate.planning.sweep import expand
 from ablate.spec.version import EXTRAS
 from tests.jobs import execute
-from tests.product.manual import PAGES, REFERENCE, Page
+from tests.product.manual import PAGES, REFERENCE, TUTORIAL, Page
 from tests.product.samples import write_models, write_samples
 from tests.project import CHECKOUT, Project
 
@@ -109,6 +109,8 @@ def test_the_code_blocks_run(tmp_path, ablate, monkeypatch, subtests):
             ablate(*words[1:], *["--no_plots"] * (command == "report"))
 
     for page in PAGES:
+        if page.name == TUTORIAL:  # its steps build on each other, so test_tutorial.py follows it
+            continue
         project = Project(tmp_path / page.path.stem)
         project.root.symlink_to(trained.root)
         write_samples(project)
