@@ -39,7 +39,8 @@ def generate(root: Path, arms: int) -> Study:
     ]
     directions = dict.fromkeys(METRICS, "higher")
     block = Block(baseline="arm0", metric="avg_em", directions=directions, columns=METRICS, datasets=[*SIZES])
-    setups = (Setup(config={"reward": {"weights": {"em": 1, "format": arm / 10}}}) for arm in range(arms))
+    rewards = ({"weights": {"em": 1, "format": arm / 10}} for arm in range(arms))
+    setups = (Setup(config={"reward": reward, "warm_start": {"steps": 0}}) for reward in rewards)
     names = [Arm(name=f"arm{arm}", setup=setup) for arm, setup in enumerate(setups)]
     plan = Plan(name="speed", created="", seeds=[42, 43, 44], blocks=[block], arms=names, runs=runs)
     study = Study(root / f"arms{arms}", plan)

@@ -118,5 +118,6 @@ def test_an_arm_that_wins_by_its_rewards_scale_alone_does_not_win_with_tune(proj
     small, large = execute_needed(project.plan(*scaled, *tuning))["arms"]
     rates = [float(arm["tuning"]["chosen"]["train.learning_rate"]) for arm in (small, large)]
     assert rates[0] == pytest.approx(10 * rates[1])
-    assert (large["vs_baseline"]["verdict"], large["n"]) == ("inconclusive", 3)
+    outcome = large["vs_baseline"]["verdict"] or large["vs_baseline"]["no_verdict"]
+    assert outcome in ("inconclusive", "zero variance") and large["n"] == 3  # all six runs may score 1
     assert large["vs_baseline"]["delta"] == pytest.approx(0, abs=0.02)

@@ -101,6 +101,7 @@ def test_watching_cancelling_and_sharing_an_allocation_with_accounting(project, 
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_one_run_on_two_nodes_resumes_after_a_kill(project, start_cluster):
     start_cluster(second_node=True)
     faults.arm(project, "die", step=4)

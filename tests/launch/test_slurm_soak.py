@@ -87,9 +87,8 @@ class Saboteur:
 
 @pytest.mark.slow
 @pytest.mark.timeout(5400)
-@pytest.mark.parametrize(
-    ("size", "count", "steps"), [("toy", 8, 24), pytest.param("starter", 100, 60, marks=pytest.mark.soak)]
-)
+@pytest.mark.soak
+@pytest.mark.parametrize(("size", "count", "steps"), [("toy", 8, 24), ("starter", 100, 60)])
 def test_faults_change_no_weight_and_no_run_is_trained_twice(project, start_cluster, size, count, steps):
     cluster = start_cluster("--accounting", extra=ENFORCING)
     cluster.administer("add user nobody account=root")
