@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -29,6 +30,15 @@ def examples_independent_of_imports():
 def no_random_variable():
     """xdist's id for a run looks like a key, so logs would hold back other last letters in each run."""
     os.environ.pop("PYTEST_XDIST_TESTRUNUID", None)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def without_earlier_modules(tmp_path_factory):
+    """Each trainer collects garbage and looks for packages. What earlier tests left would make both slow."""
+    projects = str(tmp_path_factory.getbasetemp())
+    sys.path[:] = [folder for folder in sys.path if not folder.startswith(projects)]
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

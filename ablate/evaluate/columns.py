@@ -12,8 +12,6 @@ from pathlib import PurePath
 from typing import Any
 from uuid import UUID
 
-import numpy as np
-
 from ablate.spec.reader.cells import plain_name
 from ablate.spec.secrets import HIDDEN, hidden, is_key
 
@@ -23,7 +21,7 @@ LONGEST_IN_WIDE_ROW = 100
 CUT = " […]"
 _DEEPEST = 8
 _SEARCHED = 4 * LONGEST_VALUE  # so that a key across the place of the cut is still found
-_WRITTEN_AS_TEXT = (date, time, timedelta, Decimal, Fraction, PurePath, UUID, np.datetime64, np.timedelta64)
+_WRITTEN_AS_TEXT = (date, time, timedelta, Decimal, Fraction, PurePath, UUID)
 
 
 def kept_columns(row: Mapping[Any, Any], left_out: Collection[str], keys: Collection[str]) -> dict[str, Any]:
@@ -66,6 +64,8 @@ class _Converter:
         self._items_left = LONGEST_VALUE
 
     def as_json(self, name: str, value: Any, depth: int = 0) -> Any:
+        import numpy as np  # planning imports this module, and has no use for NumPy
+
         self._items_left -= 1
         if isinstance(value, Enum):
             value = value.value
@@ -77,7 +77,7 @@ class _Converter:
             return value if math.isfinite(value) else None if math.isnan(value) else str(value)
         if value is None or (isinstance(value, int) and value.bit_length() < 3 * LONGEST_VALUE):
             return value
-        if isinstance(value, _WRITTEN_AS_TEXT):
+        if isinstance(value, (*_WRITTEN_AS_TEXT, np.datetime64, np.timedelta64)):
             return str(value)
         if isinstance(value, bytes | bytearray):
             return f"<{len(value)} bytes>"
