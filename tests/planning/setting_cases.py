@@ -132,12 +132,13 @@ CONTEXTS = {
         TWICE,
         counts=trl("""
             loss_type=cispo loss_type=sapo loss_type=vespo importance_sampling_level=sequence epsilon=0.01
-            epsilon_high=0.01 delta=1.01 off_policy_mask_threshold=0.0
+            epsilon_high=0.01 delta=1.01
         """),
     ),
     "sapo": Context(
         TWICE + trl("loss_type=sapo"),
-        counts=trl("sapo_temperature_neg=9.0 sapo_temperature_pos=9.0"),
+        # Under a loss that clips, the rows that this threshold masks may have no gradient anyway.
+        counts=trl("sapo_temperature_neg=9.0 sapo_temperature_pos=9.0 off_policy_mask_threshold=0.0"),
         inert=trl("epsilon=0.01 epsilon_high=0.01 delta=1.01"),
     ),
     "sapo with one update": Context(PLAIN + trl("loss_type=sapo"), inert=trl("sapo_temperature_pos=9.0")),
