@@ -12,6 +12,7 @@ from ablate.report.build import Report
 from ablate.report.findings import going_on
 from ablate.report.render.grid import Entry, Grid, folded, printable
 from ablate.report.render.layout import caption, comparison_grids, main_grid
+from ablate.spec.arm_names import shortener
 
 WIDTH = 100
 GAP = 2
@@ -32,20 +33,21 @@ def show(console: Console, report: Report) -> None:
     width = min(console.width, WIDTH) if console.is_terminal else WIDTH
     for table in report.tables:
         title = ", ".join(filter(None, [report.title, table.block.label]))
-        parts: list[RenderableType] = ["", escaped(title, "bold"), escaped(caption(table), "dim")]
-        for grid in _whole_if_possible(main_grid(table), width):
+        short = shortener(row.name for row in table.rows)
+        parts: list[RenderableType] = ["", escaped(title, "bold"), escaped(short(caption(table)), "dim")]
+        for grid in _whole_if_possible(main_grid(table).reworded(short), width):
             parts += ["", _table(grid, width)]
         for grid in comparison_grids(table, every_benchmark=False):
-            for index, part in enumerate(_whole_if_possible(grid, width)):
-                parts += ["", *([] if index else [escaped(grid.title, "bold")]), _table(part, width)]
-        warnings = [f"{notice.message} ({notice.code})" for notice in report.warnings(table)]
+            for index, part in enumerate(_whole_if_possible(grid.reworded(short), width)):
+                parts += ["", *([] if index else [escaped(part.title, "bold")]), _table(part, width)]
+        warnings = [f"{short(notice.message)} ({notice.code})" for notice in report.warnings(table)]
         if warnings:
             parts += ["", escaped("Warnings", "bold yellow"), _list(warnings)]
         commands = going_on(table)
-        said = [sentence for sentence in table.findings if sentence not in commands]
+        said = [short(sentence) for sentence in table.findings if sentence not in commands]
         print_within(console, [*parts, "", escaped("Findings", "bold"), _list(said)], width)
         for sentence, command in commands.items():  # each on one line, however long, so that it can be copied
-            print_within(console, [_list([sentence.removesuffix(command).strip()])], width)
+            print_within(console, [_list([short(sentence.removesuffix(command).strip())])], width)
             console.print(escaped(f"    {command}"), soft_wrap=True)
 
 

@@ -3,9 +3,11 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from ablate.report.health import IN_WORDS
 from ablate.report.names import Names
+from ablate.report.results import grouped
 from ablate.report.table import Row, Table
-from ablate.report.units import listed
+from ablate.report.units import counted, listed
 from ablate.scores.metrics import Metric, harness_metric_named
 from ablate.spec.arm_names import full_name, short_names
 from ablate.spec.errors import UserError, suggest
@@ -61,6 +63,19 @@ class Excerpt:
         unshown = [self.names.arm(row.name) for row in self.table.rows if row.name not in self.order]
         if unshown:
             yield f"Not shown: {listed(unshown, most=3)}."
+
+    def on_flags(self) -> Iterator[str]:
+        """Yield a caption's sentence on the health flags of the arms that are shown, if they have any."""
+        found = ((code, (row, n)) for row in self.rows for code, n in self.table.flagged_runs(row).items())
+        clauses = []
+        for code, counts in grouped(found).items():
+            if len(counts) == len(self.rows) and all(n == len(row.runs) for row, n in counts):
+                where = "every run"
+            else:
+                where = listed(f"{counted(n, 'run')} of {self.names.arm(row.name)}" for row, n in counts)
+            clauses.append(f"{IN_WORDS[code]} in {where}")
+        if clauses:
+            yield f"Training showed {'; '.join(clauses)}. Every finished run still counts."
 
     def metrics(self, asked: Sequence[str], flag: str) -> list[Metric]:
         """Return the metrics that `flag` names, in that order. `em` also stands for `avg_em`."""

@@ -5,18 +5,20 @@ from collections.abc import Iterator
 from ablate.report.advice import commands
 from ablate.report.budget import budget_findings
 from ablate.report.contrasts import STILL_OPEN
+from ablate.report.health import reward_rose
 from ablate.report.results import grouped
 from ablate.report.secondary import cost_findings
 from ablate.report.table import Advice, Comparison, Row, Table
 from ablate.report.units import counted, listed, p_value, percent
 from ablate.report.verdicts import beat_control, beat_start, seeds_ahead
 from ablate.stats.power import MOST_SEEDS
-from ablate.stats.significance import Verdict
+from ablate.stats.significance import ALPHA, Verdict
 
 MOST_IN_FULL = 4  # comparisons; more are summed up by verdict
 MOST_FLAGS = 12
 MOST_ALIKE = 3  # runs of an arm with the same flag; of more, the first stands for all
 MOST_COMMANDS = 4
+NO_HINT_OF_A_GAIN = 0.5  # a p-value
 
 _SUMMED_UP: dict[Verdict, str] = {
     "better": "Better than {}",
@@ -39,7 +41,7 @@ _NO_VERDICT = {
 
 def findings(table: Table) -> list[str]:
     """Return what a table shows, as sentences, with the most important first."""
-    first = (_start, _controls, coverage_findings)
+    first = (_start, _empty_rewards, _controls, coverage_findings)
     comparisons = (_verdicts, budget_findings, cost_findings, _extremes, _effects, _interactions)
     runs = (_gains, _spread, _best_checkpoint, _health, _lack_of_margin, going_on)
     return [sentence for part in (*first, *comparisons, *runs) for sentence in part(table)]
@@ -109,6 +111,24 @@ def _start(table: Table) -> Iterator[str]:
         yield f"No arm is shown to beat the start policy on {table.metric.name}{strictly}."
 
 
+def _empty_rewards(table: Table) -> Iterator[str]:
+    """Name the arms that learned their reward and gained nothing. No run's score need fall for that."""
+    names = []
+    for row in table.scored_rows if table.metric.direction else ():
+        gain = row.vs_start
+        if gain is None or row.arm.control:
+            continue
+        if table.metric.sign * gain.delta <= 0 or (gain.p or 0) > NO_HINT_OF_A_GAIN:
+            risen = sum(reward_rose(results, 0, end.step) for results, end in row.counted.items())
+            if 2 * risen > row.n:
+                names.append(row.name)
+    if names:
+        yield (
+            f"The training reward of {listed(names)} rose, but {table.metric.name} did not improve. "
+            "The reward may be gamed: read the completions with `ablate show STUDY --best`."
+        )
+
+
 def _controls(table: Table) -> Iterator[str]:
     rows = [row for row in table.scored_rows if not row.arm.control]
     controls = [row for row in table.scored_rows if row.arm.control]
@@ -136,7 +156,8 @@ def _harm(table: Table, rows: list[Row]) -> Iterator[str]:
     losses = [row for row, change in changes.items() if metric.sign * change < 0]
     better = [row for row in losses if row.vs_baseline and row.vs_baseline.verdict == "better"]
     every = len(losses) == len(rows)
-    if metric.direction is None or not losses or not (every or better):
+    beyond_noise = any((row.vs_start.p or 0) < ALPHA for row in losses if row.vs_start)
+    if metric.direction is None or not (better or (every and beyond_noise)):
         return
     side = "below" if metric.sign > 0 else "above"
     worse = "" if metric.sign > 0 else ", where lower is better"

@@ -27,7 +27,17 @@ LEAST_WEIGHT, WIDEST_GAP = 0.9, 0.1  # of vLLM's correction; rounding alone give
 # since any arm would beat it.
 _OF_THE_REWARD = ("no_signal", "reward_hacking", "truncated")
 SMALLEST_FALL = 0.05  # where the number of questions cannot say what noise is
-
+# For readers of a paper, who do not know the codes.
+IN_WORDS = {
+    "collapse": "collapse",
+    "no_signal": "no variance in the reward",
+    "kl_blowup": "a blow-up of the KL",
+    "gradient_blowup": "a blow-up of the gradient",
+    "truncated": "mostly cut-off completions",
+    "sampler_mismatch": "a mismatch between sampler and trainer",
+    "reward_hacking": "a falling score with a rising reward",
+    "numerics_changed": "a restart with other hardware or libraries",
+}
 
 Records = list[dict[str, Any]]
 Series = list[tuple[int, float]]
@@ -101,6 +111,13 @@ def training_flags(records: Records) -> list[Flag]:
     return [flag for flag in flags if flag]
 
 
+def reward_rose(results: RunResults, first: int, last: int) -> bool:
+    """Return whether the training reward clearly rose between these steps."""
+    rewards = [value for step, value in _steady_rewards(results.training) if first <= step <= last]
+    size = min(len(rewards) // 2, max(LASTING, len(rewards) // 4))
+    return size > 0 and clearly_above(rewards[-size:], rewards[:size], errors=3)
+
+
 def _log_flags(results: RunResults) -> list[Flag]:
     kept = results.provenance.get("log_flags")
     if kept and kept["of"] == _log_stamp(results.folder):
@@ -153,11 +170,7 @@ def _collapse(points: list[_Point], name: str) -> Flag | None:
 
 def _reward_hacking(points: list[_Point], results: RunResults, name: str) -> Flag | None:
     peak, last = max(reversed(points), key=lambda p: p.merit), points[-1]
-    if not _fell(peak, last):
-        return None
-    rewards = [value for step, value in _steady_rewards(results.training) if peak.step <= step <= last.step]
-    size = min(len(rewards) // 2, max(LASTING, len(rewards) // 4))
-    if not size or not clearly_above(rewards[-size:], rewards[:size], errors=3):
+    if not (_fell(peak, last) and reward_rose(results, peak.step, last.step)):
         return None
     return Flag("reward_hacking", peak.step, f"{_decline(peak, last, name)} while its training reward rose")
 

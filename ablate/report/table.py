@@ -1,6 +1,7 @@
 """A table as data: the arms of one block, their scores, and how they compare. Every output shows it."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -336,6 +337,10 @@ class Table:
 
     def scores_at(self, row: Row, look: int | None) -> dict[int, float]:
         return self.metric.each((r.run.seed, checkpoint) for r, checkpoint in self.at_look(row, look).items())
+
+    def flagged_runs(self, row: Row) -> dict[str, int]:
+        """Return how many of the arm's runs have each health flag."""
+        return Counter(code for r in row.runs for code in dict.fromkeys(f.code for f in self.flags[r]))
 
     def has_only_lost_runs(self, row: Row) -> bool:
         """Return whether an arm has no score to compare with the baseline's, since its runs were lost."""

@@ -53,7 +53,10 @@ class Units:
 
 
 def percent(fraction: float | None) -> str:
-    return ABSENT if fraction is None else f"{fraction:+.1%}".replace("-", "−")
+    """Return a relative change. One from next to nothing is mostly noise, so it gets no digits."""
+    if fraction is None:
+        return ABSENT
+    return "over +1,000%" if fraction > 10 else f"{fraction:+.1%}".replace("-", "−")
 
 
 def p_value(p: float | None) -> str:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 _KEY = re.compile(r"(?:^|(?<=,))[A-Za-z_]\w*(?:\.[\w-]+)+(?==)")
 
@@ -25,6 +25,16 @@ def short_names(names: Iterable[str]) -> dict[str, str]:
     short = {name: _KEY.sub(shortest, name) for name in names}
     uses = Counter(short.values())
     return {name: own if uses[own] == 1 and own not in short else name for name, own in short.items()}
+
+
+def shortener(names: Iterable[str]) -> Callable[[str], str]:
+    """Return a function that writes these arms by their short names, wherever a text names them."""
+    short = {name: own for name, own in short_names(names).items() if own != name}
+    if not short:
+        return str
+    choices = "|".join(map(re.escape, sorted(short, key=len, reverse=True)))
+    pattern = re.compile(rf"(?<![\w.])(?:{choices})")
+    return lambda text: pattern.sub(lambda match: short[match[0]], text)
 
 
 def full_name(given: str, names: Iterable[str]) -> str:

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from ablate.report.health import run_entry, training_flags
+from ablate.report.health import IN_WORDS, run_entry, training_flags
 from tests.report.studies import Builder, log, run_flags
 
 
@@ -60,6 +60,7 @@ def test_healthy_runs_get_no_flag(name):
 def test_a_lasting_symptom_is_flagged_where_it_began(column, before, after, code):
     records = log(noisy((0.5, 50)), **{column: [before] * 30 + [after] * 20})
     assert found(training_flags(records)) == [(code, 31)]
+    assert code in IN_WORDS
 
 
 def test_a_reward_that_is_lost_for_good_is_a_collapse():

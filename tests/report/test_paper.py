@@ -106,10 +106,22 @@ def test_the_table_has_the_arms_and_metrics_asked_for_with_the_tests_of_the_whol
 def test_a_lost_run_shows_in_the_table_and_warnings_stay_out_of_it(nine, capsys):
     assert main(["table", str(nine.path), "--metrics", "turns"]) == 0
     printed = capsys.readouterr()
-    assert re.search(r"no_outcome \(1 run diverged[^|]*\| +2 \|", printed.out)
+    assert re.search(r"no_outcome† \(1 run diverged\) +\| +2 \|", printed.out)
     assert "Δ" not in printed.out
     assert "(lost_runs)" in printed.err
     assert "rank on another with --metric turns" in printed.err
+
+
+def test_health_flags_are_a_mark_in_the_table_and_a_sentence_below_it(build, command):
+    cut_off = log([0.1, 0.2] * 5, completions__clipped_ratio=[1.0] * 10)
+    path = build.arm("a", [0.1, 0.2], training=cut_off).arm("b", [0.3, 0.4]).study.path
+    text = command("table", path)
+    assert re.search(r"\| a† +\|.*\n\| b +\|", text)
+    assert "† Training showed mostly cut-off completions in 2 runs of a." in text
+    assert "completions in every run." in command("table", path, "--arms", "a")
+    assert "†" not in command("table", path, "--arms", "b")
+    assert r"a$^\dagger$ &" in command("table", path, "--format", "latex")
+    assert records(command("table", path, "--format", "csv"))[0]["notes"] == "truncated in 2 runs"
 
 
 def test_arms_that_cannot_be_compared_get_no_difference(build, command, tmp_path):

@@ -34,6 +34,10 @@ def test_both_names_pick_an_arm_of_a_stored_study(build, command, key):
     table = command("table", path, "--format", "markdown", "--arms", f"{key}1")
     assert "| brevity=1" in table
     assert "reward.weights" not in table
+    printed = command("report", path, "--no_plots")
+    assert "Δ is the arm minus brevity=0" in " ".join(printed.split())
+    assert "reward.weights" not in printed
+    assert f"{LONG}1" in (path / "ablation_table.md").read_text()
 
 
 @pytest.mark.parametrize("key", [LONG, "brevity="])

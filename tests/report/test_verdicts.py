@@ -9,7 +9,7 @@ from scipy import stats
 
 from ablate.report.render.markdown import markdown
 from ablate.spec.errors import UserError
-from tests.report.studies import Builder, answers, arm_of, warnings_of
+from tests.report.studies import Builder, answers, arm_of, log, warnings_of
 
 LOW, HIGH = [0.5, 0.51, 0.49], [0.8, 0.82, 0.81]
 
@@ -144,6 +144,26 @@ def test_with_one_seed_the_gains_interval_is_that_of_the_questions_and_says_so(b
 def test_harm_from_training_is_the_first_finding(tmp_path, direction, starts, first):
     build = Builder(tmp_path, direction=direction).arm("a", LOW, start=starts[0])
     assert build.arm("b", HIGH, start=starts[1]).summary()["findings"][0].startswith(first)
+
+
+def test_a_loss_within_the_noise_is_not_called_harm(build):
+    findings = build.arm("a", [0.4, 0.5, 0.58], start=0.5).summary()["findings"]
+    assert findings[0] == "No arm is shown to beat the start policy on em."
+
+
+@pytest.mark.parametrize(
+    ("slope", "scores", "is_named"),
+    [
+        (0.1, [0.0, 0.02, 0.05], True),
+        (0.1, [0.0, 0.0, 0.0], True),
+        (0.0, [0.0, 0.02, 0.05], False),
+        (0.1, [0.05, 0.3, 0.9], False),  # a gain, though three seeds do not prove it
+    ],
+)
+def test_a_reward_that_rose_alone_is_suspected(build, slope, scores, is_named):
+    training = log([slope * step + step % 2 / 10 for step in range(20)])
+    findings = build.arm("a", scores, start=0.02, training=training).summary()["findings"]
+    assert any("reward of a rose, but em did not improve" in finding for finding in findings) == is_named
 
 
 @pytest.mark.parametrize(

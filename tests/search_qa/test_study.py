@@ -76,7 +76,7 @@ def test_services_a_blind_test_set_and_a_real_model_server(project):
         "launcher.services.wiki.command='{python} -m ablate retriever corpus=corpus.jsonl --port {port}'"
     )
     served = (*SMALL, retriever, "task.retriever.url=service:wiki")
-    adapted = ("warm_start.steps=200", "model.lora.rank=4", "train.learning_rate=2e-2")
+    adapted = ("warm_start.steps=500", "model.lora.rank=4", "train.learning_rate=2e-2")
     project.run(*served, *adapted, "launcher.slots=1")
     run = project.root / "study" / "search_shaped" / "seed42"
     in_process = traces(run / "eval")

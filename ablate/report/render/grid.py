@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 HEADING = "heading"  # the style of a first entry that stands alone, above a group of rows
@@ -51,6 +51,10 @@ class Grid:
     def without_empty_columns(self, empty: Sequence[str]) -> "Grid":
         columns = range(len(self.header))
         return self._only([i for i in columns if any(row[i].inline not in empty for row in self.rows)])
+
+    def reworded(self, change: Callable[[str], str]) -> "Grid":
+        rows = [[Entry(change(e.text), change(e.note), e.style) for e in row] for row in self.rows]
+        return replace(self, title=change(self.title), header=list(map(change, self.header)), rows=rows)
 
     def _only(self, columns: list[int]) -> "Grid":
         return replace(

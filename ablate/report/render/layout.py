@@ -139,7 +139,9 @@ def steps_note(table: Table, row: Row) -> str:
     return f"step {last}" if first == last else f"steps {first}–{last}"
 
 
-def remarks(table: Table, row: Row, names: Names = OWN_NAMES, in_full: bool = False) -> str:
+def remarks(
+    table: Table, row: Row, names: Names = OWN_NAMES, in_full: bool = False, with_flags: bool = True
+) -> str:
     """Return what a reader must know before trusting the row. `in_full` says `2 runs` in place of `2`."""
 
     def runs(count: int) -> str:
@@ -148,7 +150,7 @@ def remarks(table: Table, row: Row, names: Names = OWN_NAMES, in_full: bool = Fa
     left_out = Counter("unscored" if r.state == "done" else r.state for r in row.runs if r not in row.counted)
     if not table.metric.datasets:
         del left_out["unscored"]
-    flagged = Counter(code for r in row.runs for code in dict.fromkeys(f.code for f in table.flags[r]))
+    flagged = table.flagged_runs(row) if with_flags else {}
     parents = filter(None, (results.run.fork for results in row.runs))
     forks = dict.fromkeys(f"fork of {names.arm(fork.arm)} at step {fork.step}" for fork in parents)
     flags = (f"{code} in {runs(count)}" if len(row.runs) > 1 else code for code, count in flagged.items())

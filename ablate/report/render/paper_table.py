@@ -14,6 +14,8 @@ from ablate.report.table import START_POLICY, Comparison, Row, Scores, Table
 from ablate.report.units import ABSENT, Units, counted, p_value
 from ablate.scores.metrics import Metric
 
+FLAGGED = "†"
+
 Result = Comparison | Test  # of an arm against the baseline: on all questions, or on a group of them
 
 
@@ -72,7 +74,8 @@ class PaperTable:
             sentences.append(f"The questions are split by {self.split.column}.")
         if self.has_tests:
             sentences += self._on_the_tests()
-        return " ".join([*sentences, *excerpt.on_unshown()])
+        flags = (f"{FLAGGED} {sentence}" for sentence in excerpt.on_flags())
+        return " ".join([*sentences, *excerpt.on_unshown(), *flags])
 
     def records(self) -> list[dict[str, Any]]:
         """Return a record for each line, with numbers at full precision."""
@@ -115,7 +118,9 @@ class PaperTable:
 
     def _line(self, name: str, row: Row | None, group: Group | None) -> list[Entry]:
         table, names = self.table, self.excerpt.names
-        line = [Entry(names.arm(name), remarks(table, row, names, in_full=True) if row else "")]
+        mark = FLAGGED if row and table.flagged_runs(row) else ""
+        note = remarks(table, row, names, in_full=True, with_flags=False) if row else ""
+        line = [Entry(names.arm(name) + mark, note)]
         if self._common_n is None:
             line.append(Entry(str(row.n)) if row else BLANK)
         for metric in self.metrics:

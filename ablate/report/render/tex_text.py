@@ -21,6 +21,7 @@ _SYMBOLS = {
     "×": r"$\times$",
     "–": "--",
     "Δ": r"$\Delta$",
+    "†": r"$^\dagger$",
     "ß": r"\ss{}",
 }
 _ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327", "`'^~\"rvc", strict=True))

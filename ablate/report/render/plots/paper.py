@@ -125,12 +125,13 @@ def _on_the_arms(excerpt: Excerpt) -> Iterator[str]:
     for row in excerpt.rows:
         obstacle = table.obstacle(row, table.baseline)
         notes = [
-            remarks(table, row, names, in_full=True),
+            remarks(table, row, names, in_full=True, with_flags=False),
             f"not comparable, since {obstacle.cause}" if obstacle else "",
         ]
         if any(notes):
             yield f"{names.arm(row.name)}: {', '.join(filter(None, notes))}."
     yield from excerpt.on_unshown()
+    yield from excerpt.on_flags()
 
 
 def _problems(messages: list[str]) -> Iterator[str]:
