@@ -79,10 +79,11 @@ def test_services_a_blind_test_set_and_a_real_model_server(project):
     adapted = ("warm_start.steps=500", "model.lora.rank=4", "train.learning_rate=2e-2")
     project.run(*served, *adapted, "launcher.slots=1")
     run = project.root / "study" / "search_shaped" / "seed42"
-    in_process = traces(run / "eval")
-    assert len({trace["pred"] for trace in in_process}) > 1 and any(t["queries"] for t in in_process)
-    (start,) = (project.root / "study").glob("start*/*/traces.jsonl")
-    assert [t["turns"] for t in traces(start.parent)] != [t["turns"] for t in in_process]  # the adapter shows
+    (start,) = (path.parent for path in (project.root / "study").glob("start*/*/traces.jsonl"))
+    before, after = traces(start), traces(run / "eval")
+    # Of the start policy, since four large steps may leave the trained one with a single answer.
+    assert len({trace["pred"] for trace in before}) > 1 and any(t["queries"] for t in before)
+    assert [t["turns"] for t in before] != [t["turns"] for t in after]  # the adapter shows
 
     # The same questions without their answers, so that they are evaluated anew.
     rows = [{name: row[name] for name in ("id", "question")} for row in generate_questions("dev")[:20]]
@@ -91,9 +92,11 @@ def test_services_a_blind_test_set_and_a_real_model_server(project):
     server = (f"launcher.services.model.command='{command}'", "eval.server.url=service:model")
     project.run("eval", "study", "task.eval_data=blind.jsonl", *server)
 
-    assert [t["turns"] for t in traces(run / "eval")] == [t["turns"] for t in in_process]
-    predictions = json.loads((run / "eval" / "test.json").read_text())
-    assert predictions == [row | {"pred": t["pred"]} for row, t in zip(rows, in_process, strict=True)]
+    (start,) = (path.parent for path in (project.root / "study").glob("start*/*/traces.jsonl"))
+    for folder, in_process in [(start, before), (run / "eval", after)]:
+        assert [t["turns"] for t in traces(folder)] == [t["turns"] for t in in_process]
+        predictions = json.loads((folder / "test.json").read_text())
+        assert predictions == [row | {"pred": t["pred"]} for row, t in zip(rows, in_process, strict=True)]
     summary = json.loads((run / "eval" / "summary.json").read_text())
     assert summary["environment"]["backend"] == "server (transformers)"
     assert summary["settings"]["retriever"].items() >= {"kind": "remote", "top_k": 3}.items()
