@@ -12,7 +12,7 @@ from rich.text import Text
 from ablate.cli.console import escaped
 from ablate.report.completions import Completion, Picked, Query
 from ablate.report.disagreement import Comparison
-from ablate.report.render.grid import printable
+from ablate.report.render.grid import printable, written_out
 from ablate.report.units import as_text, counted
 
 LONGEST_CONTEXT = 600  # characters of a prompt's message, or of the environment's reply
@@ -96,9 +96,9 @@ class Printer:
         self._cells("task", {k: v for k, v in completion.extras.items() if v not in (None, columns.get(k))})
 
     def _cells(self, label: str, cells: Mapping[str, Any]) -> None:
-        lines = [printable(f"{name}: {self._cut(value, LONGEST_CELL)}") for name, value in cells.items()]
-        if lines:
-            self._field(label, "\n".join(lines))
+        lines = [f"{name}: {self._cut(value, LONGEST_CELL)}" for name, value in cells.items()]
+        if lines:  # one line for each, so that a cell cannot pass for another
+            self._field(label, "\n".join(line.replace("\n", "\\n") for line in lines))
 
     def _cut(self, value: Any, longest: int) -> str:
         text = as_text(value)
@@ -139,7 +139,7 @@ def as_document(completion: Completion) -> dict[str, Any]:
 
 def _visible(text: str) -> str:
     """Return `text` with its line breaks, and with what could steer a terminal written out."""
-    return "\n".join(map(printable, text.replace("\r", "\\r").replace("\t", "    ").split("\n")))
+    return written_out(text).replace("\t", "    ")
 
 
 def _place_of(completion: Completion) -> str:

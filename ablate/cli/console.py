@@ -8,7 +8,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from ablate.report.render.grid import printable
+from ablate.report.render.grid import printable, written_out
 
 STATE_STYLES = {"done": "green", "running": "cyan", "failed": "red", "diverged": "red", "cancelled": "yellow"}
 _CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -27,7 +27,7 @@ def listing(*columns: str) -> Table:
 
 
 def plain(text: object, style: str = "") -> Text:
-    return Text(without_controls(text), style=style)
+    return Text(written_out(str(text)), style=style)
 
 
 def escaped(text: str, style: str = "") -> Text:
@@ -35,6 +35,7 @@ def escaped(text: str, style: str = "") -> Text:
 
 
 def without_controls(text: object) -> str:
+    """Return a job's output without the colours and redraws of its libraries."""
     return _CONTROL.sub("", str(text))
 
 

@@ -15,6 +15,7 @@ from typing import Any
 from ablate.arguments import Parser, request_of
 from ablate.cli.commands import COMMANDS, command_module
 from ablate.planning import folders
+from ablate.report.render.grid import written_out
 from ablate.spec.errors import UserError, suggest
 from ablate.spec.secrets import hidden
 from ablate.spec.version import __version__
@@ -29,8 +30,6 @@ FAILED = 1
 BAD_INPUT = 2
 INTERRUPTED = 130
 _ONLY_PRINT = ("status", "logs", "list", "show", "diff")  # so they may end with their reader
-# An error may quote the name of an arm or a column, which must not steer the terminal.
-_STEERING = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _FIXES = {
     errno.EACCES: "ask its owner for the right to use it, or work on a copy",
     errno.EPERM: "ask its owner for the right to use it, or work on a copy",
@@ -132,7 +131,7 @@ def _epilog() -> str:
 
 def _refuse(message: str, status: int) -> int:
     line = " ".join(hidden(message).splitlines())
-    print("error:", _STEERING.sub(lambda match: ascii(match[0])[1:-1], line), file=sys.stderr)
+    print("error:", written_out(line), file=sys.stderr)
     return status
 
 

@@ -130,6 +130,7 @@ class Reader:
     study: Study
     query: Query
     damaged: list[Path] = field(default_factory=list)
+    unfinished: list[str] = field(default_factory=list)  # what became of each run that `alike` found short
     _columns_seen: dict[str, None] = field(default_factory=dict)
     _scores_seen: dict[str, None] = field(default_factory=dict)
 
@@ -137,12 +138,33 @@ class Reader:
         """Return the run's files that the query means. The latest step of training comes first."""
         found, step = self._stored(run), self.query.step
         if step is None and not self.query.training:
-            step = max((source.step for source in found), default=None)
+            step = max((source.step for source in found), default=0)
+            if not step and _last_step(run):  # the start policy says nothing of this run
+                return []
         return [
             source
             for source in found
             if step in (None, source.step) and self.query.benchmark in (None, source.benchmark)
         ]
+
+    def alike(self, runs: Sequence[Run]) -> list[Run]:
+        """Return the runs whose completions may be counted together, and note the others in `unfinished`.
+
+        A run that lacks its last checkpoint is left out, unless its arm has nothing else to show.
+        """
+        if self.query.training or self.query.step is not None:
+            return list(runs)
+        kept = []
+        for own in grouped((arm_label(run), run) for run in runs).values():
+            reached = {run.path: max((s.step for s in self.sources(run)), default=-1) for run in own}
+            finished = [run for run in own if reached[run.path] >= _last_step(run)]
+            kept += finished or own
+            for run in (run for run in own if run not in finished):
+                if finished:
+                    self.unfinished.append(f"{run.label} is left out")
+                elif reached[run.path] > 0:
+                    self.unfinished.append(f"{run.label} is shown at step {reached[run.path]}")
+        return kept
 
     def read(self, source: Source) -> Iterator[Completion]:
         require_within(source.path, self.study.results)
@@ -162,8 +184,8 @@ class Reader:
             return False
         if query.where:
             own = {"ending": completion.trace.get("ending")} | completion.extras | completion.columns
-            texts = {plain_name(name): as_text(value) for name, value in own.items()}
-            if any(texts.get(plain_name(name)) != value for name, value in query.where):
+            cells = {plain_name(name): value for name, value in own.items()}
+            if not all(_is_written(cells.get(plain_name(name)), text) for name, text in query.where):
                 return False
         texts_written = (as_text(turn.get("text") or "") for turn in completion.turns)
         return query.pattern is None or any(map(query.pattern.search, texts_written))
@@ -295,6 +317,19 @@ def _pick_of_arm(reader: Reader, arm: str, sources: list[Source]) -> Picked:
     scored = ((sign * value, c) for c in matching() if (value := c.scores.get(by)) is not None)
     ranked = heapq.nsmallest(query.count, scored, lambda pair: (pair[0], in_turn(pair[1])))
     return Picked(arm, [completion for _, completion in ranked], by, counts["read"], counts["matching"])
+
+
+def _last_step(run: Run) -> int:
+    return max((cell.step for cell in run.cells), default=0)
+
+
+def _is_written(value: Any, text: str) -> bool:
+    """Return whether `text` spells the value. `True` and `true` both do, and so do `2` and `2.0`."""
+    if isinstance(value, bool):
+        return text.lower() == as_text(value)
+    if is_number(value):
+        return text.removesuffix(".0") == as_text(value).removesuffix(".0")
+    return text == as_text(value)
 
 
 def _at_step(reward: RewardConfig, curriculum: CurriculumConfig, step: int) -> RewardConfig:

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field, replace
 from ablate.report.health import IN_WORDS
 from ablate.report.names import Names
 from ablate.report.results import grouped
-from ablate.report.table import Row, Table
+from ablate.report.table import START_POLICY, Row, Table
 from ablate.report.units import counted, listed
 from ablate.scores.metrics import Metric, harness_metric_named
 from ablate.spec.arm_names import full_name, short_names
 from ablate.spec.errors import UserError, suggest
+from ablate.store.study import START
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Excerpt:
         """Return the rows that `--arms` asks for, in that order. By default it is all of them."""
         known = list(dict.fromkeys([*table.yardsticks, *(row.name for row in table.rows)]))
         short = short_names(known)
+        arms = [START_POLICY if name == START and name not in known else name for name in arms]
         order = [full_name(name, known) for name in _one_by_one(arms, [*known, *short.values()])] or known
         for name in order:
             if name not in known:

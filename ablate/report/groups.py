@@ -14,6 +14,7 @@ from ablate.report.units import as_text, listed
 from ablate.scores.checkpoints import Checkpoint, Evaluation
 from ablate.scores.metrics import Metric
 from ablate.spec.errors import UserError, suggest
+from ablate.spec.reader.cells import plain_name, with_plain_names
 from ablate.stats import significance
 from ablate.stats.effects import Difference, difference, exact_mean, question_gaps, question_terms
 from ablate.stats.sequential import LEVELS
@@ -95,7 +96,7 @@ class _Column:
     """Reads one column from the traces. A question whose traces lack it in one run has it from another."""
 
     def __init__(self, table: Table, name: str) -> None:
-        self._table, self._name = table, name
+        self._table, self._name, self._plain_name = table, name, plain_name(name)
         self._found: dict[Question, str] = {}
         self._columns: dict[str, None] = {}  # all that the traces have
         self._damaged: list[str] = []
@@ -127,9 +128,10 @@ class _Column:
             if not isinstance(columns, dict):
                 continue
             self._columns |= dict.fromkeys(columns)
-            if columns.get(self._name) in (None, ""):
+            cell = with_plain_names(columns).get(self._name if self._name in columns else self._plain_name)
+            if cell in (None, ""):
                 continue
-            value = as_text(columns[self._name])
+            value = as_text(cell)
             earlier = self._found.setdefault((evaluation.cell.dataset, question), value)
             if earlier != value:
                 raise UserError(
@@ -138,7 +140,7 @@ class _Column:
                 )
 
     def _why_not(self) -> str:
-        if self._name in self._columns:
+        if self._plain_name in map(plain_name, self._columns):
             return "this column is empty in every row; choose another"
         if self._columns:
             return f"the traces have no such column; {suggest(self._name, self._columns)}"

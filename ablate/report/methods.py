@@ -203,10 +203,9 @@ def _evaluation(table: Table) -> Iterator[str]:
     elif any(setup.has_choices for row in table.rows for setup in row.setups):
         yield "Answers were ranked by beam search over the task's choices."
     elif any(own.get("temperature") for own in settings):
-        samples, temperature = (
-            _either(own.get(key) for own in settings) for key in ("samples", "temperature")
-        )
-        yield f"Answers were sampled at temperature {temperature}, {samples} for each question."
+        samples = _some((own.get("samples") for own in settings), "answer")
+        temperature = _either(own.get("temperature") for own in settings)
+        yield f"For each question, we sampled {samples} at temperature {temperature}."
     elif settings:
         yield "Decoding was greedy."
     if metric.on_training_data:
@@ -227,7 +226,9 @@ def _tests(table: Table) -> Iterator[str]:
         return
     baseline = table.baseline
     paired = [row for row in tested if table.questions.terms([row.checkpoints], [baseline.checkpoints])]
-    text = f"Each arm was compared with {baseline.name} by Welch's two-sided t-test over seeds"
+    untested = [row.name for row in table.rows if row is not baseline and row not in tested]
+    which = f"Each arm except {listed(untested)}" if untested else "Each arm"
+    text = f"{which} was compared with {baseline.name} by Welch's two-sided t-test over seeds"
     if paired:
         text += (
             f", with the interval widened{_in_some(len(paired), len(tested))} for the noise of the questions"

@@ -2,10 +2,12 @@
 
 import json
 import math
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 ABSENT = "–"
+_SMALLEST_PLAIN, _LARGEST_PLAIN = 1e-4, 1e7  # a metric whose values lie beyond these gets exponents
 
 
 @dataclass(frozen=True)
@@ -14,11 +16,14 @@ class Units:
 
     rate: bool
     decimals: int
+    has_exponent: bool = False
 
     @classmethod
     def fitting(cls, values: Sequence[float], may_be_rate: bool) -> "Units":
         largest = max(map(abs, values), default=0.0) or 1.0
         decimals = 3 - math.floor(math.log10(largest / 2) + 1)  # 0.238, but 0.0910 and 23.8
+        if not _SMALLEST_PLAIN <= largest < _LARGEST_PLAIN:
+            return cls(False, decimals, has_exponent=True)
         return cls(may_be_rate and all(0 <= value <= 1 for value in values), min(6, max(0, decimals)))
 
     @property
@@ -30,11 +35,16 @@ class Units:
         return 100 if self.rate else 1
 
     def score(self, value: float) -> str:
-        return f"{value:z.{self.decimals}f}".replace("-", "−")
+        return self._written(value, "z", self.decimals)
 
     def delta(self, value: float) -> str:
         decimals = self.decimals - 2 if self.rate else self.decimals
-        return f"{value * self.factor:+.{decimals}f}".replace("-", "−")
+        return self._written(value * self.factor, "+", decimals)
+
+    def _written(self, value: float, sign: str, decimals: int) -> str:
+        if self.has_exponent:
+            return re.sub(r"e\+?(-?)0?", r"e\1", f"{value:{sign}.2e}").replace("-", "−")
+        return f"{value:{sign}.{decimals}f}".replace("-", "−")
 
     def size(self, value: float) -> str:
         return self.delta(abs(value)).removeprefix("+")

@@ -110,6 +110,31 @@ def test_disagreements_are_counted_and_shown_in_both_directions(command, study):
     assert "plain is better in 0 and short in 1 of 2 pairs" in printed
 
 
+def test_a_run_that_failed_is_not_counted_with_its_start_policy(build, study, command, capsys):
+    config = {"reward": {"weights": {"correct": 1}}}
+    add_run(build, "plain", [trace("a", "one", 1)], seed=43)
+    build.run("short", 43, {50: None, 100: None}, start=[0.0], state="failed", config=config)
+    build.run("short", 44, {50: [0.0], 100: None}, start=[0.0], state="failed", config=config)
+    build.run("dead", 42, {50: None, 100: None}, start=[0.0], state="failed", config=config)
+    assert main(["show", f"{study.path}/short", "--match", "."]) == 0
+    printed = capsys.readouterr()
+    assert "short: 2 of 3 completions match" in printed.out
+    assert "short/seed43 is left out and short/seed44 is left out" in printed.err
+    assert "of 3 pairs" in command("show", study.path, "--disagree", "plain", "short")
+    assert "no traces of the last step" in command(
+        "show", study.path, "--disagree", "plain", "dead", status=2
+    )
+    assert main(["show", f"{study.path}/short/seed44"]) == 0
+    assert "short/seed44 is shown at step 50" in capsys.readouterr().err
+
+
+def test_a_cell_keeps_its_line_breaks_and_is_found_as_it_is_typed(build, command):
+    add_run(build, "a", [trace("q", "x", 1, code="if x:\r\n y", flag=True, size=2)])
+    printed = command("show", build.study.path, "--where", "flag=True", "--where", "Size=2.0")
+    assert r"code: if x:\r\n y" in printed
+    assert "0 of 1 completion" in command("show", build.study.path, "--where", "flag=false")
+
+
 def test_samples_are_averaged_and_rows_that_share_an_id_stay_apart(build, command):
     for arm, scores in {"a": [1, 1, 0, 0], "b": [0, 0, 0, 1]}.items():
         add_run(build, arm, [trace("same", f"{arm}{n}", em, sample=n % 2) for n, em in enumerate(scores)])

@@ -16,7 +16,7 @@ from ablate.cli.main import main
 from ablate.report.export import export
 from ablate.report.publish import publish
 from ablate.report.render.plots.canvas import MOST_STYLES, numbered_style
-from ablate.report.render.tex_text import paragraph
+from ablate.report.render.tex_text import _SYMBOLS, paragraph
 from ablate.spec.names import DisplayNames
 from ablate.spec.plan import Lineage
 from ablate.store.study import Study
@@ -140,6 +140,36 @@ def test_a_difference_stays_beside_its_score_and_its_verdict(build, command):
     text = command("table", build.study.path, "--format", "latex", "--metrics", "turns", "em")
     assert re.search(r"^Arm & .*em & .*Delta.* & Verdict", text, re.MULTILINE)
     assert "\nRegularization & " in text, "a word is not cut to save room"
+
+
+@pytest.mark.parametrize(
+    ("scale", "row"),
+    [(1e-8, "4.50e−8 ± 7.07e−9"), (1e29, "4.50e29 ± 7.07e28"), (1e5, "450000 ± 70711")],
+)
+def test_tiny_and_huge_values_get_exponents(build, command, pdflatex, tmp_path, scale, row):
+    path = build.arm("a", [4 * scale, 5 * scale]).arm("b", [7 * scale, 9 * scale]).study.path
+    assert row in command("table", path)
+    assert typeset(tmp_path, command("table", path, "--format", "latex")) == []
+
+
+def test_common_signs_are_set_and_other_characters_are_warned_of(build, capsys, pdflatex, tmp_path):
+    signs = "".join(_SYMBOLS)
+    path = build.arm("a", [0.1, 0.2]).arm(f"中{signs[-40:]}", [0.3, 0.4]).study.path
+    assert main(["table", str(path), "--format", "latex", "--caption", f"Acc ↑ {' '.join(signs)} ours"]) == 0
+    printed = capsys.readouterr()
+    assert r"\caption{Acc $\uparrow$ " in printed.out
+    assert " ours. em (higher" in printed.out
+    assert set(re.findall(r"U\+(\w+)", printed.out)) == {"4E2D"}
+    assert "pdflatex lacks 中," in printed.err
+    assert typeset(tmp_path, printed.out) == []
+
+
+def test_a_caption_begins_no_list(build, command):
+    path = build.arm("a", [0.1, 0.2]).study.path
+    for caption in ("1. one", "    2) two"):
+        page = MarkdownIt("commonmark").render(command("table", path, "--caption", caption))
+        assert f"<p>{caption.strip()}. em" in page
+    assert "draw `scores` instead" in command("plot", path, "differences", "--out", path / "d.pdf", status=2)
 
 
 def test_one_block_is_shown_and_a_smoke_test_says_so(build, command):
@@ -294,9 +324,8 @@ def test_a_figure_says_what_it_had_to_cut(build, capsys, tmp_path):
 
 def test_arms_differ_without_their_colours():
     styles = [numbered_style(number) for number in range(MOST_STYLES)]
-    shapes = [(style["marker"], style["markerfacecolor"] == "white", style["linestyle"]) for style in styles]
-    assert len(set(shapes)) == MOST_STYLES
-    assert len({shape[:2] for shape in shapes[: len(ARMS)]}) == len(ARMS)  # as points too, without lines
+    looks = {(s["marker"], s.get("markerfacecolor") == "white", s.get("fillstyle")) for s in styles}
+    assert len(looks) == MOST_STYLES  # as points too, without lines
 
 
 # The methods paragraph

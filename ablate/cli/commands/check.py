@@ -7,6 +7,7 @@ from contextlib import redirect_stdout
 
 from ablate.arguments import Arguments, Parser, request_of
 from ablate.check import RARELY
+from ablate.report.render.grid import printable
 from ablate.spec import usercode
 from ablate.spec.errors import ComponentError, UserError
 
@@ -54,7 +55,7 @@ def main(arguments: Arguments) -> int:
     except ComponentError as error:
         raise UserError(str(error)) from None
     except CheckFailed as error:
-        print("error:", error, file=sys.stderr)
+        print("error:", printable(str(error)), file=sys.stderr)
         return 1
     if arguments.json:
         print(json.dumps(content, indent=2))

@@ -54,11 +54,13 @@ def main(arguments: Arguments) -> int:
     copy = export(study, arguments.out, arguments.traces, runnable)
     publish(copy, figures=not arguments.no_plots)
     size = sum(path.stat().st_size for path in copy.path.rglob("*") if path.is_file())
-    print(f"Exported {counted(len(copy.plan.runs), 'run')} to {arguments.out} ({decimal(size)}).")
+    runs = counted(len(copy.plan.runs), "run")
+    print(printable(f"Exported {runs} to {arguments.out} ({decimal(size)})."))
     if runnable:
         for warning in runnable.warnings:
             print(f"warning: {printable(warning)}", file=sys.stderr)
         folder = arguments.out / RUNNABLE
-        print(f"To run it again: cd {shlex.quote(str(folder))} && {COMMAND}")
-        print(f"{folder / INSTRUCTIONS} lists all that was copied. Read those files before you share them.")
+        print(printable(f"To run it again: cd {shlex.quote(str(folder))} && {COMMAND}"))
+        listing = printable(str(folder / INSTRUCTIONS))
+        print(f"{listing} lists all that was copied. Read those files before you share them.")
     return 0

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ablate.arguments import Arguments, Parser
 from ablate.cli.console import shown, without_controls
+from ablate.report.render.grid import printable
 from ablate.scheduling.scheduler import needed_runs, run_state
 from ablate.spec.errors import UserError
 from ablate.spec.plan import Run
@@ -38,7 +39,7 @@ def main(arguments: Arguments) -> int:
                 lines = deque(text, last)
                 printed[log] = text.tell()
             if lines and len(logs) > 1 and log != latest:
-                print(f"==> {shown(log)} <==")
+                print(f"==> {printable(shown(log))} <==")
                 latest = log
             # Libraries write colours and redraw progress bars even in a file.
             new = re.sub(r"\r\n?", "\n", b"".join(lines).decode(errors="replace"))

@@ -14,6 +14,7 @@ from ablate.planning.hydra.overrides import single_changes
 from ablate.planning.preflight.prompts import load_codec
 from ablate.planning.resolve import Resolver
 from ablate.planning.validate import with_all_weights
+from ablate.report.render.grid import printable
 from ablate.spec import usercode
 from ablate.spec.errors import UserError
 from ablate.store.root import Store
@@ -35,7 +36,7 @@ def main(arguments: Arguments) -> int:
     with redirect_stdout(sys.stderr):  # the user's components may print
         result = score_predictions(arguments.file, overrides, Path.cwd())
     for warning in result.get("warnings", []):
-        print(f"warning: {warning['message']}", file=sys.stderr)
+        print(f"warning: {printable(warning['message'])}", file=sys.stderr)
     if arguments.json:
         print(json.dumps(result, indent=2))
         return 0

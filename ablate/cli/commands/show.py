@@ -54,9 +54,11 @@ def main(arguments: Arguments) -> int:
     if arguments.disagree:
         document = _show_disagreements(arguments, reader, runs, printer)
     else:
-        document = _show_arms(arguments, reader, counted_runs(study, runs), printer)
+        document = _show_arms(arguments, reader, reader.alike(counted_runs(study, runs)), printer)
     if arguments.json:
         print(json.dumps(document, indent=2))
+    if reader.unfinished:
+        _warn(f"some runs have no traces of their last step: {listed(reader.unfinished)}")
     for path in reader.damaged:
         _warn(f"{shown(path)} is damaged, so some of its completions are missing")
     return 0
@@ -110,7 +112,7 @@ def _show_arms(arguments: Arguments, reader: Reader, runs: list[Run], printer: P
 def _show_disagreements(
     arguments: Arguments, reader: Reader, runs: list[Run], printer: Printer
 ) -> dict[str, Any]:
-    names = arguments.disagree
+    names = [START if name.replace(" ", "_") == START else name for name in arguments.disagree]
     if names[0] == names[1]:
         raise UserError(f"--disagree names {names[0]} twice; give two arms")
     arms = {arm_label(run) for run in runs}
@@ -119,7 +121,11 @@ def _show_disagreements(
         raise UserError(
             f"--disagree needs a study, and {arguments.run} is one arm; use `ablate show {whole}`"
         )
-    own = {name: _runs_of_arm(reader.study, arguments, name) for name in names if name != START}
+    blocks = list(dict.fromkeys(run.block for run in runs))
+    if len(blocks) > 1 and not any("/" in name for name in names):
+        example = shlex.quote(f"{arguments.run}/{blocks[0]}")
+        raise UserError(f"this study has {len(blocks)} blocks; name one, as in `ablate show {example}`")
+    own = {name: reader.alike(_runs_of_arm(reader.study, arguments, name)) for name in names if name != START}
     first, second = (Side(name, own.get(name) or next(iter(own.values())), name == START) for name in names)
     found = compare(reader, first, second)
     if not arguments.json:

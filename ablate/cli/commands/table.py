@@ -48,13 +48,30 @@ def main(arguments: Arguments) -> int:
             f"There are no verdicts, since they are on {table.metric.name}, which is not in --metrics. "
             f"Add it, or rank on another with --metric {metrics[0].name}."
         )
-    warn(warnings)
     block = f"{table.block.label}." if table.block.label else ""
-    caption = marked(report, " ".join(filter(None, [arguments.caption, block, shown.caption()])))
+    caption = marked(report, " ".join(filter(None, [_sentence(arguments.caption), block, shown.caption()])))
+    if arguments.format == "latex":
+        warnings += _on_lacking_characters(shown, caption)
+    warn(warnings)
     parts = filter(None, [report.study.plan.name, table.block.label, arguments.by])
     label = arguments.label or "tab:" + _NOT_IN_A_LABEL.sub("-", "-".join(parts))
     print(_text(shown, arguments, caption, label, warnings), end="")
     return 0
+
+
+def _sentence(text: str) -> str:
+    text = text.strip()
+    return text if not text or text.endswith((".", "!", "?", ":")) else f"{text}."
+
+
+def _on_lacking_characters(shown: "PaperTable", caption: str) -> list[str]:
+    from ablate.report.render.tex_text import lacking
+    from ablate.report.units import listed
+
+    grid = shown.grid()
+    found = lacking("".join([caption, *grid.header, *(entry.inline for row in grid.rows for entry in row)]))
+    fix = "Leave them out of display_names and --caption, or edit the LaTeX."
+    return [f"pdflatex lacks {listed(found)}, so the table has their code points. {fix}"] if found else []
 
 
 def _text(shown: "PaperTable", arguments: Arguments, caption: str, label: str, warnings: list[str]) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from ablate.report.render.grid import HEADING, Entry, Grid, printable
-from ablate.report.render.tex_text import accented, is_greek
+from ablate.report.render.tex_text import accented, is_greek, lacking
 
 # All lengths are in TeX's points.
 TEXT_SIZE, NOTE_SIZE, LINE_HEIGHT = 8, 7, 9.5
@@ -32,8 +32,8 @@ _EMS = {
 _WIDTHS = {character: width for width, characters in _EMS.items() for character in characters}
 _EM = {TEXT_SIZE: 8.5, NOTE_SIZE: 8.1}  # small sizes have wider letters
 _BOLD = 1.16
-_GREEK, _CODE_POINT = 0.66, 6.0  # what pdflatex cannot set is written as [U+1F642]
-_MEAN_AND_SD = re.compile(r"(−?[\d.]+) (± [\d.]+)")
+_GREEK, _SYMBOL, _CODE_POINT = 0.66, 1.2, 6.0  # what pdflatex cannot set is written as [U+1F642]
+_MEAN_AND_SD = re.compile(r"([\d.e−]+) (± [\d.e−]+)")
 _PLACES_TO_BREAK = re.compile(r"(?<=[ /=_])(?! )|(?<=[,.-])(?=[^\W\d])")
 
 
@@ -128,7 +128,9 @@ def _ems(character: str) -> float:
     if is_greek(character):
         return _GREEK
     parts = accented(character)
-    return max(_WIDTHS[parts[0]], 0.5) if parts else _CODE_POINT
+    if parts:
+        return max(_WIDTHS[parts[0]], 0.5)
+    return _CODE_POINT if lacking(character) else _SYMBOL
 
 
 def _column(grid: Grid, place: int, squeeze: _Squeeze, room: float) -> Column:

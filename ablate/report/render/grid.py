@@ -1,7 +1,6 @@
 """A table of text that any format can draw."""
 
 import re
-import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -10,7 +9,7 @@ HEADING = "heading"  # the style of a first entry that stands alone, above a gro
 COLUMN_INCHES, PAGE_INCHES, WIDEST_COLUMN_INCHES = 3.03, 6.3, 3.6
 
 _BREAKS = ("[, ]", "[=/]", "[._-]")  # the best places first
-_DIRECTION_OVERRIDES = frozenset("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
+_STEERING = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -78,11 +77,9 @@ def folded(name: str, width: int) -> list[str]:
 
 def printable(text: str) -> str:
     """Return `text` on one line, with what could steer a terminal written out as an escape."""
-    return text if text.isprintable() else "".join(map(_printable, text))
+    return text if text.isprintable() else written_out(re.sub(r"\s", " ", text))
 
 
-def _printable(character: str) -> str:
-    if character.isspace():
-        return " "
-    steers = unicodedata.category(character) in ("Cc", "Cs") or character in _DIRECTION_OVERRIDES
-    return ascii(character)[1:-1] if steers else character
+def written_out(text: str) -> str:
+    """Return `text` with its lines and tabs, and with all other control characters as escapes."""
+    return _STEERING.sub(lambda match: ascii(match[0])[1:-1], text)

@@ -69,7 +69,7 @@ def table_floats(grid: Grid, title: str, inches: float, label: str | None = None
             pages[-1].append(_tabular(part, header, body))
     kind = "table*" if inches > WIDEST_COLUMN_INCHES else "table"
     first = f"\\caption{{{paragraph(title)}}}" + (f"\n\\label{{{label}}}" if label else "")
-    later = f"\\caption{{Table~\\ref{{{label}}}, continued.}}" if label else r"\caption{Continued.}"
+    later = r"\addtocounter{table}{-1}\caption{Continued.}"  # under the same number
     return [_float(kind, later if index else first, tabulars) for index, tabulars in enumerate(pages)]
 
 

@@ -16,6 +16,7 @@ _MARKUP = re.compile(
     """,
     re.VERBOSE,
 )
+_LIST_NUMBER = re.compile(r"^\d+(?=[.)](?: |$))")
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
 
@@ -45,7 +46,8 @@ def methods_markdown(report: Report) -> str:
 
 
 def escape(text: str) -> str:
-    return _MARKUP.sub(r"\\\g<0>", printable(text)).translate(_ENTITIES)
+    text = _MARKUP.sub(r"\\\g<0>", printable(text).lstrip()).translate(_ENTITIES)
+    return _LIST_NUMBER.sub(r"\g<0>\\", text)
 
 
 def grid_text(grid: Grid) -> str:

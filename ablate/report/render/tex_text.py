@@ -1,5 +1,6 @@
 """Any text as LaTeX that needs no package. pylatexenc's needs several, and leaves `[` as it is."""
 
+# ruff: noqa: RUF001
 import unicodedata
 
 from ablate.report.render.grid import folded, printable
@@ -16,14 +17,20 @@ _SYMBOLS = {
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
     '"': "''",
-    "±": r"$\pm$",
-    "−": "$-$",
-    "×": r"$\times$",
     "–": "--",
-    "Δ": r"$\Delta$",
-    "†": r"$^\dagger$",
-    "ß": r"\ss{}",
 }
+_IN_MATH = {
+    "±": r"\pm", "−": "-", "×": r"\times", "÷": r"\div", "·": r"\cdot", "†": r"^\dagger", "°": r"^\circ",
+    "²": "^2", "³": "^3", "µ": r"\mu", "≤": r"\leq", "≥": r"\geq", "≠": r"\neq", "≈": r"\approx",
+    "∞": r"\infty", "↑": r"\uparrow", "↓": r"\downarrow", "←": r"\leftarrow", "→": r"\rightarrow",
+    "Γ": r"\Gamma", "Δ": r"\Delta", "Θ": r"\Theta", "Λ": r"\Lambda", "Ξ": r"\Xi", "Π": r"\Pi",
+    "Σ": r"\Sigma", "Φ": r"\Phi", "Ψ": r"\Psi", "Ω": r"\Omega",
+}  # fmt: skip
+_IN_TEXT = {
+    "‘": "`", "’": "'", "“": "``", "”": "''", "—": "---", "…": r"\dots", "ß": r"\ss", "ł": r"\l", "Ł": r"\L",
+    "ø": r"\o", "Ø": r"\O", "æ": r"\ae", "Æ": r"\AE", "œ": r"\oe", "Œ": r"\OE", "ı": r"\i",
+}  # fmt: skip
+_SYMBOLS |= {c: f"${tex}$" for c, tex in _IN_MATH.items()} | {c: f"{{{tex}}}" for c, tex in _IN_TEXT.items()}
 _ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327", "`'^~\"rvc", strict=True))
 
 
@@ -35,6 +42,12 @@ def paragraph(text: str) -> str:
     """Escape running text, and let a line break within a long word, such as an arm's name."""
     words = unicodedata.normalize("NFC", printable(text)).split(" ")
     return " ".join(r"\hspace{0pt}".join(map(escape, _pieces(word))) for word in words)
+
+
+def lacking(text: str) -> list[str]:
+    """Return the characters of `text` that are written as code points, since TeX's own fonts lack them."""
+    characters = dict.fromkeys(unicodedata.normalize("NFC", printable(text)))
+    return [character for character in characters if _character(character).startswith("{[}U+")]
 
 
 def is_greek(character: str) -> bool:
@@ -50,8 +63,7 @@ def accented(character: str) -> tuple[str, str] | None:
 
 
 def _pieces(word: str) -> list[str]:
-    has_code_points = any(_character(character).startswith("{[}U+") for character in word)
-    return list(word) if has_code_points else folded(word, _LONGEST_WORD)
+    return list(word) if lacking(word) else folded(word, _LONGEST_WORD)
 
 
 def _character(character: str) -> str:

@@ -17,6 +17,7 @@ Record = dict[str, Any]
 COLORS = ["#332288", "#cc6677", "#117733", "#ddaa33", "#66aadd", "#882255", "#44aa99", "#999933", "#aa4499"]
 MARKERS, FILLED = "os^Dvos^D", 5  # the later ones are hollow
 DASHES = ["-", "--", "-."]
+HALVES = [("left", "right"), ("bottom", "top")]  # in place of filled and hollow, once the markers repeat
 MOST_STYLES = len(MARKERS) * len(DASHES)
 INK, SLATE, GREY = "#1f2328", "#57606a", "#8c959f"
 START_STYLE: dict[str, Any] = {"color": INK, "marker": "X"}
@@ -127,11 +128,13 @@ class Canvas:
 
 
 def numbered_style(number: int) -> dict[str, Any]:
-    """Return one of `MOST_STYLES` styles, which differ without their colours too."""
+    """Return one of `MOST_STYLES` styles, whose markers differ without their colours too."""
     turn, place = divmod(number % MOST_STYLES, len(MARKERS))
     color, dashes = COLORS[place], DASHES[(place + turn) % len(DASHES)]
-    fill = {"markerfacecolor": color if place < FILLED else "white", "markeredgewidth": 0.8}
-    return {"color": color, "marker": MARKERS[place], "linestyle": dashes} | fill
+    fill = {"markerfacecolor": color if place < FILLED else "white"}
+    if turn:
+        fill = {"fillstyle": HALVES[turn - 1][place >= FILLED], "markerfacecoloralt": "white"}
+    return {"color": color, "marker": MARKERS[place], "linestyle": dashes, "markeredgewidth": 0.8} | fill
 
 
 def some_markers(points: int, number: int) -> slice:

@@ -258,7 +258,9 @@ def _grid(canvas: Canvas, titles: list[str], share_y: bool, fewer_with: str) -> 
     for index, title in enumerate(titles):
         first = grid[0] if grid and share_y else None
         axes = figure.add_subplot(lines, columns, index + 1, sharey=first, sharex=first)
-        axes.xaxis.set_major_locator(MaxNLocator(ticks, integer=True, steps=[1, 2, 2.5, 5, 10]))
+        axes.xaxis.set_major_locator(
+            MaxNLocator(ticks, integer=True, min_n_ticks=1, steps=[1, 2, 2.5, 5, 10])
+        )
         axes.yaxis.set_major_locator(MaxNLocator(ticks, steps=[1, 2, 2.5, 5, 10]))
         axes.set_title(wrapped(title, min(32, canvas.characters(0.8 / columns))))
         if share_y and canvas.inches:

@@ -90,6 +90,9 @@ def _draw(canvas: Canvas, kind: str, x: str | None, panels: Sequence[str]) -> Dr
         case "components":
             return curves.components(canvas, [name for word in panels for name in word.split(",") if name])
         case "differences":
+            rows = canvas.excerpt.scored_rows
+            if rows and not any(row.vs_baseline for row in rows):
+                raise UserError("none of these arms is compared with a baseline; draw `scores` instead")
             return comparisons.differences(canvas)
         case "scores":
             return comparisons.scores(canvas)
