@@ -226,7 +226,7 @@ def _lighter(flaw: Flaw, name: str, mended: Callable[[Phase], bool]) -> str:
     if name == arm.sample.success:
         return "check eval.metric, which says what counts as solved"
     if sum(map(bool, weights.values())) == 1:
-        return f"it is the whole reward, so give less partial credit in {name}, or add a term for success"
+        return f"it is the whole reward, so make {name} pay less for a failure, or add a term for success"
     return f"a smaller weight does not fix this, so count {name} only in solved episodes, or drop it"
 
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ablate.report.table import Table
     from ablate.spec.names import DisplayNames
     from ablate.spec.plan import Plan
+    from ablate.store.study import Study
 
 _WIDTHS = {"column": COLUMN_INCHES, "page": PAGE_INCHES}
 _NARROWEST, _WIDEST = 2.5, 20.0  # inches
@@ -52,18 +53,31 @@ def excerpt_of(arguments: Arguments) -> tuple["Report", "Excerpt"]:
     from ablate.report.excerpt import Excerpt
     from ablate.report.names import Names
 
-    given = _display_names(study.plan, arguments.names)
-    names = Names(given) if given else Names()
+    names = Names.of(_display_names(study.plan, arguments.names))
     report = Report.of(study, view)
     return report, Excerpt.of(_table_of(report, arguments.block), arguments.arms, names)
 
 
 def warnings_of(report: "Report", excerpt: "Excerpt") -> list[str]:
     """Return what an author must know before a paper shows this table."""
+    from ablate.report.findings import harm_findings
+
     first = report.tables[0]
     of_the_study = [notice for notice in report.warnings(first) if notice not in first.warnings]
     warnings = [f"{notice.message} ({notice.code})" for notice in (*of_the_study, *excerpt.table.warnings)]
-    return [*dict.fromkeys(warnings), *excerpt.names.unused(report.tables)]
+    return [*harm_findings(excerpt.table), *dict.fromkeys(warnings), *excerpt.names.unused(report.tables)]
+
+
+def with_present_names(study: "Study") -> "Study":
+    """Return the study with the display names that its sweep file has now. A report can do without them."""
+    from ablate.store.study import Study
+
+    try:
+        names = _display_names(study.plan, None)
+    except UserError as error:
+        warn([f"the display names are those of the last launch, since {error}"])
+        return study
+    return Study(study.path, study.plan.model_copy(update={"display_names": names}))
 
 
 def warn(warnings: Iterable[str]) -> None:
@@ -111,8 +125,9 @@ def _display_names(plan: "Plan", file: Path | None) -> "DisplayNames | None":
     content = read_yaml(path, lambda _: str)  # a name such as `no` or `0.10` stays as it is written
     if file and _NAMES_KEY not in content:
         raise UserError(f"--names {file} has no {_NAMES_KEY}; add `{_NAMES_KEY}: {{arms: {{ARM: NAME}}}}`")
+    given = content.get(_NAMES_KEY)
     with errors_at(path):
-        return validate(DisplayNames, content.get(_NAMES_KEY) or {}, f"{_NAMES_KEY}.")
+        return validate(DisplayNames, given, f"{_NAMES_KEY}.") if given else None
 
 
 def _sweep_file(plan: "Plan") -> Path | None:

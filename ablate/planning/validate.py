@@ -54,6 +54,7 @@ def with_all_weights(config: Config, components: list[str], parts: list[str]) ->
             if not (evaluated or hint.endswith("?")):
                 own = config.task.rewards and f"give {name} a `completions` argument"
                 hint += f"; or {own or 'name the task that has it, as task=NAME'}"
+                hint += ". The weight may come from conf/reward/ or from your sweep file" if own else ""
             raise UserError(f"reward.weights.{name}: no such component; {hint}")
     weights = {
         name: reward.weights.get(name, 0.0 if name in parts else reward.default_weight) for name in components
@@ -171,7 +172,8 @@ def describe_block(label: str, baseline: str, config: Config, facts: Facts) -> B
         metric = facts.columns[0]
     if metric not in spellings:
         hint = suggest(metric, [*directions, *of_harness])
-        raise UserError(f"eval.metric={metric}: no such metric; {hint}")
+        where = ". It may be set in conf/eval/" if config.task.rewards and not hint.endswith("?") else ""
+        raise UserError(f"eval.metric={metric}: no such metric; {hint}{where}")
     plain = spellings[metric]
     sampled = f"{plain}_pass@{config.eval.samples}"
     leading = [plain, sampled] if sampled in directions else [plain]

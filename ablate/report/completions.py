@@ -23,6 +23,7 @@ from ablate.store.files import read_records, require_within
 from ablate.store.study import Study
 
 REWARD = "reward"
+MOST_EXAMPLES = 6  # of a column's values, in a message
 # Every other key of a trace is the task's own.
 _COMMON_KEYS = ("id", "sample", "prompt", "turns", "ending", "components", "metrics", "columns")
 _TRAINING_KEYS = ("step", "group", REWARD, "advantage")
@@ -133,6 +134,8 @@ class Reader:
     unfinished: list[str] = field(default_factory=list)  # what became of each run that `alike` found short
     _columns_seen: dict[str, None] = field(default_factory=dict)
     _scores_seen: dict[str, None] = field(default_factory=dict)
+    _met: set[tuple[str, str]] = field(default_factory=set)
+    _other_values: dict[tuple[str, str], dict[str, None]] = field(default_factory=dict)
 
     def sources(self, run: Run) -> list[Source]:
         """Return the run's files that the query means. The latest step of training comes first."""
@@ -185,10 +188,26 @@ class Reader:
         if query.where:
             own = {"ending": completion.trace.get("ending")} | completion.extras | completion.columns
             cells = {plain_name(name): value for name, value in own.items()}
-            if not all(_is_written(cells.get(plain_name(name)), text) for name, text in query.where):
+            met = [self._meets(condition, cells.get(plain_name(condition[0]))) for condition in query.where]
+            if not all(met):
                 return False
         texts_written = (as_text(turn.get("text") or "") for turn in completion.turns)
         return query.pattern is None or any(map(query.pattern.search, texts_written))
+
+    def unmet(self) -> Iterator[str]:
+        """Yield a sentence for each condition of `where` that no completion has met."""
+        for (name, text), values in self._other_values.items():
+            if (name, text) not in self._met:
+                yield f"no row has {name}={text}; {name} has values such as {', '.join(values)}"
+
+    def _meets(self, condition: tuple[str, str], cell: Any) -> bool:
+        if _is_written(cell, condition[1]):
+            self._met.add(condition)
+            return True
+        others = self._other_values.setdefault(condition, {})
+        if len(others) < MOST_EXAMPLES:
+            others[as_text(cell)[:40]] = None
+        return False
 
     def main_metric(self, run: Run) -> str:
         """Return the name that the table's metric has in a trace."""

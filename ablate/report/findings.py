@@ -100,7 +100,7 @@ def _lack_of_margin(table: Table) -> Iterator[str]:
 def _start(table: Table) -> Iterator[str]:
     """Say so if training has not helped, since then it matters little which arm is ahead."""
     rows = [row for row in table.scored_rows if not row.arm.control]
-    harm = list(_harm(table, rows))
+    harm = list(harm_findings(table))
     yield from harm
     if (
         table.metric.direction
@@ -149,21 +149,23 @@ def _controls(table: Table) -> Iterator[str]:
             yield f"The control {control.name} itself beats the start policy ({gain})."
 
 
-def _harm(table: Table, rows: list[Row]) -> Iterator[str]:
+def harm_findings(table: Table) -> Iterator[str]:
     """Say which arms end worse than the start policy. An arm that is "better" may only have lost less."""
     metric, units = table.metric, table.units
+    rows = [row for row in table.scored_rows if not row.arm.control]
     changes = {row: row.vs_start.delta for row in rows if row.vs_start}
     losses = [row for row, change in changes.items() if metric.sign * change < 0]
     better = [row for row in losses if row.vs_baseline and row.vs_baseline.verdict == "better"]
     every = len(losses) == len(rows)
-    beyond_noise = any((row.vs_start.p or 0) < ALPHA for row in losses if row.vs_start)
-    if metric.direction is None or not (better or (every and beyond_noise)):
+    if metric.direction is None or not losses or not (every or better):
         return
     side = "below" if metric.sign > 0 else "above"
     worse = "" if metric.sign > 0 else ", where lower is better"
     gaps = listed(f"{row.name} ({units.worded(changes[row])})" for row in (rows if every else better))
     opening = "Every arm ends" if every else "Although better than the baseline, some arms end"
     meaning = ' So "better" only means a smaller loss.' if every and better else ""
+    if not better and all(row.vs_start and (row.vs_start.p or 0) >= ALPHA for row in losses):
+        meaning = " That may be noise."
     yield f"{opening} {side} the start policy on {metric.name}{worse}: {gaps}.{meaning}"
 
 
@@ -304,11 +306,17 @@ def _best_checkpoint(table: Table) -> Iterator[str]:
 
 
 def _health(table: Table) -> Iterator[str]:
-    flags = ((row, r.run, flag) for row in table.rows for r in row.runs for flag in table.flags[r])
+    flags = [(row, r.run, flag) for row in table.rows for r in row.runs for flag in table.flags[r]]
     sentences = []
-    for (row, code), alike in grouped(((row, flag.code), (run, flag)) for row, run, flag in flags).items():
-        more = f", and {len(alike) - 1} more of its seeds have that flag" if len(alike) > MOST_ALIKE else ""
-        for run, flag in alike[:1] if more else alike:
+    for code, alike in grouped((flag.code, (row, run, flag)) for row, run, flag in flags).items():
+        if len(table.rows) > 1 and len({run.path for _, run, _ in alike}) == len(table.runs) > MOST_ALIKE:
+            row, run, flag = alike[0]
+            example = f"{row.name} seed {run.seed} {flag.message}"
+            sentences.append(f"All {len(table.runs)} runs have the flag {code}. For example, {example}.")
+            flags = [found for found in flags if found[2].code != code]
+    for (row, code), of_arm in grouped(((row, flag.code), (run, flag)) for row, run, flag in flags).items():
+        more = f", and {len(of_arm) - 1} more of its seeds have that flag" if len(of_arm) > MOST_ALIKE else ""
+        for run, flag in of_arm[:1] if more else of_arm:
             seed = f" seed {run.seed}" if len(row.runs) > 1 else ""
             sentences.append(f"{row.name}{seed} {flag.message} ({code}){more}.")
     yield from sentences[:MOST_FLAGS]

@@ -143,7 +143,7 @@ class _Column:
         if self._plain_name in map(plain_name, self._columns):
             return "this column is empty in every row; choose another"
         if self._columns:
-            return f"the traces have no such column; {suggest(self._name, self._columns)}"
+            return f"the evaluation data has no such column; {suggest(self._name, self._columns)}"
         if self._damaged:
             return f"cannot read {listed(self._damaged, most=1)}; restore the traces from a copy"
         return (

@@ -270,7 +270,11 @@ def _truncation(ratios: Series) -> Flag | None:
     if index is None:
         return None
     step, share = ratios[index][0], fmean(ratio for _, ratio in ratios[index : index + length])
-    return Flag("truncated", step, f"had {share:.0%} of its completions cut off from step {step}")
+    return Flag(
+        "truncated",
+        step,
+        f"had {share:.0%} of its completions cut off at the length limit, from step {step} on",
+    )
 
 
 def _sampler_mismatch(records: Records) -> Flag | None:

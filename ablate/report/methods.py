@@ -7,10 +7,12 @@ from typing import Any
 
 from ablate.report.budget import seconds_by_step
 from ablate.report.cost import Cost, costs, rounded
+from ablate.report.names import Names
 from ablate.report.results import RunResults, grouped
 from ablate.report.table import Table
 from ablate.report.units import counted, listed
-from ablate.spec.config import LOOKS
+from ablate.rewards.weights import weights_at
+from ablate.spec.config import LOOKS, CurriculumConfig
 from ablate.spec.version import __version__
 from ablate.stats.sequential import LEVELS
 from ablate.stats.significance import ALPHA
@@ -25,16 +27,19 @@ _LIBRARIES = {
     "peft": "PEFT",
     "vllm": "vLLM",
 }
+TRL_DEFAULTS = {"loss_type": "dapo", "beta": 0.0, "temperature": 1.0}  # named even where they are not set
+_MOST_REWARDS = 6  # arms whose weights are listed
 _MOST_VALUES = 4  # of a setting in which the arms differ
 
 
 def methods(study: Study, tables: list[Table]) -> dict[Table, str]:
     """Return a paragraph for each table. It names no fact that the study lacks, as an imported one may."""
-    spent = costs(study)
+    spent, names = costs(study), Names.of(study.plan.display_names)
     paragraphs = {}
     for table in tables:
         own_costs = [cost for cost in spent if cost.block == table.block.label]
-        parts = [_training(table), _seeds(table), _evaluation(table), _tests(table), _software(table)]
+        parts = [_training(table), _rewards(table, names), _seeds(table), _evaluation(table, names)]
+        parts += [_tests(table, names), _software(table)]
         sentences = [sentence for part in (*parts, _compute(table, own_costs)) for sentence in part]
         smoke = (
             ["This was a smoke test, which shows only that the study runs."] if study.plan.quick_test else []
@@ -105,7 +110,15 @@ def _training(table: Table) -> Iterator[str]:
     if rows:
         yield f"The training data had {rows} prompts."
     settings = [train.get("trl") or {} for train in trains]
-    changed = dict.fromkeys(key for own in settings for key in own)
+    loss, beta, temperature = (
+        _either(own.get(key, default) for own in settings) for key, default in TRL_DEFAULTS.items()
+    )
+    yield f"The loss was TRL's {loss}, with {'no KL term' if beta == '0' else f'a KL weight of {beta}'}."
+    if not any(setup.has_choices for row in table.rows for setup in row.setups):
+        limit = _either(task.get("max_completion_length") for task in _sections(table, "task"))
+        length = f", with up to {limit} tokens" if limit else ""
+        yield f"Completions were sampled at temperature {temperature}{length}."
+    changed = dict.fromkeys(key for own in settings for key in own if key not in TRL_DEFAULTS)
     if changed:
         values = (f"{key} = {_either(own.get(key, 'its default') for own in settings)}" for key in changed)
         yield f"Further settings of TRL's trainer: {listed(values, most=12)}."
@@ -115,6 +128,27 @@ def _training(table: Table) -> Iterator[str]:
     forks = sum(row.is_fork for row in table.rows)
     if forks:
         yield f"{counted(forks, 'arm')} went on from a checkpoint of another."
+
+
+def _rewards(table: Table, names: Names) -> Iterator[str]:
+    """Yield the weights that each arm trained with, if there are few arms and each has one reward."""
+    clauses, is_plain = [], True
+    for row in table.rows:
+        configs = [setup.config for setup in row.setups]
+        steps = max((results.run.steps or 0 for results in row.runs), default=0)
+        reward = configs[0].get("reward") if configs else None
+        if not (reward and steps) or any(config.get("reward") != reward for config in configs):
+            return
+        weights = {name: weight for name, weight in reward.get("weights", {}).items() if weight}
+        paid = listed((f"{_written(w)} for {names.score(name)}" for name, w in weights.items()), most=12)
+        paid = f"a {reward['control']} reward" if reward.get("control") else paid or "none"
+        clauses.append(f"{names.arm(row.name)}: {paid}")
+        curriculum = CurriculumConfig.model_validate(configs[0].get("curriculum", {}))
+        is_steady = all(weights_at(weights, curriculum, step) == weights for step in range(steps))
+        is_plain &= is_steady and not any(reward.get(key) for key in ("gates", "caps", "normalize"))
+    if len(clauses) <= _MOST_REWARDS:
+        caveat = "" if is_plain else ", before curricula, gates, caps or normalization"
+        yield f"The reward weights were as follows{caveat}. {'; '.join(clauses)}."
 
 
 def _start_policy(table: Table) -> Iterator[str]:
@@ -184,19 +218,22 @@ def _seeds(table: Table) -> Iterator[str]:
         yield f"Of {counted(len(table.runs), 'run')}, {fates}; the results leave these out."
 
 
-def _evaluation(table: Table) -> Iterator[str]:
+def _evaluation(table: Table, names: Names) -> Iterator[str]:
     metric = table.metric
     cells = [e for row in table.rows for c in row.checkpoints for e in metric.evaluations(c)]
     if not cells:
         return
-    sizes = grouped((e.cell.dataset, e.summary.n) for e in cells)
+    sizes = grouped((names.benchmark(e.cell.dataset), e.summary.n) for e in cells)
     benchmarks = [f"{name} ({_some(own, 'question')})" if any(own) else name for name, own in sizes.items()]
     where = (
         f"as the unweighted mean over {listed(benchmarks, most=12)},"
         if len(sizes) > 1
         else f"on {benchmarks[0]}"
     )
-    yield f"We measured {metric.base} {where} {table.checkpoint_in_words}".rstrip(", ") + "."
+    yield f"We measured {names.score(metric.base)} {where} {table.checkpoint_in_words}".rstrip(", ") + "."
+    shares = [task.get("hold_out") for task in _sections(table, "task")]
+    if shares and all(shares):
+        yield f"About {_either(f'{share:.0%}' for share in shares)} of the data was held out from training."
     settings = [] if metric.by_harness else _sections(table, "eval")
     if metric.by_harness:
         yield "The scores are those of lm-evaluation-harness."
@@ -216,7 +253,7 @@ def _evaluation(table: Table) -> Iterator[str]:
         yield "The metric, the baseline or the checkpoint was chosen after training."
 
 
-def _tests(table: Table) -> Iterator[str]:
+def _tests(table: Table, names: Names) -> Iterator[str]:
     compared = [row for row in table.rows if row.vs_baseline]
     tested = [row for row in compared if row.vs_baseline and row.vs_baseline.ci]
     if not tested:
@@ -226,13 +263,11 @@ def _tests(table: Table) -> Iterator[str]:
         return
     baseline = table.baseline
     paired = [row for row in tested if table.questions.terms([row.checkpoints], [baseline.checkpoints])]
-    untested = [row.name for row in table.rows if row is not baseline and row not in tested]
+    untested = [names.arm(row.name) for row in table.rows if row is not baseline and row not in tested]
     which = f"Each arm except {listed(untested)}" if untested else "Each arm"
-    text = f"{which} was compared with {baseline.name} by Welch's two-sided t-test over seeds"
+    text = f"{which} was compared with {names.arm(baseline.name)} by Welch's two-sided t-test over seeds"
     if paired:
-        text += (
-            f", with the interval widened{_in_some(len(paired), len(tested))} for the noise of the questions"
-        )
+        text += f", extended{_in_some(len(paired), len(tested))} to allow for the noise of the questions"
     yield f"{text}."
     if any(len(ours) != len(theirs) for ours, theirs in map(table.compared, tested)):
         yield "Where two arms had different numbers of seeds, the smaller gave the degrees of freedom."
@@ -295,7 +330,7 @@ def _compute(table: Table, spent: list[Cost]) -> Iterator[str]:
         if amount < 1:
             amount, unit = hours * 3600, "seconds"
         took = f"{rounded(amount)} {unit}"
-        yield f"The training steps of the arms' runs took {took} in all{on}."
+        yield f"The training steps took {took} in total{on}."
     elif hardware:
         yield f"The hardware was {hardware}."
 

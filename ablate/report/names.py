@@ -16,6 +16,10 @@ class Names:
     given: DisplayNames = field(default_factory=DisplayNames)
     short: dict[str, str] = field(default_factory=dict)  # of the arms
 
+    @classmethod
+    def of(cls, given: DisplayNames | None) -> "Names":
+        return cls(given or DisplayNames())
+
     def arm(self, name: str) -> str:
         """Return an arm's display name. A name such as `plain,model=tiny` is also looked up part by part."""
         arms = self.given.arms
@@ -34,7 +38,11 @@ class Names:
         scope = metric.name.removesuffix(f"_{metric.base}")
         if scope == metric.name or not (metric.base in metrics or scope in self.given.benchmarks):
             return metric.name
-        return f"{self.benchmark(scope)} {metrics.get(metric.base, metric.base)}"
+        return f"{self.benchmark(scope)} {self.score(metric.base)}"
+
+    def score(self, name: str) -> str:
+        """Return the display name of a component, or of a metric without its benchmark."""
+        return self.given.metrics.get(name, name)
 
     def benchmark(self, name: str) -> str:
         return self.given.benchmarks.get(name, "Mean" if name == "avg" else name)

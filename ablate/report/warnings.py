@@ -117,10 +117,9 @@ def _weights(table: Table) -> Warnings:
 def _runs(table: Table) -> Warnings:
     lost = [f"{r.run.label} ({r.state})" for r in table.runs if r.state in _LOST]
     if lost:
-        yield (
-            "lost_runs",
-            f"Not counted: {listed(lost)}. The remaining runs may make their arm look better than it is.",
-        )
+        some_remain = any(row.n and any(r.state in _LOST for r in row.runs) for row in table.rows)
+        bias = " The remaining runs may make their arm look better than it is." if some_remain else ""
+        yield "lost_runs", f"Not counted: {listed(lost)}.{bias}"
     waiting = [r.run.label for r in table.runs if r.state in ("pending", "running")]
     if waiting:
         yield "unfinished_runs", f"Not finished, and so not counted: {listed(waiting)}."

@@ -188,7 +188,13 @@ def find_runs(reference: str, root: Path) -> tuple[Study, list[Run]]:
             if run := next((run for run in study.plan.runs if run.id.startswith(reference)), None):
                 return study, [run]
         raise UserError(f"no study under {root} has a run {reference}; `ablate status` lists the ids")
-    study = Study.find(parts[0] if parts and not Path(reference).is_absolute() else reference, root)
+    try:
+        study = Study.find(parts[0] if parts and not Path(reference).is_absolute() else reference, root)
+    except UserError as error:
+        owner = next((path.name for path in study_paths(root) if parts and (path / parts[0]).is_dir()), None)
+        if owner is None:
+            raise
+        raise UserError(f"{reference} is no study; did you mean {owner}/{reference}?") from error
     return study, _below(study, "/".join(parts[1:]))
 
 

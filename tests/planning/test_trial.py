@@ -78,6 +78,42 @@ def test_a_reward_that_no_completion_could_pass_is_refused_with_its_line(project
         project.planned(*TOY)
 
 
+SLIPS = """
+def misspelt(completions, **kwargs):
+    return [len(level) for level in kwargs["levle"]]
+
+def worded(completions, **kwargs):
+    return ["yes" if text else "no" for text in completions]
+
+def divided(completions, size, **kwargs):
+    return [len(text) / n for text, n in zip(completions, size)]
+"""
+
+
+@pytest.fixture
+def levels(project):
+    rows = [f"{n}+1=,{n + 1},{'hard' if n == 7 else 'easy'},3" for n in range(10)]
+    project.write("rows.csv", "\n".join(["question,answer,Level,size", *rows]))
+    return (*TOY, "task.data=rows.csv", "task.eval_data=rows.csv")
+
+
+def test_each_of_a_first_days_slips_is_named_at_once_with_its_fix(project, levels):
+    project.write("rewards.py", SLIPS)
+    with pytest.raises(UserError) as raised:
+        project.planned(*levels)
+    misspelt, worded, divided = str(raised.value).split(" Also, ")
+    assert "'levle' (rewards.py:2); the data has no such column, but only question, answer, level" in misspelt
+    assert "returned 'yes'" in worded
+    assert "set task.column_types.size=number" in divided
+
+
+def test_a_branch_for_a_rare_value_is_tried(project, levels):
+    body = "[lenn(text) if own == 'hard' else 0 for text, own in zip(completions, level)]"
+    project.write("rewards.py", f"def rare(completions, level, **kwargs):\n    return {body}\n")
+    with pytest.raises(UserError, match=r"NameError: name 'lenn' .* \(rewards.py:2\)"):
+        project.planned(*levels)
+
+
 def test_a_crash_in_the_trial_stops_no_launch_and_the_trial_is_in_no_id(project, request):
     project.add_rewards("def crashing(completions):\n    import os\n    os._exit(3)\n")
     tried = project.plan(*TOY).plan.runs

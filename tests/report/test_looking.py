@@ -135,6 +135,15 @@ def test_a_cell_keeps_its_line_breaks_and_is_found_as_it_is_typed(build, command
     assert "0 of 1 completion" in command("show", build.study.path, "--where", "flag=false")
 
 
+def test_a_value_that_no_row_has_and_an_arm_without_its_study_get_hints(study, command, capsys):
+    assert main(["show", str(study.path), "--where", "level=Hard"]) == 0
+    assert "no row has level=Hard; level has values such as easy, hard" in capsys.readouterr().err
+    (study.path / "plain").mkdir(exist_ok=True)
+    assert "did you mean demo/plain?" in command(
+        "diff", "plain", "short", "--root", study.path.parent, status=2
+    )
+
+
 def test_samples_are_averaged_and_rows_that_share_an_id_stay_apart(build, command):
     for arm, scores in {"a": [1, 1, 0, 0], "b": [0, 0, 0, 1]}.items():
         add_run(build, arm, [trace("same", f"{arm}{n}", em, sample=n % 2) for n, em in enumerate(scores)])

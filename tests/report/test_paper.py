@@ -14,6 +14,7 @@ from PIL import Image
 
 from ablate.cli.main import main
 from ablate.report.export import export
+from ablate.report.methods import TRL_DEFAULTS
 from ablate.report.publish import publish
 from ablate.report.render.plots.canvas import MOST_STYLES, numbered_style
 from ablate.report.render.tex_text import _SYMBOLS, paragraph
@@ -337,11 +338,11 @@ def test_the_methods_paragraph_gives_the_facts(report):
         "9 arms. The start policy was Qwen2.5-0.5B, after 200 steps of supervised training",
         "LoRA of rank 16",
         "GRPO for 100 steps, with 8 prompts a step, 4 completions a prompt, and a learning rate of 1e-6",
-        "beta = 0.04",
+        "The loss was TRL's dapo, with a KL weight of 0.04. Completions were sampled at temperature 1.",
         "3 seeds (42, 43 and 44). No sequential stopping rule",
         "Of 27 runs, 1 diverged",
         "em on test (120 questions) at step 100. Decoding was greedy",
-        "Welch's two-sided t-test over seeds, with the interval widened for the noise of the questions",
+        "Welch's two-sided t-test over seeds, extended to allow for the noise of the questions",
         "the smaller gave the degrees of freedom",
         "Holm's correction for 8 comparisons",
         "PyTorch 2.9.1 and TRL 1.2.0, in bf16",
@@ -365,7 +366,7 @@ def test_the_methods_paragraph_follows_the_study(build):
         "over seeds. The level was 0.05; one comparison needs no correction",
         "picked on the data that scores them",
         "within ±2 pp. This margin was chosen after training",
-        "took 6.0 minutes in all",
+        "took 6.0 minutes in total",
     ):
         assert fact in text
 
@@ -378,6 +379,40 @@ def test_the_methods_paragraph_follows_the_study(build):
     assert "The arms had 3 seeds" in text
     assert "the levels 0.0005 and 0.002" in text
     assert "Holm" not in text
+
+
+def test_the_defaults_that_the_paragraph_names_are_trls():
+    from trl import GRPOConfig
+
+    assert {key: GRPOConfig.__dataclass_fields__[key].default for key in TRL_DEFAULTS} == TRL_DEFAULTS
+
+
+def test_names_that_were_added_after_training_reach_the_paragraph_and_an_export(build, command, tmp_path):
+    task = {"hold_out": 0.2, "max_completion_length": 8}
+    for arm, weights in (("baseline", {"em": 1, "short": 0.5}), ("outcome_only", {"em": 1, "short": 0})):
+        config = CONFIG | {"sweep": "mine", "task": task, "reward": {"weights": weights}}
+        build.arm(arm, [0.1, 0.2], config=config, start=0.9)
+    build.study.plan.project = str(tmp_path / "project")
+    build.study.save()
+    sweep = tmp_path / "project/sweeps/mine.yaml"
+    sweep.parent.mkdir(parents=True)
+    sweep.write_text(NAMES)
+    command("export", build.study.path, "--out", tmp_path / "copy", "--no_plots")
+    command("report", build.study.path, "--no_plots")
+    for folder in (build.study.path, tmp_path / "copy"):
+        text = (folder / "ablation_methods.md").read_text()
+        assert (
+            "follows. All five: 1 for Exact match and 0.5 for short; Outcome only: 1 for Exact match." in text
+        )
+        assert "with up to 8 tokens" in text
+        assert "About 20% of the data was held out" in text
+        assert "compared with All five" in text
+    printed = command("table", tmp_path / "copy", "--format", "latex")
+    assert "SFT is the model before reinforcement learning" in printed
+    assert "% Warning: Every arm ends below the start policy" in printed
+
+    sweep.write_text("display_names: [")
+    assert "outcome_only" in command("report", build.study.path, "--no_plots")
 
 
 def test_the_methods_paragraph_of_an_import_makes_nothing_up(imported, source, tmp_path):

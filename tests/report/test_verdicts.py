@@ -146,9 +146,16 @@ def test_harm_from_training_is_the_first_finding(tmp_path, direction, starts, fi
     assert build.arm("b", HIGH, start=starts[1]).summary()["findings"][0].startswith(first)
 
 
-def test_a_loss_within_the_noise_is_not_called_harm(build):
+def test_a_loss_within_the_noise_is_called_so(build):
     findings = build.arm("a", [0.4, 0.5, 0.58], start=0.5).summary()["findings"]
-    assert findings[0] == "No arm is shown to beat the start policy on em."
+    assert findings[0] == "Every arm ends below the start policy on em: a (−0.7 pp). That may be noise."
+
+
+def test_a_flag_of_every_run_is_named_once(build):
+    cut_off = log([0.1, 0.2] * 5, completions__clipped_ratio=[1.0] * 10)
+    findings = build.arm("a", LOW, training=cut_off).arm("b", HIGH, training=cut_off).summary()["findings"]
+    (finding,) = (finding for finding in findings if "cut off" in finding)
+    assert finding.startswith("All 6 runs have the flag truncated. For example, a seed 42 had 100%")
 
 
 @pytest.mark.parametrize(

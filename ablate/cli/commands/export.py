@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from ablate.arguments import Arguments, Parser, open_study
+from ablate.cli.paper import with_present_names
 from ablate.spec.errors import UserError
 
 
@@ -34,7 +35,7 @@ def main(arguments: Arguments) -> int:
             "--no_data is for --runnable; add --runnable, or leave out --no_data, since other "
             "exports have no data"
         )
-    study = open_study(arguments)
+    study = with_present_names(open_study(arguments))
 
     from rich.filesize import decimal
 

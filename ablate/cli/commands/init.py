@@ -14,6 +14,7 @@ Run it as it is, on a CPU:
 Then name your file and its columns in conf/task/mine.yaml, write a function NAME in rewards.py, and run:
   ablate -m task=mine reward.weights.NAME=0,1 seeds=three
 
+If you remove the example's functions, also replace their names in conf/reward/, conf/eval/ and sweeps/.
 Run `ablate check` with the same arguments to try your functions on sampled completions before training."""
 
 

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from ablate.arguments import Arguments, Parser, open_study
+from ablate.cli.paper import with_present_names
 from ablate.cli.view import add_view, view_of
 
 
@@ -20,7 +21,7 @@ def add_arguments(parser: Parser) -> None:
 
 def main(arguments: Arguments) -> int:
     view = view_of(arguments)
-    study = open_study(arguments)
+    study = with_present_names(open_study(arguments))
 
     from ablate.report.publish import publish
 

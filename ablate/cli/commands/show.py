@@ -57,6 +57,8 @@ def main(arguments: Arguments) -> int:
         document = _show_arms(arguments, reader, reader.alike(counted_runs(study, runs)), printer)
     if arguments.json:
         print(json.dumps(document, indent=2))
+    for sentence in reader.unmet():
+        _warn(sentence)
     if reader.unfinished:
         _warn(f"some runs have no traces of their last step: {listed(reader.unfinished)}")
     for path in reader.damaged:
@@ -69,7 +71,10 @@ def _query(arguments: Arguments) -> Query:
     if len(chosen) > 1:
         raise UserError(f"{listed(chosen)} each choose the completions; give only one of them")
     if arguments.by and not chosen:
-        raise UserError("--by names the score for --best, --worst or --disagree; add one of them")
+        raise UserError(
+            "--by names the score for --best, --worst or --disagree; add one of them. "
+            "To choose rows by a column, use --where COLUMN=VALUE"
+        )
     if arguments.training and (arguments.disagree or arguments.benchmark):
         flag = "--disagree" if arguments.disagree else "--benchmark"
         raise UserError(f"{flag} is for evaluations; leave it out, or leave out --training")

@@ -140,7 +140,7 @@ def _progress(study: Study, run: Run, state: str) -> str:
         return ""
     if folder.done:
         evaluated = sum(study.is_evaluated(run, cell) for cell in run.cells)
-        cells = f"  {evaluated}/{len(run.cells)} cells" if evaluated < len(run.cells) else ""
+        cells = f"  evaluated {evaluated}/{len(run.cells)}" if evaluated < len(run.cells) else ""
         return f"step {run.steps}/{run.steps}{cells}"
     if state == "running":
         return describe("step", folder.progress())

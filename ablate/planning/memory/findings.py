@@ -106,7 +106,7 @@ def _sentence(need: Needs) -> str:
     each = " on each GPU" if launcher.world_size > 1 and need.work.trains else " of GPU memory"
     fact = (
         f"needs about {_gb(memory.bytes)} GB{each} with episodes of {need.work.length:,} tokens "
-        f"(in its {memory.peak_phase}: {parts})"
+        f"(at its peak, during the {memory.peak_phase}: {parts})"
     )
     gpu = f"{need.gpu_bytes / GB:.3g} GB"
     if launcher.runs_per_gpu > 1:

@@ -17,7 +17,8 @@ _MARKUP = re.compile(
     re.VERBOSE,
 )
 _LIST_NUMBER = re.compile(r"^\d+(?=[.)](?: |$))")
-_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
+_ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
+_HTML = re.compile(r"[<>]|&(?! )")
 
 
 def markdown(report: Report) -> str:
@@ -46,7 +47,8 @@ def methods_markdown(report: Report) -> str:
 
 
 def escape(text: str) -> str:
-    text = _MARKUP.sub(r"\\\g<0>", printable(text).lstrip()).translate(_ENTITIES)
+    text = _MARKUP.sub(r"\\\g<0>", printable(text).lstrip())
+    text = _HTML.sub(lambda match: _ENTITIES[match[0]], text)
     return _LIST_NUMBER.sub(r"\g<0>\\", text)
 
 

@@ -55,7 +55,8 @@ def instructions(
     parts = [
         "# Run this study again",
         _block([f"{name}, made with ablate {release}"]),
-        "Install that release of ablate from its repository, and not from PyPI.\n"
+        "ablate is not on PyPI. Get a copy of its repository at that release, for example from the\n"
+        "sender of this folder, and install it with `pip install PATH/TO/THE/COPY`.\n"
         "The command below runs the Python files in this folder, so read them first. Then, in this folder:",
         f"```sh\npip install -r {REQUIREMENTS}\n{COMMAND}\n```",
         "It trains every arm again, prints the table, and writes the results to `artifacts/`. You may add\n"

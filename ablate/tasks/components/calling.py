@@ -32,8 +32,8 @@ RETRY_PAUSE_SECONDS = 0.5  # doubled for each further attempt
 T = TypeVar("T")
 
 
-class NotAList(ComponentError):
-    """A component has returned one thing, and not a value for each completion."""
+class WrongKind(ComponentError):
+    """A component has returned one thing in place of a list, or text or a list in place of a number."""
 
 
 class Caller:
@@ -171,7 +171,8 @@ def checked_score(value: Any, name: str, row_id: Any) -> float | None:
         scalar = value.item() if hasattr(value, "ndim") else value
         number = math.nan if isinstance(scalar, str | bytes) else float(scalar)
     if not math.isfinite(number):
-        raise ComponentError(
+        kind = WrongKind if isinstance(value, str | bytes | list | dict) else ComponentError
+        raise kind(
             f"the component {name} returned {value!r:.60} for row {row_id}; return a finite number or None"
         )
     return number
@@ -278,7 +279,7 @@ def _pause(component: Component, batch: Batch, error: BaseException, attempt: in
     if place:
         cause += f" ({place})"
     if component.weightless:
-        cause += f"; at weight 0 it is still measured, so to switch it off set {component.off_switch}"
+        cause += f"; it is called even at weight 0, unless you set {component.off_switch}"
     raise ComponentError(f"the component {component.name} failed on {_rows(batch.ids)}: {cause}") from error
 
 
@@ -291,7 +292,7 @@ def _rows(row_ids: list[Any]) -> str:
 def _checked(result: Any, component: Component, row_ids: list[Any]) -> Values:
     name = component.name
     if isinstance(result, str | dict) or not hasattr(result, "__iter__") or getattr(result, "ndim", 1) == 0:
-        raise NotAList(
+        raise WrongKind(
             f"the component {name} returned {result!r:.60} for {_rows(row_ids)}; "
             "return a list with a value for each completion"
         )

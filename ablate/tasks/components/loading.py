@@ -162,9 +162,13 @@ def _verls_function(config: TaskConfig, reward: RewardConfig, file: RewardsFile)
 def _column_hint(name: str, columns: Collection[str]) -> str:
     plain = dict.fromkeys(map(plain_name, columns))
     for odd in plain:
-        if not odd.isidentifier() and name.strip("_") in odd:
+        if not odd.isidentifier() and _letters(name) in _letters(odd):
             return f"no argument can be called {odd}, so take **kwargs and read kwargs[{odd!r}]"
     return suggest(name, filter(str.isidentifier, plain))
+
+
+def _letters(name: str) -> str:
+    return "".join(filter(str.isalnum, name))
 
 
 def _undefined(name: str, file: RewardsFile, built_in: Collection[str]) -> str:

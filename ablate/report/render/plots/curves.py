@@ -91,7 +91,7 @@ def _on_mean_curves(canvas: Canvas, rows: list[Row], unit: Unit, has_bands: bool
     excerpt, counts = canvas.excerpt, sorted({row.n for row in rows})
     seeds = " or ".join(map(str, counts))
     text = f"{excerpt.metric_name} during training: " + (
-        "one seed." if counts == [1] else f"the mean of {seeds} seeds, at the steps that all of them have."
+        "one seed." if counts == [1] else f"the mean of {seeds} seeds."
     )
     if has_bands:
         text += " Bands show ± 1 SD."
