@@ -118,10 +118,9 @@ def _empty_rewards(table: Table) -> Iterator[str]:
         gain = row.vs_start
         if gain is None or row.arm.control:
             continue
-        if table.metric.sign * gain.delta <= 0 or (gain.p or 0) > NO_HINT_OF_A_GAIN:
-            risen = sum(reward_rose(results, 0, end.step) for results, end in row.counted.items())
-            if 2 * risen > row.n:
-                names.append(row.name)
+        is_flat = table.metric.sign * gain.delta <= 0 or (gain.p or 0) > NO_HINT_OF_A_GAIN
+        if is_flat and reward_rose((results, 0, end.step) for results, end in row.counted.items()):
+            names.append(row.name)
     if names:
         yield (
             f"The training reward of {listed(names)} rose, but {table.metric.name} did not improve. "

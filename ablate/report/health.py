@@ -5,6 +5,7 @@
 
 import math
 from bisect import insort
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from statistics import fmean, median
 from typing import Any
@@ -111,11 +112,16 @@ def training_flags(records: Records) -> list[Flag]:
     return [flag for flag in flags if flag]
 
 
-def reward_rose(results: RunResults, first: int, last: int) -> bool:
-    """Return whether the training reward clearly rose between these steps."""
-    rewards = [value for step, value in _steady_rewards(results.training) if first <= step <= last]
-    size = min(len(rewards) // 2, max(LASTING, len(rewards) // 4))
-    return size > 0 and clearly_above(rewards[-size:], rewards[:size], errors=3)
+def reward_rose(spans: Iterable[tuple[RunResults, int, int]]) -> bool:
+    """Return whether the training reward clearly rose in these runs together, each between its two steps."""
+    early: list[float] = []
+    late: list[float] = []
+    for results, first, last in spans:
+        rewards = [value for step, value in _steady_rewards(results.training) if first <= step <= last]
+        size = min(len(rewards) // 2, max(LASTING, len(rewards) // 4))
+        early += rewards[:size]
+        late += rewards[len(rewards) - size :]
+    return clearly_above(late, early, errors=3)
 
 
 def _log_flags(results: RunResults) -> list[Flag]:
@@ -170,7 +176,7 @@ def _collapse(points: list[_Point], name: str) -> Flag | None:
 
 def _reward_hacking(points: list[_Point], results: RunResults, name: str) -> Flag | None:
     peak, last = max(reversed(points), key=lambda p: p.merit), points[-1]
-    if not (_fell(peak, last) and reward_rose(results, peak.step, last.step)):
+    if not (_fell(peak, last) and reward_rose([(results, peak.step, last.step)])):
         return None
     return Flag("reward_hacking", peak.step, f"{_decline(peak, last, name)} while its training reward rose")
 
