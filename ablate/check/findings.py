@@ -92,6 +92,11 @@ def _no_signal(arms: Sequence[Sampled]) -> Iterator[Finding]:
         phase, solved = flaw.worst.phase, flaw.worst.phase.solved_rate or 0.0
         if solved > LITTLE_SIGNAL:
             fix = "the task is solved already, so use harder rows"
+        elif phase.solved_rate == 0:
+            fix = (
+                "no episode counts as solved, so check the function of eval.metric; if that is right, add a "
+                "warm start, easier rows or partial credit"
+            )
         elif solved < MANY:
             fix = "the policy hardly ever succeeds, so add a warm start, easier rows or partial credit"
         elif phase.mixed_groups > MANY * len(phase.honest.rewards):

@@ -28,7 +28,9 @@ class Printer:
     in_full: bool
 
     def arm(self, picked: Picked) -> None:
-        self._line(f"{picked.arm}: {self._headline(picked)}", "bold")
+        is_start = self.query.step == 0 and not self.query.training
+        name = f"start policy, with the reward of {picked.arm}" if is_start else picked.arm
+        self._line(f"{name}: {self._headline(picked)}", "bold")
         for completion in picked.completions:
             self.console.print()
             self._line(_place_of(completion), "cyan")

@@ -29,12 +29,7 @@ def add_excerpt(parser: Parser) -> None:
     add = parser.add_argument
     add("--arms", nargs="+", default=[], metavar="ARM", help="show only these arms, in this order")
     add("--block", metavar="LABEL", help="the block to show, if the study has several")
-    add(
-        "--names",
-        type=Path,
-        metavar="FILE",
-        help="a YAML file with display_names (default: the study's sweep file)",
-    )
+    add_names(parser)
     add(
         "--width",
         type=_inches,
@@ -44,6 +39,15 @@ def add_excerpt(parser: Parser) -> None:
     add_view(parser)
 
 
+def add_names(parser: Parser) -> None:
+    parser.add_argument(
+        "--names",
+        type=Path,
+        metavar="FILE",
+        help="a YAML file with display_names (default: the study's sweep file)",
+    )
+
+
 def excerpt_of(arguments: Arguments) -> tuple["Report", "Excerpt"]:
     """Compare the study's arms, and return the report with the part of it that the flags ask for."""
     view = view_of(arguments)
@@ -51,9 +55,8 @@ def excerpt_of(arguments: Arguments) -> tuple["Report", "Excerpt"]:
 
     from ablate.report.build import Report
     from ablate.report.excerpt import Excerpt
-    from ablate.report.names import Names
 
-    names = Names.of(_display_names(study.plan, arguments.names))
+    names = _display_names(study.plan, arguments.names)
     report = Report.of(study, view)
     return report, Excerpt.of(_table_of(report, arguments.block), arguments.arms, names)
 
@@ -68,13 +71,15 @@ def warnings_of(report: "Report", excerpt: "Excerpt") -> list[str]:
     return [*harm_findings(excerpt.table), *dict.fromkeys(warnings), *excerpt.names.unused(report.tables)]
 
 
-def with_present_names(study: "Study") -> "Study":
-    """Return the study with the display names that its sweep file has now. A report can do without them."""
+def with_present_names(study: "Study", file: Path | None) -> "Study":
+    """Return the study with the display names in `file`, or in its sweep file if that can still be read."""
     from ablate.store.study import Study
 
     try:
-        names = _display_names(study.plan, None)
+        names = _display_names(study.plan, file)
     except UserError as error:
+        if file:
+            raise
         warn([f"the display names are those of the last launch, since {error}"])
         return study
     return Study(study.path, study.plan.model_copy(update={"display_names": names}))

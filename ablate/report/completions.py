@@ -334,8 +334,14 @@ def _pick_of_arm(reader: Reader, arm: str, sources: list[Source]) -> Picked:
     by = query.by or (REWARD if has_reward else reader.main_metric(run))
     sign = reader.sign(run, by) * (-1 if query.order == "best" else 1)
     scored = ((sign * value, c) for c in matching() if (value := c.scores.get(by)) is not None)
-    ranked = heapq.nsmallest(query.count, scored, lambda pair: (pair[0], in_turn(pair[1])))
+    ranked = heapq.nsmallest(query.count, scored, lambda pair: (pair[0], _other_questions_first(pair[1])))
     return Picked(arm, [completion for _, completion in ranked], by, counts["read"], counts["matching"])
+
+
+def _other_questions_first(completion: Completion) -> tuple[int, bool, int, int]:
+    """Order equal scores, so that one question at several seeds does not take all places."""
+    source = completion.source
+    return -source.step, bool(completion.trace.get("sample")), source.run.seed, completion.place
 
 
 def _last_step(run: Run) -> int:

@@ -1,7 +1,7 @@
 """What a table or a figure in a paper shows of a study: some arms of one block, under their display names."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from ablate.report.health import IN_WORDS
 from ablate.report.names import Names
@@ -9,8 +9,9 @@ from ablate.report.results import grouped
 from ablate.report.table import START_POLICY, Row, Table
 from ablate.report.units import counted, listed
 from ablate.scores.metrics import Metric, harness_metric_named
-from ablate.spec.arm_names import full_name, short_names
+from ablate.spec.arm_names import full_name
 from ablate.spec.errors import UserError, suggest
+from ablate.spec.names import DisplayNames
 from ablate.store.study import START
 
 
@@ -23,16 +24,16 @@ class Excerpt:
     names: Names = field(default_factory=Names)
 
     @classmethod
-    def of(cls, table: Table, arms: Sequence[str] = (), names: Names | None = None) -> "Excerpt":
+    def of(cls, table: Table, arms: Sequence[str] = (), given: DisplayNames | None = None) -> "Excerpt":
         """Return the rows that `--arms` asks for, in that order. By default it is all of them."""
         known = list(dict.fromkeys([*table.yardsticks, *(row.name for row in table.rows)]))
-        short = short_names(known)
+        names = Names.of(given, table)
+        short = names.short
         arms = [START_POLICY if name == START and name not in known else name for name in arms]
         order = [full_name(name, known) for name in _one_by_one(arms, [*known, *short.values()])] or known
         for name in order:
             if name not in known:
                 raise UserError(f"--arms {name}: no such arm; {suggest(name, known)}")
-        names = replace(names or Names(), short=short)
         first: dict[str, str] = {}
         for name in known:
             shown = names.arm(name)

@@ -34,9 +34,10 @@ _MOST_VALUES = 4  # of a setting in which the arms differ
 
 def methods(study: Study, tables: list[Table]) -> dict[Table, str]:
     """Return a paragraph for each table. It names no fact that the study lacks, as an imported one may."""
-    spent, names = costs(study), Names.of(study.plan.display_names)
+    spent = costs(study)
     paragraphs = {}
     for table in tables:
+        names = Names.of(study.plan.display_names, table)
         own_costs = [cost for cost in spent if cost.block == table.block.label]
         parts = [_training(table), _rewards(table, names), _seeds(table), _evaluation(table, names)]
         parts += [_tests(table, names), _software(table)]
@@ -113,7 +114,7 @@ def _training(table: Table) -> Iterator[str]:
     loss, beta, temperature = (
         _either(own.get(key, default) for own in settings) for key, default in TRL_DEFAULTS.items()
     )
-    yield f"The loss was TRL's {loss}, with {'no KL term' if beta == '0' else f'a KL weight of {beta}'}."
+    yield f"We used TRL's loss type {loss}, with {'no KL term' if beta == '0' else f'a KL weight of {beta}'}."
     if not any(setup.has_choices for row in table.rows for setup in row.setups):
         limit = _either(task.get("max_completion_length") for task in _sections(table, "task"))
         length = f", with up to {limit} tokens" if limit else ""
@@ -156,10 +157,15 @@ def _start_policy(table: Table) -> Iterator[str]:
     if not models:
         return
     text = f"The start policy was {_either(map(_model, models))}"
-    warm = [start["steps"] for start in _sections(table, "warm_start") if start.get("steps")]
+    warm = [start for start in _sections(table, "warm_start") if start.get("steps")]
     if warm:
-        text += f", after {_some(warm, 'step')} of supervised training{_in_some(len(warm), len(models))}"
+        most = "up to " if any(start.get("max_epochs") or start.get("max_tokens") for start in warm) else ""
+        steps = _some((start["steps"] for start in warm), "step")
+        text += f", after {most}{steps} of supervised training{_in_some(len(warm), len(models))}"
     yield f"{text}."
+    if any(start.get("mistakes") for start in warm):
+        shares = _either(f"{start.get('mistakes', 0):.0%}" for start in warm)
+        yield f"About {shares} of its demonstrations were wrong on purpose."
     ranks = [model["lora"]["rank"] for model in models if model.get("lora")]
     if ranks and any(results.run.steps for results in table.runs):
         yield f"Training used LoRA of rank {_either(ranks)}{_in_some(len(ranks), len(models))}."
@@ -168,9 +174,7 @@ def _start_policy(table: Table) -> Iterator[str]:
 def _model(model: Config) -> str:
     scratch = model.get("scratch")
     if scratch:
-        return (
-            f"a Llama with random weights ({counted(scratch['layers'], 'layer')}, width {scratch['width']})"
-        )
+        return f"a Llama made from scratch ({counted(scratch['layers'], 'layer')}, width {scratch['width']})"
     details = [
         f"revision {model['revision']}" if model.get("revision") else "",
         f"with the adapter {_without_folders(model['adapter'])}" if model.get("adapter") else "",
@@ -230,10 +234,17 @@ def _evaluation(table: Table, names: Names) -> Iterator[str]:
         if len(sizes) > 1
         else f"on {benchmarks[0]}"
     )
-    yield f"We measured {names.score(metric.base)} {where} {table.checkpoint_in_words}".rstrip(", ") + "."
+    yield (
+        f"We measured the metric {names.score(metric.base)} {where} {table.checkpoint_in_words}".rstrip(", ")
+        + "."
+    )
     shares = [task.get("hold_out") for task in _sections(table, "task")]
-    if shares and all(shares):
-        yield f"About {_either(f'{share:.0%}' for share in shares)} of the data was held out from training."
+    has_files = any(task.get("eval_data") for task in _sections(table, "task")) or any(
+        own.get("benchmarks") for own in _sections(table, "eval")
+    )
+    if shares and all(shares) and not has_files:
+        size = _either(f"{share:.0%}" for share in shares)
+        yield f"These questions are about {size} of the data, and were held out from training."
     settings = [] if metric.by_harness else _sections(table, "eval")
     if metric.by_harness:
         yield "The scores are those of lm-evaluation-harness."
@@ -330,7 +341,7 @@ def _compute(table: Table, spent: list[Cost]) -> Iterator[str]:
         if amount < 1:
             amount, unit = hours * 3600, "seconds"
         took = f"{rounded(amount)} {unit}"
-        yield f"The training steps took {took} in total{on}."
+        yield f"The steps of reinforcement learning took {took} in total{on}."
     elif hardware:
         yield f"The hardware was {hardware}."
 

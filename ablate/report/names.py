@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from ablate.report.table import START_POLICY, Table
 from ablate.scores.metrics import Metric
+from ablate.spec.arm_names import short_names
 from ablate.spec.errors import suggest
 from ablate.spec.names import DisplayNames
 
@@ -17,18 +18,21 @@ class Names:
     short: dict[str, str] = field(default_factory=dict)  # of the arms
 
     @classmethod
-    def of(cls, given: DisplayNames | None) -> "Names":
-        return cls(given or DisplayNames())
+    def of(cls, given: DisplayNames | None, table: Table) -> "Names":
+        return cls(
+            given or DisplayNames(), short_names([*table.yardsticks, *(row.name for row in table.rows)])
+        )
 
     def arm(self, name: str) -> str:
         """Return an arm's display name. A name such as `plain,model=tiny` is also looked up part by part."""
-        arms = self.given.arms
-        if name in arms:
-            return arms[name]
-        parts = name.split(",")
-        if not any(part in arms for part in parts):
-            return self.short.get(name, name)
-        return ", ".join(arms.get(part, part) for part in parts)
+        arms, short = self.given.arms, self.short.get(name, name)
+        if name in arms or short in arms:
+            return arms.get(name) or arms[short]
+        parts = [
+            (arms.get(part) or arms.get(brief), brief)
+            for part, brief in zip(name.split(","), short.split(","), strict=True)
+        ]
+        return ", ".join(own or brief for own, brief in parts) if any(own for own, _ in parts) else short
 
     def metric(self, metric: Metric) -> str:
         """Return a metric's display name. That of `nq_em` can also be made from those of `nq` and `em`."""
@@ -50,6 +54,7 @@ class Names:
     def unused(self, tables: list[Table]) -> Iterator[str]:
         """Yield a sentence for each display name that names nothing in these tables."""
         arms = [name for table in tables for name in (*table.yardsticks, *(row.name for row in table.rows))]
+        arms += self.short.values()
         metrics = [metric for table in tables for metric in table.metrics.values()]
         known = {
             "arms": [START_POLICY, *arms, *(part for name in arms for part in name.split(","))],

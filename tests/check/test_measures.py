@@ -119,7 +119,7 @@ def test_episodes_without_a_reward_take_no_part(arms):
 
 def test_no_signal_says_why(arms):
     assert "solved already" in findings_of(arms([LEVEL] * 4))["no_signal"].message
-    assert "hardly ever succeeds" in findings_of(arms([[(0, 1)] * 2] * 4))["no_signal"].message
+    assert "check the function of eval.metric" in findings_of(arms([[(0, 1)] * 2] * 4))["no_signal"].message
     assert "no_signal" not in findings_of(arms([LEVEL, MIXED]))
 
 

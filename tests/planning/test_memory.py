@@ -120,7 +120,7 @@ def test_an_arm_fits_once_any_of_its_advice_is_taken(plan, monkeypatch, arm, gb,
 def test_a_full_warm_start_counts_though_the_run_has_lora(plan, project):
     project.write_rows("train.jsonl", [{"question": "1+1=", "answer": 2, "completion": "2"}] * 8)
     planned = plan("qwen2_5_3b", 1024, "warm_start.steps=10", "launcher.gpu_gb=24")
-    assert "in its warm start" in finding(planned).message
+    assert "during the warm start" in finding(planned).message
     assert [advice.overrides for advice in planned.memory[0].advice] == [["warm_start.lora_rank=16"]]
 
 

@@ -69,8 +69,9 @@ def test_good_rewards_pass_fragile_ones_are_named_and_nothing_is_touched(project
     [
         ("[len(text[0]['content']) for text in completions]", None),
         ("len(completions)", r"returned 8 .* \(rewards.py:1\)"),
+        ("[1.0]", "returned a list of 1 for 8 completions"),
     ],
-    ids=["chat", "no list"],
+    ids=["chat", "no list", "too short"],
 )
 def test_a_reward_that_no_completion_could_pass_is_refused_with_its_line(project, body, message):
     project.write("rewards.py", f"def broken(completions, **kwargs):\n    return {body}\n")
@@ -112,6 +113,14 @@ def test_a_branch_for_a_rare_value_is_tried(project, levels):
     project.write("rewards.py", f"def rare(completions, level, **kwargs):\n    return {body}\n")
     with pytest.raises(UserError, match=r"NameError: name 'lenn' .* \(rewards.py:2\)"):
         project.planned(*levels)
+
+
+def test_rows_that_are_held_out_for_nothing_are_warned_of(project, preflight_in_process):
+    def codes(*words):
+        return [notice.code for notice in project.plan(*TOY, "task.hold_out=0.3", *words).plan.warnings]
+
+    assert "unused_hold_out" in codes()
+    assert "unused_hold_out" not in codes("task.eval_data=null")
 
 
 def test_a_crash_in_the_trial_stops_no_launch_and_the_trial_is_in_no_id(project, request):

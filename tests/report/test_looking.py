@@ -144,6 +144,13 @@ def test_a_value_that_no_row_has_and_an_arm_without_its_study_get_hints(study, c
     )
 
 
+def test_equal_scores_show_different_questions_and_the_start_policy_is_named(build, study, command, show):
+    add_run(build, "plain", [trace(name, "", 0) for name in "bc"], seed=41)
+    add_run(build, "plain", [trace(name, "", 0) for name in "bc"], seed=43)
+    assert show("plain", "--worst", "-n", 2) == {"plain": [("b", 0), ("c", 0)]}
+    assert command("show", f"{study.path}/start_policy").startswith("start policy, with the reward of plain:")
+
+
 def test_samples_are_averaged_and_rows_that_share_an_id_stay_apart(build, command):
     for arm, scores in {"a": [1, 1, 0, 0], "b": [0, 0, 0, 1]}.items():
         add_run(build, arm, [trace("same", f"{arm}{n}", em, sample=n % 2) for n, em in enumerate(scores)])

@@ -338,7 +338,7 @@ def test_the_methods_paragraph_gives_the_facts(report):
         "9 arms. The start policy was Qwen2.5-0.5B, after 200 steps of supervised training",
         "LoRA of rank 16",
         "GRPO for 100 steps, with 8 prompts a step, 4 completions a prompt, and a learning rate of 1e-6",
-        "The loss was TRL's dapo, with a KL weight of 0.04. Completions were sampled at temperature 1.",
+        "We used TRL's loss type dapo, with a KL weight of 0.04. Completions were sampled at temperature 1.",
         "3 seeds (42, 43 and 44). No sequential stopping rule",
         "Of 27 runs, 1 diverged",
         "em on test (120 questions) at step 100. Decoding was greedy",
@@ -405,7 +405,7 @@ def test_names_that_were_added_after_training_reach_the_paragraph_and_an_export(
             "follows. All five: 1 for Exact match and 0.5 for short; Outcome only: 1 for Exact match." in text
         )
         assert "with up to 8 tokens" in text
-        assert "About 20% of the data was held out" in text
+        assert "These questions are about 20% of the data" in text
         assert "compared with All five" in text
     printed = command("table", tmp_path / "copy", "--format", "latex")
     assert "SFT is the model before reinforcement learning" in printed
@@ -415,10 +415,27 @@ def test_names_that_were_added_after_training_reach_the_paragraph_and_an_export(
     assert "outcome_only" in command("report", build.study.path, "--no_plots")
 
 
+def test_the_paragraph_names_wrong_demonstrations_and_takes_short_names(build, command, tmp_path):
+    config = CONFIG | {"warm_start": {"steps": 700, "max_epochs": 40, "mistakes": 0.35}}
+    config |= {"task": {"hold_out": 0.2, "eval_data": "test.csv"}}
+    for weight in (0, 1, 2):
+        build.arm(f"reward.weights.short={weight},model=m", [0.1, 0.2 + weight / 10], config=config)
+    names = tmp_path / "names.yaml"
+    names.write_text("display_names: {arms: {short=0: Plain, 'short=1,model=m': Brief}}")
+    command("report", build.study.path, "--no_plots", "--names", names)
+    text = (build.study.path / "ablation_methods.md").read_text()
+    assert "after up to 700 steps of supervised training. About 35% of its demonstrations were wrong" in text
+    assert "compared with Plain, model=m by" in text
+    assert "held out" not in text
+    table = command("table", build.study.path, "--names", names, "--format", "latex")
+    assert "Brief" in table
+    assert "not in this study" not in table
+
+
 def test_the_methods_paragraph_of_an_import_makes_nothing_up(imported, source, tmp_path):
     imported(source({"results.csv": "arm,seed,step,em\na,1,10,0.5\nb,1,10,0.6\n"}))
     text = (tmp_path / "study/ablation_methods.md").read_text()
-    assert "imported. Each arm had 1 seed (1). We measured em" in text
+    assert "imported. Each arm had 1 seed (1). We measured the metric em" in text
     assert "No difference was tested (one seed)" in text
     assert not re.search("GRPO|greedy|stopping|Welch|hours", text)
 

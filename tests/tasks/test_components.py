@@ -101,7 +101,7 @@ def test_training_leaves_out_what_is_for_evaluation_only(scorer):
         ("[1, float('nan')]", "returned nan for row q2"),
         ("[float('inf'), 1]", "returned inf for row q1"),
         ("[1, '0.5']", "returned '0.5' for row q2"),
-        ("[1]", r"returned 1 values for 2 completions \(rows q1, q2\)"),
+        ("[1]", r"returned a list of 1 for 2 completions \(rows q1, q2\)"),
         ("1.0", "return a list"),
         ("1 / 0", r"failed on rows q1, q2: ZeroDivisionError.* \(mine\.py:1\)"),
         ("__import__('json').loads('')", r"JSONDecodeError.* \(mine\.py:1\)"),
@@ -110,6 +110,12 @@ def test_training_leaves_out_what_is_for_evaluation_only(scorer):
 def test_what_is_no_score_names_the_component_and_row(scorer, returned, message):
     with pytest.raises(ComponentError, match=f"the component broken .*{message}"):
         score(scorer(f"def broken(completions): return {returned}"))
+
+
+def test_an_empty_completion_is_named_as_a_likely_cause(scorer):
+    made = scorer("def first(completions): return [len(text.split()[0]) for text in completions]")
+    with pytest.raises(ComponentError, match=r"IndexError.*; 1 of the 2 completions had no text"):
+        score(made, texts=("2", " "))
 
 
 def test_a_column_is_suggested_only_as_it_can_be_written(scorer):

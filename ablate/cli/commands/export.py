@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from ablate.arguments import Arguments, Parser, open_study
-from ablate.cli.paper import with_present_names
+from ablate.cli.paper import add_names, with_present_names
 from ablate.spec.errors import UserError
 
 
@@ -26,6 +26,7 @@ def add_arguments(parser: Parser) -> None:
         action="store_true",
         help="with --runnable: include only the data's fingerprints, and not the data",
     )
+    add_names(parser)
     parser.add_argument("--no_plots", action="store_true", help="draw no plots, which is much quicker")
 
 
@@ -35,7 +36,7 @@ def main(arguments: Arguments) -> int:
             "--no_data is for --runnable; add --runnable, or leave out --no_data, since other "
             "exports have no data"
         )
-    study = with_present_names(open_study(arguments))
+    study = with_present_names(open_study(arguments), arguments.names)
 
     from rich.filesize import decimal
 

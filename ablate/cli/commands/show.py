@@ -47,6 +47,9 @@ def add_arguments(parser: Parser) -> None:
 
 
 def main(arguments: Arguments) -> int:
+    within, _, last = arguments.run.rstrip("/").rpartition("/")
+    if within and last == START:
+        arguments.run, arguments.step = within, 0
     query = _query(arguments)
     study, runs = find_runs(arguments.run, arguments.root)
     reader = Reader(study, query)

@@ -5,7 +5,7 @@ import json
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from itertools import product
 from pathlib import Path
@@ -37,6 +37,7 @@ from ablate.store.files import write_json
 from ablate.store.inputs import Inputs
 from ablate.store.root import Store
 from ablate.tasks.base import Task
+from ablate.tasks.data import SplittingConfig
 from ablate.tasks.data_cache import share_files, sharing
 from ablate.tasks.data_checks import data_warnings, traits_of
 from ablate.tasks.episode import Episode
@@ -108,6 +109,7 @@ def examine(question: Question, inputs: Inputs, trials: list[Trial] | None = Non
     of_code: list[Notice | Trait] = [*scorer.find_parts(examples)]
     of_code += [*check_components(config, scorer, sources, train_rows), *check_warm_start(config, task)]
     of_rows = [*_suspects(task, sources), *_leaks(config, task, train_rows, eval_rows), *_flat(config, ranks)]
+    of_rows += _unused_hold_out(config, files) if question.trains else []
     found = [*of_rows, *of_model, *data_warnings(task, sources), *traits_of(task, sources), *of_code]
     found += [*of_libraries, *_of_vllm(config), *check_agent(config, task, train_rows)]
     if trials is not None:
@@ -218,6 +220,16 @@ def _plain(value: Any) -> str:
         value = " ".join(str(message.get("content")) for message in value)
     text = value if isinstance(value, str) else json.dumps(value, sort_keys=True, default=str)
     return " ".join(text.casefold().split())
+
+
+def _unused_hold_out(config: Config, files: Mapping[str, str | None]) -> Iterator[Notice]:
+    share = config.task.hold_out if isinstance(config.task, SplittingConfig) else 0
+    if share and config.task.eval_data and all(files.values()):
+        message = (
+            f"task.hold_out keeps {share:.0%} of {Path(config.task.data or '').name} out of training, but "
+            "task.eval_data is evaluated instead; to train on these rows, set task.hold_out=0"
+        )
+        yield Notice(code="unused_hold_out", message=message)
 
 
 def _flat(config: Config, ranks: list[float] | None) -> Iterator[Notice]:

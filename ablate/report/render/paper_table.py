@@ -67,12 +67,14 @@ class PaperTable:
         if self.has_tests and len(self.metrics) > 1:
             sentences.append(f"Δ and the verdict are on {excerpt.metric_name}.")
         if self.has_tests and table.units.rate:
-            sentences.append("pp are percentage points.")
+            sentences.append("Δ is in percentage points (pp).")
         start = excerpt.names.arm(START_POLICY)
         if start != START_POLICY and START_POLICY in excerpt.order:
             sentences.append(f"{start} is the model before reinforcement learning.")
         if any(entry.style == "best" for row in self.grid().rows for entry in row):
-            sentences.append("The best arm is bold.")
+            sentences.append(
+                "In each column, the best arm is bold." if len(self.metrics) > 1 else "The best arm is bold."
+            )
         if self.split and len(table.metric.datasets) > 1:
             sentences.append(f"The questions of the benchmarks are pooled, and split by {self.split.column}.")
         elif self.split:

@@ -32,7 +32,10 @@ def _change_grid(table: Table, scope: str, metrics: list[Metric]) -> Iterator[Gr
     for metric in metrics:
         changes, units = changes_in(table, metric), secondary_units(table, metric)
         fullest = max(changes.values(), key=lambda change: change.baseline_n)
-        name, mean = Entry(metric.name + units.label), Entry(units.score(fullest.baseline_mean))
+        name, mean = (
+            Entry(metric.name + (" (Δ in pp)" if units.rate else "")),
+            Entry(units.score(fullest.baseline_mean)),
+        )
         entries = (
             _change(changes.get(row.name), units, len(table.compared(row)[0]), metric.by_harness)
             for row in arms
@@ -82,4 +85,5 @@ def _speed_line(table: Table, row: Row, speed: Speed | None, usual_steps: list[i
     runs, lost = len(speed.reached_at), sum(results.state in ("failed", "diverged") for results in row.runs)
     reach = Entry(f"{speed.reached} of {runs}", f"{lost} more lost" if lost else "")
     taken = Entry(_STEPS.score(speed.steps_to_reach), "at least" if speed.reached < runs else "")
-    return [Entry(row.name), *area, reach, taken, change(speed.steps_change, _STEPS)]
+    gap = change(speed.steps_change, _STEPS) if speed.reached else Entry(ABSENT)
+    return [Entry(row.name), *area, reach, taken, gap]

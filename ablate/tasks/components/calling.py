@@ -33,7 +33,7 @@ T = TypeVar("T")
 
 
 class WrongKind(ComponentError):
-    """A component has returned one thing in place of a list, or text or a list in place of a number."""
+    """A component has returned something else than a number for each completion, whatever their text."""
 
 
 class Caller:
@@ -278,6 +278,9 @@ def _pause(component: Component, batch: Batch, error: BaseException, attempt: in
     place = place_of(error)
     if place:
         cause += f" ({place})"
+    empty = sum(not episode.completion.strip() for episode in batch.extras["episodes"])
+    if isinstance(error, IndexError | ZeroDivisionError | ValueError) and 0 < empty < len(batch.ids):
+        cause += f"; {empty} of the {len(batch.ids)} completions had no text"
     if component.weightless:
         cause += f"; it is called even at weight 0, unless you set {component.off_switch}"
     raise ComponentError(f"the component {component.name} failed on {_rows(batch.ids)}: {cause}") from error
@@ -298,8 +301,9 @@ def _checked(result: Any, component: Component, row_ids: list[Any]) -> Values:
         )
     values = list(result)
     if len(values) != len(row_ids):
-        raise ComponentError(
-            f"the component {name} returned {len(values)} values for {len(row_ids)} completions "
+        kind = WrongKind if values else ComponentError  # an empty list may come from a filter on the text
+        raise kind(
+            f"the component {name} returned a list of {len(values)} for {len(row_ids)} completions "
             f"({_rows(row_ids)}); return one for each"
         )
     check = _checked_result if component.verl_name else checked_score

@@ -48,7 +48,7 @@ _TRAINING = {
     "kl": "KL",
     "grad_norm": "gradient norm",
 }
-_SMOOTHED = f"Neighbouring steps are averaged in runs of more than {MOST_POINTS} steps."
+_SMOOTHED = f"Neighbouring steps are averaged, so that a line has at most {MOST_POINTS} points."
 
 
 def mean_curves(canvas: Canvas, unit: Unit = "steps") -> Drawing | None:
@@ -187,7 +187,7 @@ def _panel_titles(canvas: Canvas, asked: Sequence[str]) -> dict[str, str]:
     keys = {key: key for key in logged if key != "step"} | {title: key for key, title in titles.items()}
     titles |= {key: title for key, title in _TRAINING.items() if key in logged}
     if "entropy" in titles and "frac_rows_in_loss" in logged:
-        titles["entropy"] = "entropy of the rows in the loss"
+        titles["entropy"] = "entropy (episodes with a gradient)"
     if asked and logged:
         for name in asked:
             if name not in keys:
