@@ -90,6 +90,7 @@ def test_the_reward_is_gamed_and_the_fix_is_decided(reader):
     assert score("lazy", 0, "mentions") < 0.5 < 2 < score("lazy", 12, "mentions")
     assert score("lazy", 12, "usable") < 0.15 < 0.3 < score("fixed", 12, "usable")
 
+    assert "The training reward of lazy rose" in next(output for line, output in printed if "sweep=" in line)
     best = next(output for line, output in printed if "--best" in line)
     topic = best.split("topic: ")[1].split()[0]
     assert f"{topic} {topic} {topic}" in best
