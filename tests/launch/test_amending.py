@@ -27,7 +27,7 @@ def test_a_fork_joins_its_study_and_gc_frees_only_what_nothing_needs(project):
     )
     output = project.run("fork", f"study/{ARM}", "--step", 2, "reward=uniform", "--name", "late").stdout
     assert faults.step_numbers(project)[16:] == [3, 4, 3, 4]
-    assert ARM in output.rpartition("late")[0]
+    assert "\nbrevity=0 " in output.rpartition("late")[0]  # the parent is in the table, under its short name
     project.run("fork", project.folders()["late/seed1"].path.name, "--step", 4, "train.max_steps=5")
     assert f"forked from {ARM} at step 2" in project.run("status", "study").stdout
 
