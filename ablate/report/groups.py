@@ -128,7 +128,11 @@ class _Column:
             if not isinstance(columns, dict):
                 continue
             self._columns |= dict.fromkeys(columns)
-            cell = with_plain_names(columns).get(self._name if self._name in columns else self._plain_name)
+            cell = (
+                columns[self._name]
+                if self._name in columns
+                else with_plain_names(columns).get(self._plain_name)
+            )
             if cell in (None, ""):
                 continue
             value = as_text(cell)

@@ -133,6 +133,8 @@ def _training(table: Table) -> Iterator[str]:
 
 def _rewards(table: Table, names: Names) -> Iterator[str]:
     """Yield the weights that each arm trained with, if there are few arms and each has one reward."""
+    if len(table.rows) > _MOST_REWARDS:
+        return
     clauses, is_plain = [], True
     for row in table.rows:
         configs = [setup.config for setup in row.setups]
@@ -147,9 +149,8 @@ def _rewards(table: Table, names: Names) -> Iterator[str]:
         curriculum = CurriculumConfig.model_validate(configs[0].get("curriculum", {}))
         is_steady = all(weights_at(weights, curriculum, step) == weights for step in range(steps))
         is_plain &= is_steady and not any(reward.get(key) for key in ("gates", "caps", "normalize"))
-    if len(clauses) <= _MOST_REWARDS:
-        caveat = "" if is_plain else ", before curricula, gates, caps or normalization"
-        yield f"The reward weights were as follows{caveat}. {'; '.join(clauses)}."
+    caveat = "" if is_plain else ", before curricula, gates, caps or normalization"
+    yield f"The reward weights were as follows{caveat}. {'; '.join(clauses)}."
 
 
 def _start_policy(table: Table) -> Iterator[str]:
